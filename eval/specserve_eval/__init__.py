@@ -1,0 +1,1 @@
+"""Evidence about the quality of a model as specserve runs it."""

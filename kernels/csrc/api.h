@@ -1,0 +1,174 @@
+// The C interface of a kernel library. specserve_kernels/cpu/abi.py mirrors these structs field by field.
+//
+// Every op is row-invariant: the bits of an output row depend on that row's inputs and on the library,
+// never on the other rows or on the number of threads. Callers validate; nothing here checks a bound.
+#pragma once
+
+#include <cstdint>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+struct Runtime;
+
+enum ElementType : int32_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2, INT8 = 3 };
+
+// Counts sit behind pointers so that a recorded op can be replayed on a batch of another size.
+struct Index {
+  const int32_t* values;
+  const int32_t* count;
+};
+
+struct Rows {
+  float* data;  // [count, width]
+  const int32_t* count;
+  int32_t width;
+};
+
+struct Weight {
+  uint8_t* data;      // panels, as weight_formats.h lays them out
+  const float* bias;  // [panels, panel width], or null
+  ElementType type;
+  int32_t panels;
+  int32_t inputs;
+  int32_t gated;  // a panel's first half holds gate columns, its second half the matching up columns
+};
+
+struct Norm {
+  const float* weight;  // null for no norm
+  float eps;
+};
+
+struct Batch {
+  const int32_t* num_sequences;
+  const int32_t* row_starts;   // [sequences + 1]
+  const int32_t* positions;    // [rows], consecutive within a sequence
+  const int32_t* slots;        // [rows], block * block_size + offset
+  const int32_t* block_table;  // [sequences, table_width]
+  int32_t table_width;
+};
+
+// For each block and head: keys as [head_dim, block_size], then values as [block_size, head_dim].
+// Loads may run one vector past the last block, so the allocation must be that much longer.
+struct KvCache {
+  uint8_t* data;
+  ElementType type;
+  int32_t block_size;
+  int32_t heads;
+  int32_t head_dim;
+  int32_t window;  // keys that a query sees, itself included; 0 for all
+};
+
+struct PackOp {
+  Weight weight;
+  // One source row for each column of each panel, null for padding. Rows are of the weight's type,
+  // or FP32 for an INT8 weight.
+  const void* const* sources;
+};
+
+struct EmbedOp {
+  Weight table;
+  Index tokens;
+  Rows out;
+};
+
+struct SelectOp {
+  Rows x;
+  Index rows;
+  Rows out;
+};
+
+struct LinearOp {
+  Rows x;
+  Norm norm;
+  Weight weight;
+  Rows out;
+  int32_t accumulate;
+};
+
+struct RopeOp {
+  Rows qkv;
+  Batch batch;
+  KvCache cache;
+  const float* table;  // [positions, head_dim]: cosines, then sines
+  Norm query_norm;
+  Norm key_norm;
+};
+
+struct AttentionOp {
+  Rows qkv;
+  Batch batch;
+  KvCache cache;
+  Rows out;
+};
+
+struct SamplingRule {
+  uint64_t key;
+  const int32_t* bias_tokens;
+  const float* bias_values;
+  const int32_t* early_banned;  // tokens that cannot be chosen before position `banned_until`
+  int32_t num_biases;
+  int32_t num_early_banned;
+  int32_t banned_until;
+  int32_t prompt_length;
+  int32_t top_k;
+  float temperature;
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float frequency_penalty;
+  float presence_penalty;
+};
+
+struct Draw {
+  const float* logits;
+  const SamplingRule* rule;
+  const int32_t* history;  // the `position` tokens before this one; null if the rule has no penalty
+  int32_t position;
+  int32_t token;     // out
+  float confidence;  // out: the winner's share of the softmax over the noisy scores
+};
+
+struct SampleOp {
+  Draw* draws;
+  int32_t count;
+  int32_t vocab;  // tokens that may be chosen
+};
+
+struct Score {
+  const float* logits;
+  int32_t* top_tokens;  // out: [num_top]
+  float* top_logprobs;  // out: [num_top]
+  int32_t num_top;
+  int32_t token;
+  int32_t rank;   // out
+  float logprob;  // out
+};
+
+struct ScoreOp {
+  Score* scores;
+  int32_t count;
+  int32_t vocab;  // tokens that may be listed
+  int32_t width;  // logits in the softmax, padding rows included
+};
+
+struct Call {
+  void (*op)(Runtime*, const void*);
+  const void* arguments;
+};
+
+EXPORT int32_t specserve_supports(const char* isa);
+EXPORT int32_t specserve_panel_width();
+EXPORT int64_t specserve_panel_bytes(ElementType type, int32_t inputs);
+EXPORT Runtime* specserve_start(int32_t threads);  // null if the threads cannot be started
+EXPORT void specserve_stop(Runtime* runtime);
+EXPORT void specserve_run(Runtime* runtime, const Call* calls, int32_t count);
+
+// Ops, to be called through specserve_run. Each takes the struct of its name.
+EXPORT void specserve_pack(Runtime* runtime, const void* op);
+EXPORT void specserve_embed(Runtime* runtime, const void* op);
+EXPORT void specserve_select(Runtime* runtime, const void* op);
+EXPORT void specserve_linear(Runtime* runtime, const void* op);
+EXPORT void specserve_rope(Runtime* runtime, const void* op);
+EXPORT void specserve_attention(Runtime* runtime, const void* op);
+EXPORT void specserve_sample(Runtime* runtime, const void* op);
+EXPORT void specserve_score(Runtime* runtime, const void* op);

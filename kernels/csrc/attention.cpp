@@ -1,0 +1,197 @@
+// Causal attention over the paged cache, for prompt chunks, draft rows and decode rows alike.
+//
+// Queries that share a KV head go through it together, but each keeps its own order of arithmetic: a score
+// is one chain over the head's dimensions, the softmax sums by absolute position, and an output is one chain
+// over the visible positions. So neither a query's companions nor the block size change a bit.
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "kv_layout.h"
+#include "runtime.h"
+
+namespace {
+
+constexpr int MAX_QUERIES = REGISTERS == 32 ? 8 : 6;
+constexpr int MAX_VECTORS = 8;
+
+// Vectors of keys or of value dimensions taken at once: enough sums to hide their latency, within the registers.
+constexpr int vectors_for(int queries) { return queries == 1 ? MAX_VECTORS : queries * 4 + 5 <= REGISTERS ? 4 : 2; }
+
+struct Query {
+  const float* vector;
+  float* scores;  // indexed by position
+  float* sums;    // [head_dim], padded
+  int begin, end;  // the visible positions
+};
+
+INLINE void prefetch_bytes(const void* start, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
+}
+
+template <class Element>
+class HeadAttention {
+ public:
+  HeadAttention(const KvCache& cache, int head, const int32_t* blocks)
+      : cache_(cache, head), blocks_(blocks), block_shift_(__builtin_ctz(cache.block_size)) {}
+
+  // Queries come in order of position. Leaves the attention output in each query's `sums`.
+  template <int QUERIES>
+  void attend(const Query* queries) const {
+    score<QUERIES>(queries);
+    float totals[QUERIES];
+    for (int q = 0; q < QUERIES; q++) {
+      totals[q] = softmax(queries[q]);
+      std::fill_n(queries[q].sums, round_up(cache_.head_dim, LANES), 0.0f);
+    }
+    // No query touches a value that it cannot see, not even with a zero weight: the slot may hold NaN.
+    const int shared_begin = queries[QUERIES - 1].begin, shared_end = std::max(shared_begin, queries[0].end);
+    for (int q = 0; q < QUERIES; q++) mix<1>(queries + q, queries[q].begin, std::min(shared_begin, queries[q].end));
+    mix<QUERIES>(queries, shared_begin, shared_end);
+    for (int q = 0; q < QUERIES; q++) {
+      mix<1>(queries + q, shared_end, queries[q].end);
+      for (int d = 0; d < cache_.head_dim; d += LANES) store(queries[q].sums + d, load<F32>(queries[q].sums + d) / totals[q]);
+    }
+  }
+
+ private:
+  using Stored = typename Element::Stored;
+
+  int block_at(int position) const { return blocks_[position >> block_shift_]; }
+  int offset_at(int position) const { return position & (cache_.block_size - 1); }
+
+  // Also scores some positions outside a query's range, from whatever lies there; softmax overwrites them.
+  template <int QUERIES>
+  void score(const Query* queries) const {
+    constexpr int VECTORS = vectors_for(QUERIES);
+    // Where a block is narrower than a vector, the surplus lanes are overwritten by the next strip.
+    const int strip = std::min(LANES, cache_.block_size), end = queries[QUERIES - 1].end;
+    const int last_strip = (end - 1) / strip * strip, stride = cache_.block_size;
+    for (int first = queries[0].begin / strip * strip; first < end; first += VECTORS * strip) {
+      const Stored *keys[VECTORS], *ahead[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        const int position = std::min(first + v * strip, last_strip);
+        const int next = std::min(position + VECTORS * strip, last_strip);
+        keys[v] = cache_.keys(block_at(position)) + offset_at(position);
+        ahead[v] = cache_.keys(block_at(next)) + offset_at(next) * cache_.head_dim;
+      }
+      // Blocks are scattered, so the hardware cannot guess the next one.
+      UNROLL for (int v = 0; v < VECTORS; v++) prefetch_bytes(ahead[v], strip * cache_.head_dim * sizeof(Stored));
+      F32 sums[QUERIES][VECTORS] = {};
+      for (int d = 0; d < cache_.head_dim; d++) {
+        F32 key[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) key[v] = Element::read(keys[v] + d * stride);
+        UNROLL for (int q = 0; q < QUERIES; q++) {
+          const F32 query = splat(queries[q].vector[d]);
+          UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = accumulate(query, key[v], sums[q][v]);
+        }
+      }
+      UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < VECTORS; v++) store(queries[q].scores + first + v * strip, sums[q][v]);
+    }
+  }
+
+  // Turns scores into unnormalized weights and returns their sum.
+  float softmax(const Query& query) const {
+    const int first = query.begin / LANES * LANES, length = round_up(query.end, LANES) - first;
+    float* scores = query.scores + first;
+    std::fill(scores, query.scores + query.begin, -INFINITE);
+    std::fill(query.scores + query.end, scores + length, -INFINITE);
+    return exponentiate(scores, length, row_max(scores, length), 1 / std::sqrt(float(cache_.head_dim)), scores);
+  }
+
+  // Adds the weighted values of [begin, end) to the sums, in stretches that stay in L1 across the dimensions.
+  template <int QUERIES>
+  void mix(const Query* queries, int begin, int end) const {
+    for (int first = begin; first < end;) {
+      const int count = std::min(end - first, cache_.block_size - offset_at(first));
+      const int ahead = first + 2 * cache_.block_size;
+      if (ahead < end) prefetch_bytes(cache_.values(block_at(ahead)), cache_.page * sizeof(Stored));
+      const Stored* values = cache_.values(block_at(first)) + offset_at(first) * cache_.head_dim;
+      mix_dimensions<QUERIES, vectors_for(QUERIES)>(queries, values, first, count, 0);
+      first += count;
+    }
+  }
+
+  template <int QUERIES, int VECTORS>
+  INLINE void mix_dimensions(const Query* queries, const Stored* values, int first, int count, int d) const {
+    const int head_dim = cache_.head_dim;
+    for (; d + (VECTORS - 1) * LANES < head_dim; d += VECTORS * LANES) {
+      F32 sums[QUERIES][VECTORS];
+      UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = load<F32>(queries[q].sums + d + v * LANES);
+      for (int i = 0; i < count; i++) {
+        F32 value[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) value[v] = Element::read(values + i * head_dim + d + v * LANES);
+        UNROLL for (int q = 0; q < QUERIES; q++) {
+          const F32 weight = splat(queries[q].scores[first + i]);
+          UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = accumulate(weight, value[v], sums[q][v]);
+        }
+      }
+      UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < VECTORS; v++) store(queries[q].sums + d + v * LANES, sums[q][v]);
+    }
+    if constexpr (VECTORS > 1) mix_dimensions<QUERIES, VECTORS / 2>(queries, values, first, count, d);
+  }
+
+  const HeadCache<Element> cache_;
+  const int32_t* const blocks_;
+  const int block_shift_;
+};
+
+template <class Element, int... BELOW>
+constexpr auto attend_kernels(std::integer_sequence<int, BELOW...>) {
+  return std::array{&HeadAttention<Element>::template attend<BELOW + 1>...};
+}
+
+// The queries of one sequence and KV head are numbered by row, then by query head within the group.
+struct Task {
+  int sequence, kv_head, first_query, queries;
+};
+
+template <class Element>
+void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scratch) {
+  static constexpr auto KERNELS = attend_kernels<Element>(std::make_integer_sequence<int, MAX_QUERIES>{});
+  const int head_dim = op.cache.head_dim, first_row = op.batch.row_starts[task.sequence];
+  const int longest = op.batch.positions[first_row + (task.first_query + task.queries - 1) / group] + 1;
+  const int score_floats = round_up(longest, LANES) + (MAX_VECTORS + 1) * LANES;
+  const size_t query_floats = score_floats + round_up(head_dim, LANES);
+  float* memory = scratch.take<float>(task.queries * query_floats);
+
+  Query queries[MAX_QUERIES];
+  float* outputs[MAX_QUERIES];
+  for (int q = 0; q < task.queries; q++, memory += query_floats) {
+    const size_t row = first_row + (task.first_query + q) / group;
+    const int column = (task.kv_head * group + (task.first_query + q) % group) * head_dim;
+    const int end = op.batch.positions[row] + 1, begin = op.cache.window ? std::max(0, end - op.cache.window) : 0;
+    queries[q] = {op.qkv.data + row * op.qkv.width + column, memory, memory + score_floats, begin, end};
+    outputs[q] = op.out.data + row * op.out.width + column;
+  }
+  const int32_t* blocks = op.batch.block_table + size_t(task.sequence) * op.batch.table_width;
+  (HeadAttention<Element>(op.cache, task.kv_head, blocks).*KERNELS[task.queries - 1])(queries);
+  for (int q = 0; q < task.queries; q++) std::copy_n(queries[q].sums, head_dim, outputs[q]);
+}
+
+}  // namespace
+
+void specserve_attention(Runtime* runtime, const void* arguments) {
+  const auto& op = *static_cast<const AttentionOp*>(arguments);
+  const int heads = op.out.width / op.cache.head_dim, group = heads / op.cache.heads;
+  const int all_queries = *op.qkv.count * heads;
+  // A small batch is cut finer, so that every thread has work.
+  const int width = std::clamp(ceil_div(all_queries, runtime->pool.size()), 1, MAX_QUERIES);
+
+  Task* tasks = runtime->shared.take<Task>(all_queries);
+  int count = 0;
+  for (int sequence = 0; sequence < *op.batch.num_sequences; sequence++) {
+    const int queries = (op.batch.row_starts[sequence + 1] - op.batch.row_starts[sequence]) * group;
+    for (int kv_head = 0; kv_head < op.cache.heads; kv_head++)
+      for (int first = 0; first < queries; first += width)
+        tasks[count++] = {sequence, kv_head, first, std::min(width, queries - first)};
+  }
+  with_element(op.cache.type, [&](auto element) {
+    runtime->pool.for_each(count, [&](int task, int thread) {
+      run_task<decltype(element)>(op, tasks[task], group, runtime->own[thread]);
+    });
+  });
+}

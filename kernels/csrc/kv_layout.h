@@ -1,0 +1,25 @@
+#pragma once
+
+#include "elements.h"
+
+// Addresses within the cache of one KV head; api.h describes the layout.
+template <class Element>
+struct HeadCache {
+  using Stored = typename Element::Stored;
+
+  HeadCache(const KvCache& cache, int head)
+      : block_size(cache.block_size),
+        head_dim(cache.head_dim),
+        page(block_size * head_dim),
+        block_stride(size_t(2) * cache.heads * page),
+        base(reinterpret_cast<Stored*>(cache.data) + size_t(2) * head * page) {}
+
+  Stored* keys(int block) const { return base + block * block_stride; }  // [head_dim, block_size]
+  Stored* values(int block) const { return keys(block) + page; }         // [block_size, head_dim]
+
+  const int block_size;
+  const int head_dim;
+  const int page;
+  const size_t block_stride;
+  Stored* const base;
+};

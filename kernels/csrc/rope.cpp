@@ -1,0 +1,55 @@
+// Per-head norms, the rotary embedding and the write to the KV cache, in one pass over each row.
+#include <algorithm>
+
+#include "kv_layout.h"
+#include "runtime.h"
+
+namespace {
+
+void norm_and_rotate(float* head, int head_dim, const Norm& norm, const float* angles) {
+  if (norm.weight) rms_norm(head, norm.weight, norm.eps, head_dim, head);
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i += LANES) {
+    const int count = half - i;
+    const F32 low = load_up_to(head + i, count), high = load_up_to(head + half + i, count);
+    const F32 cos = load_up_to(angles + i, count), sin = load_up_to(angles + half + i, count);
+    store_up_to(head + i, low * cos - high * sin, count);
+    store_up_to(head + half + i, high * cos + low * sin, count);
+  }
+}
+
+template <class Element>
+void write_strided(const float* from, int count, typename Element::Stored* to, int stride) {
+  for (int i = 0; i < count; i += LANES) {
+    const auto narrow = Element::narrow(load_up_to(from + i, count - i));
+    if (stride == 1 && count - i >= LANES) store(to + i, narrow);
+    else for (int lane = 0; lane < std::min(LANES, count - i); lane++) to[(i + lane) * stride] = narrow[lane];
+  }
+}
+
+template <class Element>
+void rope_row(const RopeOp& op, int row) {
+  const int head_dim = op.cache.head_dim, kv_width = op.cache.heads * head_dim;
+  const int block = op.batch.slots[row] / op.cache.block_size, offset = op.batch.slots[row] % op.cache.block_size;
+  const float* angles = op.table + size_t(op.batch.positions[row]) * head_dim;
+  float* queries = op.qkv.data + size_t(row) * op.qkv.width;
+  float* keys = queries + op.qkv.width - 2 * kv_width;
+
+  for (float* query = queries; query < keys; query += head_dim) norm_and_rotate(query, head_dim, op.query_norm, angles);
+  for (int head = 0; head < op.cache.heads; head++) {
+    const HeadCache<Element> cache(op.cache, head);
+    float* key = keys + head * head_dim;
+    norm_and_rotate(key, head_dim, op.key_norm, angles);
+    write_strided<Element>(key, head_dim, cache.keys(block) + offset, cache.block_size);
+    write_strided<Element>(key + kv_width, head_dim, cache.values(block) + offset * head_dim, 1);
+  }
+}
+
+}  // namespace
+
+void specserve_rope(Runtime* runtime, const void* arguments) {
+  const auto& op = *static_cast<const RopeOp*>(arguments);
+  with_element(op.cache.type, [&](auto element) {
+    runtime->pool.for_each(*op.qkv.count, [&](int row, int) { rope_row<decltype(element)>(op, row); });
+  });
+}

@@ -1,0 +1,43 @@
+// Start-up, and the replay of recorded ops.
+#include "runtime.h"
+
+#include <exception>
+#include <string_view>
+
+// Ask the portable library: the others may use their own instructions even here.
+int32_t specserve_supports(const char* name) {
+  const std::string_view isa = name;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (isa == "avx2") return avx2;
+  if (isa == "avx512") return avx512;
+  if (isa == "avx512_vnni") return vnni;
+  if (isa == "avx512_bf16") return vnni && __builtin_cpu_supports("avx512bf16");
+#endif
+  return isa == "portable";
+}
+
+Runtime* specserve_start(int32_t threads) {
+  try {
+    return new Runtime(threads);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+void specserve_stop(Runtime* runtime) { delete runtime; }
+
+void specserve_run(Runtime* runtime, const Call* calls, int32_t count) {
+  const FloatMode mode;
+  for (int i = 0; i < count; i++) calls[i].op(runtime, calls[i].arguments);
+}
+
+void specserve_select(Runtime*, const void* arguments) {
+  const auto& op = *static_cast<const SelectOp*>(arguments);
+  const size_t width = op.x.width;
+  for (int row = 0; row < *op.rows.count; row++)
+    std::memcpy(op.out.data + row * width, op.x.data + op.rows.values[row] * width, width * sizeof(float));
+}

@@ -1,0 +1,97 @@
+"""The buffers that ops read and write.
+
+They are allocated once, at their largest size, and carry their live row count with them. So a recorded step
+keeps its addresses and can be replayed on any batch, natively on a CPU or as a CUDA graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+def _int32(*shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+class Index:
+    """A list of integers, of varying length."""
+
+    def __init__(self, capacity: int) -> None:
+        self.values = _int32(capacity)
+        self.count = _int32(1)
+        self._values, self._count = self.values.numpy(), self.count.numpy()
+
+    def set(self, values: Sequence[int]) -> None:
+        self._values[: len(values)] = values
+        self._count[0] = len(values)
+
+    def __len__(self) -> int:
+        return int(self._count[0])
+
+    @property
+    def live(self) -> torch.Tensor:
+        return self.values[: len(self)]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Activations, one row for each entry of `index`."""
+
+    data: torch.Tensor  # [capacity, width]
+    index: Index
+
+    @property
+    def width(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def live(self) -> torch.Tensor:
+        return self.data[: len(self.index)]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One sequence's rows in a step: a prompt chunk, a decode row, or a decode row and its draft."""
+
+    tokens: Sequence[int]
+    start: int  # the position of the first token; the cache holds everything before it
+    blocks: Sequence[int]  # the sequence's KV blocks, covering at least these tokens
+    num_outputs: int  # how many of the last rows need logits
+
+
+class Batch:
+    """A ragged batch: the spans of one step, laid end to end."""
+
+    def __init__(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> None:
+        self.block_size = block_size
+        self.tokens = Index(max_rows)
+        self.outputs = Index(max_rows)  # the rows that need logits
+        self.positions = _int32(max_rows)
+        self.slots = _int32(max_rows)  # block * block_size + offset
+        self.num_sequences = _int32(1)
+        self.row_starts = _int32(max_sequences + 1)
+        self.block_table = _int32(max_sequences, max_blocks)
+        tensors = (self.positions, self.slots, self.num_sequences, self.row_starts, self.block_table)
+        self._arrays = [tensor.numpy() for tensor in tensors]
+
+    def load(self, spans: Sequence[Span]) -> None:
+        positions, slots, num_sequences, row_starts, block_table = self._arrays
+        tokens: list[int] = []
+        outputs: list[int] = []
+        for sequence, span in enumerate(spans):
+            first = len(tokens)
+            tokens += span.tokens
+            outputs += range(len(tokens) - span.num_outputs, len(tokens))
+            row_starts[sequence + 1] = len(tokens)
+            block_table[sequence, : len(span.blocks)] = span.blocks
+            positions[first : len(tokens)] = range(span.start, span.start + len(span.tokens))
+            block_index, offset = np.divmod(positions[first : len(tokens)], self.block_size)
+            # Indexing only this span's blocks turns a missing block into an error, not a write to a stale one.
+            slots[first : len(tokens)] = (
+                block_table[sequence, : len(span.blocks)][block_index] * self.block_size + offset
+            )
+        num_sequences[0] = len(spans)
+        self.tokens.set(tokens)
+        self.outputs.set(outputs)

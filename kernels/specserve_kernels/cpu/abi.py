@@ -1,0 +1,72 @@
+"""The structs of csrc/api.h, field by field."""
+
+from ctypes import Structure, c_float, c_int32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+
+
+def _struct(name: str, **fields: Any) -> type[Structure]:
+    return type(name, (Structure,), {"_fields_": list(fields.items())})
+
+
+Index = _struct("Index", values=c_void_p, count=c_void_p)
+Rows = _struct("Rows", data=c_void_p, count=c_void_p, width=c_int32)
+Weight = _struct("Weight", data=c_void_p, bias=c_void_p, type=c_int32, panels=c_int32, inputs=c_int32, gated=c_int32)
+Norm = _struct("Norm", weight=c_void_p, eps=c_float)
+Batch = _struct(
+    "Batch",
+    num_sequences=c_void_p,
+    row_starts=c_void_p,
+    positions=c_void_p,
+    slots=c_void_p,
+    block_table=c_void_p,
+    table_width=c_int32,
+)
+KvCache = _struct(
+    "KvCache", data=c_void_p, type=c_int32, block_size=c_int32, heads=c_int32, head_dim=c_int32, window=c_int32
+)
+
+PackOp = _struct("PackOp", weight=Weight, sources=c_void_p)
+EmbedOp = _struct("EmbedOp", table=Weight, tokens=Index, out=Rows)
+SelectOp = _struct("SelectOp", x=Rows, rows=Index, out=Rows)
+LinearOp = _struct("LinearOp", x=Rows, norm=Norm, weight=Weight, out=Rows, accumulate=c_int32)
+RopeOp = _struct("RopeOp", qkv=Rows, batch=Batch, cache=KvCache, table=c_void_p, query_norm=Norm, key_norm=Norm)
+AttentionOp = _struct("AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows)
+
+SamplingRule = _struct(
+    "SamplingRule",
+    key=c_uint64,
+    bias_tokens=c_void_p,
+    bias_values=c_void_p,
+    early_banned=c_void_p,
+    num_biases=c_int32,
+    num_early_banned=c_int32,
+    banned_until=c_int32,
+    prompt_length=c_int32,
+    top_k=c_int32,
+    temperature=c_float,
+    top_p=c_float,
+    min_p=c_float,
+    repetition_penalty=c_float,
+    frequency_penalty=c_float,
+    presence_penalty=c_float,
+)
+Draw = _struct(
+    "Draw", logits=c_void_p, rule=c_void_p, history=c_void_p, position=c_int32, token=c_int32, confidence=c_float
+)
+SampleOp = _struct("SampleOp", draws=c_void_p, count=c_int32, vocab=c_int32)
+Score = _struct(
+    "Score",
+    logits=c_void_p,
+    top_tokens=c_void_p,
+    top_logprobs=c_void_p,
+    num_top=c_int32,
+    token=c_int32,
+    rank=c_int32,
+    logprob=c_float,
+)
+ScoreOp = _struct("ScoreOp", scores=c_void_p, count=c_int32, vocab=c_int32, width=c_int32)
+Call = _struct("Call", op=c_void_p, arguments=c_void_p)

@@ -1,0 +1,73 @@
+"""Finds the kernel library for this processor, and runs ops on its threads."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int32, c_int64, c_void_p
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+from specserve_kernels.cpu import abi
+
+INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")  # fastest first
+
+
+def _installed(isa: str) -> Path:
+    return Path(str(resources.files("specserve_kernels.cpu") / f"libspecserve_{isa}.so"))
+
+
+def supported_instruction_sets() -> list[str]:
+    """The instruction sets that this processor runs, fastest first."""
+    supports = ctypes.CDLL(str(_installed("portable"))).specserve_supports
+    supports.argtypes = [c_char_p]
+    return [isa for isa in INSTRUCTION_SETS if supports(isa.encode())]
+
+
+def library_path(isa: str | None = None) -> Path:
+    supported = supported_instruction_sets()
+    if isa is not None and isa not in supported:
+        raise ValueError(f"this processor cannot run the instruction set {isa!r}; it runs {', '.join(supported)}")
+    return _installed(isa or supported[0])
+
+
+class Op(NamedTuple):
+    name: str
+    arguments: ctypes.Structure
+    operands: tuple[object, ...] = ()  # the owners of the memory that `arguments` points to
+
+
+class Library:
+    """One loaded library with a pool of threads. One caller at a time."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self.isa = path.stem.removeprefix("libspecserve_")
+        self.native = ctypes.CDLL(str(path))
+        self.native.specserve_panel_bytes.restype = c_int64
+        self.native.specserve_start.restype = c_void_p
+        self.native.specserve_run.argtypes = [c_void_p, c_void_p, c_int32]
+        self.panel_width: int = self.native.specserve_panel_width()
+        self.runtime = c_void_p(self.native.specserve_start(threads))
+        if not self.runtime:
+            raise OSError(f"could not start {threads} kernel threads")
+        # Not at exit: a daemon thread may still be inside an op then.
+        weakref.finalize(self, self.native.specserve_stop, self.runtime).atexit = False
+
+    def run(self, op: Op) -> None:
+        Program(self, [op])()
+
+
+class Program:
+    """Ops that run one after the other in a single native call, without the GIL."""
+
+    def __init__(self, library: Library, ops: Sequence[Op]) -> None:
+        self._library = library
+        self._ops = ops
+        functions = [ctypes.cast(getattr(library.native, f"specserve_{op.name}"), c_void_p) for op in ops]
+        calls = [
+            abi.Call(function, ctypes.addressof(op.arguments)) for function, op in zip(functions, ops, strict=True)
+        ]
+        self._calls = (abi.Call * len(ops))(*calls)
+
+    def __call__(self) -> None:
+        self._library.native.specserve_run(self._library.runtime, self._calls, len(self._ops))

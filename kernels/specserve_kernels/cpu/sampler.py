@@ -1,0 +1,81 @@
+"""Hands draws and logprob questions to the native sampling ops."""
+
+from array import array
+from collections.abc import Sequence
+from ctypes import addressof, c_float, c_int32
+from weakref import WeakKeyDictionary
+
+from specserve_kernels.batch import Rows
+from specserve_kernels.cpu import abi
+from specserve_kernels.cpu.library import Library, Op
+from specserve_kernels.sampling import Choice, Draw, Question, SamplingRule, TokenScore
+
+
+def _check_tokens(tokens: Sequence[int], vocab: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
+        raise ValueError(f"token ids must lie in [0, {vocab}), got {min(tokens)} to {max(tokens)}")
+
+
+def _row_address(logits: Rows, row: int) -> int:
+    if not 0 <= row < len(logits.index):
+        raise ValueError(f"row {row} is outside the {len(logits.index)} rows of logits")
+    return logits.data.data_ptr() + row * logits.width * logits.data.element_size()
+
+
+class _NativeRule:
+    def __init__(self, rule: SamplingRule) -> None:
+        self._arrays = array("i", rule.bias), array("f", rule.bias.values()), array("i", rule.early_banned)
+        named = [*rule.bias, *rule.early_banned]
+        self.token_range = (min(named), max(named)) if named else ()
+        self.struct = abi.SamplingRule(
+            rule.key,
+            *(values.buffer_info()[0] for values in self._arrays),
+            len(rule.bias),
+            len(rule.early_banned),
+            rule.banned_until,
+            rule.prompt_length,
+            min(rule.top_k, 2**31 - 1),
+            rule.temperature,
+            rule.top_p,
+            rule.min_p,
+            rule.repetition_penalty,
+            rule.frequency_penalty,
+            rule.presence_penalty,
+        )
+
+
+class Sampler:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._rules: WeakKeyDictionary[SamplingRule, _NativeRule] = WeakKeyDictionary()
+
+    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+        native = (abi.Draw * len(draws))()
+        histories = []
+        for entry, draw in zip(native, draws, strict=True):
+            rule = self._rules.get(draw.rule) or self._rules.setdefault(draw.rule, _NativeRule(draw.rule))
+            _check_tokens(rule.token_range, vocab)
+            entry.logits = _row_address(logits, draw.row)
+            entry.rule = addressof(rule.struct)
+            entry.position = draw.position
+            if draw.rule.has_penalties:
+                histories.append(array("i", [*draw.committed, *draw.drafted]))
+                _check_tokens(histories[-1], vocab)
+                entry.history = histories[-1].buffer_info()[0]
+        self._library.run(Op("sample", abi.SampleOp(addressof(native), len(draws), vocab)))
+        return [Choice(entry.token, entry.confidence) for entry in native]
+
+    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+        _check_tokens([question.token for question in questions], vocab)
+        native = (abi.Score * len(questions))()
+        tops = []
+        for index, (row, token, num_top) in enumerate(questions):
+            count = min(num_top, vocab)
+            tokens, logprobs = (c_int32 * count)(), (c_float * count)()
+            tops.append((tokens, logprobs))
+            native[index] = abi.Score(_row_address(logits, row), addressof(tokens), addressof(logprobs), count, token)
+        self._library.run(Op("score", abi.ScoreOp(addressof(native), len(questions), vocab, logits.width)))
+        return [
+            TokenScore(entry.token, entry.logprob, entry.rank, list(zip(*top, strict=True)))
+            for entry, top in zip(native, tops, strict=True)
+        ]

@@ -1,0 +1,119 @@
+"""The op interface: all that a model may ask of a backend.
+
+The layer ops write into buffers, return nothing and read every size from the buffers, so `capture` can record
+them. A serving backend is row-invariant: a row's bits do not depend on the rows beside it, on the block size or
+on the number of threads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix and its bias, in whatever layout the backend that packed it prefers."""
+
+    inputs: int
+    outputs: int  # the width of the result: half the matrix's rows if gated
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: torch.Tensor  # [width], FP32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    table: torch.Tensor  # [positions, head_dim], FP32: cosines, then sines
+    query_norm: Norm | None = None  # over each head, before the rotation
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The cache that one layer needs."""
+
+    heads: int
+    head_dim: int
+    dtype: torch.dtype
+    window: int | None = None  # keys that a query sees, itself included
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.heads * self.head_dim * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """One layer's pool of blocks. The layout within a block is the backend's own."""
+
+    spec: CacheSpec
+    block_size: int
+    data: torch.Tensor  # [blocks, ...]
+
+
+class Backend(ABC):
+    name: str
+
+    def index(self, capacity: int) -> Index:
+        return Index(capacity)
+
+    def rows(self, index: Index, width: int) -> Rows:
+        return Rows(torch.empty(len(index.values), width, dtype=torch.float32), index)
+
+    def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
+        return Batch(max_rows, max_sequences, max_blocks, block_size)
+
+    @abstractmethod
+    def pack(
+        self, parts: Sequence[torch.Tensor], dtype: torch.dtype, bias: torch.Tensor | None = None, gated: bool = False
+    ) -> Weight:
+        """Stacks matrices of shape [outputs, inputs] and stores them as `dtype`; `torch.int8` quantizes them.
+
+        A gated weight has two parts, gate and up, and yields silu(gate) * up.
+        """
+
+    @abstractmethod
+    def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache: ...
+
+    @abstractmethod
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that runs the layer ops that `step` calls, on the buffers' contents of the moment."""
+
+    @abstractmethod
+    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
+        """out = table[tokens]"""
+
+    @abstractmethod
+    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+        """out = x[rows]"""
+
+    @abstractmethod
+    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
+        """out = norm(x) @ weight.T + bias, gated if the weight is, and added to `out` if `accumulate`."""
+
+    @abstractmethod
+    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+        """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
+
+    @abstractmethod
+    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+        """Causal attention. All keys and values come from the cache, this step's too."""
+
+    @abstractmethod
+    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+        """Chooses among the first `vocab` tokens; the rest of a row is padding."""
+
+    @abstractmethod
+    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+        """Logprobs are normalized over the whole row, as in transformers, but padding is never listed."""

@@ -1,0 +1,140 @@
+"""Every op in plain torch: slow, obvious, and the measure of the other backends. Not row-invariant."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from specserve_kernels import noise
+from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
+from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
+
+INT8_GROUP = 256
+
+
+@dataclass(frozen=True)
+class DenseWeight(Weight):
+    matrix: torch.Tensor  # FP32
+    bias: torch.Tensor | None
+
+
+def _round_to_int8(group: torch.Tensor) -> torch.Tensor:
+    scale = group.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+    return (group * (1 / scale)).round() * scale
+
+
+def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _split_heads(qkv: Rows, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
+    """Views of the queries, keys and values, each [rows, heads, head_dim]."""
+    heads = qkv.live.unflatten(1, (-1, spec.head_dim))
+    return tuple(heads.split([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
+
+
+def processed_scores(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+    """The logits whose softmax a draw follows, with minus infinity for the tokens that it rules out."""
+    rule, scores = draw.rule, logits.double().clone()
+    for token, bias in rule.bias.items():
+        scores[token] += bias
+    history = torch.tensor([*draw.committed, *draw.drafted], dtype=torch.long)
+    seen = scores[history]
+    scores[history] = torch.where(seen > 0, seen / rule.repetition_penalty, seen * rule.repetition_penalty)
+    counts = torch.bincount(history[rule.prompt_length :], minlength=len(scores))
+    scores -= rule.frequency_penalty * counts + rule.presence_penalty * (counts > 0)
+    if draw.position < rule.banned_until:
+        scores[list(rule.early_banned)] = -torch.inf
+    if rule.temperature == 0:
+        return scores
+
+    scores /= rule.temperature
+    scores[(scores - scores.max()).exp() < rule.min_p] = -torch.inf
+    if 0 < rule.top_k < len(scores):
+        scores[scores < scores.topk(rule.top_k).values[-1]] = -torch.inf
+    if rule.top_p < 1:
+        ordered = scores.sort(descending=True).values
+        needed = int((ordered.softmax(dim=0).cumsum(dim=0) < rule.top_p).sum())
+        scores[scores < ordered[min(needed, len(scores) - 1)]] = -torch.inf
+    return scores
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def pack(
+        self, parts: Sequence[torch.Tensor], dtype: torch.dtype, bias: torch.Tensor | None = None, gated: bool = False
+    ) -> Weight:
+        matrix = torch.cat(list(parts))
+        if dtype == torch.int8:
+            matrix = torch.cat([_round_to_int8(group) for group in matrix.float().split(INT8_GROUP, dim=1)], dim=1)
+        else:
+            matrix = matrix.to(dtype).float()
+        outputs = len(matrix) // 2 if gated else len(matrix)
+        return DenseWeight(matrix.shape[1], outputs, gated, matrix, None if bias is None else bias.float())
+
+    def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
+        shape = (num_blocks, block_size, 2, spec.heads, spec.head_dim)
+        return KvCache(spec, block_size, torch.zeros(shape, dtype=spec.dtype))
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
+        assert isinstance(table, DenseWeight)
+        out.live.copy_(table.matrix[tokens.live])
+
+    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+        out.live.copy_(x.data[rows.live])
+
+    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
+        assert isinstance(weight, DenseWeight)
+        result = torch.nn.functional.linear(_normalize(x.live, norm), weight.matrix, weight.bias)
+        if weight.gated:
+            gate, up = result.chunk(2, dim=1)
+            result = torch.nn.functional.silu(gate) * up
+        out.live.copy_(out.live + result if accumulate else result)
+
+    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+        rows = len(batch.tokens)
+        queries, keys, values = _split_heads(qkv, cache.spec)
+        cos, sin = rope.table[batch.positions[:rows], None].chunk(2, dim=-1)
+        for heads, norm in ((queries, rope.query_norm), (keys, rope.key_norm)):
+            low, high = _normalize(heads, norm).chunk(2, dim=-1)
+            heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        limit = torch.finfo(cache.spec.dtype).max
+        entries = torch.stack([keys, values], dim=1).clamp(-limit, limit)
+        cache.data.flatten(0, 1)[batch.slots[:rows]] = entries.to(cache.spec.dtype)
+
+    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+        spec = cache.spec
+        queries = _split_heads(qkv, spec)[0]
+        for sequence in range(int(batch.num_sequences)):
+            rows = slice(*batch.row_starts[sequence : sequence + 2].tolist())
+            positions = batch.positions[rows, None]
+            context = torch.arange(int(positions[-1]) + 1)
+            entries = cache.data[batch.block_table[sequence, context // cache.block_size], context % cache.block_size]
+            keys, values = entries.float().repeat_interleave(queries.shape[1] // spec.heads, dim=2).unbind(dim=1)
+            visible = (context <= positions) & (context > positions - (spec.window or len(context)))
+            scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / spec.head_dim**0.5
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+            out.data[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+        choices = []
+        for draw in draws:
+            scores = processed_scores(logits.data[draw.row, :vocab], draw)
+            if draw.rule.temperature > 0:
+                scores += torch.from_numpy(noise.gumbel(draw.rule.key, draw.position, vocab))
+            choices.append(Choice(int(scores.argmax()), float(scores.softmax(dim=0).max())))
+        return choices
+
+    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+        scores = []
+        for row, token, num_top in questions:
+            logprobs = logits.data[row].double().log_softmax(dim=0)[:vocab]
+            order = logprobs.argsort(descending=True, stable=True).tolist()
+            top = [(other, float(logprobs[other])) for other in order[:num_top]]
+            scores.append(TokenScore(token, float(logprobs[token]), order.index(token) + 1, top))
+        return scores

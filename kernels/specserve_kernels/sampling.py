@@ -1,0 +1,72 @@
+"""What the sampling ops take and return. Plain data, with no tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingRule:
+    """How one sequence turns logits into a token.
+
+    In order: bias, the repetition penalty (over prompt and reply), the frequency and presence penalties (over
+    the reply), the early ban, temperature, min-p, top-k, top-p. Tokens that tie at a cut-off all stay. The
+    winner is the argmax of score + noise, with no noise at temperature 0; ties go to the lowest id.
+    """
+
+    key: int = 0  # 64 bits; selects the noise
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    prompt_length: int = 0
+    bias: Mapping[int, float] = field(default_factory=dict)
+    early_banned: Sequence[int] = ()  # cannot be chosen before position `banned_until`
+    banned_until: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+
+class Draw(NamedTuple):
+    """Asks for the token that follows `committed` and then `drafted`, from one row of logits."""
+
+    row: int
+    rule: SamplingRule
+    committed: Sequence[int]
+    drafted: Sequence[int] = ()
+
+    @property
+    def position(self) -> int:
+        return len(self.committed) + len(self.drafted)
+
+
+class Choice(NamedTuple):
+    token: int
+    confidence: float  # the winner's share of the softmax over the noisy scores
+
+
+class Question(NamedTuple):
+    """Asks one row of logits for a token's logprob, and for the most likely tokens."""
+
+    row: int
+    token: int
+    num_top: int
+
+
+class TokenScore(NamedTuple):
+    """Logprobs of the model itself, before any bias, penalty or temperature."""
+
+    token: int
+    logprob: float
+    rank: int  # from 1; among equals, the lower id comes first
+    top: list[tuple[int, float]]  # (token, logprob), most likely first
+
+    def ranked(self) -> list[tuple[int, float, int]]:
+        """(token, logprob, rank) of the token itself, then of the most likely others."""
+        others = [(token, logprob, rank) for rank, (token, logprob) in enumerate(self.top, 1) if token != self.token]
+        return [(self.token, self.logprob, self.rank), *others]

@@ -1,0 +1,47 @@
+"""Finds a checkpoint's folder, on disk or on the hub, and reads its JSON files."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specserve_quant.errors import CheckpointError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+# Most repositories hold the weights several times over. The first form that is there is taken.
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+
+
+def locate(model: str, revision: str | None = None, vet: Callable[[Path], object] = lambda folder: None) -> Path:
+    """The folder of a model given by path or hub id. `vet` sees it before any weights are downloaded."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model.startswith((".", "/", "~")):
+        raise CheckpointError(f"{model} is not a folder; give a folder with config.json in it, or a hub id")
+
+    vet(_download(model, revision, _SMALL_FILES))
+    for pattern in _WEIGHT_FILES:
+        folder = _download(model, revision, [pattern])
+        if any(folder.glob(pattern)):
+            break
+    return folder
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{model} is neither a folder nor a model that the hub serves: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content

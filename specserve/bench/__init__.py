@@ -1,0 +1,1 @@
+"""Measures a server or the in-process engine on a workload."""

@@ -1,0 +1,55 @@
+"""The engine in this process, with no HTTP in between."""
+
+import time
+from collections import deque
+from typing import Any
+
+from specserve.bench.measurements import Run, Timing
+from specserve.bench.prompt_file import Messages
+from specserve.bench.workloads import Workload
+from specserve.config import EngineConfig
+from specserve.engine.intake import Intake
+from specserve.engine.messages import Request
+from specserve.engine.startup import start_engine
+from specserve.sampling_params import SamplingParams
+
+
+class EngineTarget:
+    def __init__(self, config: EngineConfig) -> None:
+        self.name = f"{config.model} in process"
+        self._engine = start_engine(config)
+        self._intake = Intake(self._engine.info, self._engine.tokenizer, config.seed)
+
+    def run(self, workload: Workload) -> Run:
+        engine = self._engine
+        unsent = deque(self._request(messages, workload) for messages in workload.prompts)
+        accepted_before = engine.stats().accepted_tokens
+        timings: dict[str, Timing] = {}
+        in_flight = 0
+        while unsent or in_flight:
+            while unsent and in_flight < workload.concurrency:
+                request = unsent.popleft()
+                timings[request.id] = Timing(time.perf_counter(), prompt_tokens=len(request.prompt))
+                engine.add(request)
+                in_flight += 1
+            for update in engine.step():
+                timing = timings[update.request_id]
+                timing.finished = time.perf_counter()
+                timing.first_token = timing.first_token or timing.finished
+                timing.output_tokens += len(update.tokens)
+                in_flight -= update.finish_reason is not None
+        return Run(list(timings.values()), engine.stats().accepted_tokens - accepted_before)
+
+    def forget_prefixes(self) -> bool:
+        self._engine.scheduler.pool.forget_prefixes()
+        return True
+
+    def _request(self, messages: Messages, workload: Workload) -> Request:
+        text = self._intake.render_chat(messages, add_generation_prompt=True)
+        asked: dict[str, Any] = {
+            "temperature": workload.temperature,
+            "max_tokens": workload.max_tokens,
+            "ignore_eos": workload.ignore_eos,
+        }
+        params = SamplingParams(**self._engine.info.sampling_defaults | asked)
+        return self._intake.request(self._intake.encode(text, add_special_tokens=False), params)

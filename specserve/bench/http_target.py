@@ -1,0 +1,106 @@
+"""Any OpenAI-compatible server, through its streamed chat route."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPResponse
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from specserve.bench.measurements import BenchError, Run, Timing
+from specserve.bench.prompt_file import Messages
+from specserve.bench.workloads import Workload
+from specserve.errors import ConfigError
+
+_SILENCE_LIMIT_SECONDS = 1800
+_ACCEPTED = re.compile(r"^\w+:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
+
+
+class HttpTarget:
+    def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise ConfigError(f"the URL must start with http:// or https://, got {url!r}")
+        self._root = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+        if model is None:
+            with self._open("/v1/models") as response:
+                model = json.load(response)["data"][0]["id"]
+        self._model = model
+        self.name = f"{model} at {self._root}"
+
+    def run(self, workload: Workload) -> Run:
+        before = self._accepted_so_far()
+        pool = ThreadPoolExecutor(workload.concurrency)
+        try:
+            timings = list(pool.map(lambda messages: self._chat(messages, workload), workload.prompts))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        after = self._accepted_so_far()
+        return Run(timings, None if before is None or after is None else after - before)
+
+    def forget_prefixes(self) -> bool:
+        try:
+            with self._open("/reset_prefix_cache", {}):
+                return True
+        except BenchError:
+            return False
+
+    def _accepted_so_far(self) -> int | None:
+        try:
+            with self._open("/metrics") as response:
+                counts = _ACCEPTED.findall(response.read().decode())
+        except BenchError:
+            return None
+        return round(sum(map(float, counts))) if counts else None
+
+    def _chat(self, messages: Messages, workload: Workload) -> Timing:
+        body = {
+            "model": self._model,
+            "messages": messages,
+            "max_tokens": workload.max_tokens,
+            "temperature": workload.temperature,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        } | ({"ignore_eos": True} if workload.ignore_eos else {})
+        timing, usage = Timing(time.perf_counter()), None
+        with self._open("/v1/chat/completions", body) as response:
+            for line in response:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                chunk = json.loads(line[5:])
+                if "error" in chunk:
+                    raise BenchError(f"{self._root} failed in mid-stream: {chunk['error']}")
+                if not timing.first_token and any(map(_has_output, chunk.get("choices") or ())):
+                    timing.first_token = time.perf_counter()
+                usage = chunk.get("usage") or usage
+            timing.finished = time.perf_counter()
+            if usage is None:
+                raise BenchError(f"{self._root} ended a stream without usage, so its tokens cannot be counted")
+            timing.prompt_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        timing.first_token = timing.first_token or timing.finished
+        return timing
+
+    @contextmanager
+    def _open(self, path: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+        url = self._root + path
+        try:
+            request = Request(url, None if body is None else json.dumps(body).encode(), self._headers)
+            with urlopen(request, timeout=_SILENCE_LIMIT_SECONDS) as response:
+                yield response
+        except HTTPError as error:
+            raise BenchError(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}") from error
+        except (OSError, HTTPException) as error:
+            raise BenchError(f"cannot talk to {url}: {error}") from error
+        except (ValueError, LookupError, TypeError) as error:
+            raise BenchError(f"{url} did not answer as OpenAI's API does: {error!r}") from error
+
+
+def _has_output(choice: dict[str, Any]) -> bool:
+    """Many servers send the role at once, long before the first token."""
+    return any(value for key, value in (choice.get("delta") or {}).items() if key != "role")

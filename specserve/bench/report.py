@@ -1,0 +1,34 @@
+"""Results as a table or as JSON."""
+
+import json
+from dataclasses import asdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from specserve.bench.measurements import Result
+
+FORMAT_VERSION = 1
+
+
+def as_json(target: str, results: list[Result]) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "target": target, "results": [*map(asdict, results)]}, indent=2)
+
+
+def print_table(target: str, results: list[Result]) -> None:
+    table = Table(title=Text(target), caption="Times in seconds", box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.add_column("Workload", overflow="fold")
+    for heading in ("Tokens", "Tokens/s", "TTFT\nP50", "TTFT\nP99", "Latency\nP50", "Latency\nP99", "Tokens\nper step"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        figures = (result.tokens_per_second, result.ttft_p50, result.ttft_p99, result.latency_p50, result.latency_p99)
+        per_step = "n/a" if result.tokens_per_step is None else f"{result.tokens_per_step:.2f}"
+        table.add_row(
+            Text(result.workload), str(result.output_tokens), *(f"{figure:.2f}" for figure in figures), per_step
+        )
+    console = Console()
+    console.print(table)
+    if not all(result.cache_emptied for result in results):
+        console.print("The server has no /reset_prefix_cache: restart it before repeating a workload.")

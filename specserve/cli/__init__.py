@@ -1,0 +1,32 @@
+"""The command line. Each command imports what it needs only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+import specserve
+from specserve.cli.bench import bench
+from specserve.cli.serve import serve
+from specserve.logs import log_to_stderr
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(specserve.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_show_version)] = False,
+) -> None:
+    """An LLM inference server built around exact speculative decoding."""
+    log_to_stderr()
+
+
+def main() -> None:
+    app(prog_name="specserve")

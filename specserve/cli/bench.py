@@ -1,0 +1,74 @@
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from specserve.cli.common import plain_failures, read_settings, with_engine_flags
+from specserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from specserve.bench.measurements import Target
+
+logger = logging.getLogger(__name__)
+
+PROMPT_FILE_MAX_TOKENS = 128
+
+
+@with_engine_flags
+def bench(
+    model: Annotated[str | None, Argument(help="The model to run in process, or its name at --url.")] = None,
+    url: Annotated[str | None, Option(help="An OpenAI-compatible server.")] = None,
+    api_key: Annotated[str | None, Option(help="Sent to --url as a bearer token.")] = None,
+    workload: Annotated[list[str] | None, Option(help="chat, edit or load. Repeatable. Default: all three.")] = None,
+    prompts: Annotated[Path | None, Option(help="Your own prompts: .txt (one a line), .jsonl or .json.")] = None,
+    data_dir: Annotated[Path | None, Option(help="Draw the workloads from Spec-Bench and HumanEval here.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Default: the workload's; 128 for --prompts.")] = None,
+    concurrency: Annotated[
+        int | None, Option(min=1, max=4096, help="Default: the workload's; 1 for --prompts.")
+    ] = None,
+    temperature: Annotated[float, Option(min=0, max=2)] = 0.0,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always generate up to the cap.")] = False,
+    json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    **flags: Any,
+) -> None:
+    """Measure throughput and latency, of a server or of the engine in process."""
+    from specserve.bench import report
+    from specserve.bench.measurements import BenchError, measure
+    from specserve.bench.prompt_file import read_prompts
+    from specserve.bench.workloads import STANDARD, Workload, standard_workload
+
+    with plain_failures(BenchError):
+        names = [name.strip().lower() for given in workload or () for name in given.split(",")]
+        workloads = [standard_workload(name, data_dir) for name in names or (() if prompts else STANDARD)]
+        if prompts:
+            workloads.append(Workload(prompts.name, read_prompts(prompts), PROMPT_FILE_MAX_TOKENS, 1))
+        target = _target(model, url, api_key, flags)
+        results = []
+        for usual in workloads:
+            logger.info("Running %s: %d requests", usual.name, len(usual.prompts))
+            limits = replace(
+                usual, max_tokens=max_tokens or usual.max_tokens, concurrency=concurrency or usual.concurrency
+            )
+            results.append(measure(target, replace(limits, temperature=temperature, ignore_eos=ignore_eos)))
+    if json:
+        typer.echo(report.as_json(target.name, results))
+    else:
+        report.print_table(target.name, results)
+
+
+def _target(model: str | None, url: str | None, api_key: str | None, flags: dict[str, Any]) -> "Target":
+    if url is None:
+        if model is None and flags["config"] is None:
+            raise ConfigError("name a model to run in process, or give the --url of a server")
+        config, _ = read_settings({"model": model, **flags})
+        from specserve.bench.engine_target import EngineTarget
+
+        return EngineTarget(config)
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise ConfigError(f"--{given[0].replace('_', '-')} sets up the in-process engine; it cannot act on --url")
+    from specserve.bench.http_target import HttpTarget
+
+    return HttpTarget(url, model, api_key)

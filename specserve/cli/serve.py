@@ -1,0 +1,33 @@
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from specserve.cli.common import plain_failures, read_settings, with_engine_flags
+
+
+@with_engine_flags
+def serve(
+    model: Annotated[str | None, Argument(help="A hub id or a folder.")] = None,
+    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(help="Default: 8000.")] = None,
+    served_model_name: Annotated[list[str] | None, Option(help="The model's name in the API. Repeatable.")] = None,
+    max_waiting_requests: Annotated[int | None, Option(help="Past this queue, answer 429. Default: 1024.")] = None,
+    stall_timeout: Annotated[int | None, Option(help="Seconds for a step before /health fails. Default: 120.")] = None,
+    shutdown_timeout: Annotated[int | None, Option(help="Seconds to drain after SIGTERM. Default: 10.")] = None,
+    **flags: Any,
+) -> None:
+    """Serve a model behind the OpenAI API."""
+    from specserve.server import lifecycle
+    from specserve.server.engine_client import EngineGoneError
+
+    flags.update(
+        model=model,
+        host=host,
+        port=port,
+        served_model_name=served_model_name or None,
+        max_waiting_requests=max_waiting_requests,
+        stall_timeout=stall_timeout,
+        shutdown_timeout=shutdown_timeout,
+    )
+    with plain_failures(EngineGoneError):
+        lifecycle.serve(*read_settings(flags))

@@ -1,0 +1,167 @@
+"""The engine's settings. Flags, config files and `LLM`'s keywords all arrive here, and are checked here."""
+
+import difflib
+import json
+import os
+import re
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from typing import Any, Self
+
+from specserve.errors import ConfigError
+
+MAX_DRAFT_TOKENS = 64
+DEFAULT_DRAFT_CAP = 16
+MAX_THREADS = 1024
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_SPEC_METHODS = ("auto", "none", "ngram", "draft_model")
+_SPECULATIVE_KEYS = ("method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+# As in vLLM: lower case counts in thousands, upper case in 1024s.
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def integer(name: str, value: object, low: int, high: int) -> int:
+    number = value
+    if isinstance(value, str) and (match := re.fullmatch(r"(-?\d{1,20}(?:\.\d{1,9})?)([kmgtKMGT]?)", value.strip())):
+        exact = Decimal(match[1]) * _SUFFIXES[match[2]]
+        number = int(exact) if match[2] or exact == int(exact) else None
+    if isinstance(number, bool) or not isinstance(number, int) or not low <= number <= high:
+        raise ConfigError(f"{name} must be an integer from {low} to {high}, got {reprlib.repr(value)}")
+    return number
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise ConfigError(f"{name} must be a non-empty string, got {reprlib.repr(value)}")
+    return str(value)
+
+
+def refuse_unknown(what: str, given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"supported: {', '.join(known)}"
+            raise ConfigError(f"unsupported {what} {reprlib.repr(name)}; {hint}")
+
+
+def _optional_integer(name: str, value: object, low: int, high: int) -> int | None:
+    return None if value is None else integer(name, value, low, high)
+
+
+def _choice(name: str, value: object, choices: Collection[str]) -> str:
+    chosen = str(value).strip().lower().removeprefix("torch.")
+    refuse_unknown(name, [chosen], choices)
+    return chosen
+
+
+def _mapping(name: str, value: object) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{name} is not valid JSON: {error}") from error
+    if value is not None and not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a JSON object, got {reprlib.repr(value)}")
+    return {key: entry for key, entry in (value or {}).items() if entry is not None}
+
+
+@dataclass(frozen=True)
+class SpeculationConfig:
+    lookup: bool
+    model: str | None
+    revision: str | None
+    max_tokens: int
+    pinned: bool  # always draft `max_tokens`, whether or not it pays
+    lookup_min: int | None
+    lookup_max: int | None
+
+
+@dataclass
+class EngineConfig:
+    """A limit that is None is chosen to fit the others, the model and the machine."""
+
+    model: str
+    revision: str | None = None
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    spec_method: str | None = None
+    spec_model: str | None = None
+    spec_tokens: int | None = None
+    speculative_config: dict[str, Any] = field(default_factory=dict)
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    threads: int | None = None
+    cpu_isa: str | None = None
+    speculation: SpeculationConfig = field(init=False)
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [setting.name for setting in fields(cls) if setting.init]
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        refuse_unknown("setting", settings, cls.setting_names())
+        if settings.get("model") is None:
+            raise ConfigError("no model given: name a hub id or a folder")
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        self.model = text("model", self.model)
+        self.revision = None if self.revision is None else text("revision", self.revision)
+        dtype = _choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES))
+        self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
+        if str(self.max_model_len).lower() in ("auto", "-1"):
+            self.max_model_len = None
+        self.max_model_len = _optional_integer("max_model_len", self.max_model_len, 2, 2**24)
+        self.max_num_seqs = _optional_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
+        self.max_num_batched_tokens = _optional_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**20)
+        self.block_size = int(_choice("block_size", self.block_size, ("8", "16", "32")))
+        self.kv_cache_memory_bytes = _optional_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1, 2**50)
+        if not isinstance(self.enable_prefix_caching, bool):
+            raise ConfigError(f"enable_prefix_caching must be true or false, got {self.enable_prefix_caching!r}")
+        self.speculative_config = _mapping("speculative_config", self.speculative_config)
+        self.generation_config = _choice("generation_config", self.generation_config, ("auto", "vllm"))
+        self.override_generation_config = _mapping("override_generation_config", self.override_generation_config)
+        self.seed = _optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.threads = _optional_integer("threads", self.threads, 1, MAX_THREADS)
+        self.cpu_isa = None if self.cpu_isa is None else text("cpu_isa", self.cpu_isa).lower()
+        self.speculation = self._resolve_speculation()
+
+    def _resolve_speculation(self) -> SpeculationConfig:
+        """The shorthand settings beat their counterparts in `speculative_config`."""
+        given = self.speculative_config
+        refuse_unknown("speculative_config key", given, _SPECULATIVE_KEYS)
+        method = _choice("spec_method", self.spec_method or given.get("method", "auto"), _SPEC_METHODS)
+        model = self.spec_model or given.get("model")
+        if model in ("ngram", "[ngram]"):  # vLLM's older way to ask for lookup
+            model, method = None, "ngram" if method == "auto" else method
+        if method == "draft_model" and model is None:
+            raise ConfigError("spec_method draft_model needs a spec_model")
+
+        pinned = _optional_integer("spec_tokens", self.spec_tokens, 0, MAX_DRAFT_TOKENS)
+        cap = _optional_integer("num_speculative_tokens", given.get("num_speculative_tokens"), 0, MAX_DRAFT_TOKENS)
+        if pinned is not None and cap is not None and pinned > cap:
+            raise ConfigError(f"spec_tokens ({pinned}) exceeds the cap num_speculative_tokens ({cap})")
+        max_tokens = next(count for count in (pinned, cap, DEFAULT_DRAFT_CAP) if count is not None)
+        if max_tokens == 0:
+            method = "none"
+
+        lookup_max = _optional_integer("prompt_lookup_max", given.get("prompt_lookup_max"), 1, 64)
+        return SpeculationConfig(
+            lookup=method in ("auto", "ngram"),
+            model=text("spec_model", model) if model is not None and method in ("auto", "draft_model") else None,
+            revision=given.get("revision"),
+            max_tokens=max_tokens,
+            pinned=pinned is not None,
+            lookup_min=_optional_integer("prompt_lookup_min", given.get("prompt_lookup_min"), 1, lookup_max or 64),
+            lookup_max=lookup_max,
+        )

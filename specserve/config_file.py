@@ -1,0 +1,58 @@
+"""Reads `--config` files: YAML whose keys are the flags' names."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specserve.errors import ConfigError
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 10
+MAX_DEPTH = 8
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """The settings in a file, or in the bundled preset of that name, keyed as Python names."""
+    presets = {preset.name: preset for preset in (resources.files("specserve") / "configs").iterdir()}
+    source = Path(name) if Path(name).exists() else presets.get(f"{name}.yaml", Path(name))
+    try:
+        with source.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ConfigError(f"it is larger than {MAX_BYTES} bytes")
+        _check_nesting(content)
+        settings = yaml.load(content, _SettingsLoader) or {}
+        if not isinstance(settings, dict):
+            raise ConfigError("it must hold lines of the form 'setting: value'")
+        if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot use the config file {name}: {error}") from error
+    if "no_enable_prefix_caching" in settings:
+        settings["enable_prefix_caching"] = not settings.pop("no_enable_prefix_caching")
+    return settings
+
+
+def _check_nesting(content: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(content):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+class _SettingsLoader(yaml.SafeLoader):
+    """Spells keys one way, and refuses a repeated one, which YAML would silently overwrite."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise ConfigError(f"line {key.start_mark.line + 1} has a key that is not a name")
+            name = key.value.strip().lstrip("-").lower().replace("-", "_")
+            if name in mapping:
+                raise ConfigError(f"line {key.start_mark.line + 1} sets {key.value} a second time")
+            mapping[name] = self.construct_object(value, deep=True)
+        return mapping

@@ -1,0 +1,1 @@
+"""Requests in, tokens out: schedule, draft, verify, commit."""

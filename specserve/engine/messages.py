@@ -1,0 +1,97 @@
+"""What goes into the engine and comes out of it. Plain data, so it can cross to another process."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from specserve.limits import Limits
+from specserve.sampling_params import SamplingParams
+from specserve_kernels.sampling import TokenScore
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What a front end needs in order to check requests in full."""
+
+    folder: Path
+    limits: Limits
+    num_tokens: int
+    eos_tokens: frozenset[int]
+    sampling_defaults: dict[str, Any]
+    prefix_caching: bool
+    max_draft_tokens: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """Checked, with `params.seed` and `params.max_tokens` filled in."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+
+
+@dataclass
+class Update:
+    """What one choice gained in one step. A whole reply is its updates, joined."""
+
+    request_id: str
+    index: int
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    scores: list[TokenScore] = field(default_factory=list)  # one for each token, if logprobs were asked for
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    # In a choice's first update only:
+    prompt_scores: list[TokenScore | None] | None = None
+    num_cached: int = 0
+    queue_seconds: float = 0.0
+
+    def absorb(self, later: "Update") -> None:
+        self.tokens += later.tokens
+        self.text += later.text
+        self.scores += later.scores
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+def join_updates(requests: Sequence[Request], updates: Iterable[Update]) -> list[list[Update]]:
+    """For each request, the whole reply of each of its choices."""
+    joined: dict[tuple[str, int], Update] = {}
+    for update in updates:
+        if (first := joined.setdefault((update.request_id, update.index), update)) is not update:
+            first.absorb(update)
+    return [[joined[request.id, index] for index in range(request.params.n)] for request in requests]
+
+
+@dataclass
+class Stats:
+    """Counts since the start, then the state of the moment."""
+
+    steps: int = 0
+    rows: int = 0  # through the target, drafts included
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    drafted_by_position: list[int] = field(default_factory=list)
+    accepted_by_position: list[int] = field(default_factory=list)
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+
+    @classmethod
+    def empty(cls, max_draft_tokens: int) -> Self:
+        return cls(drafted_by_position=[0] * max_draft_tokens, accepted_by_position=[0] * max_draft_tokens)
+
+    def count_draft(self, length: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += length
+        self.accepted_tokens += accepted
+        for position in range(length):
+            self.drafted_by_position[position] += 1
+            self.accepted_by_position[position] += position < accepted

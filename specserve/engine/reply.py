@@ -1,0 +1,107 @@
+"""The one place where a token is committed. Every rule that ends a reply lives here, drafted or not."""
+
+import hashlib
+import time
+from array import array
+
+from specserve.engine.messages import EngineInfo, Request, Update
+from specserve.engine.text_stream import Detokenizer, StopScanner
+from specserve.models.tokenizer import Tokenizer
+from specserve.scheduling.sequence import Sequence
+from specserve_kernels.sampling import SamplingRule, TokenScore
+
+# Below this, dividing by the temperature overflows long before it changes a choice.
+_GREEDY_BELOW = 1e-5
+
+
+def _rule(request: Request, index: int, end_tokens: frozenset[int]) -> SamplingRule:
+    params = request.params
+    identity = f"{params.seed} {index} ".encode() + array("i", request.prompt).tobytes()
+    return SamplingRule(
+        key=int.from_bytes(hashlib.sha256(identity).digest()[:8], "little"),
+        temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+        top_k=max(0, params.top_k),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        prompt_length=len(request.prompt),
+        bias=params.logit_bias or {},
+        early_banned=sorted(end_tokens),
+        banned_until=len(request.prompt) + params.min_tokens,
+    )
+
+
+class Reply:
+    """One choice of a request, from its arrival to its end."""
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        info: EngineInfo,
+        tokenizer: Tokenizer,
+        prompt_scores: list[TokenScore | None] | None,
+    ) -> None:
+        params = request.params
+        assert params.max_tokens is not None
+        self.request, self.index = request, index
+        self._stop_tokens = frozenset(params.stop_token_ids or ())
+        end_tokens = self._stop_tokens | info.eos_tokens
+        self.sequence = Sequence(
+            tokens=list(request.prompt),
+            max_length=len(request.prompt) + params.max_tokens,
+            rule=_rule(request, index, end_tokens),
+            end_tokens=self._stop_tokens if params.ignore_eos else end_tokens,
+            # Without prefix caching, blocks are still shared among the choices of one request.
+            cache_salt=b"" if info.prefix_caching else request.id.encode(),
+            num_top_logprobs=params.logprobs,
+            num_top_prompt_logprobs=params.prompt_logprobs or 0,
+            prompt_scores=prompt_scores,
+        )
+        self._detokenizer = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
+        self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
+        self._arrived = time.monotonic()
+        self._queue_seconds: float | None = None
+
+    def mark_scheduled(self) -> None:
+        if self._queue_seconds is None:
+            self._queue_seconds = time.monotonic() - self._arrived
+
+    def commit(self, tokens: list[int], scores: list[TokenScore]) -> Update:
+        """Takes the target's tokens one by one, up to the first that ends the reply."""
+        sequence, update = self.sequence, Update(self.request.id, self.index)
+        if sequence.num_generated == 0:
+            update.prompt_scores = sequence.prompt_scores
+            update.num_cached = sequence.num_cached or 0
+            update.queue_seconds = self._queue_seconds or 0.0
+        for token in tokens:
+            self._commit_token(token, update)
+            if update.finish_reason:
+                break
+        if not tokens:  # max_tokens is 0
+            update.finish_reason = "length"
+        update.scores = scores[: len(update.tokens)]
+        return update
+
+    def _commit_token(self, token: int, update: Update) -> None:
+        sequence, params = self.sequence, self.request.params
+        sequence.tokens.append(token)
+        update.tokens.append(token)
+        is_end, is_last = token in sequence.end_tokens, len(sequence.tokens) == sequence.max_length
+
+        text = ""
+        if params.detokenize and (not is_end or params.include_stop_str_in_output):
+            text = self._detokenizer.add(token)
+        if is_end or is_last:
+            text += self._detokenizer.flush()
+        released, stop = self._scanner.add(text, may_stop=sequence.num_generated > params.min_tokens)
+        update.text += released
+
+        if stop is not None:
+            update.finish_reason, update.stop_reason = "stop", stop
+        elif is_end or is_last:
+            update.text += self._scanner.held
+            update.finish_reason = "stop" if is_end else "length"
+            update.stop_reason = token if token in self._stop_tokens else None

@@ -1,0 +1,18 @@
+class ConfigError(ValueError):
+    """A setting is invalid, or does not fit the model or the machine."""
+
+
+class RequestError(ValueError):
+    """A request is invalid. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextError(RequestError):
+    """A request does not fit the context."""
+
+    def __init__(self, demand: str, context: int, param: str) -> None:
+        # Clients recognize this fault by OpenAI's opening words.
+        super().__init__(f"This model's maximum context length is {context} tokens, but {demand}.", param)

@@ -1,0 +1,154 @@
+"""The engine in the caller's process, behind vLLM's `LLM` interface."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from specserve.config import EngineConfig
+from specserve.engine.intake import Intake
+from specserve.engine.messages import Request, Update, join_updates
+from specserve.engine.startup import start_engine
+from specserve.errors import ConfigError, RequestError
+from specserve.outputs import CompletionOutput, Logprob, RequestOutput
+from specserve.sampling_params import SamplingParams
+from specserve_kernels.sampling import TokenScore
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+# Keywords of vLLM scripts that cannot change an output and have nothing to act on here.
+_WITHOUT_EFFECT = (
+    "gpu_memory_utilization",
+    "enforce_eager",
+    "swap_space",
+    "trust_remote_code",
+    "disable_log_stats",
+    "enable_chunked_prefill",
+)
+# Those that are supported at one value only.
+_FIXED = {"tensor_parallel_size": 1, "quantization": None, "kv_cache_dtype": "auto"}
+
+
+class LLM:
+    def __init__(self, model: str, **settings: Any) -> None:
+        """`model` is a hub id or a folder. The settings are the engine flags of `specserve serve`."""
+        if ignored := [name for name in _WITHOUT_EFFECT if settings.pop(name, None) is not None]:
+            logger.info("Without effect here: %s", ", ".join(ignored))
+        for name, only in {**_FIXED, "tokenizer": model}.items():
+            if (value := settings.pop(name, None)) not in (None, only):
+                raise ConfigError(f"{name}={value!r} is not supported")
+        config = EngineConfig.from_settings({"model": model, **settings})
+        self._engine = start_engine(config)
+        self._intake = Intake(self._engine.info, self._engine.tokenizer, config.seed)
+        self._lock = threading.Lock()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Completes one prompt or many: text, token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
+        is_one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        many: Any = [prompts] if is_one else prompts
+        return self._run([self._read_prompt(prompt) for prompt in many], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or many, through the model's chat template."""
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        texts = [
+            self._intake.render_chat(conversation, chat_template_kwargs, **options) for conversation in conversations
+        ]
+        prompts = [(text, self._intake.encode(text, add_special_tokens=False)) for text in texts]
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        return self._engine.tokenizer.transformers
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The checkpoint's own defaults, which a call without `sampling_params` uses."""
+        return SamplingParams(**self._engine.info.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            self._engine.scheduler.pool.forget_prefixes()
+        return True
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+        if isinstance(prompt, Mapping):
+            if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
+                raise RequestError(f"a prompt holds either prompt or prompt_token_ids, got {list(prompt)}", "prompt")
+            return self._read_prompt(*prompt.values())
+        return (
+            (prompt, self._intake.encode(prompt, add_special_tokens=True))
+            if isinstance(prompt, str)
+            else (None, prompt)
+        )
+
+    def _run(
+        self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, show_progress: bool
+    ) -> list[RequestOutput]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or self.get_default_sampling_params()] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"got {len(prompts)} prompts but {len(params)} sampling params", "sampling_params")
+        requests = [self._intake.request(tokens, own) for (_, tokens), own in zip(prompts, params, strict=True)]
+
+        updates: list[Update] = []
+        with self._lock, Progress(console=Console(stderr=True), disable=not show_progress) as progress:
+            bar = progress.add_task("Generating", total=sum(request.params.n for request in requests))
+            try:
+                for request in requests:
+                    self._engine.add(request)
+                while not self._engine.is_idle:
+                    for update in self._engine.step():
+                        updates.append(update)
+                        progress.advance(bar, update.finish_reason is not None)
+            finally:  # an interrupted call leaves nothing behind for the next
+                self._engine.cancel({request.id for request in requests})
+        replies = zip(prompts, requests, join_updates(requests, updates), strict=True)
+        return [self._output(text, request, choices) for (text, _), request, choices in replies]
+
+    def _output(self, text: str | None, request: Request, choices: list[Update]) -> RequestOutput:
+        scored = request.params.logprobs is not None
+        outputs = [
+            CompletionOutput(
+                index=choice.index,
+                text=choice.text,
+                token_ids=choice.tokens,
+                cumulative_logprob=sum(score.logprob for score in choice.scores) if scored else None,
+                logprobs=[self._logprobs(score) for score in choice.scores] if scored else None,
+                finish_reason=choice.finish_reason,
+                stop_reason=choice.stop_reason,
+            )
+            for choice in choices
+        ]
+        scores = choices[0].prompt_scores
+        prompt_logprobs = (
+            None if scores is None else [None if score is None else self._logprobs(score) for score in scores]
+        )
+        return RequestOutput(request.id, text, request.prompt, prompt_logprobs, outputs, choices[0].num_cached)
+
+    def _logprobs(self, score: TokenScore) -> dict[int, Logprob]:
+        text_of = self._engine.tokenizer.token_text
+        return {token: Logprob(logprob, rank, text_of(token)) for token, logprob, rank in score.ranked()}

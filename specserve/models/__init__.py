@@ -1,0 +1,1 @@
+"""Checkpoints as models: their shape, weights, tokenizer and forward pass."""

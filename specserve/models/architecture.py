@@ -1,0 +1,109 @@
+"""Reads config.json into the shape of a decoder, and refuses by name whatever we would run wrongly."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from specserve.models.rope import RopeSpec, read_rope
+from specserve_kernels.ops import CacheSpec
+from specserve_quant.errors import CheckpointError
+from specserve_quant.folder import read_json
+
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer, its sliding window
+    norm_eps: float
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied_head: bool
+    rope: RopeSpec
+    dtype: torch.dtype | None  # as the config states it
+
+    @property
+    def num_parameters(self) -> int:
+        """Of the matrices; norms and biases are negligible."""
+        layer = (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size) * self.hidden_size
+        return len(self.windows) * layer + (2 - self.tied_head) * self.vocab_size * self.hidden_size
+
+    def cache_specs(self, dtype: torch.dtype) -> list[CacheSpec]:
+        return [CacheSpec(self.kv_heads, self.head_dim, dtype, window) for window in self.windows]
+
+
+def read_architecture(folder: Path) -> Architecture:
+    path = folder / "config.json"
+    stated = read_json(path)
+    try:
+        _refuse_unsupported(stated)
+        # transformers supplies each family's defaults, and reads the old and the new spelling of rope settings.
+        settings = {key: value for key, value in stated.items() if key != "model_type"}
+        return _describe(AutoConfig.for_model(stated["model_type"], **settings))
+    except Exception as error:  # transformers' validators raise many kinds
+        raise CheckpointError(f"cannot use {path}: {error}") from error
+
+
+def _refuse_unsupported(stated: dict[str, Any]) -> None:
+    supported = ", ".join(ARCHITECTURES)
+    for name in stated.get("architectures") or ():
+        if name not in ARCHITECTURES:
+            raise ValueError(f"the architecture {name} is not supported; supported: {supported}")
+    if stated.get("model_type") not in ARCHITECTURES.values():
+        raise ValueError(f"model_type {stated.get('model_type')!r} is not supported; supported: {supported}")
+    if quantization := stated.get("quantization_config"):
+        raise ValueError(f"quantization_config ({quantization.get('quant_method')}) is not supported")
+    if stated.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {stated['hidden_act']!r} is not supported; supported: silu")
+    if stated.get("dual_chunk_attention_config"):
+        raise ValueError("dual_chunk_attention_config is not supported")
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    window = None if config.model_type == "llama" else config.sliding_window
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise ValueError(f"layer_types has {kind!r}, which is not supported")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _describe(config: Any) -> Architecture:
+    family, heads = config.model_type, config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if heads % config.num_key_value_heads:
+        raise ValueError(f"num_key_value_heads ({config.num_key_value_heads}) must divide the {heads} heads")
+    attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        heads=heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        windows=_windows(config),
+        norm_eps=config.rms_norm_eps,
+        qkv_bias=attention_bias or family == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and config.mlp_bias,
+        qk_norm=family == "qwen3",
+        tied_head=config.tie_word_embeddings,
+        rope=read_rope(config, head_dim),
+        dtype=config.dtype,
+    )

@@ -1,0 +1,41 @@
+"""What a checkpoint says about generating: its end tokens and its sampling defaults."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specserve.config import refuse_unknown
+from specserve.errors import ConfigError, RequestError
+from specserve.sampling_params import SamplingParams
+from specserve_quant.errors import CheckpointError
+from specserve_quant.folder import read_json
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
+
+
+def read_eos_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+    """Llama 3 and Qwen end a turn with one token and a text with another, and name them in different files."""
+    stated = _generation_config(folder).get("eos_token_id")
+    if stated is None:
+        stated = read_json(folder / "config.json").get("eos_token_id")
+    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer_eos]
+    if not all(token is None or isinstance(token, int) for token in tokens):
+        raise CheckpointError(f"eos_token_id in {folder} must be a token id or a list of them, got {stated!r}")
+    return frozenset(token for token in tokens if token is not None)
+
+
+def read_sampling_defaults(folder: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for SamplingParams: the overrides, over the folder's generation config if a folder is given."""
+    refuse_unknown("override_generation_config key", overrides, _SAMPLING_KEYS)
+    stated = {**(_generation_config(folder) if folder else {}), **overrides}
+    defaults = {key.replace("_new", ""): stated[key] for key in _SAMPLING_KEYS if stated.get(key) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ConfigError(f"bad sampling default in generation_config.json or its override: {error}") from error
+    return defaults

@@ -1,0 +1,46 @@
+"""Rotary position embeddings, with the scaling that a checkpoint states."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    frequencies: torch.Tensor  # [head_dim / 2]
+    amplitude: float
+    max_positions: int
+
+    def table(self, positions: int) -> torch.Tensor:
+        """[positions, head_dim]: cosines, then sines."""
+        # Angles are rounded to FP32, as they were in training. The rest is in FP64, so that no entry depends
+        # on the table's length through which elements torch happens to vectorize.
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies).double()
+        return torch.cat([(wave(angles) * self.amplitude).float() for wave in (torch.cos, torch.sin)], dim=1)
+
+
+def read_rope(config: Any, head_dim: int) -> RopeSpec:
+    parameters = config.rope_parameters
+    kind = parameters.get("rope_type")
+    if kind not in ROPE_TYPES:
+        raise ValueError(f"the rope type {kind!r} is not supported; supported: {', '.join(ROPE_TYPES)}")
+    if parameters.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported")
+    if head_dim % 2:
+        raise ValueError(f"head_dim must be even, got {head_dim}")
+
+    positions = config.max_position_embeddings
+    if kind == "default":
+        return RopeSpec(1 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0, positions)
+    # Dynamic scaling is not extended: past the trained length it re-rotates the whole past at every token,
+    # so a cached key would depend on how the prompt was chunked.
+    if kind == "linear":
+        positions = int(positions * parameters["factor"])
+    elif kind == "yarn" and parameters.get("factor"):
+        positions = max(positions, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+    return RopeSpec(frequencies.float(), amplitude, positions)

@@ -1,0 +1,114 @@
+"""Continuous batching, first come first served."""
+
+from collections import deque
+
+from specserve.limits import Limits
+from specserve.scheduling.blocks import BlockPool
+from specserve.scheduling.sequence import Sequence, Work
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # in order of admission
+        self.num_preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        assert sequence.max_length <= self.limits.max_model_len
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self._release(sequence)
+
+    def schedule(self) -> list[Work]:
+        preemptions = self.num_preemptions
+        step = self._continue_running()
+        if self.num_preemptions == preemptions:
+            step += self._admit(self.limits.max_num_batched_tokens - sum(work.count for work in step))
+        return step
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Gives the sequence blocks for `length` tokens, if that takes none from another sequence."""
+        missing = self.limits.blocks_for(length) - len(sequence.blocks)
+        if missing > self.pool.num_available:
+            return False
+        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+        return True
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Records a step's progress, caches the blocks that it filled, and returns those of rejected drafts."""
+        assert sequence.computed <= computed <= len(sequence.tokens)
+        sequence.computed = computed
+        full = computed // self.limits.block_size
+        for index in range(sequence.num_published, full):
+            self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
+        sequence.num_published = full
+        needed = self.limits.blocks_for(len(sequence.tokens))
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+
+    def _continue_running(self) -> list[Work]:
+        # A sequence is admitted only to a step with rows to spare, so only the last one can be in mid-prompt,
+        # and every sequence that is decoding gets its row first.
+        step: list[Work] = []
+        rows = self.limits.max_num_batched_tokens
+        while len(step) < len(self.running) and rows > 0:
+            sequence = self.running[len(step)]
+            if self.reserve(sequence, len(sequence.tokens)):
+                step.append(Work(sequence, min(len(sequence.tokens) - sequence.computed, rows)))
+                rows -= step[-1].count
+            else:
+                self._preempt(self.running.pop())
+        return step
+
+    def _admit(self, rows: int) -> list[Work]:
+        step: list[Work] = []
+        deferred: list[Sequence] = []
+        block_size = self.limits.block_size
+        while self.waiting and rows > 0 and len(self.running) < self.limits.max_num_seqs:
+            sequence = self.waiting[0]
+            reusable = sequence.digests(block_size)[: sequence.first_output // block_size]
+            hits = self.pool.find_prefix(reusable)
+            if len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)]):
+                # Wait for that block instead of computing it twice. This is how choices share their prompt.
+                deferred.append(self.waiting.popleft())
+                continue
+            # A block of headroom for each running sequence, or the newcomer would soon be preempted.
+            needed = self.limits.blocks_for(len(sequence.tokens)) - len(hits) + self.pool.count_cached(hits)
+            if needed + len(self.running) > self.pool.num_available:
+                break
+            self._start(self.waiting.popleft(), hits)
+            step.append(Work(sequence, min(len(sequence.tokens) - sequence.computed, rows)))
+            rows -= step[-1].count
+        self.waiting.extendleft(reversed(deferred))
+        return step
+
+    def _is_being_computed(self, index: int, digest: bytes) -> bool:
+        return any(
+            other.num_published <= index and other.digests(self.limits.block_size)[index : index + 1] == [digest]
+            for other in self.running
+        )
+
+    def _start(self, sequence: Sequence, hits: list[int]) -> None:
+        self.pool.share(hits)
+        sequence.blocks = hits
+        sequence.num_published = len(hits)
+        sequence.computed = len(hits) * self.limits.block_size
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.computed
+        self.reserve(sequence, len(sequence.tokens))
+        self.running.append(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens and is recomputed later, from whatever of its blocks the cache still holds."""
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = sequence.drafter_computed = sequence.num_published = 0

@@ -1,0 +1,73 @@
+"""One choice of one request, as the scheduler and the drafters see it."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from specserve_kernels.sampling import SamplingRule, TokenScore
+
+
+@dataclass(eq=False)
+class Sequence:
+    """There is no prefill phase and no decode phase, only tokens known and tokens computed.
+
+    Between steps: 0 <= computed < len(tokens) <= max_length, and drafter_computed <= len(tokens).
+    """
+
+    tokens: list[int]  # committed: the prompt, then the reply
+    max_length: int
+    rule: SamplingRule
+    end_tokens: frozenset[int] = frozenset()
+    cache_salt: bytes = b""  # only sequences with equal salts share blocks
+    num_top_logprobs: int | None = None
+    num_top_prompt_logprobs: int = 0
+    # None unless the prompt is to be scored. The choices of a request fill one list together.
+    prompt_scores: list[TokenScore | None] | None = None
+
+    computed: int = 0  # tokens whose KV the target holds
+    drafter_computed: int = 0  # tokens whose KV the draft model holds
+    blocks: list[int] = field(default_factory=list)
+    num_published: int = 0  # leading blocks already offered to the prefix cache
+    num_cached: int | None = None  # prompt tokens found in the cache, once first scheduled
+    _digests: list[bytes] = field(default_factory=list)
+
+    @property
+    def prompt_length(self) -> int:
+        return self.rule.prompt_length
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still needed. Cached KV holds none, so a hit must end before it."""
+        if self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length:
+            return len(self.prompt_scores) - 1
+        return len(self.tokens) - 1
+
+    def digests(self, block_size: int) -> list[bytes]:
+        """For each full block, a hash of all tokens up to its end. SHA-256, so that no prompt can forge a hit."""
+        for start in range(len(self._digests) * block_size, len(self.tokens) - block_size + 1, block_size):
+            parent = self._digests[-1] if self._digests else self.cache_salt
+            content = array("i", self.tokens[start : start + block_size]).tobytes()
+            self._digests.append(hashlib.sha256(parent + content).digest())
+        return self._digests
+
+
+@dataclass(eq=False)
+class Work:
+    """A sequence's share of one step: its next `count` known tokens, then a draft, which may be empty."""
+
+    sequence: Sequence
+    count: int
+    draft: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.sequence.computed + self.count
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether this step computes just the newest token of a reply. Only then may a draft follow."""
+        return self.sequence.num_generated > 0 and self.sequence.computed == len(self.sequence.tokens) - 1

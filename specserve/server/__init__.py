@@ -1,0 +1,1 @@
+"""The OpenAI API in one process, the engine in another."""

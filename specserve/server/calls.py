@@ -1,0 +1,124 @@
+"""A checked API call: the engine requests that it makes, and how their updates read as OpenAI objects."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from specserve.engine.messages import Request, Update, join_updates
+from specserve.sampling_params import SamplingParams
+from specserve.server.schemas import GenerationBody
+from specserve_kernels.sampling import TokenScore
+
+if TYPE_CHECKING:
+    from specserve.engine.intake import Intake
+
+Json = dict[str, Any]
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity and no NaN; OpenAI writes -9999 for a token that is out of the question."""
+    return logprob if logprob > -9999 else -9999.0
+
+
+class Call(ABC):
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, body: GenerationBody, intake: "Intake", model_name: str) -> None:
+        self.stream = bool(body.stream)
+        self.requests: list[Request] = []
+        self._intake, self._tokenizer = intake, intake.tokenizer
+        self._fields = body.sampling_fields()
+        self._lists_prompt_logprobs = body.prompt_logprobs is not None
+        self._lists_token_ids = bool(body.return_token_ids)
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._numbers: dict[str, int] = {}
+        self._begun: set[int] = set()
+        self._generated = self._cached = 0
+
+    def whole(self, updates: list[Update]) -> Json:
+        """The reply that is not streamed: the same updates, joined."""
+        choices = []
+        for reply in join_updates(self.requests, updates):
+            for update in reply:
+                index, _ = self._take(update)
+                choices.append({"index": index, **self._whole_choice(update), **self._additions(update, True)})
+        return {**self._header, "object": self.OBJECT, "choices": choices, "usage": self._usage()}
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        index, is_first = self._take(update)
+        additions = self._additions(update, is_first)
+        for choice in self._chunk_choices(update, is_first, bool(additions)):
+            usage = {"usage": None} if self._streams_usage else {}
+            yield self._chunk([{"index": index, **choice, **additions}]) | usage
+            additions = {}
+
+    def last_chunks(self) -> Iterator[Json]:
+        if self._streams_usage:
+            yield self._chunk([]) | {"usage": self._usage()}
+
+    @abstractmethod
+    def _whole_choice(self, update: Update) -> Json: ...
+
+    @abstractmethod
+    def _chunk_choices(self, update: Update, is_first: bool, even_if_empty: bool) -> Iterator[Json]: ...
+
+    def _add_request(
+        self, prompt: list[int], param: str, max_tokens: int | None, usual_max_tokens: int | None, **fields: Any
+    ) -> None:
+        """The request's fields beat the server's and the model's defaults."""
+        info = self._intake.info
+        settings: Json = {"max_tokens": usual_max_tokens, **info.sampling_defaults, **fields, **self._fields}
+        if max_tokens is None and settings["max_tokens"] is not None:  # a default gives way to what was asked for
+            room = info.limits.max_model_len - len(prompt)
+            max_tokens = max(1, settings.get("min_tokens", 0), min(settings["max_tokens"], room))
+        settings["max_tokens"] = max_tokens
+        request = self._intake.request(prompt, SamplingParams(**settings), param)
+        self._numbers[request.id] = len(self.requests)
+        self.requests.append(request)
+
+    def _take(self, update: Update) -> tuple[int, bool]:
+        """Counts an update. Returns its choice's index in the reply, and whether it is that choice's first."""
+        index = self._numbers[update.request_id] * self.requests[0].params.n + update.index
+        is_first = index not in self._begun
+        self._begun.add(index)
+        self._generated += len(update.tokens)
+        self._cached += update.num_cached if update.index == 0 else 0
+        return index, is_first
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return {**self._header, "object": self.CHUNK_OBJECT, "choices": choices}
+
+    def _usage(self) -> Json:
+        prompt = sum(len(request.prompt) for request in self.requests)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }
+
+    def _additions(self, update: Update, is_first: bool) -> Json:
+        """vLLM's extra fields of a choice, where they were asked for."""
+        additions: Json = {}
+        if self._lists_token_ids:
+            additions["token_ids"] = update.tokens
+            if is_first:
+                additions["prompt_token_ids"] = self.requests[self._numbers[update.request_id]].prompt
+        if self._lists_prompt_logprobs and update.prompt_scores is not None:
+            additions["prompt_logprobs"] = [score and self._by_token_id(score) for score in update.prompt_scores]
+        return additions
+
+    def _by_token_id(self, score: TokenScore) -> Json:
+        return {
+            str(token): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._tokenizer.token_text(token)}
+            for token, logprob, rank in score.ranked()
+        }
+
+    @staticmethod
+    def _ending(update: Update) -> Json:
+        return {"finish_reason": update.finish_reason, "stop_reason": update.stop_reason}

@@ -1,0 +1,78 @@
+"""Starts the two processes, and ends them together."""
+
+import asyncio
+import importlib
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from specserve.config import EngineConfig
+from specserve.errors import ConfigError
+from specserve.server.app import Service, create_app
+from specserve.server.engine_client import EngineClient, EngineGoneError
+from specserve.server.metrics import Metrics
+from specserve.server.settings import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+
+def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+    """Runs until a signal. Raises EngineGoneError if the engine cannot start, or dies."""
+    names = config.model_names(engine_config.model)
+    try:  # first of all, so that a busy port is not found out after the model has loaded
+        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        listener = socket.create_server((config.host, config.port), family=family)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {config.host}:{config.port}: {error}") from error
+    # Inherited by each connection. Without it, a token's chunk can wait for the client to acknowledge the last.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listener:
+        asyncio.run(_run(engine_config, config, names, listener))
+
+
+async def _run(engine_config: EngineConfig, config: ServerConfig, names: list[str], listener: socket.socket) -> None:
+    metrics = Metrics(names[0])
+    engine = EngineClient(engine_config, metrics.record_report)
+    try:
+        service = Service(config, names, engine, metrics)
+        server = uvicorn.Server(
+            uvicorn.Config(
+                create_app(service),
+                log_level="warning",
+                lifespan="off",
+                timeout_graceful_shutdown=config.shutdown_timeout,
+            )
+        )
+
+        def stop(*_: object) -> None:
+            server.should_exit = True
+
+        # uvicorn raises a signal again once it has drained. By default that would end us before the engine.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+        opening = asyncio.create_task(_open_for_requests(service, engine_config, listener))
+        opening.add_done_callback(lambda task: stop() if task.cancelled() or task.exception() else None)
+        engine.gone.add_done_callback(stop)
+        await server.serve([listener])
+        if engine.gone.done():
+            raise EngineGoneError(engine.gone.result())
+        if opening.done():
+            opening.result()
+    finally:
+        engine.close()
+
+
+async def _open_for_requests(service: Service, engine_config: EngineConfig, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    # transformers takes seconds to import; do it while the engine loads, and while /health answers.
+    await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
+    from specserve.engine.intake import Intake
+    from specserve.models.tokenizer import Tokenizer
+
+    info = await service.engine.started
+    tokenizer = await asyncio.to_thread(Tokenizer, info.folder)
+    service.metrics.describe_engine(info)
+    service.intake = Intake(info, tokenizer, engine_config.seed)
+    logger.info("Serving %s at http://%s:%d/v1", service.model_names[0], f"[{host}]" if ":" in host else host, port)
