@@ -31,13 +31,16 @@ def read_config(name: str) -> dict[str, Any]:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the config file {name}: {error}") from error
     if "no_enable_prefix_caching" in settings:
-        settings["enable_prefix_caching"] = not settings.pop("no_enable_prefix_caching")
+        negated = settings.pop("no_enable_prefix_caching")
+        settings["enable_prefix_caching"] = not negated if isinstance(negated, bool) else negated
     return settings
 
 
 def _check_nesting(content: bytes) -> None:
     depth = 0
     for event in yaml.parse(content):
+        if isinstance(event, yaml.AliasEvent):  # a few of them can stand for gigabytes
+            raise ConfigError("YAML aliases are not supported; write the value out")
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise ConfigError(f"it is nested more than {MAX_DEPTH} deep")

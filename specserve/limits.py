@@ -45,7 +45,7 @@ def fit_limits(config: EngineConfig, model_positions: int, bytes_per_token: int,
 
     pool = config.kv_cache_memory_bytes
     if pool is None:
-        wanted = max(sequence_bytes, min(DEFAULT_POOL_BYTES, DEFAULT_SEQUENCES * sequence_bytes))
+        wanted = max(sequence_bytes, min(DEFAULT_POOL_BYTES, max(sequences, DEFAULT_SEQUENCES) * sequence_bytes))
         pool = min(wanted, int(spare_memory * POOL_SHARE))
     elif pool > spare_memory:
         raise ConfigError(

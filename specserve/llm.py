@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from rich.console import Console
@@ -99,6 +99,8 @@ class LLM:
             if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
                 raise RequestError(f"a prompt holds either prompt or prompt_token_ids, got {list(prompt)}", "prompt")
             return self._read_prompt(*prompt.values())
+        if not isinstance(prompt, Sized):
+            raise RequestError(f"a prompt is text or a list of token ids, got {prompt!r}", "prompt")
         return (
             (prompt, self._intake.encode(prompt, add_special_tokens=True))
             if isinstance(prompt, str)

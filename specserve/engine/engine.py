@@ -74,9 +74,8 @@ class Engine:
     def _commit(self, verdict: Verdict) -> Update | None:
         work, sequence, stats = verdict.work, verdict.work.sequence, self._stats
         stats.rows += work.count + len(work.draft)
-        for position, score in verdict.prompt_scores.items():
-            if sequence.prompt_scores is not None and position == len(sequence.prompt_scores):
-                sequence.prompt_scores.append(score)
+        if sequence.prompt_scores is not None:
+            sequence.prompt_scores += verdict.prompt_scores
         if work.end < len(sequence.tokens):
             self.scheduler.advance(sequence, work.end)
             return None

@@ -1,7 +1,7 @@
 """From settings to a warm engine. Whatever can be refused is refused before the weights are loaded."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,8 +47,16 @@ class _Model:
         return ModelRunner(self.checkpoint.shape, weights, backend, limits, self.kv_dtype)
 
 
-def start_engine(config: EngineConfig, backend: Backend | None = None, drafters: Sequence[Drafter] = ()) -> Engine:
-    """`backend` replaces this machine's own; `drafters` are asked before the configured ones."""
+def start_engine(
+    config: EngineConfig,
+    backend: Backend | None = None,
+    drafters: Sequence[Drafter] = (),
+    announce: Callable[[EngineInfo], None] = lambda info: None,
+) -> Engine:
+    """`backend` replaces this machine's own, and `drafters` are asked before the configured ones.
+
+    `announce` learns what the engine will be like, before the weights load.
+    """
     backend = backend or _cpu_backend(config)
     speculation = config.speculation
     checkpoint = Checkpoint(config.model, config.revision)
@@ -59,6 +67,7 @@ def start_engine(config: EngineConfig, backend: Backend | None = None, drafters:
         models.append(_Model(Checkpoint(speculation.model, speculation.revision), torch.int8, torch.bfloat16))
         models[1].checkpoint.check_can_draft_for(checkpoint)
     info = _describe(config, checkpoint, _fit(config, models))
+    announce(info)
     logger.info("Running %s in %s on %s", config.model, str(dtype).removeprefix("torch."), backend.name)
 
     target, *draft_models = [model.load(backend, info.limits) for model in models]

@@ -7,7 +7,7 @@ from operator import eq
 from specserve.models.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = range(4, 8)  # a character has at most four bytes, so one of these starts on a whole one
+_CONTEXT_TOKENS = 8  # two characters at least
 
 
 class Detokenizer:
@@ -15,8 +15,10 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
-        tails = (list(before[-count:]) for count in _CONTEXT_TOKENS)
-        self._context = next((tail for tail in tails if not self._decode(tail).startswith(_INCOMPLETE)), [])
+        self._context = list(before[-_CONTEXT_TOKENS:])
+        # Begin with a whole character: some decoders give up on a run of bytes that does not.
+        while self._context and b"\x80" <= tokenizer.token_bytes(self._context[0]) < b"\xc0":
+            del self._context[0]
         self._held: list[int] = []
 
     def add(self, token: int) -> str:

@@ -13,7 +13,7 @@ class Verdict:
     work: Work
     tokens: list[int] = field(default_factory=list)  # the accepted part of the draft, then one more
     scores: list[TokenScore] = field(default_factory=list)  # of those tokens, if asked for
-    prompt_scores: dict[int, TokenScore] = field(default_factory=dict)  # by position
+    prompt_scores: list[TokenScore] = field(default_factory=list)  # of the prompt's next unscored tokens
 
     @property
     def on_draft(self) -> bool:
@@ -69,7 +69,5 @@ class Verifier:
             questions, self._runner.backend.score(logits, self._num_tokens, questions), strict=True
         ):
             verdict, position = outputs[question.row]
-            if position < verdict.work.sequence.prompt_length:
-                verdict.prompt_scores[position] = score
-            else:
-                verdict.scores.append(score)
+            in_prompt = position < verdict.work.sequence.prompt_length
+            (verdict.prompt_scores if in_prompt else verdict.scores).append(score)

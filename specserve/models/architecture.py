@@ -18,6 +18,16 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
 }
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
 
 
 @dataclass(frozen=True)
@@ -48,14 +58,17 @@ class Architecture:
         return [CacheSpec(self.kv_heads, self.head_dim, dtype, window) for window in self.windows]
 
 
+def transformers_config(stated: dict[str, Any]) -> Any:
+    """transformers supplies each family's defaults, and reads the old and the new spelling of rope settings."""
+    return AutoConfig.for_model(**stated)
+
+
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     stated = read_json(path)
     try:
         _refuse_unsupported(stated)
-        # transformers supplies each family's defaults, and reads the old and the new spelling of rope settings.
-        settings = {key: value for key, value in stated.items() if key != "model_type"}
-        return _describe(AutoConfig.for_model(stated["model_type"], **settings))
+        return _describe(transformers_config(stated))
     except Exception as error:  # transformers' validators raise many kinds
         raise CheckpointError(f"cannot use {path}: {error}") from error
 
@@ -71,6 +84,9 @@ def _refuse_unsupported(stated: dict[str, Any]) -> None:
         raise ValueError(f"quantization_config ({quantization.get('quant_method')}) is not supported")
     if stated.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"hidden_act {stated['hidden_act']!r} is not supported; supported: silu")
+    for name in _SIZES:
+        if (size := stated.get(name)) is not None and not (isinstance(size, int) and size > 0):
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
     if stated.get("dual_chunk_attention_config"):
         raise ValueError("dual_chunk_attention_config is not supported")
 

@@ -12,7 +12,9 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
+from specserve.models.architecture import transformers_config
 from specserve_quant.errors import CheckpointError
+from specserve_quant.folder import read_json
 
 _BYTE_OF_SYMBOL = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
 
@@ -22,10 +24,14 @@ class Tokenizer:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json")
         try:
-            self.transformers = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            config = transformers_config(read_json(folder / "config.json"))
+            self.transformers = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
             self._native = self.transformers.backend_tokenizer
         except Exception as error:  # the tokenizers library raises the bare class
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
+        if isinstance(template := self.transformers.chat_template, str):
+            # An editor's byte order mark would otherwise open every prompt.
+            self.transformers.chat_template = template.removeprefix("\N{BYTE ORDER MARK}")
         self._native.no_truncation()
         self._native.no_padding()
         vocab = self.vocab()

@@ -72,8 +72,9 @@ class Scheduler:
             sequence = self.waiting[0]
             reusable = sequence.digests(block_size)[: sequence.first_output // block_size]
             hits = self.pool.find_prefix(reusable)
-            if len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)]):
-                # Wait for that block instead of computing it twice. This is how choices share their prompt.
+            is_next_under_way = len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)])
+            if is_next_under_way or self._is_being_scored(sequence):
+                # Wait for that work instead of doing it twice. This is how choices share their prompt.
                 deferred.append(self.waiting.popleft())
                 continue
             # A block of headroom for each running sequence, or the newcomer would soon be preempted.
@@ -91,6 +92,9 @@ class Scheduler:
             other.num_published <= index and other.digests(self.limits.block_size)[index : index + 1] == [digest]
             for other in self.running
         )
+
+    def _is_being_scored(self, sequence: Sequence) -> bool:
+        return sequence.is_scoring and any(other.prompt_scores is sequence.prompt_scores for other in self.running)
 
     def _start(self, sequence: Sequence, hits: list[int]) -> None:
         self.pool.share(hits)

@@ -21,7 +21,7 @@ class Sequence:
     cache_salt: bytes = b""  # only sequences with equal salts share blocks
     num_top_logprobs: int | None = None
     num_top_prompt_logprobs: int = 0
-    # None unless the prompt is to be scored. The choices of a request fill one list together.
+    # None unless the prompt is to be scored. The choices of a request share one list; one of them fills it.
     prompt_scores: list[TokenScore | None] | None = None
 
     computed: int = 0  # tokens whose KV the target holds
@@ -40,11 +40,13 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def is_scoring(self) -> bool:
+        return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length
+
+    @property
     def first_output(self) -> int:
         """The first position whose logits are still needed. Cached KV holds none, so a hit must end before it."""
-        if self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length:
-            return len(self.prompt_scores) - 1
-        return len(self.tokens) - 1
+        return len(self.prompt_scores or ()) - 1 if self.is_scoring else len(self.tokens) - 1
 
     def digests(self, block_size: int) -> list[bytes]:
         """For each full block, a hash of all tokens up to its end. SHA-256, so that no prompt can forge a hit."""

@@ -12,7 +12,7 @@ from multiprocessing import Pipe
 
 from specserve.config import EngineConfig
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
-from specserve.server.wire import Cancel, Report, ResetPrefixCache, StartupFailure
+from specserve.server.wire import Cancel, Report, ResetPrefixCache, StartupFailure, Warm
 
 
 class EngineGoneError(RuntimeError):
@@ -20,7 +20,7 @@ class EngineGoneError(RuntimeError):
 
 
 class EngineClient:
-    """All methods but `close` belong to the event loop's thread."""
+    """All methods belong to the event loop's thread."""
 
     def __init__(self, config: EngineConfig, on_report: Callable[[Report], None]) -> None:
         self._connection, theirs = Pipe()
@@ -33,7 +33,8 @@ class EngineClient:
         self._sender = ThreadPoolExecutor(max_workers=1)
 
         self._loop = asyncio.get_running_loop()
-        self.started: asyncio.Future[EngineInfo] = self._loop.create_future()
+        self.described: asyncio.Future[EngineInfo] = self._loop.create_future()
+        self.warm: asyncio.Future[None] = self._loop.create_future()
         self.gone: asyncio.Future[str] = self._loop.create_future()
         self.stats = Stats()
         self.open_choices = 0
@@ -80,6 +81,7 @@ class EngineClient:
         self._send(ResetPrefixCache())
 
     def close(self) -> None:
+        self._end("the server is shutting down")
         self._process.kill()  # it holds nothing that is worth a clean exit, and it may be stuck
         self._process.wait()
 
@@ -95,9 +97,11 @@ class EngineClient:
                     self._loop.call_soon_threadsafe(self._receive, self._connection.recv())
             self._loop.call_soon_threadsafe(self._end, f"the engine process ended with status {self._process.wait()}")
 
-    def _receive(self, message: EngineInfo | StartupFailure | Report) -> None:
+    def _receive(self, message: EngineInfo | Warm | StartupFailure | Report) -> None:
         if isinstance(message, EngineInfo):
-            self.started.set_result(message)
+            self.described.set_result(message)
+        elif isinstance(message, Warm):
+            self.warm.set_result(None)
         elif isinstance(message, StartupFailure):
             self._end(message.reason)
         else:

@@ -12,7 +12,7 @@ from specserve.config import EngineConfig
 from specserve.engine.messages import Request
 from specserve.errors import ConfigError
 from specserve.logs import log_to_stderr
-from specserve.server.wire import Cancel, Report, ResetPrefixCache, StartupFailure
+from specserve.server.wire import Cancel, Report, ResetPrefixCache, StartupFailure, Warm
 from specserve_quant.errors import CheckpointError
 
 Command = list[Request] | Cancel | ResetPrefixCache
@@ -29,11 +29,11 @@ def _serve(connection: Connection, config: EngineConfig, commands: SimpleQueue[C
     from specserve.engine.startup import start_engine
 
     try:
-        engine = start_engine(config)
+        engine = start_engine(config, announce=connection.send)
     except (ConfigError, CheckpointError) as error:
         connection.send(StartupFailure(str(error)))
         return
-    connection.send(engine.info)
+    connection.send(Warm())
 
     seen = 0
     while True:

@@ -17,6 +17,8 @@ from specserve.server.settings import ServerConfig
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_TO_SEND_ERRORS = 2
+
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Runs until a signal. Raises EngineGoneError if the engine cannot start, or dies."""
@@ -32,32 +34,43 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         asyncio.run(_run(engine_config, config, names, listener))
 
 
+class _DrainingServer(uvicorn.Server):
+    """At the deadline it ends the engine, so that open requests get an error and not just a closed socket."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._deadline = service, service.config.shutdown_timeout
+        last_resort = self._deadline + _SECONDS_TO_SEND_ERRORS
+        app = create_app(service)
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=last_resort)
+        )
+        self.engine_failure: str | None = None
+
+    def stop(self, *_: object) -> None:
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        engine = self._service.engine
+        self.engine_failure = engine.gone.result() if engine.gone.done() else None
+        asyncio.get_running_loop().call_later(self._deadline, engine.close)
+        await super().shutdown(sockets)
+
+
 async def _run(engine_config: EngineConfig, config: ServerConfig, names: list[str], listener: socket.socket) -> None:
     metrics = Metrics(names[0])
     engine = EngineClient(engine_config, metrics.record_report)
     try:
         service = Service(config, names, engine, metrics)
-        server = uvicorn.Server(
-            uvicorn.Config(
-                create_app(service),
-                log_level="warning",
-                lifespan="off",
-                timeout_graceful_shutdown=config.shutdown_timeout,
-            )
-        )
-
-        def stop(*_: object) -> None:
-            server.should_exit = True
-
+        server = _DrainingServer(service)
         # uvicorn raises a signal again once it has drained. By default that would end us before the engine.
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, stop)
+            signal.signal(number, server.stop)
         opening = asyncio.create_task(_open_for_requests(service, engine_config, listener))
-        opening.add_done_callback(lambda task: stop() if task.cancelled() or task.exception() else None)
-        engine.gone.add_done_callback(stop)
+        opening.add_done_callback(lambda task: server.stop() if task.cancelled() or task.exception() else None)
+        engine.gone.add_done_callback(server.stop)
         await server.serve([listener])
-        if engine.gone.done():
-            raise EngineGoneError(engine.gone.result())
+        if server.engine_failure:
+            raise EngineGoneError(server.engine_failure)
         if opening.done():
             opening.result()
     finally:
@@ -66,13 +79,14 @@ async def _run(engine_config: EngineConfig, config: ServerConfig, names: list[st
 
 async def _open_for_requests(service: Service, engine_config: EngineConfig, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
-    # transformers takes seconds to import; do it while the engine loads, and while /health answers.
+    # transformers takes seconds to import and a tokenizer to load. Both happen while the engine starts.
     await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
     from specserve.engine.intake import Intake
     from specserve.models.tokenizer import Tokenizer
 
-    info = await service.engine.started
+    info = await service.engine.described
     tokenizer = await asyncio.to_thread(Tokenizer, info.folder)
+    await service.engine.warm
     service.metrics.describe_engine(info)
     service.intake = Intake(info, tokenizer, engine_config.seed)
     logger.info("Serving %s at http://%s:%d/v1", service.model_names[0], f"[{host}]" if ":" in host else host, port)

@@ -16,6 +16,11 @@ class ResetPrefixCache:
 
 
 @dataclass(frozen=True)
+class Warm:
+    pass
+
+
+@dataclass(frozen=True)
 class StartupFailure:
     reason: str
 

@@ -1,0 +1,19 @@
+import pytest
+
+from specserve_quant.folder import locate
+from tests.support.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return str(save_tiny_model(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def smol_135m():
+    return str(locate("HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+@pytest.fixture(scope="session")
+def smol_360m():
+    return str(locate("HuggingFaceTB/SmolLM2-360M-Instruct"))

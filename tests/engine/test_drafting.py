@@ -1,0 +1,119 @@
+"""When the engine drafts, and how far. Step costs are fixed here, so no test depends on a clock."""
+
+import pytest
+
+from specserve.engine import startup
+from specserve.speculation.estimates import HitRate, StepCost
+from tests.support.engines import Rig
+from tests.support.tiny_models import save_tiny_model
+
+LONG = {"max_tokens": 200, "ignore_eos": True}
+CYCLE = {"logit_bias": {9: 100}, "max_tokens": 60}
+SAMPLED = {"temperature": 1, "seed": 0, **LONG}
+
+
+@pytest.fixture
+def make(monkeypatch, tiny):
+    """A target that verifies about eight rows for the price of one, and a drafter a tenth as dear."""
+
+    def make_rig(**settings):
+        costs = [StepCost(0.01, 0.001)] * ("spec_model" in settings) + [StepCost(0.1, 0.0125)]
+        monkeypatch.setattr(startup, "warm_up", lambda runner: costs.pop(0))
+        rig = Rig(tiny, **settings)
+        controller = rig.engine.controller
+        observe = controller.observe
+        controller.observe = lambda tokens, *_: observe(tokens, 0.0, controller._cost.seconds(controller._rows))
+        return rig
+
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    return make_rig
+
+
+def longest_draft(rig):
+    return sum(count > 0 for count in rig.stats().drafted_by_position)
+
+
+def drafter_rows(rig, monkeypatch):
+    runner, rows = rig.engine.controller._drafters[-1]._runner, []
+    forward = runner.forward
+    monkeypatch.setattr(runner, "forward", lambda spans: (rows.extend(len(s.tokens) for s in spans), forward(spans)))
+    return rows
+
+
+def test_lookup_is_on_by_default_and_follows_a_cycle(make):
+    rig = make()
+    rig.one([5, 6, 7], **CYCLE)
+    assert rig.stats().accepted_tokens == rig.stats().draft_tokens > 40
+
+
+def test_spec_method_none_drafts_nothing(make):
+    rig = make(spec_method="none")
+    rig.one([9] * 9, **CYCLE)
+    assert rig.stats().drafts == 0
+
+
+def test_drafts_grow_where_they_are_accepted(make, tiny):
+    rig = make(spec_method="draft_model", spec_model=tiny)
+    rig.one([5, 6, 7], **SAMPLED)
+    assert rig.stats().generated_tokens / rig.stats().steps > 3
+
+
+def test_a_drafter_that_is_wrong_is_given_up_unless_pinned(make, tmp_path):
+    stranger = {"spec_method": "draft_model", "spec_model": save_tiny_model(tmp_path, seed=9)}
+    adaptive, pinned = make(**stranger), make(**stranger, spec_tokens=3)
+    for rig in (adaptive, pinned):
+        rig.one([5, 6, 7], **LONG)
+    assert 0 < adaptive.stats().drafts < 35
+    assert pinned.stats().drafted_by_position[2] > 180
+
+
+def test_num_speculative_tokens_is_a_cap_and_no_pin(make, tiny, tmp_path):
+    good = make(spec_model=tiny, speculative_config={"num_speculative_tokens": 2})
+    bad = make(spec_model=save_tiny_model(tmp_path, seed=9), speculative_config={"num_speculative_tokens": 2})
+    for rig in (good, bad):
+        rig.one([5, 6, 7], **LONG)
+    assert longest_draft(good) == 2
+    assert bad.stats().drafts < good.stats().drafts
+
+
+def test_a_batch_bound_by_arithmetic_runs_no_drafter_and_it_catches_up_later(make, tiny, monkeypatch):
+    rig = make(spec_method="draft_model", spec_model=tiny)
+    rows = drafter_rows(rig, monkeypatch)
+    for first in range(24):
+        rig.engine.add(rig.request([first, 6, 7], **LONG if first == 0 else LONG | {"max_tokens": 40}))
+    for _ in range(40):
+        rig.step()
+    assert rows == []
+    rig.run([])
+    assert rows[0] == 43
+    assert rig.stats().accepted_by_position[0] > 0.7 * rig.stats().drafts > 0
+
+
+def test_the_drafter_reuses_its_kv_in_cached_blocks_and_fills_the_gaps(make, tiny, monkeypatch):
+    rig, prompt = make(spec_method="draft_model", spec_model=tiny, spec_tokens=2), list(range(10, 110))
+    rows = drafter_rows(rig, monkeypatch)
+    rig.one(prompt, max_tokens=1)  # cached by the target alone
+    assert rig.one(prompt).num_cached == 96
+    assert rows[0] == 101
+    rows.clear()
+    rig.one(prompt)
+    assert rows[0] == 5
+
+
+def test_step_costs_follow_the_measurements():
+    truth, estimate = StepCost(0.06, 0.008), StepCost(0.2, 0.002)
+    for rows in [1, 5, 20] * 200:
+        estimate.observe(rows, truth.seconds(rows))
+    assert (estimate.floor, estimate.per_row) == pytest.approx((0.06, 0.008), rel=0.03)
+    fitted = StepCost.from_timings(truth.seconds(1), 12, truth.seconds(12))
+    assert fitted.seconds(40) == pytest.approx(truth.seconds(40), rel=0.01)
+
+
+def test_a_hit_rate_returns_to_its_prior_when_unused():
+    rate = HitRate(0.7)
+    for _ in range(50):
+        rate.record(False)
+    assert rate.value < 0.1
+    for _ in range(2000):
+        rate.fade()
+    assert rate.value > 0.65

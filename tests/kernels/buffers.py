@@ -1,0 +1,22 @@
+import torch
+
+
+def rows_of(backend, values, index=None):
+    """A buffer that holds `values`, with NaN in its spare rows."""
+    if index is None:
+        index = backend.index(len(values) + 1)
+        index.set([0] * len(values))
+    rows = nan_rows(backend, index, values.shape[1])
+    rows.live.copy_(values)
+    return rows
+
+
+def nan_rows(backend, index, width):
+    rows = backend.rows(index, width)
+    rows.data.fill_(torch.nan)
+    return rows
+
+
+def assert_same_bits(a, b):
+    assert not a.isnan().any()
+    assert torch.equal(a.view(torch.int32), b.view(torch.int32))

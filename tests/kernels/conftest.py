@@ -1,0 +1,31 @@
+import platform
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+
+from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.cpu.library import INSTRUCTION_SETS, library_path, supported_instruction_sets
+from tests.kernels.builds import build_kernels
+
+_NATIVE = supported_instruction_sets()
+
+
+@cache
+def _emulated_builds():
+    return build_kernels("emulated", f"SPECSERVE_EMULATION_HEADER={Path(__file__).with_name('emulated_avx512.h')}")
+
+
+@pytest.fixture(params=INSTRUCTION_SETS, ids=lambda isa: isa if isa in _NATIVE else f"{isa}-emulated", scope="session")
+def isa(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def cpu(isa):
+    """Makes a backend with a given number of threads: native where the processor allows, else emulated."""
+    if isa in _NATIVE:
+        return partial(CpuBackend, library=library_path(isa))
+    if platform.machine() != "x86_64" or not isa.startswith("avx512"):
+        pytest.skip(f"this processor cannot run {isa}")
+    return partial(CpuBackend, library=_emulated_builds() / f"libspecserve_{isa}.so")

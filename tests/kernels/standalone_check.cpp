@@ -1,0 +1,93 @@
+// Checks a kernel library against scalar arithmetic, where no Python is at hand: on an emulated Arm processor.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "api.h"
+
+static Runtime* runtime = specserve_start(3);
+
+template <class Op>
+static void run(void (*function)(Runtime*, const void*), const Op& op) {
+  const Call call{function, &op};
+  specserve_run(runtime, &call, 1);
+}
+
+static void require(bool holds, const char* what, int type) {
+  if (holds) return;
+  std::printf("%s is wrong for type %d\n", what, type);
+  std::exit(1);
+}
+
+// Multiples of 1/64, which every floating-point type stores exactly.
+static std::vector<float> random_values(int count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (std::rand() % 129 - 64) / 64.0f;
+  return values;
+}
+
+static void check_matmul(ElementType type) {
+  const int32_t rows = 27, one = 1, inputs = 300, panels = 5, outputs = panels * specserve_panel_width();
+  std::vector<float> x = random_values(rows * inputs), matrix = random_values(outputs * inputs);
+  std::vector<uint16_t> narrow(matrix.size());
+  for (size_t i = 0; i < matrix.size(); i++) {
+    const __fp16 half = matrix[i];
+    std::memcpy(&narrow[i], type == FLOAT16 ? (const char*)&half : (const char*)&matrix[i] + 2, 2);
+  }
+  std::vector<const void*> sources;
+  for (int i = 0; i < outputs * inputs; i += inputs)
+    sources.push_back(type == FLOAT16 || type == BFLOAT16 ? (const void*)&narrow[i] : &matrix[i]);
+  std::vector<uint8_t> packed(panels * specserve_panel_bytes(type, inputs));
+  const Weight weight{packed.data(), nullptr, type, panels, inputs, 0};
+  run(specserve_pack, PackOp{weight, sources.data()});
+
+  std::vector<float> out(rows * outputs), alone(outputs);
+  run(specserve_linear, LinearOp{{x.data(), &rows, inputs}, {}, weight, {out.data(), &rows, outputs}, 0});
+  for (int row = 0; row < rows; row++) {
+    run(specserve_linear, LinearOp{{&x[row * inputs], &one, inputs}, {}, weight, {alone.data(), &one, outputs}, 0});
+    for (int column = 0; column < outputs; column++) {
+      double sum = 0;
+      for (int k = 0; k < inputs; k++) sum += x[row * inputs + k] * matrix[column * inputs + k];
+      require(std::fabs(out[row * outputs + column] - sum) < (type == INT8 ? 0.15 : 1e-4), "matmul", type);
+      require(out[row * outputs + column] == alone[column], "a row alone", type);
+    }
+  }
+}
+
+static void check_attention(ElementType type) {
+  const int32_t rows = 21, one = 1, dim = 12, starts[] = {0, rows}, blocks[] = {0, 1, 2};
+  std::vector<int32_t> positions(rows);
+  std::vector<float> qkv = random_values(rows * 3 * dim), no_rotation(rows * dim), out(rows * dim), pool(1024);
+  for (int i = 0; i < rows * dim; i++) no_rotation[i] = i % dim < dim / 2, positions[i / dim] = i / dim;
+  const Batch batch{&one, starts, positions.data(), positions.data(), blocks, 3};
+  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0};
+  run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}});
+  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}});
+  for (int i = 0; i < rows * dim; i++) {
+    double total = 0, mixed = 0;
+    for (int key = 0; key <= i / dim; key++) {
+      double score = 0;
+      for (int d = 0; d < dim; d++) score += qkv[i / dim * 3 * dim + d] * qkv[(key * 3 + 1) * dim + d];
+      total += std::exp(score / std::sqrt(dim));
+      mixed += std::exp(score / std::sqrt(dim)) * qkv[(key * 3 + 2) * dim + i % dim];
+    }
+    require(std::fabs(out[i] - mixed / total) < 1e-5, "attention", type);
+  }
+}
+
+int main() {
+  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8}) check_matmul(type);
+  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16}) check_attention(type);
+
+  // The caller compares these with the definition of the noise.
+  const std::vector<float> flat(999);
+  const SamplingRule rule{7, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 0};
+  for (int position = 0; position < 8; position++) {
+    Draw draw{flat.data(), &rule, nullptr, position, 0, 0};
+    run(specserve_sample, SampleOp{&draw, 1, 999});
+    std::printf("%d ", draw.token);
+  }
+  specserve_stop(runtime);
+}

@@ -1,0 +1,57 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from specserve import LLM, ConfigError
+from specserve_kernels import noise
+from specserve_kernels.cpu.library import library_path, supported_instruction_sets
+from specserve_kernels.reference import ReferenceBackend
+from tests.kernels.builds import ROOT, build_kernels
+from tests.support.engines import Rig, visible
+
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+
+
+def test_a_whole_model_matches_the_reference_backend_and_is_exact(cpu, tiny):
+    prompt, params = list(range(3, 60)), {"max_tokens": 24, "prompt_logprobs": 0, "temperature": 1, "seed": 1}
+    plain = Rig(tiny, cpu(1), spec_method="none").one(prompt, logprobs=2, **params)
+    expected = Rig(tiny, ReferenceBackend(), spec_method="none").one(prompt, **params)
+    gaps = [
+        abs(a.logprob - b.logprob) for a, b in zip(plain.prompt_scores[1:], expected.prompt_scores[1:], strict=True)
+    ]
+    assert sum(gaps) / len(gaps) < 0.03
+
+    drafted = Rig(tiny, cpu(3), spec_model=tiny, spec_tokens=4, max_num_batched_tokens=13, block_size=8)
+    assert visible(drafted.one(prompt, logprobs=2, **params)) == visible(plain)
+    assert drafted.stats().accepted_tokens > 8
+
+
+def test_the_fastest_set_that_the_processor_has_is_chosen():
+    info = Path("/proc/cpuinfo")
+    if not info.exists():
+        pytest.skip("needs /proc/cpuinfo")
+    flags = set(info.read_text().split())
+    ladder = {"avx2": "avx2", "avx512vl": "avx512", "avx512_vnni": "avx512_vnni", "avx512_bf16": "avx512_bf16"}
+    expected = ["portable", *(isa for flag, isa in ladder.items() if flag in flags)][::-1]
+    assert supported_instruction_sets() == expected
+    assert library_path().name == f"libspecserve_{expected[0]}.so"
+
+
+def test_a_set_that_the_processor_lacks_is_refused(tiny):
+    with pytest.raises(ConfigError, match=r"cannot run the instruction set 'sve'.*portable"):
+        LLM(tiny, cpu_isa="sve")
+
+
+@pytest.mark.skipif(
+    not (shutil.which(ARM_COMPILER) and shutil.which("qemu-aarch64")), reason=f"needs {ARM_COMPILER} and qemu-aarch64"
+)
+def test_the_portable_path_builds_and_runs_on_arm(tmp_path):
+    cross = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", f"CMAKE_CXX_COMPILER={ARM_COMPILER}"]
+    library = build_kernels("arm", *cross) / "libspecserve_portable.so"
+    source, program = Path(__file__).with_name("standalone_check.cpp"), tmp_path / "check"
+    subprocess.run([ARM_COMPILER, "-O1", "-I", ROOT / "kernels/csrc", source, library, "-o", program], check=True)
+    result = subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program], capture_output=True, text=True)
+    assert result.stdout.split() == [str(noise.gumbel(7, position, 999).argmax()) for position in range(8)]
+    assert result.returncode == 0

@@ -1,0 +1,116 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from specserve_kernels import noise
+from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.sampling import Draw, Question, SamplingRule
+from tests.kernels.buffers import rows_of
+
+
+def random_draw(rng, row, vocab):
+    def sometimes(value, usual):
+        return value if rng.random() < 0.4 else usual
+
+    history = [rng.randrange(min(vocab, 40)) for _ in range(rng.randint(1, 60))]
+    rule = SamplingRule(
+        key=rng.getrandbits(64),
+        temperature=rng.choice([0, 0.3, 1, 1.7]),
+        top_k=sometimes(rng.choice([1, 5, 50, 10**12]), 0),
+        top_p=sometimes(rng.choice([0, 0.3, 0.9]), 1),
+        min_p=sometimes(rng.choice([0.02, 0.5, 1]), 0),
+        repetition_penalty=sometimes(rng.uniform(0.5, 2), 1),
+        frequency_penalty=sometimes(rng.uniform(-2, 2), 0),
+        presence_penalty=sometimes(rng.uniform(-2, 2), 0),
+        prompt_length=rng.randint(0, len(history)),
+        bias=sometimes({rng.randrange(vocab): rng.uniform(-9, 9) for _ in range(5)}, {}),
+        early_banned=sometimes(range(vocab // 2), ()),
+        banned_until=rng.randint(0, 60),
+    )
+    return Draw(row, rule, history[:-3], history[-3:])
+
+
+@pytest.mark.parametrize("vocab", [3, 61, 1003])
+def test_choices_match_the_reference(cpu, vocab):
+    torch.manual_seed(vocab)
+    rng, logits = random.Random(vocab), 3 * torch.randn(300, vocab + 5)
+    logits[:, vocab:] = 99  # padding
+    draws = [random_draw(rng, row, vocab) for row in range(len(logits))]
+    actual, expected = (b.sample(rows_of(b, logits), vocab, draws) for b in (cpu(2), ReferenceBackend()))
+    assert [choice.token for choice in actual] == [choice.token for choice in expected]
+    assert [choice.confidence for choice in actual] == pytest.approx([c.confidence for c in expected], abs=1e-4)
+    alone = cpu(1)
+    assert alone.sample(rows_of(alone, logits[7:8]), vocab, [draws[7]._replace(row=0)]) == actual[7:8]
+
+
+PROBABILITIES = np.array([0.4, 0.2, 0.15, 0.1, 0.07, 0.05, 0.02, 0.009, 0.001])
+
+
+@pytest.mark.parametrize("varied", ["key", "position"])
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 1}, PROBABILITIES),
+        ({"temperature": 2}, PROBABILITIES**0.5),
+        ({"temperature": 1, "top_k": 3}, PROBABILITIES[:3]),
+        ({"temperature": 1, "top_p": 0.8}, PROBABILITIES[:4]),
+        ({"temperature": 1, "min_p": 0.1}, PROBABILITIES[:6]),
+    ],
+)
+def test_sampling_follows_the_softmax(cpu, varied, settings, weights):
+    backend, count, rule = cpu(2), 20_000, SamplingRule(key=5, **settings)
+    if varied == "key":  # consecutive keys are the hardest case for the hash
+        draws = [Draw(0, SamplingRule(key=key, **settings), ()) for key in range(count)]
+    else:
+        draws = [Draw(0, rule, range(position)) for position in range(count)]
+    logits = rows_of(backend, torch.tensor(PROBABILITIES).log()[None])
+    seen = np.bincount([choice.token for choice in backend.sample(logits, len(PROBABILITIES), draws)])
+    assert len(seen) == len(weights)
+    assert stats.chisquare(seen, count * weights / weights.sum()).pvalue > 1e-3
+
+
+def test_a_long_flat_tail_gets_its_share(cpu):
+    backend, vocab, count = cpu(2), 20_000, 1000
+    logits = torch.zeros(1, vocab)
+    logits[0, 0] = np.log(vocab - 1)  # one token holds half of the mass
+    draws = [Draw(0, SamplingRule(key=key, temperature=1), ()) for key in range(count)]
+    tail = [choice.token for choice in backend.sample(rows_of(backend, logits), vocab, draws) if choice.token]
+    assert stats.binomtest(len(tail), count).pvalue > 1e-3
+    assert stats.kstest(tail, stats.uniform(0, vocab).cdf).pvalue > 1e-3
+
+
+def test_the_noise_is_finite_gumbel_and_uncorrelated():
+    rows = np.stack([noise.gumbel(1, position, 128_000) for position in range(200)])
+    assert np.isfinite(rows).all()
+    assert stats.kstest(rows[:4].ravel(), stats.gumbel_r.cdf).pvalue > 1e-3
+    neighbours = np.corrcoef([rows[0, :-1], rows[0, 1:], rows[1, :-1], noise.gumbel(2, 0, 127_999)])
+    assert np.abs(neighbours - np.eye(4)).max() < 0.012  # four standard errors
+
+
+def test_ties_go_to_the_lowest_id_and_nan_never_wins(cpu):
+    backend, logits = cpu(1), torch.zeros(3, 50)
+    logits[0, [44, 19, 35]] = 2
+    logits[1, :30] = torch.nan
+    logits[2] = torch.nan
+    choices = backend.sample(rows_of(backend, logits), 50, [Draw(row, SamplingRule(), ()) for row in range(3)])
+    assert [choice.token for choice in choices] == [19, 30, 0]
+
+
+@pytest.mark.parametrize("vocab", [2, 1003])
+def test_scores_match_the_reference(cpu, vocab):
+    torch.manual_seed(0)
+    logits = (4 * torch.randn(8, vocab + 7)).round(decimals=1)  # with ties
+    questions = [Question(row, row * 131 % vocab, [0, 1, 5, 20][row % 4]) for row in range(8)]
+    results = (b.score(rows_of(b, logits), vocab, questions) for b in (cpu(2), ReferenceBackend()))
+    for actual, expected in zip(*results, strict=True):
+        assert len(actual.top) == len(expected.top)
+        assert np.array(actual.ranked()) == pytest.approx(np.array(expected.ranked()), abs=1e-5)
+
+
+def test_a_token_outside_the_vocabulary_is_refused_before_it_reaches_a_kernel(cpu):
+    backend = cpu(1)
+    with pytest.raises(ValueError, match="token ids"):
+        backend.sample(rows_of(backend, torch.zeros(1, 9)), 9, [Draw(0, SamplingRule(bias={9: 1}), ())])

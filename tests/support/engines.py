@@ -1,0 +1,79 @@
+"""Drives an engine step by step, auditing its blocks."""
+
+from collections import Counter
+
+from specserve import SamplingParams
+from specserve.config import EngineConfig
+from specserve.engine.intake import Intake
+from specserve.engine.messages import join_updates
+from specserve.engine.startup import start_engine
+from specserve.speculation.drafter import Drafter
+
+LOOP = "red green blue pink gray red green blue pink gray red"
+HI = [{"role": "user", "content": "Hi"}]
+TINY_KV_BYTES = 2 * 2 * 2 * 16 * 2  # a token in the default tiny model
+
+
+class Rig:
+    def __init__(self, model, backend=None, drafters=(), **settings):
+        self.engine = start_engine(EngineConfig(str(model), **settings), backend, drafters)
+        self.intake = Intake(self.engine.info, self.engine.tokenizer)
+        self.stats = self.engine.stats
+
+    def request(self, prompt, **params):
+        """`prompt` is text, token ids or a conversation. Greedy unless told otherwise."""
+        if not isinstance(prompt, str) and isinstance(prompt[0], dict):
+            prompt = self.intake.encode(self.intake.render_chat(prompt, add_generation_prompt=True), False)
+        tokens = self.intake.encode(prompt, True) if isinstance(prompt, str) else prompt
+        return self.intake.request(tokens, SamplingParams(**{"temperature": 0} | params))
+
+    def step(self):
+        updates = self.engine.step()
+        audit_blocks(self.engine.scheduler)
+        return updates
+
+    def run(self, requests):
+        """For each request, the whole reply of each choice."""
+        updates = []
+        for request in requests:
+            self.engine.add(request)
+        while not self.engine.is_idle:
+            updates += self.step()
+        return join_updates(requests, updates)
+
+    def one(self, prompt, **params):
+        return self.run([self.request(prompt, **params)])[0][0]
+
+    def cold(self, prompt, **params):
+        self.engine.scheduler.pool.forget_prefixes()
+        return self.one(prompt, **params)
+
+
+def audit_blocks(scheduler):
+    """Every block is free, cached or held, and held exactly as often as running sequences list it."""
+    pool = scheduler.pool
+    held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+    assert held == Counter(pool._holders)
+    assert sorted([*held, *pool._free, *pool._cached]) == list(range(pool.num_blocks))
+    assert not any(sequence.blocks for sequence in scheduler.waiting)
+    for sequence in scheduler.running:
+        assert len(sequence.blocks) <= scheduler.limits.blocks_for(len(sequence.tokens))
+
+
+def visible(reply):
+    """All that a client can see of a reply. Floats compare bit for bit."""
+    return reply.tokens, reply.text, reply.scores, reply.prompt_scores, reply.finish_reason, reply.stop_reason
+
+
+class Oracle(Drafter):
+    """Proposes the reply in `script`, up to `length` tokens at a time, but wrongly at the places in `wrong_at`."""
+
+    def __init__(self):
+        self.script, self.length, self.wrong_at = [], 0, ()
+
+    def propose(self, candidates, plan):
+        for work in candidates:
+            start = work.sequence.num_generated
+            for place, token in list(enumerate(self.script))[start : start + self.length]:
+                if not plan.extend(work, token ^ (place in self.wrong_at), 1.0):
+                    break

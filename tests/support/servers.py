@@ -1,0 +1,79 @@
+"""`specserve serve` as a real process on a loopback port."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL_NAME = "served"
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, arguments, log):
+        self.port, self._log = free_port(), log
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [sys.executable, "-m", "specserve", "serve", "--port", self.port, "--served-model-name", MODEL_NAME]
+        self.process = subprocess.Popen([*map(str, [*command, *arguments])], stdout=log, stderr=log)
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def health(self):
+        assert self.process.poll() is None, self.log()
+        try:
+            return self.http.get("/health").status_code
+        except httpx.TransportError:
+            return None
+
+    def engine_process(self):
+        (child,) = psutil.Process(self.process.pid).children(recursive=True)
+        return child
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name):
+        values = [sample.value for sample in self.samples() if sample.name == f"vllm:{name}"]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+    def is_idle(self):
+        return not any(map(self.metric, ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")))
+
+
+@contextmanager
+def running_server(*arguments, wait=True):
+    with tempfile.NamedTemporaryFile() as log:
+        server = Server(arguments, log)
+        try:
+            if wait:
+                wait_until(lambda: server.health() == 200)
+            yield server
+        finally:
+            server.http.close()
+            server.client.close()
+            server.process.terminate()
+            server.process.wait(30)
