@@ -19,7 +19,7 @@ constexpr int PASS_ROWS = 144;
 constexpr size_t RESIDENT_BYTES = 192 << 10;
 // Past it, this many panels share each block of activations before the next is fetched.
 constexpr int GROUP_PANELS = 8;
-constexpr int STEPS_PER_TURN = 4;
+constexpr int STEPS_PER_TURN = 8;
 
 template <class Format>
 struct Tile {
@@ -55,7 +55,10 @@ void multiply_tile(const Tile<Format>& given) {
   constexpr int TURN_WORDS = ROWS * STEPS_PER_TURN, LINE_WORDS = CACHE_LINE / sizeof(*tile.words);
   const auto* next_words = tile.words + ROWS * ROW_WORDS;
   for (const auto *words = tile.words, *end = words + tile.steps; words < end; words += STEPS_PER_TURN) {
-    UNROLL for (int line = 0; line < TURN_BYTES; line += CACHE_LINE) __builtin_prefetch(prefetch + line, 0, 2);
+    __builtin_prefetch(prefetch, 0, 2);
+    // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
+    if (prefetch_stride > CACHE_LINE)
+      UNROLL for (int at = CACHE_LINE; at < TURN_BYTES; at += CACHE_LINE) __builtin_prefetch(prefetch + at, 0, 2);
     prefetch += prefetch_stride;
     UNROLL for (int word = 0; word < TURN_WORDS; word += LINE_WORDS) __builtin_prefetch(next_words + word);
     next_words += TURN_WORDS;

@@ -6,19 +6,27 @@
 
 namespace {
 
+// Takes `count` inputs from `first` on; `padded` is how many the block holds.
 template <class Format>
-void pack_column(const void* source, int first, int count, int column, uint8_t* block) {
+void pack_block(const void* const* sources, int first, int count, int padded, uint8_t* block) {
   using Stored = typename Format::Stored;
-  Stored* elements = reinterpret_cast<Stored*>(block + Format::HEADER_BYTES);
-  if constexpr (Format::SCALED) {
-    int16_t levels[K_BLOCK];
-    const float scale = Format::quantize(static_cast<const float*>(source) + first, count, 127, levels);
-    store(block + column * sizeof(float), scale);
-    for (int k = 0; k < count; k++) elements[Format::index(k, column)] = levels[k];
-  } else {
-    const Stored* row = static_cast<const Stored*>(source) + first;
-    for (int k = 0; k < count; k++) elements[Format::index(k, column)] = row[k];
+  // Staged, so that the compiler can transpose whole vectors.
+  Stored columns[PANEL][K_BLOCK] = {};
+  for (int column = 0; column < PANEL; column++) {
+    if (!sources[column]) continue;
+    if constexpr (Format::SCALED) {
+      int16_t levels[K_BLOCK];
+      const float scale = Format::quantize(static_cast<const float*>(sources[column]) + first, count, 127, levels);
+      store(block + column * sizeof(float), scale);
+      std::copy_n(levels, count, columns[column]);
+    } else {
+      std::copy_n(static_cast<const Stored*>(sources[column]) + first, count, columns[column]);
+    }
   }
+  Stored* step = reinterpret_cast<Stored*>(block + Format::HEADER_BYTES);
+  for (int k = 0; k < padded; k += Format::K_STEP, step += Format::K_STEP * PANEL)
+    UNROLL for (int within = 0; within < Format::K_STEP; within++)
+      UNROLL for (int column = 0; column < PANEL; column++) step[Format::index(within, column)] = columns[column][k + within];
 }
 
 template <class Format>
@@ -43,19 +51,16 @@ int64_t specserve_panel_bytes(ElementType type, int32_t inputs) {
   return with_format(type, [&](auto format) { return Layout<decltype(format)>(inputs).panel_bytes; });
 }
 
-// The destination must be zeroed: padding is not written.
+// The destination must be zeroed: the scales of padding columns are not written.
 void specserve_pack(Runtime* runtime, const void* arguments) {
   const auto& op = *static_cast<const PackOp*>(arguments);
   with_format(op.weight.type, [&](auto format) {
     using Format = decltype(format);
     const Layout<Format> layout(op.weight.inputs);
     runtime->pool.for_each(op.weight.panels, [&](int panel, int) {
-      for (int first = 0; first < op.weight.inputs; first += K_BLOCK) {
-        uint8_t* block = op.weight.data + layout.offset(panel, first / K_BLOCK);
-        for (int column = 0; column < PANEL; column++)
-          if (const void* source = op.sources[panel * PANEL + column])
-            pack_column<Format>(source, first, std::min(K_BLOCK, op.weight.inputs - first), column, block);
-      }
+      for (int block = 0, first = 0; block < layout.blocks; block++, first += K_BLOCK)
+        pack_block<Format>(op.sources + panel * PANEL, first, std::min(K_BLOCK, op.weight.inputs - first),
+                           layout.inputs_in(block), op.weight.data + layout.offset(panel, block));
     });
   });
 }

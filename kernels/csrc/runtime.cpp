@@ -1,8 +1,22 @@
-// Start-up, and the replay of recorded ops.
+// Start-up, working memory, and the replay of recorded ops.
 #include "runtime.h"
 
+#include <sys/mman.h>
+
 #include <exception>
+#include <new>
 #include <string_view>
+
+// On huge pages: a matmul sweeps its activations again and again, and they span more small pages than the TLB holds.
+void Scratch::grow(size_t size) {
+  constexpr size_t HUGE_PAGE = 2 << 20;
+  size_ = (size / HUGE_PAGE + 1) * HUGE_PAGE;
+  memory_.reset(std::aligned_alloc(HUGE_PAGE, size_));
+  if (!memory_) throw std::bad_alloc();
+#if defined(MADV_HUGEPAGE)
+  madvise(memory_.get(), size_, MADV_HUGEPAGE);
+#endif
+}
 
 // Ask the portable library: the others may use their own instructions even here.
 int32_t specserve_supports(const char* name) {

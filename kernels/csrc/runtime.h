@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdlib>
+#include <memory>
 #include <vector>
 
 #include "api.h"
@@ -11,16 +13,15 @@ class Scratch {
  public:
   template <class T>
   T* take(size_t count) {
-    const size_t lines = count * sizeof(T) / CACHE_LINE + 1;
-    if (lines > lines_.size()) lines_ = std::vector<Line>(lines + lines / 4);
-    return reinterpret_cast<T*>(lines_.data());
+    if (count * sizeof(T) > size_) grow(count * sizeof(T));
+    return static_cast<T*>(memory_.get());
   }
 
  private:
-  struct alignas(CACHE_LINE) Line {
-    uint8_t bytes[CACHE_LINE];
-  };
-  std::vector<Line> lines_;
+  void grow(size_t size);
+
+  std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
+  size_t size_ = 0;
 };
 
 struct Runtime {

@@ -13,7 +13,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 #if defined(ISA_AVX512)
 constexpr int LANES = 16, REGISTERS = 32;

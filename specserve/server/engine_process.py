@@ -12,6 +12,7 @@ from specserve.config import EngineConfig
 from specserve.engine.messages import Request
 from specserve.errors import ConfigError
 from specserve.logs import log_to_stderr
+from specserve.server.garbage import long_lived_objects
 from specserve.server.wire import Cancel, Report, ResetPrefixCache, StartupFailure, Warm
 from specserve_quant.errors import CheckpointError
 
@@ -26,10 +27,11 @@ def _listen(connection: Connection, commands: SimpleQueue[Command]) -> None:
 
 
 def _serve(connection: Connection, config: EngineConfig, commands: SimpleQueue[Command]) -> None:
-    from specserve.engine.startup import start_engine
-
     try:
-        engine = start_engine(config, announce=connection.send)
+        with long_lived_objects():
+            from specserve.engine.startup import start_engine
+
+            engine = start_engine(config, announce=connection.send)
     except (ConfigError, CheckpointError) as error:
         connection.send(StartupFailure(str(error)))
         return

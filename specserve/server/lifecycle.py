@@ -12,6 +12,7 @@ from specserve.config import EngineConfig
 from specserve.errors import ConfigError
 from specserve.server.app import Service, create_app
 from specserve.server.engine_client import EngineClient, EngineGoneError
+from specserve.server.garbage import long_lived_objects
 from specserve.server.metrics import Metrics
 from specserve.server.settings import ServerConfig
 
@@ -80,12 +81,13 @@ async def _run(engine_config: EngineConfig, config: ServerConfig, names: list[st
 async def _open_for_requests(service: Service, engine_config: EngineConfig, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     # transformers takes seconds to import and a tokenizer to load. Both happen while the engine starts.
-    await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
-    from specserve.engine.intake import Intake
-    from specserve.models.tokenizer import Tokenizer
+    with long_lived_objects():
+        await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
+        from specserve.engine.intake import Intake
+        from specserve.models.tokenizer import Tokenizer
 
-    info = await service.engine.described
-    tokenizer = await asyncio.to_thread(Tokenizer, info.folder)
+        info = await service.engine.described
+        tokenizer = await asyncio.to_thread(Tokenizer, info.folder)
     await service.engine.warm
     service.metrics.describe_engine(info)
     service.intake = Intake(info, tokenizer, engine_config.seed)

@@ -76,6 +76,10 @@ class CpuBackend(Backend):
         self._submit: Callable[[Op], None] = self._library.run
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
+    def rows(self, index: Index, width: int) -> Rows:
+        data = memory.allocate(len(index.values) * width * torch.float32.itemsize)
+        return Rows(data.view(torch.float32).view(-1, width), index)
+
     def pack(
         self, parts: Sequence[torch.Tensor], dtype: torch.dtype, bias: torch.Tensor | None = None, gated: bool = False
     ) -> Weight:

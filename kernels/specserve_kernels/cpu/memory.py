@@ -1,4 +1,4 @@
-"""Memory for weights and KV, on huge pages where the system offers them."""
+"""Memory for weights, KV and activations, on huge pages where the system offers them."""
 
 import contextlib
 import mmap
