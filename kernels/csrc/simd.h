@@ -98,43 +98,55 @@ INLINE float max_lanes(F32 value) {
 // widen:        each 16-bit lane zero-extended, or each 8-bit lane sign-extended.
 // dot_int16:    sum plus, in each lane, the products of the two int16 pairs.
 // dot_bfloat16: the same for pairs of BF16.
-#if defined(ISA_AVX512)
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
 
-INLINE F32 madd(F32 a, F32 b, F32 c) { return (F32)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
-INLINE U32 widen(U16 a) { return (U32)_mm512_cvtepu16_epi32((__m256i)a); }
-INLINE I32 widen(I8Pairs a) { return (I32)_mm512_cvtepi8_epi16((__m256i)a); }
-INLINE F32 from_float16(U16 a) { return (F32)_mm512_cvtph_ps((__m256i)a); }
-#if defined(ISA_VNNI)
-INLINE I32 dot_int16(I32 a, I32 b, I32 sum) { return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
-#else
-INLINE I32 dot_int16(I32 a, I32 b, I32 sum) { return sum + (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
-#endif
-#if defined(ISA_BF16)
-INLINE F32 dot_bfloat16(I32 a, I32 b, F32 sum) { return (F32)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b); }
+// A tile keeps nearly all registers busy. Given intrinsics, GCC reorders it and spills its sums to the stack.
+#if !defined(EMULATED_INTRINSICS)
+#define ADD_INTO(sum, instruction, a, b) asm volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define MULTIPLY_AND_ADD_INTO(sum, instruction, a, b, products) \
+  asm volatile(#instruction " %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b))
 #endif
 
-#elif defined(ISA_AVX2)
-
-INLINE F32 madd(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
-// A matmul tile uses all 16 registers. Given intrinsics, GCC reorders it and spills sums to the stack.
 INLINE F32 accumulate(F32 a, F32 b, F32 sum) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  ADD_INTO(sum, vfmadd231ps, a, b);
   return sum;
 }
-INLINE U32 widen(U16 a) { return (U32)_mm256_cvtepu16_epi32((__m128i)a); }
-INLINE I32 widen(I8Pairs a) { return (I32)_mm256_cvtepi8_epi16((__m128i)a); }
-INLINE F32 from_float16(U16 a) { return _mm256_cvtph_ps((__m128i)a); }
-// The mask is read from memory each time, for the same reason.
+
+INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
+#if defined(ISA_VNNI)
+  ADD_INTO(sum, vpdpwssd, a, b);
+#else
+  I32 products;
+  MULTIPLY_AND_ADD_INTO(sum, vpmaddwd, a, b, products);
+#endif
+  return sum;
+}
+
+#if defined(ISA_BF16)
+INLINE F32 dot_bfloat16(I32 a, I32 b, F32 sum) {
+  ADD_INTO(sum, vdpbf16ps, a, b);
+  return sum;
+}
+#endif
+
+#if defined(ISA_AVX512)
+INLINE F32 madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE U32 upper_halves(U32 a) { return a & 0xffff0000; }
+INLINE U32 widen(U16 a) { return (U32)_mm512_cvtepu16_epi32((__m256i)a); }
+INLINE I32 widen(I8Pairs a) { return (I32)_mm512_cvtepi8_epi16((__m256i)a); }
+INLINE F32 from_float16(U16 a) { return _mm512_cvtph_ps((__m256i)a); }
+#else
+INLINE F32 madd(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+// The mask is read from memory each time, because a tile has no register left for it.
 INLINE U32 upper_halves(U32 a) {
   static constexpr U32 MASK = U32{} + 0xffff0000;
   asm("vpand %1, %0, %0" : "+x"(a) : "m"(MASK));
   return a;
 }
-INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
-  I32 products;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
-  return sum;
-}
+INLINE U32 widen(U16 a) { return (U32)_mm256_cvtepu16_epi32((__m128i)a); }
+INLINE I32 widen(I8Pairs a) { return (I32)_mm256_cvtepi8_epi16((__m128i)a); }
+INLINE F32 from_float16(U16 a) { return _mm256_cvtph_ps((__m128i)a); }
+#endif
 
 #else
 
@@ -161,9 +173,7 @@ INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
 }
 #endif
 
-#endif
-
-#if !defined(ISA_AVX2)
 INLINE F32 accumulate(F32 a, F32 b, F32 sum) { return madd(a, b, sum); }
 INLINE U32 upper_halves(U32 a) { return a & 0xffff0000; }
+
 #endif

@@ -7,6 +7,8 @@
 #include <cstring>
 
 #define EMULATED_INTRINSICS
+#define ADD_INTO(sum, instruction, a, b) sum = instruction(sum, a, b)
+#define MULTIPLY_AND_ADD_INTO(sum, instruction, a, b, products) sum += products = instruction(a, b)
 #define EMULATED inline __attribute__((noinline))
 
 using __m512 = float __attribute__((vector_size(64)));
@@ -18,6 +20,8 @@ EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);
   return c;
 }
+
+EMULATED __m512 vfmadd231ps(__m512 sum, __m512 a, __m512 b) { return _mm512_fmadd_ps(a, b, sum); }
 
 EMULATED __m512i _mm512_cvtepu16_epi32(__m256i a) { return __builtin_convertvector(a, __m512i); }
 
@@ -36,16 +40,16 @@ EMULATED __m512 _mm512_cvtph_ps(__m256i a) {
   return out;
 }
 
-EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+EMULATED __m512i vpmaddwd(__m512i a, __m512i b) {
   const __m512bh x = (__m512bh)a, y = (__m512bh)b;
   for (int i = 0; i < 16; i++) a[i] = x[2 * i] * y[2 * i] + x[2 * i + 1] * y[2 * i + 1];
   return a;
 }
 
-EMULATED __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) { return sum + _mm512_madd_epi16(a, b); }
+EMULATED __m512i vpdpwssd(__m512i sum, __m512i a, __m512i b) { return sum + vpmaddwd(a, b); }
 
 // The upper element of each pair first, each with a rounding of its own.
-EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
-  sum = _mm512_fmadd_ps((__m512)((__m512i)a & ~0xffff), (__m512)((__m512i)b & ~0xffff), sum);
-  return _mm512_fmadd_ps((__m512)((__m512i)a << 16), (__m512)((__m512i)b << 16), sum);
+EMULATED __m512 vdpbf16ps(__m512 sum, __m512i a, __m512i b) {
+  sum = _mm512_fmadd_ps((__m512)(a & ~0xffff), (__m512)(b & ~0xffff), sum);
+  return _mm512_fmadd_ps((__m512)(a << 16), (__m512)(b << 16), sum);
 }
