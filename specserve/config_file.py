@@ -26,7 +26,7 @@ def read_config(name: str) -> dict[str, Any]:
         settings = yaml.load(content, _SettingsLoader) or {}
         if not isinstance(settings, dict):
             raise ConfigError("it must hold lines of the form 'setting: value'")
-        if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        if str(version := settings.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the config file {name}: {error}") from error

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
@@ -31,9 +32,20 @@ _WITHOUT_EFFECT = (
     "trust_remote_code",
     "disable_log_stats",
     "enable_chunked_prefill",
+    "max_logprobs",
 )
 # Those that are supported at one value only.
-_FIXED = {"tensor_parallel_size": 1, "quantization": None, "kv_cache_dtype": "auto"}
+_FIXED = {
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "cpu_offload_gb": 0,
+    "quantization": None,
+    "kv_cache_dtype": "auto",
+    "tokenizer_mode": "auto",
+    "load_format": "auto",
+    "task": "generate",
+    "runner": "generate",
+}
 
 
 class LLM:
@@ -66,11 +78,13 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the model's chat template."""
         options = {
             "chat_template": chat_template,
+            "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
@@ -96,9 +110,10 @@ class LLM:
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
         if isinstance(prompt, Mapping):
-            if prompt.keys() not in ({"prompt"}, {"prompt_token_ids"}):
-                raise RequestError(f"a prompt holds either prompt or prompt_token_ids, got {list(prompt)}", "prompt")
-            return self._read_prompt(*prompt.values())
+            if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+                raise RequestError(f"a prompt holds prompt or prompt_token_ids, got {list(prompt)}", "prompt")
+            text, tokens = self._read_prompt(prompt.get("prompt_token_ids", prompt.get("prompt")))
+            return prompt.get("prompt", text), tokens
         if not isinstance(prompt, Sized):
             raise RequestError(f"a prompt is text or a list of token ids, got {prompt!r}", "prompt")
         return (
@@ -114,7 +129,7 @@ class LLM:
             params = [params or self.get_default_sampling_params()] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"got {len(prompts)} prompts but {len(params)} sampling params", "sampling_params")
-        requests = [self._intake.request(tokens, own) for (_, tokens), own in zip(prompts, params, strict=True)]
+        requests = [self._request(tokens, own) for (_, tokens), own in zip(prompts, params, strict=True)]
 
         updates: list[Update] = []
         with self._lock, Progress(console=Console(stderr=True), disable=not show_progress) as progress:
@@ -130,6 +145,12 @@ class LLM:
                 self._engine.cancel({request.id for request in requests})
         replies = zip(prompts, requests, join_updates(requests, updates), strict=True)
         return [self._output(text, request, choices) for (text, _), request, choices in replies]
+
+    def _request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
+        # As in vLLM's LLM, and unlike the API, a reply that reaches the end of the context ends there with "length".
+        if params.max_tokens and len(prompt) + params.max_tokens > self._engine.info.limits.max_model_len:
+            params = replace(params, max_tokens=None)
+        return self._intake.request(prompt, params)
 
     def _output(self, text: str | None, request: Request, choices: list[Update]) -> RequestOutput:
         scored = request.params.logprobs is not None

@@ -1,6 +1,5 @@
 """A request's sampling settings, under vLLM's names, and their limits."""
 
-import math
 import reprlib
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -17,14 +16,14 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_CHOICES),
     "temperature": (Real, 0, 1e6),
     "top_p": (Real, 0, 1),
-    "top_k": (Integral, -1, math.inf),
+    "top_k": (Integral, -1, 2**63),
     "min_p": (Real, 0, 1),
     "seed": (Integral, -(2**63), 2**64 - 1),
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 1e-6, 1e6),
-    "max_tokens": (Integral, 0, math.inf),
-    "min_tokens": (Integral, 0, math.inf),
+    "max_tokens": (Integral, 0, 2**63),
+    "min_tokens": (Integral, 0, 2**63),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
 }
@@ -34,8 +33,7 @@ _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
 def check_number(name: str, value: object, kind: type, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
         noun = "an integer" if kind is Integral else "a number"
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} must be {noun} {span}, got {reprlib.repr(value)}", name)
+        raise RequestError(f"{name} must be {noun} from {low} to {high}, got {reprlib.repr(value)}", name)
 
 
 @dataclass(kw_only=True)
@@ -45,7 +43,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 or -1 for all
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = None  # None or -1 for a random one
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0

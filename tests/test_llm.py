@@ -35,7 +35,14 @@ def test_every_form_of_prompt(llm):
     outputs += llm.generate(ids, GREEDY) + llm.generate({"prompt_token_ids": ids}, GREEDY)
     assert [output.outputs for output in outputs] == [first.outputs] * 6
     assert [output.prompt for output in outputs[:2]] == ["the fox", None]
+    (both,) = llm.generate({"prompt": "label", "prompt_token_ids": ids}, GREEDY)
+    assert (both.prompt, both.outputs) == ("label", first.outputs)
     assert llm.generate([]) == []
+
+
+def test_a_reply_ends_with_the_context(llm):
+    (choice,) = llm.generate("?" * 60, SamplingParams(max_tokens=500, ignore_eos=True))[0].outputs
+    assert (len(choice.token_ids), choice.finish_reason) == (4, "length")
 
 
 def test_params_for_each_conversation(llm):
@@ -68,7 +75,7 @@ def test_a_bad_call_runs_nothing_and_leaves_the_engine_usable(llm):
     changed.top_p = 7
     for prompts, params, message in [
         (["a", ""], GREEDY, "empty"),
-        (["a", "?" * 60], GREEDY, "maximum context length is 64"),
+        (["a", "?" * 64], GREEDY, "maximum context length is 64"),
         ("\ud800", GREEDY, "Unicode"),
         ([[300]], GREEDY, "token id 300"),
         ([None], GREEDY, "prompt"),

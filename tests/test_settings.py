@@ -45,7 +45,7 @@ def test_every_flag_arrives(monkeypatch):
         CLEAN.encode("utf-16"),
         CLEAN.replace("-", "_"),
         CLEAN.upper().replace(": M\n", ": m\n"),
-        "---\nversion: 1\nhost:\n" + CLEAN.replace("port: 9", "--port: '9'  # quoted"),
+        "---\nversion: '1'\nhost:\n" + CLEAN.replace("port: 9", "--port: '9'  # quoted"),
         CLEAN.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true"),
     ],
     ids=range(6),

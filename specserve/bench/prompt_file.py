@@ -7,6 +7,7 @@ from typing import Any
 from specserve.errors import ConfigError
 
 MAX_BYTES = 64 << 20
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Messages = list[dict[str, Any]]
 
@@ -58,6 +59,13 @@ def _messages(record: Any, place: str) -> Messages:
     match record:
         case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]} if text.strip():
             return as_chat(text)
-        case {"messages": [dict(), *_] as messages}:
-            return list(messages)
+        case {"messages": [_, *_] as messages}:
+            return [_message(message, place) for message in messages]
     raise ConfigError(f'{place} needs a non-empty "prompt", "messages" or "turns"')
+
+
+def _message(message: Any, place: str) -> dict[str, Any]:
+    role = str(message.get("role")).strip().lower() if isinstance(message, dict) else None
+    if role not in _ROLES:
+        raise ConfigError(f"{place} has a message whose role is {role!r}, not one of {', '.join(_ROLES)}")
+    return {**message, "role": role}

@@ -1,10 +1,12 @@
 """Turns what a caller sent into a request that the engine can run to its end, or says why it cannot."""
 
+import contextlib
 import json
 import random
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +14,8 @@ from specserve.engine.messages import EngineInfo, Request
 from specserve.errors import ContextError, RequestError
 from specserve.models.tokenizer import Tokenizer
 from specserve.sampling_params import SamplingParams
+
+_PIECE_CHARACTERS = 1 << 17
 
 
 def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,8 +34,8 @@ def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(content, str):
         raise RequestError("a message's content must be a string or a list of text parts", "messages")
     flat = {key: value for key, value in message.items() if value is not None}
-    if flat.get("tool_calls"):
-        flat["tool_calls"] = _parse_tool_calls(flat["tool_calls"])
+    if calls := flat.pop("tool_calls", None):  # templates take even an empty list for a call
+        flat["tool_calls"] = _parse_tool_calls(calls)
     # Open models were trained on the older name of this role.
     return {**flat, "role": "system" if message["role"] == "developer" else message["role"], "content": content}
 
@@ -40,11 +44,12 @@ def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
     """The API carries a call's arguments as JSON text; templates expect the object."""
     try:
         parsed = [{**call, "function": {**call["function"]}} for call in calls]
-        for call in parsed:
-            if isinstance(arguments := call["function"].get("arguments"), str):
+    except (TypeError, KeyError) as error:
+        raise RequestError("tool_calls must be a list of objects, each with a function", "messages") from error
+    for call in parsed:
+        if isinstance(arguments := call["function"].get("arguments"), str):
+            with contextlib.suppress(ValueError, RecursionError):  # a call that was cut off stays text
                 call["function"]["arguments"] = json.loads(arguments or "{}")
-    except (TypeError, KeyError, ValueError, RecursionError) as error:
-        raise RequestError(f"each tool call needs a function whose arguments are JSON: {error}", "messages") from error
     return parsed
 
 
@@ -65,12 +70,16 @@ class Intake:
         context = self.info.limits.max_model_len
         if not text:
             raise RequestError("the prompt is empty", param)
-        if len(text) > context * self.tokenizer.longest_token:  # refused without the cost of tokenizing it
-            raise ContextError(f"the prompt has {len(text)} characters", context, param)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the prompt is not valid Unicode: {error}", param) from error
+        if len(text) > _PIECE_CHARACTERS:
+            # Tokenizing takes hundreds of bytes a token, so a hopeless text is found out piece by piece.
+            pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+            for count in accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces):
+                if count > 2 * context:  # cutting adds a few tokens; a nearer miss is counted exactly
+                    raise ContextError(f"the prompt has about {count} tokens or more", context, param)
         return self.tokenizer.encode(text, add_special_tokens)
 
     def request(self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt") -> Request:
@@ -89,7 +98,7 @@ class Intake:
         self._check_tokens(params.logit_bias or (), "logit_bias")
         if params.max_tokens is None:
             params.max_tokens = context - len(prompt)
-        if params.seed is None:
+        if params.seed in (None, -1):
             params.seed = self._seeds.getrandbits(64)
         return Request(uuid.uuid4().hex, [int(token) for token in prompt], params)
 

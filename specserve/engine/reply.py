@@ -94,7 +94,7 @@ class Reply:
         text = ""
         if params.detokenize and (not is_end or params.include_stop_str_in_output):
             text = self._detokenizer.add(token)
-        if is_end or is_last:
+        if params.detokenize and (is_end or is_last):
             text += self._detokenizer.flush()
         released, stop = self._scanner.add(text, may_stop=sequence.num_generated > params.min_tokens)
         update.text += released

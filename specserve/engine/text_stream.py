@@ -1,46 +1,27 @@
 """A reply's text, released token by token: never half a character, never part of a stop string."""
 
+import codecs
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 
 from specserve.models.tokenizer import Tokenizer
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 8  # two characters at least
+_LONGEST_CHARACTER = 4  # in bytes, so also in tokens
 
 
 class Detokenizer:
-    """Decodes new tokens behind a few old ones, since a token's leading space depends on there being any."""
-
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
-        self._context = list(before[-_CONTEXT_TOKENS:])
-        # Begin with a whole character: some decoders give up on a run of bytes that does not.
-        while self._context and b"\x80" <= tokenizer.token_bytes(self._context[0]) < b"\xc0":
-            del self._context[0]
-        self._held: list[int] = []
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for token in prompt[-_LONGEST_CHARACTER:]:  # a prompt of token ids may end in the middle of a character
+            self.add(token)
 
     def add(self, token: int) -> str:
-        self._held.append(token)
-        text = self.flush()
-        if text.endswith(_INCOMPLETE):
-            return ""
-        if text:  # a skipped special token is no context
-            self._context = self._held
-        elif not self._tokenizer.decode([token]):  # but a lone space, dropped at the start of a text, is
-            self._context = [token]
-        self._held = []
-        return text
+        return "" if token in self._skipped else self._utf8.decode(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
-        """The text of the tokens still held, complete or not."""
-        old, new = self._decode(self._context), self._decode(self._context + self._held)
-        # Not just len(old): the prompt may end in part of a character that the reply completes.
-        return new[sum(1 for _ in takewhile(bool, map(eq, old, new))) :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special_tokens)
+        """A character that the end of the reply has cut short."""
+        return self._utf8.decode(b"", final=True)
 
 
 class StopScanner:

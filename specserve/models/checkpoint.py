@@ -34,11 +34,10 @@ class Checkpoint:
         return WeightLoader(self._tensors, self.shape, backend, dtype).load(self.name)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
-        """Every token that both know must have one id. A few special tokens may be known to the target alone."""
-        own, theirs = self.tokenizer.vocab(), target.tokenizer.vocab()
-        added = target.tokenizer.transformers.get_added_vocab()
-        for piece, token in theirs.items():
-            if own.get(piece, token if piece in added else None) != token:
+        """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""
+        own = self.tokenizer.vocab()
+        for piece, token in target.tokenizer.vocab().items():
+            if own.get(piece) != token and token not in target.tokenizer.added_tokens:
                 raise CheckpointError(
                     f"{self.name} cannot draft for {target.name}: their tokenizers differ "
                     f"({piece!r} is {token} in the target and {own.get(piece, 'missing')} in the drafter)"

@@ -1,14 +1,13 @@
-"""Text to tokens and back, and the chat template, exactly as transformers applies them."""
+"""Text to tokens and back, and the chat template."""
 
 import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
@@ -19,24 +18,52 @@ from specserve_quant.folder import read_json
 _BYTE_OF_SYMBOL = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
 
 
+def _is_byte_level(decoder: dict[str, Any] | None) -> bool:
+    return decoder is not None and any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+
+
+def _has_byte_level_decoder(tokenizer: Any) -> bool:
+    decoder = tokenizer.backend_tokenizer.decoder
+    return decoder is not None and _is_byte_level(json.loads(decoder.__getstate__()))
+
+
+def _load(folder: Path) -> Any:
+    """transformers' tokenizer, mended where it departs from what the files say."""
+    config = transformers_config(read_json(folder / "config.json"))
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    definition, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    # DeepSeek-LLM names Llama's class over a byte-level tokenizer.json. Some releases of transformers then build
+    # Llama 2's tokenizer, which loses every space, and all ignore its add_bos_token.
+    if (
+        not _has_byte_level_decoder(tokenizer)
+        and definition.exists()
+        and _is_byte_level(read_json(definition).get("decoder"))
+    ):
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    wants_bos = settings.exists() and read_json(settings).get("add_bos_token") and tokenizer.bos_token_id is not None
+    if wants_bos and tokenizer.bos_token_id not in tokenizer.encode(""):
+        tokenizer.add_bos_token = True
+    if isinstance(tokenizer.chat_template, str):  # an editor's byte order mark would open every prompt
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\N{BYTE ORDER MARK}")
+    return tokenizer
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json")
         try:
-            config = transformers_config(read_json(folder / "config.json"))
-            self.transformers = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-            self._native = self.transformers.backend_tokenizer
+            self.transformers = _load(folder)
         except Exception as error:  # the tokenizers library raises the bare class
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
-        if isinstance(template := self.transformers.chat_template, str):
-            # An editor's byte order mark would otherwise open every prompt.
-            self.transformers.chat_template = template.removeprefix("\N{BYTE ORDER MARK}")
+        self._native = self.transformers.backend_tokenizer
         self._native.no_truncation()
         self._native.no_padding()
-        vocab = self.vocab()
-        self.size = max(vocab.values()) + 1
-        self.longest_token = max(map(len, vocab))
+        self._is_byte_level = _has_byte_level_decoder(self.transformers)
+        added = self._native.get_added_tokens_decoder()
+        self.added_tokens = frozenset(added)
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        self.size = max(self.vocab().values()) + 1
         self.eos_token_id: int | None = self.transformers.eos_token_id
 
     def vocab(self) -> dict[str, int]:
@@ -66,24 +93,15 @@ class Tokenizer:
         return text
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token stands for, which may be only part of a character."""
+        """What a token stands for in the middle of a text, which may be only part of a character."""
         piece: str = self._native.id_to_token(token) or ""
-        if token in self._added_tokens:
+        if token in self.added_tokens:
             return piece.encode()
         if self._is_byte_level:
             return b"".join(_BYTE_OF_SYMBOL.get(symbol) or symbol.encode() for symbol in piece)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return self.decode([token, token]).removeprefix(self.decode([token])).encode()  # a first token loses its space
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
-
-    @cached_property
-    def _added_tokens(self) -> frozenset[int]:
-        return frozenset(self._native.get_added_tokens_decoder())
-
-    @cached_property
-    def _is_byte_level(self) -> bool:
-        decoder = json.loads(self._native.decoder.__getstate__()) if self._native.decoder else {}
-        return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))

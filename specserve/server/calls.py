@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from specserve.engine.messages import Request, Update, join_updates
+from specserve.errors import RequestError
 from specserve.sampling_params import SamplingParams
 from specserve.server.schemas import GenerationBody
 from specserve_kernels.sampling import TokenScore
 
 if TYPE_CHECKING:
     from specserve.engine.intake import Intake
+
+MAX_PROMPT_TOKENS = 1 << 22
+MAX_PROMPT_LOGPROBS = 1 << 20
 
 Json = dict[str, Any]
 
@@ -38,7 +42,7 @@ class Call(ABC):
         self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._numbers: dict[str, int] = {}
         self._begun: set[int] = set()
-        self._generated = self._cached = 0
+        self._prompt_tokens = self._generated = self._cached = 0
 
     def whole(self, updates: list[Update]) -> Json:
         """The reply that is not streamed: the same updates, joined."""
@@ -78,8 +82,21 @@ class Call(ABC):
             max_tokens = max(1, settings.get("min_tokens", 0), min(settings["max_tokens"], room))
         settings["max_tokens"] = max_tokens
         request = self._intake.request(prompt, SamplingParams(**settings), param)
+        self._count_against_limits(request, param)
         self._numbers[request.id] = len(self.requests)
         self.requests.append(request)
+
+    def _count_against_limits(self, request: Request, param: str) -> None:
+        """Each choice holds its prompt, and repeats its logprobs, so a small body can ask for gigabytes."""
+        tokens = request.params.n * len(request.prompt)
+        self._prompt_tokens += tokens
+        if self._prompt_tokens > MAX_PROMPT_TOKENS:
+            raise RequestError(f"prompt tokens times n may be at most {MAX_PROMPT_TOKENS}; split the request", param)
+        num_top = request.params.prompt_logprobs
+        if num_top is not None and self._prompt_tokens * (num_top + 1) > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"a reply may hold at most {MAX_PROMPT_LOGPROBS} prompt logprobs; split the request", param
+            )
 
     def _take(self, update: Update) -> tuple[int, bool]:
         """Counts an update. Returns its choice's index in the reply, and whether it is that choice's first."""

@@ -1,6 +1,7 @@
 """/v1/completions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from specserve.engine.messages import Update
@@ -16,6 +17,11 @@ DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES_PER_CALL = 2048
 
 
+def _characters(raw: bytes) -> int:
+    """How many characters begin in these bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
 class CompletionCall(Call):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
@@ -27,6 +33,7 @@ class CompletionCall(Call):
         self._echo, self._num_top = bool(body.echo), body.logprobs
         if self._echo and body.logprobs is not None:
             self._fields["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        self._skipped = frozenset() if body.skip_special_tokens is False else self._tokenizer.special_tokens
         self._prompt_texts: list[str] = []
         for prompt in prompts:
             tokens = intake.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
@@ -49,14 +56,31 @@ class CompletionCall(Call):
         if self._num_top is not None:
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
             if echoes:
-                self._list(logprobs, self.requests[number].prompt, update.prompt_scores or [], 0)
+                prompt = self.requests[number].prompt
+                self._list(logprobs, prompt, update.prompt_scores or [], self._prompt_offsets(prompt, prompt_text))
             choice = (update.request_id, update.index)
-            start = self._offsets.get(choice, len(prompt_text))
-            self._offsets[choice] = self._list(logprobs, update.tokens, [*update.scores], start)
+            lengths = (
+                0 if token in self._skipped else _characters(self._tokenizer.token_bytes(token))
+                for token in update.tokens
+            )
+            *offsets, self._offsets[choice] = accumulate(lengths, initial=self._offsets.get(choice, len(prompt_text)))
+            self._list(logprobs, update.tokens, update.scores, offsets)
         return {"text": prompt_text * echoes + update.text, "logprobs": logprobs, **self._ending(update)}
 
-    def _list(self, logprobs: Json, tokens: list[int], scores: list[TokenScore | None], offset: int) -> int:
-        """Appends tokens whose text starts at `offset`, and returns where it ends."""
+    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
+        """The tokenizer may have added what the text does not hold: a BOS, and a space before the first word."""
+        encoded, offsets = text.encode(), []
+        byte = character = 0
+        for token in tokens:
+            offsets.append(character)
+            piece = self._tokenizer.token_bytes(token)
+            if not encoded.startswith(piece, byte):
+                piece = b"" if token in self._tokenizer.special_tokens else piece.removeprefix(b" ")
+            byte, character = byte + len(piece), min(len(text), character + _characters(piece))
+        return offsets
+
+    def _list(self, logprobs: Json, tokens: list[int], scores: Sequence[TokenScore | None], offsets: list[int]) -> None:
+        logprobs["text_offset"] += offsets
         for token, score in zip(tokens, scores, strict=True):
             top: Json | None = None
             if score is not None:
@@ -67,9 +91,6 @@ class CompletionCall(Call):
             logprobs["tokens"].append(self._label(token))
             logprobs["token_logprobs"].append(score and finite(score.logprob))
             logprobs["top_logprobs"].append(top)
-            logprobs["text_offset"].append(offset)
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))  # characters begun
-        return offset
 
     def _label(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)

@@ -67,8 +67,11 @@ class GenerationResponse(Response):
         try:
             async for update in updates:
                 self._timer.record(update)
-                if events := _events(self._call.chunks(update)):
+                chunks = self._call.chunks(update)
+                events = await asyncio.to_thread(_events, chunks) if update.prompt_scores else _events(chunks)
+                if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
+                await asyncio.sleep(0)  # with a backlog nothing above waits, and the other streams would starve
             ending = _events(self._call.last_chunks())
         except EngineGoneError as error:
             ending = _events([ApiError(503, str(error)).body()])

@@ -142,5 +142,7 @@ def test_speculative_sampling_follows_the_models_distribution(tiny):
 
 def test_seed_choice_and_prompt_each_select_other_noise(tiny):
     rig, flat = Rig(tiny), {"temperature": 1e5, "ignore_eos": True}  # so the noise alone decides
-    requests = [rig.request(prompt, seed=seed, n=2, **flat) for prompt in ([5], [6]) for seed in (1, 2, None, None)]
-    assert len({tuple(reply.tokens) for replies in rig.run(requests) for reply in replies}) == 16
+    requests = [
+        rig.request(prompt, seed=seed, n=2, **flat) for prompt in ([5], [6]) for seed in (1, 2, None, None, -1, -1)
+    ]
+    assert len({tuple(reply.tokens) for replies in rig.run(requests) for reply in replies}) == 24

@@ -71,6 +71,12 @@ def test_stop_strings(smol, params, pieces, ending):
     assert texts(deliver(smol, " green blue pink gray", 4, **params)) == ["".join(pieces)]
 
 
+def test_bytes_that_form_no_character_spoil_only_themselves_and_are_not_held(llama2):
+    lead = 3 + 0xE9
+    assert texts(deliver(llama2, [lead], prompt="鬱鬱")) == ["\N{REPLACEMENT CHARACTER}"]
+    assert [len(text) for text in texts(deliver(llama2, [lead] * 4, prompt="a\n\n"))] == [0, 1, 1, 2]
+
+
 def test_end_tokens(smol):
     green, blue = smol.intake.encode(" green blue", False)
 

@@ -128,6 +128,21 @@ def test_a_chat_gets_one_bos_when_template_and_tokenizer_would_each_add_it(smol_
     assert expected[0] == 1 != expected[1]
 
 
+def test_a_byte_level_tokenizer_under_llamas_class_name_keeps_its_spaces_and_its_bos(tiny, copy):
+    edit_json(copy / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=True)
+    text = "the quick\n fox"
+    assert Rig(copy).request(text).prompt == [1, *Rig(tiny).request(text).prompt]
+
+
+def test_a_drafter_may_name_its_added_tokens_differently(tiny, copy):
+    renamed = (copy / "tokenizer.json").read_text().replace("<unk>", "<reserved>")
+    (copy / "tokenizer.json").unlink()
+    (copy / "tokenizer.json").write_text(renamed)
+    rig = Rig(tiny, spec_method="draft_model", spec_model=copy, spec_tokens=2)
+    rig.one(LOOP)
+    assert rig.stats().accepted_tokens > 0
+
+
 def test_a_model_without_a_chat_template_says_so(copy):
     (copy / "chat_template.jinja").unlink()
     with pytest.raises(RequestError, match="no chat template"):

@@ -26,7 +26,7 @@ BAD_ANYWHERE = {
     "logit_bias": [{"x": 1}, {"49152": 1}, {"-1": 1}, {"1": 101}, [1]],
     "stop": ["", [""], [1], ["a"] * 33, "a" * 257],
     "stop_token_ids": [[49152], [-1]],
-    "max_tokens": [-1, 1.5],
+    "max_tokens": [-1, 1.5, 10**4299 - 1],
     "min_tokens": [-1],
     "prompt_logprobs": [21, -1],
     "best_of": [3],
@@ -45,7 +45,7 @@ BAD = {
             [{"role": "user"}],
             [{"role": "user", "content": 5}],
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
-            [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}],
+            [{"role": "assistant", "tool_calls": [{"id": "1"}]}],
             [{"role": "assistant", "tool_calls": 7}],
         ],
         "max_completion_tokens": [0],
@@ -108,6 +108,12 @@ def test_an_over_long_request_is_refused_with_both_lengths(server):
     for words in (5000, 10**6):
         error = refusal(post(server, CHAT, messages=[{"role": "user", "content": "red " * words}]))
         assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+
+
+def test_a_small_body_cannot_ask_for_a_huge_reply(server):
+    error = refusal(post(server, COMPLETIONS, prompt=[5] * 500, n=128, max_tokens=0, prompt_logprobs=20))
+    assert "1048576 prompt logprobs" in error["message"]
+    assert "4194304" in refusal(post(server, COMPLETIONS, prompt=[[5] * 4000] * 9, n=128))["message"]
 
 
 def test_an_unknown_route_or_method(server):

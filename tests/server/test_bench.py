@@ -97,7 +97,7 @@ def test_mistakes_end_with_one_line(arguments, message):
     ("name", "text"),
     [
         ("p.txt", "Où?\n\n  Two\u2028lines \n"),
-        ("p.JSONL", '{"Prompt": "Où?"}\n\n{"messages": [{"role": "user", "content": "Two\u2028lines"}]}'),
+        ("p.JSONL", '{"Prompt": "Où?"}\n\n{"messages": [{"role": " User", "content": "Two\u2028lines"}]}'),
         ("p.json", '["Où?",\n {"turns": ["Two\u2028lines", "More"]}]'),
     ],
 )
@@ -116,9 +116,10 @@ def test_prompt_files_as_people_save_them(tmp_path, name, text, encoding, newlin
         ("p.jsonl", b'"a"\n{"prompt": ', "line 2 is not valid JSON"),
         ("p.jsonl", b'{"question": "a"}', 'line 1 needs a non-empty "prompt"'),
         ("p.json", b"[" * 100_000, "not valid JSON"),
+        ("p.jsonl", b'{"messages": [{"role": "human"}]}', "line 1 has a message whose role is 'human'"),
         ("p.csv", b"prompt\na", "is a table"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_prompt_file_names_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
