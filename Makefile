@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+export ORACLE_VENV ?= build/oracles
 
-.PHONY: install serve test lint
+.PHONY: install oracles serve test lint
 
 install: $(INSTALLED)
 
@@ -11,6 +12,16 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard kernels/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+oracles: $(ORACLE_VENV)/.installed
+
+# Both tools need torch in order to build, and neither needs its CUDA kernels to pack a layer.
+$(ORACLE_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(ORACLE_VENV)
+	$(ORACLE_VENV)/bin/python -m pip install 'pip>=25.1'
+	$(ORACLE_VENV)/bin/python -m pip install --group oracles-build
+	BUILD_CUDA_EXT=0 $(ORACLE_VENV)/bin/python -m pip install --no-build-isolation --group oracles
 	touch $@
 
 serve: $(INSTALLED)

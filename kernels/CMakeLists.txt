@@ -16,6 +16,11 @@ find_package(Threads REQUIRED)
 # not in another, and a row's bits would then depend on its batch.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 
+# With these, GCC leaves a tile's sums in their registers between its loops: a tenth faster on 4-bit weights.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(csrc/matmul.cpp PROPERTIES COMPILE_OPTIONS "-fira-region=one;-fno-tree-ch")
+endif()
+
 # A library per instruction set, so that the linker can never hand one set's inline function to another.
 function(add_kernel_library isa)
   cmake_parse_arguments(ARG "" "" "DEFINE;FLAGS" ${ARGN})

@@ -17,6 +17,11 @@ DEFAULT_DRAFT_CAP = 16
 MAX_THREADS = 1024
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_KV_CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
+_QUANTIZATIONS = (
+    *("awq", "gptq", "compressed-tensors", "rtn", "int8", "fp8"),
+    *("awq_marlin", "auto_awq", "gptq_marlin", "auto_gptq"),  # vLLM's names for its kernels
+)
 _SPEC_METHODS = ("auto", "none", "ngram", "draft_model")
 _SPECULATIVE_KEYS = ("method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
 # As in vLLM: lower case counts in thousands, upper case in 1024s.
@@ -39,6 +44,12 @@ def text(name: str, value: object) -> str:
     return str(value)
 
 
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be true or false, got {reprlib.repr(value)}")
+    return value
+
+
 def refuse_unknown(what: str, given: Iterable[object], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
@@ -47,11 +58,11 @@ def refuse_unknown(what: str, given: Iterable[object], known: Collection[str]) -
             raise ConfigError(f"unsupported {what} {reprlib.repr(name)}; {hint}")
 
 
-def _optional_integer(name: str, value: object, low: int, high: int) -> int | None:
+def optional_integer(name: str, value: object, low: int, high: int) -> int | None:
     return None if value is None else integer(name, value, low, high)
 
 
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[str]) -> str:
     chosen = str(value).strip().lower().removeprefix("torch.")
     refuse_unknown(name, [chosen], choices)
     return chosen
@@ -101,6 +112,9 @@ class EngineConfig:
     seed: int | None = None
     threads: int | None = None
     cpu_isa: str | None = None
+    quantization: str | None = None
+    quantize_activations: bool = True
+    kv_cache_dtype: str = "auto"
     speculation: SpeculationConfig = field(init=False)
 
     @classmethod
@@ -117,22 +131,27 @@ class EngineConfig:
     def __post_init__(self) -> None:
         self.model = text("model", self.model)
         self.revision = None if self.revision is None else text("revision", self.revision)
-        dtype = _choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES))
+        dtype = choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES))
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
         if str(self.max_model_len).lower() in ("auto", "-1"):
             self.max_model_len = None
-        self.max_model_len = _optional_integer("max_model_len", self.max_model_len, 2, 2**24)
-        self.max_num_seqs = _optional_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
-        self.max_num_batched_tokens = _optional_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**20)
-        self.block_size = int(_choice("block_size", self.block_size, ("8", "16", "32")))
-        self.kv_cache_memory_bytes = _optional_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1, 2**50)
-        if not isinstance(self.enable_prefix_caching, bool):
-            raise ConfigError(f"enable_prefix_caching must be true or false, got {self.enable_prefix_caching!r}")
+        self.max_model_len = optional_integer("max_model_len", self.max_model_len, 2, 2**24)
+        self.max_num_seqs = optional_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
+        self.max_num_batched_tokens = optional_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**20)
+        self.block_size = int(choice("block_size", self.block_size, ("8", "16", "32")))
+        self.kv_cache_memory_bytes = optional_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1, 2**50)
+        boolean("enable_prefix_caching", self.enable_prefix_caching)
+        if self.quantization is not None:
+            quantization = choice("quantization", self.quantization, (*_QUANTIZATIONS, "none"))
+            self.quantization = None if quantization == "none" else quantization
+        boolean("quantize_activations", self.quantize_activations)
+        kv_cache_dtype = choice("kv_cache_dtype", self.kv_cache_dtype, _KV_CACHE_DTYPES)
+        self.kv_cache_dtype = "fp8_e4m3" if kv_cache_dtype == "fp8" else kv_cache_dtype
         self.speculative_config = _mapping("speculative_config", self.speculative_config)
-        self.generation_config = _choice("generation_config", self.generation_config, ("auto", "vllm"))
+        self.generation_config = choice("generation_config", self.generation_config, ("auto", "vllm"))
         self.override_generation_config = _mapping("override_generation_config", self.override_generation_config)
-        self.seed = _optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        self.threads = _optional_integer("threads", self.threads, 1, MAX_THREADS)
+        self.seed = optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.threads = optional_integer("threads", self.threads, 1, MAX_THREADS)
         self.cpu_isa = None if self.cpu_isa is None else text("cpu_isa", self.cpu_isa).lower()
         self.speculation = self._resolve_speculation()
 
@@ -140,28 +159,28 @@ class EngineConfig:
         """The shorthand settings beat their counterparts in `speculative_config`."""
         given = self.speculative_config
         refuse_unknown("speculative_config key", given, _SPECULATIVE_KEYS)
-        method = _choice("spec_method", self.spec_method or given.get("method", "auto"), _SPEC_METHODS)
+        method = choice("spec_method", self.spec_method or given.get("method", "auto"), _SPEC_METHODS)
         model = self.spec_model or given.get("model")
         if model in ("ngram", "[ngram]"):  # vLLM's older way to ask for lookup
             model, method = None, "ngram" if method == "auto" else method
         if method == "draft_model" and model is None:
             raise ConfigError("spec_method draft_model needs a spec_model")
 
-        pinned = _optional_integer("spec_tokens", self.spec_tokens, 0, MAX_DRAFT_TOKENS)
-        cap = _optional_integer("num_speculative_tokens", given.get("num_speculative_tokens"), 0, MAX_DRAFT_TOKENS)
+        pinned = optional_integer("spec_tokens", self.spec_tokens, 0, MAX_DRAFT_TOKENS)
+        cap = optional_integer("num_speculative_tokens", given.get("num_speculative_tokens"), 0, MAX_DRAFT_TOKENS)
         if pinned is not None and cap is not None and pinned > cap:
             raise ConfigError(f"spec_tokens ({pinned}) exceeds the cap num_speculative_tokens ({cap})")
         max_tokens = next(count for count in (pinned, cap, DEFAULT_DRAFT_CAP) if count is not None)
         if max_tokens == 0:
             method = "none"
 
-        lookup_max = _optional_integer("prompt_lookup_max", given.get("prompt_lookup_max"), 1, 64)
+        lookup_max = optional_integer("prompt_lookup_max", given.get("prompt_lookup_max"), 1, 64)
         return SpeculationConfig(
             lookup=method in ("auto", "ngram"),
             model=text("spec_model", model) if model is not None and method in ("auto", "draft_model") else None,
             revision=given.get("revision"),
             max_tokens=max_tokens,
             pinned=pinned is not None,
-            lookup_min=_optional_integer("prompt_lookup_min", given.get("prompt_lookup_min"), 1, lookup_max or 64),
+            lookup_min=optional_integer("prompt_lookup_min", given.get("prompt_lookup_min"), 1, lookup_max or 64),
             lookup_max=lookup_max,
         )

@@ -1,4 +1,4 @@
-"""Reads `--config` files: YAML whose keys are the flags' names."""
+"""Reads `--config` and `--recipe` files: YAML whose keys are the flags' names."""
 
 from importlib import resources
 from pathlib import Path
@@ -13,10 +13,10 @@ MAX_BYTES = 64 << 10
 MAX_DEPTH = 8
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str, kind: str = "config file", bundled_in: str = "configs") -> dict[str, Any]:
     """The settings in a file, or in the bundled preset of that name, keyed as Python names."""
-    presets = {preset.name: preset for preset in (resources.files("specserve") / "configs").iterdir()}
-    source = Path(name) if Path(name).exists() else presets.get(f"{name}.yaml", Path(name))
+    presets = {preset.name: preset for preset in resources.files("specserve").joinpath(bundled_in).iterdir()}
+    source = Path(name) if Path(name).exists() and not Path(name).is_dir() else presets.get(f"{name}.yaml", Path(name))
     try:
         with source.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -29,10 +29,11 @@ def read_config(name: str) -> dict[str, Any]:
         if str(version := settings.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"cannot use the config file {name}: {error}") from error
-    if "no_enable_prefix_caching" in settings:
-        negated = settings.pop("no_enable_prefix_caching")
-        settings["enable_prefix_caching"] = not negated if isinstance(negated, bool) else negated
+        raise ConfigError(f"cannot use the {kind} {name}: {error}") from error
+    for switch in ("enable_prefix_caching", "quantize_activations"):
+        if f"no_{switch}" in settings:
+            negated = settings.pop(f"no_{switch}")
+            settings[switch] = not negated if isinstance(negated, bool) else negated
     return settings
 
 

@@ -39,8 +39,6 @@ _FIXED = {
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "cpu_offload_gb": 0,
-    "quantization": None,
-    "kv_cache_dtype": "auto",
     "tokenizer_mode": "auto",
     "load_format": "auto",
     "task": "generate",

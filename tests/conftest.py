@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from specserve_quant.folder import locate
@@ -17,3 +19,12 @@ def smol_135m():
 @pytest.fixture(scope="session")
 def smol_360m():
     return str(locate("HuggingFaceTB/SmolLM2-360M-Instruct"))
+
+
+@pytest.fixture(autouse=True)
+def logging_as_a_library():
+    """A command that runs in this process sends the log to its own stderr, which is closed afterwards."""
+    yield
+    logger = logging.getLogger("specserve")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

@@ -10,7 +10,7 @@
 
 struct Runtime;
 
-enum ElementType : int32_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2, INT8 = 3 };
+enum ElementType : int32_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2, INT8 = 3, INT4 = 4, E4M3 = 5, E5M2 = 6 };
 
 // Counts sit behind pointers so that a recorded op can be replayed on a batch of another size.
 struct Index {
@@ -31,6 +31,10 @@ struct Weight {
   int32_t panels;
   int32_t inputs;
   int32_t gated;  // a panel's first half holds gate columns, its second half the matching up columns
+  // The rest is for quantized weights.
+  int32_t group;  // inputs that share a scale: a power of two from 16 to 256
+  int32_t round_activations;
+  const int32_t* order;  // [inputs]: the input that each stored one meets, or null for the same
 };
 
 struct Norm {
@@ -56,13 +60,17 @@ struct KvCache {
   int32_t heads;
   int32_t head_dim;
   int32_t window;  // keys that a query sees, itself included; 0 for all
+  const float* scales;  // [2, heads]: a stored key, then value, times this is the real one; null for 1
 };
 
 struct PackOp {
   Weight weight;
-  // One source row for each column of each panel, null for padding. Rows are of the weight's type,
-  // or FP32 for an INT8 weight.
+  // One source row for each column of each panel, null for padding. Rows are of the weight's type, with a whole
+  // byte for an integer code, and in the stored order.
   const void* const* sources;
+  // For a quantized weight, likewise a row of each group's scale and a row of its zero point.
+  const float* const* scales;
+  const uint8_t* const* zeros;
 };
 
 struct EmbedOp {
@@ -77,12 +85,17 @@ struct SelectOp {
   Rows out;
 };
 
+// What becomes of a result y: out = y, out += y, or out = silu(out) * y.
+enum Finish : int32_t { STORE = 0, ADD = 1, GATE = 2 };
+
 struct LinearOp {
   Rows x;
   Norm norm;
   Weight weight;
   Rows out;
-  int32_t accumulate;
+  int32_t first_column;  // of `out`
+  int32_t columns;
+  Finish finish;
 };
 
 struct RopeOp {
@@ -158,7 +171,7 @@ struct Call {
 
 EXPORT int32_t specserve_supports(const char* isa);
 EXPORT int32_t specserve_panel_width();
-EXPORT int64_t specserve_panel_bytes(ElementType type, int32_t inputs);
+EXPORT int64_t specserve_panel_bytes(const Weight* weight);
 EXPORT Runtime* specserve_start(int32_t threads);  // null if the threads cannot be started
 EXPORT void specserve_stop(Runtime* runtime);
 EXPORT void specserve_run(Runtime* runtime, const Call* calls, int32_t count);

@@ -41,7 +41,7 @@ class HeadAttention {
     score<QUERIES>(queries);
     float totals[QUERIES];
     for (int q = 0; q < QUERIES; q++) {
-      totals[q] = softmax(queries[q]);
+      totals[q] = softmax(queries[q]) / (cache_.value_scale * Element::READ_SCALE);
       std::fill_n(queries[q].sums, round_up(cache_.head_dim, LANES), 0.0f);
     }
     // No query touches a value that it cannot see, not even with a zero weight: the slot may hold NaN.
@@ -97,7 +97,8 @@ class HeadAttention {
     float* scores = query.scores + first;
     std::fill(scores, query.scores + query.begin, -INFINITE);
     std::fill(query.scores + query.end, scores + length, -INFINITE);
-    return exponentiate(scores, length, row_max(scores, length), 1 / std::sqrt(float(cache_.head_dim)), scores);
+    const float scale = cache_.key_scale * Element::READ_SCALE / std::sqrt(float(cache_.head_dim));
+    return exponentiate(scores, length, row_max(scores, length), scale, scores);
   }
 
   // Adds the weighted values of [begin, end) to the sums, in stretches that stay in L1 across the dimensions.

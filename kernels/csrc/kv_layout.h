@@ -12,7 +12,9 @@ struct HeadCache {
         head_dim(cache.head_dim),
         page(block_size * head_dim),
         block_stride(size_t(2) * cache.heads * page),
-        base(reinterpret_cast<Stored*>(cache.data) + size_t(2) * head * page) {}
+        base(reinterpret_cast<Stored*>(cache.data) + size_t(2) * head * page),
+        key_scale(cache.scales ? cache.scales[head] : 1),
+        value_scale(cache.scales ? cache.scales[cache.heads + head] : 1) {}
 
   Stored* keys(int block) const { return base + block * block_stride; }  // [head_dim, block_size]
   Stored* values(int block) const { return keys(block) + page; }         // [block_size, head_dim]
@@ -22,4 +24,6 @@ struct HeadCache {
   const int page;
   const size_t block_stride;
   Stored* const base;
+  const float key_scale;
+  const float value_scale;
 };

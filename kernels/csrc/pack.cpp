@@ -6,40 +6,55 @@
 
 namespace {
 
-// Takes `count` inputs from `first` on; `padded` is how many the block holds.
 template <class Format>
-void pack_block(const void* const* sources, int first, int count, int padded, uint8_t* block) {
-  using Stored = typename Format::Stored;
-  // Staged, so that the compiler can transpose whole vectors.
-  Stored columns[PANEL][K_BLOCK] = {};
-  for (int column = 0; column < PANEL; column++) {
-    if (!sources[column]) continue;
-    if constexpr (Format::SCALED) {
-      int16_t levels[K_BLOCK];
-      const float scale = Format::quantize(static_cast<const float*>(sources[column]) + first, count, 127, levels);
-      store(block + column * sizeof(float), scale);
-      std::copy_n(levels, count, columns[column]);
-    } else {
-      std::copy_n(static_cast<const Stored*>(sources[column]) + first, count, columns[column]);
+void pack_header(const PackOp& op, int panel, int first, int count, uint32_t* header) {
+  for (int k = 0; k < count; k += op.weight.group, header += PANEL) {
+    const int group = (first + k) / op.weight.group;
+    for (int column = 0, row = panel * PANEL; column < PANEL; column++, row++) {
+      if (!op.sources[row]) continue;
+      const uint32_t scale = (load<uint32_t>(op.scales[row] + group) + Format::ZERO_MASK / 2) & ~Format::ZERO_MASK;
+      header[column] = scale | op.zeros[row][group];
     }
   }
-  Stored* step = reinterpret_cast<Stored*>(block + Format::HEADER_BYTES);
-  for (int k = 0; k < padded; k += Format::K_STEP, step += Format::K_STEP * PANEL)
-    UNROLL for (int within = 0; within < Format::K_STEP; within++)
-      UNROLL for (int column = 0; column < PANEL; column++) step[Format::index(within, column)] = columns[column][k + within];
 }
 
 template <class Format>
-void unpack_column(const uint8_t* block, int count, int column, float* out) {
+void pack_block(const PackOp& op, const Layout<Format>& layout, int panel, int block) {
   using Stored = typename Format::Stored;
-  const Stored* elements = reinterpret_cast<const Stored*>(block + Format::HEADER_BYTES);
-  if constexpr (Format::SCALED) {
-    const float scale = load<float>(block + column * sizeof(float));
-    for (int k = 0; k < count; k++) out[k] = elements[Format::index(k, column)] * scale;
+  const int first = block * K_BLOCK, count = std::min(K_BLOCK, op.weight.inputs - first);
+  uint8_t* header = op.weight.data + layout.offset(panel, block);
+  if constexpr (Format::QUANTIZED) pack_header<Format>(op, panel, first, count, reinterpret_cast<uint32_t*>(header));
+
+  // Staged, so that the compiler can transpose whole vectors.
+  Stored columns[PANEL][K_BLOCK] = {};
+  for (int column = 0; column < PANEL; column++)
+    if (const void* source = op.sources[panel * PANEL + column])
+      std::copy_n(static_cast<const Stored*>(source) + first, count, columns[column]);
+  constexpr int INTERLEAVED = Format::BITS == 4 ? 4 : Format::QUANTIZED ? 2 : Format::K_STEP;  // inputs stored together
+  for (int k = 0; k < layout.inputs_in(block); k += INTERLEAVED) {
+    auto* steps = reinterpret_cast<Stored*>(header + layout.header_bytes + k * layout.INPUT_BYTES);
+    UNROLL for (int within = 0; within < INTERLEAVED; within++)
+      UNROLL for (int column = 0; column < PANEL; column++) Format::put(steps, within, column, columns[column][k + within]);
+  }
+}
+
+// Only for floating-point and INT8 tables.
+template <class Format>
+void unpack_column(const Layout<Format>& layout, const uint8_t* header, int count, int column, float* out) {
+  const auto* steps = reinterpret_cast<const typename Format::Stored*>(header + layout.header_bytes);
+  if constexpr (Format::QUANTIZED) {
+    for (int k = 0; k < count; k++) {
+      const uint32_t word = load<uint32_t>(header + (k / layout.group * PANEL + column) * sizeof word), scale = word & ~0xff;
+      out[k] = (int8_t(steps[paired_index(k, column)]) + Format::CENTER - int(word & 0xff)) * load<float>(&scale);
+    }
   } else {
-    Stored row[K_BLOCK] = {};
-    for (int k = 0; k < count; k++) row[k] = elements[Format::index(k, column)];
-    for (int k = 0; k < count; k += LANES) store_up_to(out + k, Format::Element::read(row + k), count - k);
+    for (int k = 0; k < count; k++) {
+      typename Format::Operand halves[2];
+      Format::read(steps, k / Format::K_STEP, halves[0], halves[1]);
+      uint32_t bits = load<uint32_t>(reinterpret_cast<const uint32_t*>(halves) + column);
+      if (Format::K_STEP == 2) bits = bits >> k % 2 * 16 << 16;  // a pair of BF16
+      out[k] = load<float>(&bits);
+    }
   }
 }
 
@@ -47,35 +62,31 @@ void unpack_column(const uint8_t* block, int count, int column, float* out) {
 
 int32_t specserve_panel_width() { return PANEL; }
 
-int64_t specserve_panel_bytes(ElementType type, int32_t inputs) {
-  return with_format(type, [&](auto format) { return Layout<decltype(format)>(inputs).panel_bytes; });
+int64_t specserve_panel_bytes(const Weight* weight) {
+  return with_format(*weight, [&](auto format) { return Layout<decltype(format)>(*weight).panel_bytes; });
 }
 
-// The destination must be zeroed: the scales of padding columns are not written.
+// The destination must be zeroed.
 void specserve_pack(Runtime* runtime, const void* arguments) {
   const auto& op = *static_cast<const PackOp*>(arguments);
-  with_format(op.weight.type, [&](auto format) {
-    using Format = decltype(format);
-    const Layout<Format> layout(op.weight.inputs);
+  with_format(op.weight, [&](auto format) {
+    const Layout<decltype(format)> layout(op.weight);
     runtime->pool.for_each(op.weight.panels, [&](int panel, int) {
-      for (int block = 0, first = 0; block < layout.blocks; block++, first += K_BLOCK)
-        pack_block<Format>(op.sources + panel * PANEL, first, std::min(K_BLOCK, op.weight.inputs - first),
-                           layout.inputs_in(block), op.weight.data + layout.offset(panel, block));
+      for (int block = 0; block < layout.blocks; block++) pack_block(op, layout, panel, block);
     });
   });
 }
 
 void specserve_embed(Runtime* runtime, const void* arguments) {
   const auto& op = *static_cast<const EmbedOp*>(arguments);
-  with_format(op.table.type, [&](auto format) {
-    using Format = decltype(format);
-    const Layout<Format> layout(op.table.inputs);
+  with_format(op.table, [&](auto format) {
+    const Layout<decltype(format)> layout(op.table);
     runtime->pool.for_each(*op.tokens.count, [&](int row, int) {
       const int token = op.tokens.values[row];
       float* out = op.out.data + size_t(row) * op.out.width;
       for (int first = 0; first < op.table.inputs; first += K_BLOCK)
-        unpack_column<Format>(op.table.data + layout.offset(token / PANEL, first / K_BLOCK),
-                              std::min(K_BLOCK, op.table.inputs - first), token % PANEL, out + first);
+        unpack_column(layout, op.table.data + layout.offset(token / PANEL, first / K_BLOCK),
+                      std::min(K_BLOCK, op.table.inputs - first), token % PANEL, out + first);
     });
   });
 }

@@ -19,9 +19,9 @@ void norm_and_rotate(float* head, int head_dim, const Norm& norm, const float* a
 }
 
 template <class Element>
-void write_strided(const float* from, int count, typename Element::Stored* to, int stride) {
+void write_strided(const float* from, int count, float scale, typename Element::Stored* to, int stride) {
   for (int i = 0; i < count; i += LANES) {
-    const auto narrow = Element::narrow(load_up_to(from + i, count - i));
+    const auto narrow = Element::narrow(load_up_to(from + i, count - i) / scale);
     if (stride == 1 && count - i >= LANES) store(to + i, narrow);
     else for (int lane = 0; lane < std::min(LANES, count - i); lane++) to[(i + lane) * stride] = narrow[lane];
   }
@@ -40,8 +40,8 @@ void rope_row(const RopeOp& op, int row) {
     const HeadCache<Element> cache(op.cache, head);
     float* key = keys + head * head_dim;
     norm_and_rotate(key, head_dim, op.key_norm, angles);
-    write_strided<Element>(key, head_dim, cache.keys(block) + offset, cache.block_size);
-    write_strided<Element>(key + kv_width, head_dim, cache.values(block) + offset * head_dim, 1);
+    write_strided<Element>(key, head_dim, cache.key_scale, cache.keys(block) + offset, cache.block_size);
+    write_strided<Element>(key + kv_width, head_dim, cache.value_scale, cache.values(block) + offset * head_dim, 1);
   }
 }
 

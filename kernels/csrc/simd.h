@@ -7,7 +7,14 @@
 
 #if defined(EMULATED_INTRINSICS)
 #elif defined(__x86_64__)
+// GCC 12 warns about the placeholder operands in its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -30,10 +37,13 @@ constexpr int CACHE_LINE = 64;
 using F32 = float __attribute__((vector_size(LANES * 4)));
 using I32 = int32_t __attribute__((vector_size(LANES * 4)));
 using U32 = uint32_t __attribute__((vector_size(LANES * 4)));
+using I8 = int8_t __attribute__((vector_size(LANES)));
+using U8 = uint8_t __attribute__((vector_size(LANES)));
 using I16 = int16_t __attribute__((vector_size(LANES * 2)));
 using U16 = uint16_t __attribute__((vector_size(LANES * 2)));
 using I8Pairs = int8_t __attribute__((vector_size(LANES * 2)));
 using I16Pairs = int16_t __attribute__((vector_size(LANES * 4)));
+using U16Pairs = uint16_t __attribute__((vector_size(LANES * 4)));
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -86,25 +96,56 @@ INLINE auto sum_lanes(Vector value) {
   return total;
 }
 
+// Combines the two halves of a vector until four lanes are left.
+template <class Lane, class Vector, class Combine>
+INLINE auto fold_to_four(Vector value, Combine combine) {
+  if constexpr (sizeof(Vector) == 4 * sizeof(Lane)) {
+    return value;
+  } else {
+    typedef Lane Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    Half halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return fold_to_four<Lane>(combine(halves[0], halves[1]), combine);
+  }
+}
+
 INLINE float max_lanes(F32 value) {
-  float best = value[0];
-  for (int lane = 1; lane < LANES; lane++) best = value[lane] > best ? value[lane] : best;
-  return best;
+  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
+  const auto four = fold_to_four<float>(value, larger);
+  return larger(larger(four[0], four[1]), larger(four[2], four[3]));
 }
 
 // madd:         a * b + c.
 // accumulate:   the same bits, for the running sums of an inner loop.
-// upper_halves: each 32-bit lane with its low 16 bits cleared.
+// masked:       each 32-bit lane and a constant.
 // widen:        each 16-bit lane zero-extended, or each 8-bit lane sign-extended.
 // dot_int16:    sum plus, in each lane, the products of the two int16 pairs.
 // dot_bfloat16: the same for pairs of BF16.
+// dot_bytes:    the same for four unsigned bytes of `a` and four signed ones of `b`. Without VNNI, a lane of the sum
+//               is two int16, for the first and the last two bytes, which wrap around; `a` must then be under 128.
 #if defined(ISA_AVX512) || defined(ISA_AVX2)
 
 // A tile keeps nearly all registers busy. Given intrinsics, GCC reorders it and spills its sums to the stack.
 #if !defined(EMULATED_INTRINSICS)
 #define ADD_INTO(sum, instruction, a, b) asm volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
-#define MULTIPLY_AND_ADD_INTO(sum, instruction, a, b, products) \
-  asm volatile(#instruction " %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b))
+#define MULTIPLY_AND_ADD_INTO(sum, multiply, add, a, b, products) \
+  asm volatile(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b))
+#endif
+
+// For the two ends of a running sum. Left to itself, GCC copies every sum to another register at both.
+#if defined(EMULATED_INTRINSICS)
+INLINE I32 fresh_sum() { return I32{}; }
+INLINE F32 sum_to_float(I32 sum) { return to_float(sum); }
+#else
+INLINE I32 fresh_sum() {
+  I32 sum;
+  asm volatile("vxorps %x0, %x0, %x0" : "=v"(sum));
+  return sum;
+}
+INLINE F32 sum_to_float(I32 sum) {
+  asm volatile("vcvtdq2ps %0, %0" : "+v"(sum));
+  return (F32)sum;
+}
 #endif
 
 INLINE F32 accumulate(F32 a, F32 b, F32 sum) {
@@ -117,7 +158,17 @@ INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
   ADD_INTO(sum, vpdpwssd, a, b);
 #else
   I32 products;
-  MULTIPLY_AND_ADD_INTO(sum, vpmaddwd, a, b, products);
+  MULTIPLY_AND_ADD_INTO(sum, vpmaddwd, vpaddd, a, b, products);
+#endif
+  return sum;
+}
+
+INLINE I32 dot_bytes(I32 a, I32 b, I32 sum) {
+#if defined(ISA_VNNI)
+  ADD_INTO(sum, vpdpbusd, a, b);
+#else
+  I32 products;
+  MULTIPLY_AND_ADD_INTO(sum, vpmaddubsw, vpaddw, a, b, products);
 #endif
   return sum;
 }
@@ -131,18 +182,24 @@ INLINE F32 dot_bfloat16(I32 a, I32 b, F32 sum) {
 
 #if defined(ISA_AVX512)
 INLINE F32 madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE U32 upper_halves(U32 a) { return a & 0xffff0000; }
+template <uint32_t BITS>
+INLINE U32 masked(U32 a) {
+  return a & BITS;
+}
+INLINE U16 widen(I8 a) { return (U16)_mm256_cvtepi8_epi16((__m128i)a); }
 INLINE U32 widen(U16 a) { return (U32)_mm512_cvtepu16_epi32((__m256i)a); }
 INLINE I32 widen(I8Pairs a) { return (I32)_mm512_cvtepi8_epi16((__m256i)a); }
 INLINE F32 from_float16(U16 a) { return _mm512_cvtph_ps((__m256i)a); }
 #else
 INLINE F32 madd(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 // The mask is read from memory each time, because a tile has no register left for it.
-INLINE U32 upper_halves(U32 a) {
-  static constexpr U32 MASK = U32{} + 0xffff0000;
-  asm("vpand %1, %0, %0" : "+x"(a) : "m"(MASK));
+template <uint32_t BITS>
+INLINE U32 masked(U32 a) {
+  static constexpr U32 MASK = U32{} + BITS;
+  asm("vpand %2, %1, %0" : "=x"(a) : "x"(a), "m"(MASK));
   return a;
 }
+INLINE U16 widen(I8 a) { return (U16)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((long long)a)); }
 INLINE U32 widen(U16 a) { return (U32)_mm256_cvtepu16_epi32((__m128i)a); }
 INLINE I32 widen(I8Pairs a) { return (I32)_mm256_cvtepi8_epi16((__m128i)a); }
 INLINE F32 from_float16(U16 a) { return _mm256_cvtph_ps((__m128i)a); }
@@ -150,6 +207,7 @@ INLINE F32 from_float16(U16 a) { return _mm256_cvtph_ps((__m128i)a); }
 
 #else
 
+INLINE U16 widen(I8 a) { return __builtin_convertvector(a, U16); }
 INLINE U32 widen(U16 a) { return __builtin_convertvector(a, U32); }
 INLINE I32 widen(I8Pairs a) { return (I32) __builtin_convertvector(a, I16Pairs); }
 
@@ -173,7 +231,16 @@ INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
 }
 #endif
 
+INLINE I32 fresh_sum() { return I32{}; }
+INLINE F32 sum_to_float(I32 sum) { return to_float(sum); }
 INLINE F32 accumulate(F32 a, F32 b, F32 sum) { return madd(a, b, sum); }
-INLINE U32 upper_halves(U32 a) { return a & 0xffff0000; }
+template <uint32_t BITS>
+INLINE U32 masked(U32 a) {
+  return a & BITS;
+}
+INLINE I32 dot_bytes(I32 a, I32 b, I32 sum) {
+  const U16Pairs x = (U16Pairs)a, even = (U16Pairs)((I16Pairs)((U16Pairs)b << 8) >> 8), odd = (U16Pairs)((I16Pairs)b >> 8);
+  return (I32)((U16Pairs)sum + (x & 0xff) * even + (x >> 8) * odd);
+}
 
 #endif

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 
 
@@ -22,6 +23,7 @@ class Weight:
     inputs: int
     outputs: int  # the width of the result: half the matrix's rows if gated
     gated: bool
+    nbytes: int  # that it takes in memory
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class KvCache:
     spec: CacheSpec
     block_size: int
     data: torch.Tensor  # [blocks, ...]
+    scales: torch.Tensor  # [2, heads], FP32: a stored key, then value, times this is the real one
 
 
 class Backend(ABC):
@@ -76,15 +79,26 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(
-        self, parts: Sequence[torch.Tensor], dtype: torch.dtype, bias: torch.Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+        gated: bool = False,
+        round_activations: bool = True,
     ) -> Weight:
-        """Stacks matrices of shape [outputs, inputs] and stores them as `dtype`; `torch.int8` quantizes them.
+        """Stacks matrices of shape [outputs, inputs]. Plain ones are stored as `dtype`, quantized ones as they are.
 
-        A gated weight has two parts, gate and up, and yields silu(gate) * up.
+        A gated weight has two parts, gate and up, and yields silu(gate) * up. `round_activations` allows a
+        quantized part's `activation_rounding`.
         """
 
     @abstractmethod
-    def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache: ...
+    def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
+        """Its scales start at 1, and may be set until the first step."""
+
+    @abstractmethod
+    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
+        """[2, heads]: the largest magnitude among the stored keys, then values."""
 
     @abstractmethod
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -92,7 +106,7 @@ class Backend(ABC):
 
     @abstractmethod
     def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
-        """out = table[tokens]"""
+        """out = table[tokens], for a table of one part: plain, or of 8-bit integers."""
 
     @abstractmethod
     def select(self, x: Rows, rows: Index, out: Rows) -> None:

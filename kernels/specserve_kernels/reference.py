@@ -8,20 +8,32 @@ import torch
 from specserve_kernels import noise
 from specserve_kernels.batch import Batch, Index, Rows
 from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
+from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 
-INT8_GROUP = 256
+
+@dataclass(frozen=True)
+class _Part:
+    matrix: torch.Tensor  # FP32
+    rounding: tuple[int, int] | None = None
+    order: torch.Tensor | None = None
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        if self.rounding is None:
+            return x @ self.matrix.T
+        order = torch.arange(x.shape[1]) if self.order is None else self.order
+        size, limit = self.rounding
+        rounded = torch.empty_like(x)
+        for inputs in order.split(size):
+            scale = x[:, inputs].abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / limit
+            rounded[:, inputs] = (x[:, inputs] * (1 / scale)).round() * scale
+        return rounded @ self.matrix.T
 
 
 @dataclass(frozen=True)
 class DenseWeight(Weight):
-    matrix: torch.Tensor  # FP32
+    parts: list[_Part]
     bias: torch.Tensor | None
-
-
-def _round_to_int8(group: torch.Tensor) -> torch.Tensor:
-    scale = group.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-    return (group * (1 / scale)).round() * scale
 
 
 def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
@@ -64,33 +76,44 @@ class ReferenceBackend(Backend):
     name = "reference"
 
     def pack(
-        self, parts: Sequence[torch.Tensor], dtype: torch.dtype, bias: torch.Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+        gated: bool = False,
+        round_activations: bool = True,
     ) -> Weight:
-        matrix = torch.cat(list(parts))
-        if dtype == torch.int8:
-            matrix = torch.cat([_round_to_int8(group) for group in matrix.float().split(INT8_GROUP, dim=1)], dim=1)
-        else:
-            matrix = matrix.to(dtype).float()
-        outputs = len(matrix) // 2 if gated else len(matrix)
-        return DenseWeight(matrix.shape[1], outputs, gated, matrix, None if bias is None else bias.float())
+        dense = [
+            _Part(part.dequantize(), part.activation_rounding if round_activations else None, part.order)
+            if isinstance(part, QuantizedMatrix)
+            else _Part(part.to(dtype).float())
+            for part in parts
+        ]
+        rows, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        return DenseWeight(inputs, rows // (1 + gated), gated, 4 * rows * inputs, dense, bias)
 
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         shape = (num_blocks, block_size, 2, spec.heads, spec.head_dim)
-        return KvCache(spec, block_size, torch.zeros(shape, dtype=spec.dtype))
+        return KvCache(spec, block_size, torch.zeros(shape, dtype=spec.dtype), torch.ones(2, spec.heads))
+
+    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
+        return cache.data.float().abs().amax(dim=(0, 1, 4))
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 
     def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
         assert isinstance(table, DenseWeight)
-        out.live.copy_(table.matrix[tokens.live])
+        out.live.copy_(table.parts[0].matrix[tokens.live])
 
     def select(self, x: Rows, rows: Index, out: Rows) -> None:
         out.live.copy_(x.data[rows.live])
 
     def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
         assert isinstance(weight, DenseWeight)
-        result = torch.nn.functional.linear(_normalize(x.live, norm), weight.matrix, weight.bias)
+        result = torch.cat([part.times(_normalize(x.live, norm)) for part in weight.parts], dim=1)
+        if weight.bias is not None:
+            result += weight.bias
         if weight.gated:
             gate, up = result.chunk(2, dim=1)
             result = torch.nn.functional.silu(gate) * up
@@ -104,7 +127,7 @@ class ReferenceBackend(Backend):
             low, high = _normalize(heads, norm).chunk(2, dim=-1)
             heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
         limit = torch.finfo(cache.spec.dtype).max
-        entries = torch.stack([keys, values], dim=1).clamp(-limit, limit)
+        entries = (torch.stack([keys, values], dim=1) / cache.scales[..., None]).clamp(-limit, limit)
         cache.data.flatten(0, 1)[batch.slots[:rows]] = entries.to(cache.spec.dtype)
 
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
@@ -115,7 +138,8 @@ class ReferenceBackend(Backend):
             positions = batch.positions[rows, None]
             context = torch.arange(int(positions[-1]) + 1)
             entries = cache.data[batch.block_table[sequence, context // cache.block_size], context % cache.block_size]
-            keys, values = entries.float().repeat_interleave(queries.shape[1] // spec.heads, dim=2).unbind(dim=1)
+            entries = entries.float() * cache.scales[..., None]
+            keys, values = entries.repeat_interleave(queries.shape[1] // spec.heads, dim=2).unbind(dim=1)
             visible = (context <= positions) & (context > positions - (spec.window or len(context)))
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / spec.head_dim**0.5
             weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)

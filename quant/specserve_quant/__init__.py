@@ -1,1 +1,1 @@
-"""Checkpoint formats."""
+"""Checkpoint formats, and the methods that quantize a model."""

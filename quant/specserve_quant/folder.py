@@ -9,13 +9,17 @@ from specserve_quant.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 # Most repositories hold the weights several times over. The first form that is there is taken.
-_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
+# Where a quantization keeps its progress, within its output folder.
+WORK_FOLDER = ".unfinished"
 
 
 def locate(model: str, revision: str | None = None, vet: Callable[[Path], object] = lambda folder: None) -> Path:
     """The folder of a model given by path or hub id. `vet` sees it before any weights are downloaded."""
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if (folder / WORK_FOLDER).is_dir() and not (folder / "config.json").exists():
+            raise CheckpointError(f"{model} holds an unfinished quantization; run the same command again to resume it")
         return folder
     if folder.exists() or model.startswith((".", "/", "~")):
         raise CheckpointError(f"{model} is not a folder; give a folder with config.json in it, or a hub id")
@@ -45,3 +49,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
+
+
+def transformers_config(stated: dict[str, Any]) -> Any:
+    """transformers supplies each family's defaults, and reads the old and the new spelling of rope settings."""
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**{key: value for key, value in stated.items() if key != "quantization_config"})

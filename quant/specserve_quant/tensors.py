@@ -1,7 +1,8 @@
 """Reads a checkpoint's tensors one at a time, so that loading never holds more than the one in hand."""
 
+import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def _weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    if len(others := list(folder.glob("*.safetensors"))) == 1 and "-of-" not in others[0].name:
+        return others  # auto-gptq names the file after its settings
     raise CheckpointError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
 
 
@@ -49,10 +52,14 @@ class TensorReader:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def __len__(self) -> int:
-        return len(self._files)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    @property
+    def files(self) -> list[Path]:
+        return sorted(set(self._files.values()))
+
+    def view(self, name: str) -> torch.Tensor:
         """A view of the file. Each has a mapping of its own, whose pages are given back when it is dropped."""
         if name not in self._files:
             raise CheckpointError(f"{self.folder} lacks the tensor {name}")
@@ -60,9 +67,25 @@ class TensorReader:
         with _reading(path):
             is_safetensors = path.suffix == ".safetensors"
             tensor: torch.Tensor = safe_open(path, "pt").get_tensor(name) if is_safetensors else _unpickle(path)[name]
-        if tensor.dtype not in FLOAT_TYPES:
-            raise CheckpointError(f"{name} in {path} is {tensor.dtype}; only BF16, FP16 and FP32 are supported")
-        if tensor.shape != shape:
-            raise CheckpointError(f"{name} in {path} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
-        self.unread.discard(name)
         return tensor.detach()
+
+    def read(self, name: str, *shape: int, types: Collection[torch.dtype] = FLOAT_TYPES) -> torch.Tensor:
+        """Like `view`, and checks the tensor. A single number may have any shape."""
+        tensor = self.view(name)
+        if tensor.dtype not in types:
+            expected = " or ".join(str(dtype).removeprefix("torch.") for dtype in types)
+            raise self.fault(name, f"is {str(tensor.dtype).removeprefix('torch.')}; config.json implies {expected}")
+        if tensor.shape != shape and not tensor.numel() == math.prod(shape) == 1:
+            raise self.fault(name, f"has shape {list(tensor.shape)}; config.json implies {list(shape)}")
+        self.unread.discard(name)
+        return tensor.reshape(shape)
+
+    def refuse_unread(self) -> None:
+        if unused := sorted(name for name in self.unread if not name.endswith("rotary_emb.inv_freq")):
+            raise CheckpointError(
+                f"{self.folder} has {len(unused)} tensors that its config.json does not account for, "
+                f"such as {unused[0]}"
+            )
+
+    def fault(self, name: str, what: str) -> CheckpointError:
+        return CheckpointError(f"{name} in {self._files[name]} {what}")

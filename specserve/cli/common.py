@@ -19,6 +19,9 @@ _ENGINE_FLAGS = {
     "config": ("FILE", "A YAML file of these flags, or the name of a bundled preset. Flags beat it."),
     "revision": ("NAME", "The hub branch, tag or commit."),
     "dtype": ("TYPE", "Of weights and KV: auto (the checkpoint's), bfloat16, float16 or float32."),
+    "quantization": ("METHOD", "Checked against a quantized checkpoint. On any other, rtn, int8 or fp8 round at load."),
+    "quantize_activations": ("", "Round activations to integers where they meet integer weights. Default: on."),
+    "kv_cache_dtype": ("TYPE", "auto (default), bfloat16, float16, fp8 (that is, fp8_e4m3) or fp8_e5m2."),
     "max_model_len": ("N", "Longest prompt plus reply. Default: the model's, or what the KV cache holds."),
     "max_num_seqs": ("N", "Choices that run at once. Default: 64."),
     "max_num_batched_tokens": ("N", "Rows in a step, drafts included. Default: 256."),
@@ -44,7 +47,8 @@ def with_engine_flags(command: Command) -> Command:
     signature = inspect.signature(command)
     parameters = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
     for name, (metavar, text) in _ENGINE_FLAGS.items():
-        option = typer.Option(metavar=metavar or None, help=text, show_default=False, rich_help_panel="Engine")
+        names = ("--quantization", "-q") if name == "quantization" else ()
+        option = typer.Option(*names, metavar=metavar or None, help=text, show_default=False, rich_help_panel="Engine")
         annotation = Annotated[str | None, option] if metavar else Annotated[bool | None, option]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]

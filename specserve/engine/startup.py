@@ -2,20 +2,17 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import torch
 
 from specserve import host
 from specserve.config import EngineConfig, SpeculationConfig
 from specserve.engine.engine import Engine
 from specserve.engine.messages import EngineInfo
+from specserve.engine.model_plan import ModelPlan
 from specserve.engine.verifier import Verifier
 from specserve.errors import ConfigError
 from specserve.limits import Limits, batched_tokens, fit_limits, size_text
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.generation_defaults import read_eos_tokens, read_sampling_defaults
-from specserve.models.runner import ModelRunner, activation_bytes
 from specserve.scheduling.scheduler import Scheduler
 from specserve.speculation import lookup
 from specserve.speculation.calibration import warm_up
@@ -27,24 +24,6 @@ from specserve_kernels.cpu.library import library_path
 from specserve_kernels.ops import Backend
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Model:
-    checkpoint: Checkpoint
-    weight_dtype: torch.dtype
-    kv_dtype: torch.dtype
-
-    def fixed_bytes(self, max_rows: int) -> int:
-        shape = self.checkpoint.shape
-        return shape.num_parameters * self.weight_dtype.itemsize + activation_bytes(shape, max_rows)
-
-    def kv_bytes_per_token(self) -> int:
-        return sum(spec.bytes_per_token for spec in self.checkpoint.shape.cache_specs(self.kv_dtype))
-
-    def load(self, backend: Backend, limits: Limits) -> ModelRunner:
-        weights = self.checkpoint.load_weights(backend, self.weight_dtype)
-        return ModelRunner(self.checkpoint.shape, weights, backend, limits, self.kv_dtype)
 
 
 def start_engine(
@@ -59,16 +38,13 @@ def start_engine(
     """
     backend = backend or _cpu_backend(config)
     speculation = config.speculation
-    checkpoint = Checkpoint(config.model, config.revision)
-    dtype = checkpoint.dtype(config.dtype)
-    models = [_Model(checkpoint, dtype, dtype)]
+    models = [ModelPlan.for_target(config)]
     if speculation.model:
-        # A drafter cannot change the output, so it runs as cheaply as still guesses well.
-        models.append(_Model(Checkpoint(speculation.model, speculation.revision), torch.int8, torch.bfloat16))
-        models[1].checkpoint.check_can_draft_for(checkpoint)
+        models.append(ModelPlan.for_drafter(Checkpoint(speculation.model, speculation.revision), models[0]))
+    checkpoint = models[0].checkpoint
     info = _describe(config, checkpoint, _fit(config, models))
     announce(info)
-    logger.info("Running %s in %s on %s", config.model, str(dtype).removeprefix("torch."), backend.name)
+    logger.info("Running %s on %s", models[0], backend.name)
 
     target, *draft_models = [model.load(backend, info.limits) for model in models]
     scheduler = Scheduler(info.limits)
@@ -90,7 +66,7 @@ def _cpu_backend(config: EngineConfig) -> Backend:
     return CpuBackend(config.threads or host.usable_cores(), library)
 
 
-def _fit(config: EngineConfig, models: list[_Model]) -> Limits:
+def _fit(config: EngineConfig, models: list[ModelPlan]) -> Limits:
     available, fixed = host.available_memory(), sum(model.fixed_bytes(batched_tokens(config)) for model in models)
     if fixed >= available:
         raise ConfigError(f"weights and buffers need {size_text(fixed)} of memory, but {size_text(available)} are free")

@@ -23,7 +23,7 @@ class Verdict:
 
 class Verifier:
     def __init__(self, runner: ModelRunner, num_tokens: int) -> None:
-        self._runner, self._num_tokens = runner, num_tokens
+        self.runner, self._num_tokens = runner, num_tokens
 
     def verify(self, step: list[Work]) -> list[Verdict]:
         verdicts = [Verdict(work) for work in step]
@@ -36,8 +36,8 @@ class Verifier:
             outputs += [(verdict, position) for position in positions]
             tokens = sequence.tokens[sequence.computed : work.end] + work.draft
             spans.append(Span(tokens, sequence.computed, sequence.blocks, len(positions)))
-        self._runner.forward(spans)
-        for rows, logits in self._runner.logits():
+        self.runner.forward(spans)
+        for rows, logits in self.runner.logits():
             self._read(logits, outputs[rows.start : rows.stop])
         return verdicts
 
@@ -49,7 +49,7 @@ class Verifier:
             if len(sequence.tokens) <= position < sequence.max_length:
                 drafted = verdict.work.draft[: position - len(sequence.tokens)]
                 draws.append(Draw(row, sequence.rule, sequence.tokens, drafted))
-        choices = self._runner.backend.sample(logits, self._num_tokens, draws)
+        choices = self.runner.backend.sample(logits, self._num_tokens, draws)
 
         questions = []
         for draw, choice in zip(draws, choices, strict=True):
@@ -66,7 +66,7 @@ class Verifier:
             return
 
         for question, score in zip(
-            questions, self._runner.backend.score(logits, self._num_tokens, questions), strict=True
+            questions, self.runner.backend.score(logits, self._num_tokens, questions), strict=True
         ):
             verdict, position = outputs[question.row]
             in_prompt = position < verdict.work.sequence.prompt_length

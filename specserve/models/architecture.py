@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from specserve.models.rope import RopeSpec, read_rope
 from specserve_kernels.ops import CacheSpec
 from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json
+from specserve_quant.folder import read_json, transformers_config
+from specserve_quant.layer_shape import DOWN, GATE, KEY, OUTPUT, QUERY, UP, VALUE, LayerShape, MatrixShape
 
 ARCHITECTURES = {
     "LlamaForCausalLM": "llama",
@@ -49,18 +49,35 @@ class Architecture:
     dtype: torch.dtype | None  # as the config states it
 
     @property
-    def num_parameters(self) -> int:
-        """Of the matrices; norms and biases are negligible."""
+    def layer_parameters(self) -> int:
+        """Of the matrices of all layers; norms and biases are negligible."""
         layer = (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size) * self.hidden_size
-        return len(self.windows) * layer + (2 - self.tied_head) * self.vocab_size * self.hidden_size
+        return len(self.windows) * layer
+
+    @property
+    def vocab_parameters(self) -> int:
+        return (2 - self.tied_head) * self.vocab_size * self.hidden_size
+
+    @property
+    def input_widths(self) -> list[int]:
+        """Of a layer's matrices."""
+        return [self.hidden_size, self.heads * self.head_dim, self.mlp_size]
+
+    def layer_shapes(self) -> list[LayerShape]:
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        matrices = {
+            QUERY: MatrixShape(hidden, queries, self.qkv_bias),
+            KEY: MatrixShape(hidden, keys, self.qkv_bias),
+            VALUE: MatrixShape(hidden, keys, self.qkv_bias),
+            OUTPUT: MatrixShape(queries, hidden, self.output_bias),
+            GATE: MatrixShape(hidden, self.mlp_size, self.mlp_bias),
+            UP: MatrixShape(hidden, self.mlp_size, self.mlp_bias),
+            DOWN: MatrixShape(self.mlp_size, hidden, self.mlp_bias),
+        }
+        return [LayerShape(matrices, self.head_dim, self.norm_eps, self.qk_norm, window) for window in self.windows]
 
     def cache_specs(self, dtype: torch.dtype) -> list[CacheSpec]:
         return [CacheSpec(self.kv_heads, self.head_dim, dtype, window) for window in self.windows]
-
-
-def transformers_config(stated: dict[str, Any]) -> Any:
-    """transformers supplies each family's defaults, and reads the old and the new spelling of rope settings."""
-    return AutoConfig.for_model(**stated)
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -80,8 +97,6 @@ def _refuse_unsupported(stated: dict[str, Any]) -> None:
             raise ValueError(f"the architecture {name} is not supported; supported: {supported}")
     if stated.get("model_type") not in ARCHITECTURES.values():
         raise ValueError(f"model_type {stated.get('model_type')!r} is not supported; supported: {supported}")
-    if quantization := stated.get("quantization_config"):
-        raise ValueError(f"quantization_config ({quantization.get('quant_method')}) is not supported")
     if stated.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"hidden_act {stated['hidden_act']!r} is not supported; supported: silu")
     for name in _SIZES:

@@ -1,22 +1,36 @@
 """A checkpoint that has been found and checked, before its weights are loaded."""
 
+from pathlib import Path
+
 import torch
 
 from specserve.models.architecture import read_architecture
 from specserve.models.tokenizer import Tokenizer
-from specserve.models.weights import DecoderWeights, WeightLoader
+from specserve.models.weights import DecoderWeights, Precision, WeightLoader
 from specserve_kernels.ops import Backend
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import locate
+from specserve_quant.formats import detect_format
+from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import FLOAT_TYPES, TensorReader
+
+
+def _vet(folder: Path) -> None:
+    read_architecture(folder)
+    detect_format(folder)
+
+
+def _bytes_each(scheme: Scheme | None, dtype: torch.dtype) -> float:
+    return scheme.bits / 8 + 4 / (scheme.group_size or 256) if scheme else dtype.itemsize
 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.folder = locate(name, revision, vet=read_architecture)
+        self.folder = locate(name, revision, vet=_vet)
         self.shape = read_architecture(self.folder)
-        self._tensors = TensorReader(self.folder)
+        self.format = detect_format(self.folder)
+        self.tensors = TensorReader(self.folder)
         self.tokenizer = Tokenizer(self.folder)
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
         self.num_tokens = min(self.tokenizer.size, self.shape.vocab_size)
@@ -27,11 +41,17 @@ class Checkpoint:
             return dtype
         if self.shape.dtype in FLOAT_TYPES:
             return self.shape.dtype
-        matrix = "model.layers.0.mlp.down_proj.weight"
-        return self._tensors.read(matrix, self.shape.hidden_size, self.shape.mlp_size).dtype
+        return self.tensors.read("model.norm.weight", self.shape.hidden_size).dtype
 
-    def load_weights(self, backend: Backend, dtype: torch.dtype) -> DecoderWeights:
-        return WeightLoader(self._tensors, self.shape, backend, dtype).load(self.name)
+    def weight_bytes(self, precision: Precision) -> int:
+        """An estimate of what `load_weights` takes."""
+        if self.format:
+            return sum(path.stat().st_size for path in self.tensors.files)
+        layers = self.shape.layer_parameters * _bytes_each(precision.layers, precision.dtype)
+        return int(layers + self.shape.vocab_parameters * _bytes_each(precision.vocab, precision.dtype))
+
+    def load_weights(self, backend: Backend, precision: Precision) -> DecoderWeights:
+        return WeightLoader(self.tensors, self.format, self.shape, backend, precision).load(self.name)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""

@@ -19,9 +19,8 @@ class Decoder:
         self._weights, self._ops, self._batch, self._caches = weights, backend, batch, caches
         self._rope_table = shape.rope.table(max_positions)
         self._qkv = backend.rows(batch.tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        widths = (shape.hidden_size, shape.heads * shape.head_dim, shape.mlp_size)
-        self._all_rows = [backend.rows(batch.tokens, width) for width in widths]
-        self._output_rows = [backend.rows(batch.outputs, width) for width in widths]
+        self._all_rows = [backend.rows(batch.tokens, width) for width in shape.input_widths]
+        self._output_rows = [backend.rows(batch.outputs, width) for width in shape.input_widths]
 
     @property
     def features(self) -> Rows:

@@ -23,16 +23,28 @@ def activation_bytes(shape: Architecture, max_rows: int) -> int:
 
 class ModelRunner:
     def __init__(
-        self, shape: Architecture, weights: DecoderWeights, backend: Backend, limits: Limits, kv_dtype: torch.dtype
+        self,
+        shape: Architecture,
+        weights: DecoderWeights,
+        backend: Backend,
+        limits: Limits,
+        kv_dtype: torch.dtype,
+        kv_scales: torch.Tensor | None = None,
     ) -> None:
+        """`kv_scales` is [layers, 2, KV heads], for an FP8 cache."""
         self.backend = backend
         self.max_rows = limits.max_num_batched_tokens
         self.max_positions = min(limits.max_model_len, shape.rope.max_positions)
         self.block_size = limits.block_size
         max_blocks = limits.blocks_for(limits.max_model_len)
         self._batch = backend.batch(self.max_rows, limits.max_num_seqs, max_blocks, limits.block_size)
-        caches = [backend.kv_cache(spec, limits.num_blocks, limits.block_size) for spec in shape.cache_specs(kv_dtype)]
-        decoder = Decoder(shape, weights, backend, self._batch, caches, self.max_positions)
+        self.caches = [
+            backend.kv_cache(spec, limits.num_blocks, limits.block_size) for spec in shape.cache_specs(kv_dtype)
+        ]
+        if kv_scales is not None:
+            for cache, scales in zip(self.caches, kv_scales, strict=True):
+                cache.scales.copy_(scales)
+        decoder = Decoder(shape, weights, backend, self._batch, self.caches, self.max_positions)
 
         self._slice = backend.index(LOGIT_ROWS)
         self._logits = backend.rows(self._slice, shape.vocab_size)

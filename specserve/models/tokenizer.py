@@ -11,9 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
-from specserve.models.architecture import transformers_config
 from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json
+from specserve_quant.folder import read_json, transformers_config
 
 _BYTE_OF_SYMBOL = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
 

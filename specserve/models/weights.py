@@ -1,5 +1,6 @@
 """Loads a decoder's weights into a backend, one matrix at a time."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -7,13 +8,30 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
+from specserve.limits import size_text
 from specserve.models.architecture import Architecture
 from specserve_kernels.ops import Backend, Norm, Weight
+from specserve_kernels.quantized import Matrix
 from specserve_quant.errors import CheckpointError
+from specserve_quant.formats.base import Format
+from specserve_quant.formats.kv_scales import read_kv_scales
+from specserve_quant.scheme import Scheme, round_to_nearest
 from specserve_quant.tensors import TensorReader
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+logger = logging.getLogger(__name__)
+
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How to hold the matrices that a checkpoint stores unquantized, and how to multiply those that are quantized."""
+
+    dtype: torch.dtype
+    layers: Scheme | None = None  # to round the layers' matrices to
+    vocab: Scheme | None = None  # the same for the embedding and the head
+    round_activations: bool = True
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,7 @@ class LayerWeights:
     mlp_norm: Norm
     gate_up: Weight
     down: Weight
+    kv_scales: torch.Tensor | None  # [2, KV heads], as the checkpoint states them for an e4m3 cache
 
 
 @dataclass(frozen=True)
@@ -35,30 +54,35 @@ class DecoderWeights:
     final_norm: Norm
     head: Weight
 
+    @property
+    def nbytes(self) -> int:
+        matrices = [self.embedding] if self.head is self.embedding else [self.embedding, self.head]
+        matrices += [matrix for layer in self.layers for matrix in (layer.qkv, layer.output, layer.gate_up, layer.down)]
+        return sum(matrix.nbytes for matrix in matrices)
+
 
 class WeightLoader:
-    def __init__(self, tensors: TensorReader, shape: Architecture, backend: Backend, dtype: torch.dtype) -> None:
-        self._tensors, self._shape, self._backend, self._dtype = tensors, shape, backend, dtype
+    def __init__(
+        self, tensors: TensorReader, layout: Format | None, shape: Architecture, backend: Backend, precision: Precision
+    ) -> None:
+        self._tensors, self._layout, self._shape = tensors, layout, shape
+        self._backend, self._precision = backend, precision
 
     def load(self, label: str) -> DecoderWeights:
-        shape = self._shape
+        shape, tensors, scheme = self._shape, self._tensors, self._precision.vocab
         indexes = track(range(len(shape.windows)), f"Loading {escape(label)}", console=Console(stderr=True))
         layers = [self._layer(f"model.layers.{index}") for index in indexes]
-        embedding_name = HEAD if shape.tied_head and EMBEDDING not in self._tensors else EMBEDDING
-        table = self._tensors.read(embedding_name, shape.vocab_size, shape.hidden_size)
-        head = embedding = self._pack(embedding_name, [table])
-        if not shape.tied_head or HEAD in self._tensors:
+        embedding_name = HEAD if shape.tied_head and f"{EMBEDDING}.weight" not in tensors else EMBEDDING
+        table = tensors.read(f"{embedding_name}.weight", shape.vocab_size, shape.hidden_size)
+        head = embedding = self._pack({embedding_name: table}, scheme)
+        if not shape.tied_head or any(name.startswith(f"{HEAD}.") for name in tensors):
             # As in transformers, a head that the file holds and that differs from the embedding is not tied.
-            stored = self._tensors.read(HEAD, shape.vocab_size, shape.hidden_size)
-            if not torch.equal(stored, table):
-                head = self._pack(HEAD, [stored])
+            stored = self._matrix(HEAD, shape.vocab_size, shape.hidden_size)
+            if not (isinstance(stored, torch.Tensor) and torch.equal(stored, table)):
+                head = self._pack({HEAD: stored}, scheme)
         weights = DecoderWeights(embedding, layers, self._norm("model.norm", shape.hidden_size), head)
-
-        if unused := sorted(name for name in self._tensors.unread if not name.endswith("rotary_emb.inv_freq")):
-            raise CheckpointError(
-                f"{self._tensors.folder} has {len(unused)} tensors that its config.json does not account for, "
-                f"such as {unused[0]}"
-            )
+        tensors.refuse_unread()
+        logger.info("Weights of %s: %s", label, size_text(weights.nbytes))
         return weights
 
     def _layer(self, prefix: str) -> LayerWeights:
@@ -75,20 +99,35 @@ class WeightLoader:
             mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
             gate_up=self._linear(gate_up, hidden, shape.mlp_bias, gated=True),
             down=self._linear({f"{mlp}.down_proj": hidden}, shape.mlp_size, shape.mlp_bias),
+            kv_scales=read_kv_scales(self._tensors, attention, shape.kv_heads),
         )
 
     def _norm(self, name: str, width: int) -> Norm:
         return Norm(self._tensors.read(f"{name}.weight", width).to(torch.float32, copy=True), self._shape.norm_eps)
 
+    def _matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        if self._layout is None:
+            return self._tensors.read(f"{name}.weight", outputs, inputs)
+        return self._layout.matrix(self._tensors, name, outputs, inputs)
+
     def _linear(self, outputs: dict[str, int], inputs: int, has_bias: bool, gated: bool = False) -> Weight:
-        parts = [self._tensors.read(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
-        biases = [self._tensors.read(f"{name}.bias", rows) for name, rows in outputs.items() if has_bias]
-        return self._pack(" or ".join(outputs), parts, torch.cat(biases) if has_bias else None, gated)
+        tensors = self._tensors
+        parts = {name: self._matrix(name, rows, inputs) for name, rows in outputs.items()}
+        biases = [tensors.read(f"{name}.bias", rows) for name, rows in outputs.items() if has_bias]
+        for bias in (f"{name}.bias" for name in outputs):
+            if bias in tensors.unread and not tensors.view(bias).any():  # auto-gptq gives every layer one
+                tensors.unread.discard(bias)
+        return self._pack(parts, self._precision.layers, torch.cat(biases) if has_bias else None, gated)
 
     def _pack(
-        self, name: str, parts: list[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False
+        self, parts: dict[str, Matrix], scheme: Scheme | None, bias: torch.Tensor | None = None, gated: bool = False
     ) -> Weight:
-        narrowed = [part for part in parts if self._dtype == torch.float16 != part.dtype]
-        if any(part.abs().max() > torch.finfo(torch.float16).max for part in narrowed):
-            raise CheckpointError(f"{name} has values beyond the range of float16; use the dtype bfloat16")
-        return self._backend.pack(parts, self._dtype, bias, gated)
+        dtype = self._precision.dtype
+        for name, part in parts.items():
+            if not isinstance(part, torch.Tensor):
+                continue
+            if scheme:
+                parts[name] = round_to_nearest(part, scheme)
+            elif dtype == torch.float16 != part.dtype and part.abs().max() > torch.finfo(dtype).max:
+                raise CheckpointError(f"{name} has values beyond the range of float16; use the dtype bfloat16")
+        return self._backend.pack([*parts.values()], dtype, bias, gated, self._precision.round_activations)

@@ -17,6 +17,14 @@ def nan_rows(backend, index, width):
     return rows
 
 
+def linear(backend, x, weight, norm=None, onto=None):
+    rows = rows_of(backend, x)
+    out = nan_rows(backend, rows.index, weight.outputs) if onto is None else rows_of(backend, onto, rows.index)
+    backend.linear(rows, weight, out, norm, accumulate=onto is not None)
+    assert out.data[-1].isnan().all(), "wrote past the last row"
+    return out.live
+
+
 def assert_same_bits(a, b):
     assert not a.isnan().any()
     assert torch.equal(a.view(torch.int32), b.view(torch.int32))

@@ -21,36 +21,55 @@ static void require(bool holds, const char* what, int type) {
   std::exit(1);
 }
 
-// Multiples of 1/64, which every floating-point type stores exactly.
+// Multiples of 1/8, which every floating-point type stores exactly.
 static std::vector<float> random_values(int count) {
   std::vector<float> values(count);
-  for (float& value : values) value = (std::rand() % 129 - 64) / 64.0f;
+  for (float& value : values) value = (std::rand() % 17 - 8) / 8.0f;
   return values;
 }
 
-static void check_matmul(ElementType type) {
+// Eighths from -1 to 7/8, which every type stores exactly: as integers, with a scale of 1/8 and a zero point of 8.
+static uint32_t encode(ElementType type, int eighths) {
+  const float value = eighths / 8.0f;
+  const __fp16 half = value, scaled_half = value / 256;
+  uint32_t bits = 0;
+  if (type == INT8 || type == INT4) return eighths + 8;
+  if (type == FLOAT32 || type == BFLOAT16) std::memcpy(&bits, &value, 4);
+  else std::memcpy(&bits, type == E4M3 ? &scaled_half : &half, 2);
+  return type == BFLOAT16 ? bits >> 16 : type == E4M3 ? (bits >> 8 & 0x80) | (bits >> 7 & 0x7f) : bits;
+}
+
+static void check_matmul(ElementType type, bool round_activations) {
   const int32_t rows = 27, one = 1, inputs = 300, panels = 5, outputs = panels * specserve_panel_width();
-  std::vector<float> x = random_values(rows * inputs), matrix = random_values(outputs * inputs);
-  std::vector<uint16_t> narrow(matrix.size());
+  const bool is_integer = type == INT8 || type == INT4;
+  const int size = type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1;
+  std::vector<float> x = random_values(rows * inputs), matrix(outputs * inputs);
+  std::vector<uint8_t> stored(matrix.size() * size);
   for (size_t i = 0; i < matrix.size(); i++) {
-    const __fp16 half = matrix[i];
-    std::memcpy(&narrow[i], type == FLOAT16 ? (const char*)&half : (const char*)&matrix[i] + 2, 2);
+    const int eighths = std::rand() % 16 - 8;
+    const uint32_t bits = encode(type, eighths);
+    matrix[i] = eighths / 8.0f;
+    std::memcpy(&stored[i * size], &bits, size);
   }
+  const std::vector<float> scales(5, is_integer ? 0.125 : 1);
+  const std::vector<uint8_t> zeros(5, is_integer ? 8 : 0);
+  const std::vector<const float*> scale_rows(outputs, scales.data());
+  const std::vector<const uint8_t*> zero_rows(outputs, zeros.data());
   std::vector<const void*> sources;
-  for (int i = 0; i < outputs * inputs; i += inputs)
-    sources.push_back(type == FLOAT16 || type == BFLOAT16 ? (const void*)&narrow[i] : &matrix[i]);
-  std::vector<uint8_t> packed(panels * specserve_panel_bytes(type, inputs));
-  const Weight weight{packed.data(), nullptr, type, panels, inputs, 0};
-  run(specserve_pack, PackOp{weight, sources.data()});
+  for (int i = 0; i < outputs; i++) sources.push_back(&stored[i * inputs * size]);
+  Weight weight{nullptr, nullptr, type, panels, inputs, 0, 64, round_activations, nullptr};
+  std::vector<uint8_t> packed(panels * specserve_panel_bytes(&weight));
+  weight.data = packed.data();
+  run(specserve_pack, PackOp{weight, sources.data(), scale_rows.data(), zero_rows.data()});
 
   std::vector<float> out(rows * outputs), alone(outputs);
-  run(specserve_linear, LinearOp{{x.data(), &rows, inputs}, {}, weight, {out.data(), &rows, outputs}, 0});
+  run(specserve_linear, LinearOp{{x.data(), &rows, inputs}, {}, weight, {out.data(), &rows, outputs}, 0, outputs, STORE});
   for (int row = 0; row < rows; row++) {
-    run(specserve_linear, LinearOp{{&x[row * inputs], &one, inputs}, {}, weight, {alone.data(), &one, outputs}, 0});
+    run(specserve_linear, LinearOp{{&x[row * inputs], &one, inputs}, {}, weight, {alone.data(), &one, outputs}, 0, outputs, STORE});
     for (int column = 0; column < outputs; column++) {
       double sum = 0;
       for (int k = 0; k < inputs; k++) sum += x[row * inputs + k] * matrix[column * inputs + k];
-      require(std::fabs(out[row * outputs + column] - sum) < (type == INT8 ? 0.15 : 1e-4), "matmul", type);
+      require(std::fabs(out[row * outputs + column] - sum) < (!round_activations ? 1e-4 : type == INT4 ? 0.12 : 1e-3), "matmul", type);
       require(out[row * outputs + column] == alone[column], "a row alone", type);
     }
   }
@@ -62,7 +81,7 @@ static void check_attention(ElementType type) {
   std::vector<float> qkv = random_values(rows * 3 * dim), no_rotation(rows * dim), out(rows * dim), pool(1024);
   for (int i = 0; i < rows * dim; i++) no_rotation[i] = i % dim < dim / 2, positions[i / dim] = i / dim;
   const Batch batch{&one, starts, positions.data(), positions.data(), blocks, 3};
-  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0};
+  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr};
   run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}});
   run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}});
   for (int i = 0; i < rows * dim; i++) {
@@ -78,8 +97,9 @@ static void check_attention(ElementType type) {
 }
 
 int main() {
-  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8}) check_matmul(type);
-  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16}) check_attention(type);
+  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3}) check_matmul(type, false);
+  for (ElementType type : {INT8, INT4}) check_matmul(type, true);
+  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2}) check_attention(type);
 
   // The caller compares these with the definition of the noise.
   const std::vector<float> flat(999);

@@ -3,9 +3,9 @@ import torch
 
 from specserve_kernels.ops import Norm
 from specserve_kernels.reference import ReferenceBackend
-from tests.kernels.buffers import assert_same_bits, nan_rows, rows_of
+from tests.kernels.buffers import assert_same_bits, linear, nan_rows, rows_of
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.fixture(autouse=True)
@@ -13,17 +13,9 @@ def seed():
     torch.manual_seed(0)
 
 
-def linear(backend, x, weight, norm=None, onto=None):
-    rows = rows_of(backend, x)
-    out = nan_rows(backend, rows.index, weight.outputs) if onto is None else rows_of(backend, onto, rows.index)
-    backend.linear(rows, weight, out, norm, accumulate=onto is not None)
-    assert out.data[-1].isnan().all(), "wrote past the last row"
-    return out.live
-
-
 def tolerance(isa, dtype):
-    """For outputs of size 1. Two paths round the activations: to BF16, and to 16-bit integers."""
-    return 2e-2 if (isa, dtype) == ("avx512_bf16", torch.bfloat16) else 3e-4 if dtype == torch.int8 else 2e-5
+    """For outputs of size 1. One path rounds the activations to BF16."""
+    return 2e-2 if (isa, dtype) == ("avx512_bf16", torch.bfloat16) else 2e-5
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -57,12 +49,6 @@ def test_a_row_does_not_depend_on_its_batch_or_on_threads(cpu, dtype):
     for count in [*range(1, 15), 25, 145]:
         picked = torch.randperm(160)[:count]
         assert_same_bits(linear(cpu(count % 4 + 1), x[picked], weight, norm), whole[picked])
-
-
-def test_int8_sums_cannot_overflow(cpu):
-    backend = cpu(1)
-    result = linear(backend, torch.ones(1, 4096), backend.pack([torch.ones(1, 4096)], torch.int8))
-    assert result.item() == pytest.approx(4096, rel=1e-6)
 
 
 def test_the_gate_is_right_at_extremes(cpu):

@@ -58,7 +58,7 @@ def test_a_config_that_we_would_run_wrongly_is_refused(copy, changes, named):
     [
         (lambda tensors: tensors.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
         (lambda tensors: tensors.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
-        (lambda tensors: tensors.update({UP: tensors[UP].to(torch.int8)}), "up_proj.weight .* torch.int8"),
+        (lambda tensors: tensors.update({UP: tensors[UP].to(torch.int8)}), "up_proj.weight .* is int8"),
         (lambda tensors: tensors[UP].mul_(1e6), "up_proj has values beyond the range of float16"),
     ],
 )

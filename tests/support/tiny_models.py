@@ -39,7 +39,9 @@ def sentencepiece_tokenizer():
     return LlamaTokenizer(vocab={piece: token for token, piece in enumerate(pieces)}, merges=merges, add_bos_token=True)
 
 
-def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, seed=0, tokenizer=None, shard_size="1GB", **settings):
+def save_tiny_model(
+    folder, family="llama", dtype=torch.bfloat16, seed=0, tokenizer=None, shard_size="1GB", spread=0.2, **settings
+):
     shape = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -56,7 +58,7 @@ def save_tiny_model(folder, family="llama", dtype=torch.bfloat16, seed=0, tokeni
     # transformers starts norms at 1, biases at 0 and matrices so small that attention is uniform. Each of
     # those would hide a fault.
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(*((1, 0.2) if "norm" in name else (0, 0.2)))
+        parameter.data.normal_(*((1, 0.2) if "norm" in name else (0, spread)))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return Path(folder)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 5, torch.float8_e5m2: 6}
+INTEGER_TYPES = {8: 3, 4: 4}  # by bits
+STORE, ADD, GATE = range(3)
 
 
 def _struct(name: str, **fields: Any) -> type[Structure]:
@@ -14,7 +16,18 @@ def _struct(name: str, **fields: Any) -> type[Structure]:
 
 Index = _struct("Index", values=c_void_p, count=c_void_p)
 Rows = _struct("Rows", data=c_void_p, count=c_void_p, width=c_int32)
-Weight = _struct("Weight", data=c_void_p, bias=c_void_p, type=c_int32, panels=c_int32, inputs=c_int32, gated=c_int32)
+Weight = _struct(
+    "Weight",
+    data=c_void_p,
+    bias=c_void_p,
+    type=c_int32,
+    panels=c_int32,
+    inputs=c_int32,
+    gated=c_int32,
+    group=c_int32,
+    round_activations=c_int32,
+    order=c_void_p,
+)
 Norm = _struct("Norm", weight=c_void_p, eps=c_float)
 Batch = _struct(
     "Batch",
@@ -26,13 +39,22 @@ Batch = _struct(
     table_width=c_int32,
 )
 KvCache = _struct(
-    "KvCache", data=c_void_p, type=c_int32, block_size=c_int32, heads=c_int32, head_dim=c_int32, window=c_int32
+    "KvCache",
+    data=c_void_p,
+    type=c_int32,
+    block_size=c_int32,
+    heads=c_int32,
+    head_dim=c_int32,
+    window=c_int32,
+    scales=c_void_p,
 )
 
-PackOp = _struct("PackOp", weight=Weight, sources=c_void_p)
+PackOp = _struct("PackOp", weight=Weight, sources=c_void_p, scales=c_void_p, zeros=c_void_p)
 EmbedOp = _struct("EmbedOp", table=Weight, tokens=Index, out=Rows)
 SelectOp = _struct("SelectOp", x=Rows, rows=Index, out=Rows)
-LinearOp = _struct("LinearOp", x=Rows, norm=Norm, weight=Weight, out=Rows, accumulate=c_int32)
+LinearOp = _struct(
+    "LinearOp", x=Rows, norm=Norm, weight=Weight, out=Rows, first_column=c_int32, columns=c_int32, finish=c_int32
+)
 RopeOp = _struct("RopeOp", qkv=Rows, batch=Batch, cache=KvCache, table=c_void_p, query_norm=Norm, key_norm=Norm)
 AttentionOp = _struct("AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows)
 

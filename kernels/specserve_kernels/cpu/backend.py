@@ -1,31 +1,22 @@
 """Checks each op's operands and turns it into a native call, made at once or recorded."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from ctypes import Structure
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from specserve_kernels.batch import Batch, Index, Rows
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op, Program, library_path
+from specserve_kernels.cpu.packing import Packer, PanelWeight
 from specserve_kernels.cpu.sampler import Sampler
 from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
+from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 
 _WIDEST_VECTOR_BYTES = 64
-
-Scalar = TypeVar("Scalar", bound=np.generic)
-
-
-@dataclass(frozen=True)
-class PanelWeight(Weight):
-    native: Structure
-    storage: tuple[torch.Tensor, NDArray[np.float32] | None]
 
 
 def _expect(what: str, actual: object, expected: object) -> None:
@@ -61,10 +52,12 @@ def _paging(batch: Batch, cache: KvCache) -> tuple[Structure, Structure]:
     _expect("the cache's block size", cache.block_size, batch.block_size)
     spec = cache.spec
     tensors = (batch.num_sequences, batch.row_starts, batch.positions, batch.slots, batch.block_table)
-    element = abi.ELEMENT_TYPES[spec.dtype]
+    element, scales = abi.ELEMENT_TYPES[spec.dtype], _floats("the cache's scales", cache.scales, spec.heads)
     return (
         abi.Batch(*(tensor.data_ptr() for tensor in tensors), batch.block_table.shape[1]),
-        abi.KvCache(cache.data.data_ptr(), element, cache.block_size, spec.heads, spec.head_dim, spec.window or 0),
+        abi.KvCache(
+            cache.data.data_ptr(), element, cache.block_size, spec.heads, spec.head_dim, spec.window or 0, scales
+        ),
     )
 
 
@@ -72,7 +65,7 @@ class CpuBackend(Backend):
     def __init__(self, threads: int, library: Path | None = None) -> None:
         self._library = Library(library or library_path(), threads)
         self._sampler = Sampler(self._library)
-        self._arena = memory.Arena()
+        self._packer = Packer(self._library)
         self._submit: Callable[[Op], None] = self._library.run
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
@@ -81,41 +74,24 @@ class CpuBackend(Backend):
         return Rows(data.view(torch.float32).view(-1, width), index)
 
     def pack(
-        self, parts: Sequence[torch.Tensor], dtype: torch.dtype, bias: torch.Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+        gated: bool = False,
+        round_activations: bool = True,
     ) -> Weight:
-        inputs = parts[0].shape[1]
-        sources = [part.to(torch.float32 if dtype == torch.int8 else dtype).contiguous() for part in parts]
-        for source in sources:
-            _expect("the width of a stacked matrix", source.shape[1], inputs)
-        row_bytes = inputs * sources[0].element_size()
-        addresses = np.concatenate([source.data_ptr() + np.arange(len(source)) * row_bytes for source in sources])
-        columns = self._by_panel(addresses, gated)
-        packed_bias = None
-        if bias is not None:
-            _expect("the length of a bias", len(bias), len(addresses))
-            packed_bias = self._by_panel(bias.float().numpy(), gated)
-
-        element = abi.ELEMENT_TYPES[dtype]
-        data = self._arena.take(len(columns) * self._library.native.specserve_panel_bytes(element, inputs))
-        bias_address = None if packed_bias is None else packed_bias.ctypes.data
-        native = abi.Weight(data.data_ptr(), bias_address, element, len(columns), inputs, gated)
-        self._library.run(Op("pack", abi.PackOp(native, columns.ctypes.data)))
-        return PanelWeight(inputs, len(addresses) // (1 + gated), gated, native, (data, packed_bias))
-
-    def _by_panel(self, per_output: NDArray[Scalar], gated: bool) -> NDArray[Scalar]:
-        """Arranges one value per matrix row as [panels, panel width], padded with zeros."""
-        halves = 2 if gated else 1
-        width = self._library.panel_width // halves
-        stacked = per_output.reshape(halves, -1)
-        padded = np.pad(stacked, ((0, 0), (0, -stacked.shape[1] % width)))
-        return np.ascontiguousarray(padded.reshape(halves, -1, width).swapaxes(0, 1).reshape(-1, halves * width))
+        return self._packer.pack(parts, dtype, bias, gated, round_activations)
 
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         if block_size.bit_count() != 1:
             raise ValueError(f"the block size must be a power of two, got {block_size}")
         size = num_blocks * block_size * spec.bytes_per_token
         data = memory.allocate(size + _WIDEST_VECTOR_BYTES)[:size]
-        return KvCache(spec, block_size, data.view(spec.dtype).view(num_blocks, -1))
+        return KvCache(spec, block_size, data.view(spec.dtype).view(num_blocks, -1), torch.ones(2, spec.heads))
+
+    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
+        return cache.data.float().view(len(cache.data), cache.spec.heads, 2, -1).abs().amax(dim=(0, 3)).T
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         ops: list[Op] = []
@@ -128,7 +104,10 @@ class CpuBackend(Backend):
 
     def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
         assert isinstance(table, PanelWeight)
-        arguments = abi.EmbedOp(table.native, _index(tokens), _rows(out, table.inputs, tokens))
+        (piece,) = table.pieces
+        if piece.native.group and (piece.native.type != abi.INTEGER_TYPES[8] or piece.native.order):
+            raise ValueError("an embedding must be plain, or of 8-bit integers in their own order")
+        arguments = abi.EmbedOp(piece.native, _index(tokens), _rows(out, table.inputs, tokens))
         self._submit(Op("embed", arguments, (table, out)))
 
     def select(self, x: Rows, rows: Index, out: Rows) -> None:
@@ -138,8 +117,19 @@ class CpuBackend(Backend):
     def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
         assert isinstance(weight, PanelWeight)
         source, result = _rows(x, weight.inputs, x.index), _rows(out, weight.outputs, x.index)
-        arguments = abi.LinearOp(source, _norm(norm, weight.inputs), weight.native, result, accumulate)
-        self._submit(Op("linear", arguments, (x, weight, out, norm)))
+        finish = abi.ADD if accumulate else abi.STORE
+        if not weight.gated:
+            firsts = itertools.accumulate((piece.rows for piece in weight.pieces), initial=0)
+            places = [(first, piece.rows, finish) for first, piece in zip(firsts, weight.pieces, strict=False)]
+        elif len(weight.pieces) == 1:
+            places = [(0, weight.outputs, finish)]
+        elif accumulate:
+            raise ValueError("a gated weight whose parts are stored differently cannot accumulate")
+        else:
+            places = [(0, weight.outputs, abi.STORE), (0, weight.outputs, abi.GATE)]
+        for piece, place in zip(weight.pieces, places, strict=True):
+            arguments = abi.LinearOp(source, _norm(norm, weight.inputs), piece.native, result, *place)
+            self._submit(Op("linear", arguments, (x, weight, out, norm)))
 
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
         head_dim = cache.spec.head_dim

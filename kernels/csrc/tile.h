@@ -1,0 +1,103 @@
+// The inner loop of a matmul: a few rows of activations against one block of one panel.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "weight_formats.h"
+
+// Two sums a row, two weight vectors, the broadcast word and one temporary must fit in the registers.
+constexpr int TILE_ROWS = REGISTERS == 32 ? 12 : 6;
+
+template <class Format>
+struct Tile {
+  // A turn is the unrolled body of the loop.
+  static constexpr int TURN_STEPS = std::min(8, K_ALIGN / Format::K_STEP), TURN_INPUTS = TURN_STEPS * Format::K_STEP;
+  static constexpr int TURN_BYTES = TURN_INPUTS * Layout<Format>::INPUT_BYTES;
+  static constexpr int ROW_WORDS = K_BLOCK / Format::K_STEP;
+
+  const uint8_t* header;
+  const uint8_t* steps;
+  const typename Format::Word* words;  // [rows, ROW_WORDS]
+  const Segment* segments;             // [segments, segment_stride], by row
+  float* sums;                         // [rows, PANEL]
+  int inputs;
+  int segment;
+  int group_shift;
+  int segment_stride;
+  bool first_block;
+  // The tiles of a block share the fetching of a later one, so that memory is busy all the time.
+  const uint8_t* prefetch;
+  int prefetch_stride;
+};
+
+// Adds the products of the inputs [first, end) to the sums.
+template <class Format, int ROWS>
+INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned end, typename Format::Sum (&sums)[2][ROWS]) {
+  using Shape = Tile<Format>;
+  const uint8_t* steps = tile.steps + first * Layout<Format>::INPUT_BYTES;
+  const size_t prefetch_stride = tile.prefetch_stride;
+  const uint8_t* prefetch = tile.prefetch + first / Shape::TURN_INPUTS * prefetch_stride;
+  // The next tile's activations follow this one's. The hardware does not fetch such short streams in time.
+  constexpr int TURN_WORDS = ROWS * Shape::TURN_STEPS, LINE_WORDS = CACHE_LINE / sizeof(*tile.words);
+  const auto* next_words = tile.words + ROWS * (Shape::ROW_WORDS + first / Format::K_STEP);
+  const auto *words = tile.words + first / Format::K_STEP, *last = tile.words + end / Format::K_STEP;
+  do {
+    __builtin_prefetch(prefetch, 0, 2);
+    // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
+    if (prefetch_stride > CACHE_LINE)
+      UNROLL for (int at = CACHE_LINE; at < Shape::TURN_BYTES + Format::QUANTIZED; at += CACHE_LINE)
+        __builtin_prefetch(prefetch + at, 0, 2);
+    prefetch += prefetch_stride;
+    UNROLL for (int word = 0; word < TURN_WORDS; word += LINE_WORDS) __builtin_prefetch(next_words + word);
+    next_words += TURN_WORDS;
+    UNROLL for (int step = 0; step < Shape::TURN_STEPS; step++) {
+      typename Format::Operand a, b;
+      Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        const auto word = splat(words[row * Shape::ROW_WORDS + step]);
+        sums[0][row] = Format::dot(a, word, sums[0][row]);
+        sums[1][row] = Format::dot(b, word, sums[1][row]);
+      }
+    }
+    steps += Shape::TURN_BYTES;
+    words += Shape::TURN_STEPS;
+  } while (words < last);
+}
+
+template <class Format, int ROWS>
+void multiply_tile(const Tile<Format>& given) {
+  const Tile<Format> tile = given;  // or every store would force its fields to be read again
+  typename Format::Sum sums[2][ROWS];
+  const auto place = [&](int half, int row) { return tile.sums + row * PANEL + half * LANES; };
+
+  if constexpr (!Format::QUANTIZED) {
+    UNROLL for (int row = 0; row < ROWS; row++)
+      UNROLL for (int half = 0; half < 2; half++) sums[half][row] = tile.first_block ? F32{} : load<F32>(place(half, row));
+    multiply_inputs(tile, 0, tile.inputs, sums);
+    UNROLL for (int row = 0; row < ROWS; row++)
+      UNROLL for (int half = 0; half < 2; half++) store(place(half, row), sums[half][row]);
+  } else {
+    if (tile.first_block) UNROLL for (int at = 0; at < ROWS * PANEL; at += LANES) store(tile.sums + at, F32{});
+    const Segment* segments = tile.segments;
+    for (int first = 0; first < tile.inputs; first += tile.segment, segments += tile.segment_stride) {
+      UNROLL for (int row = 0; row < ROWS; row++)
+        UNROLL for (int half = 0; half < 2; half++) sums[half][row] = Format::start(segments[row]);
+      multiply_inputs(tile, first, std::min(first + tile.segment, tile.inputs), sums);
+      UNROLL for (int half = 0; half < 2; half++) {
+        const U32 header = load<U32>(tile.header + (2 * (first >> tile.group_shift) + half) * sizeof(U32));
+        const F32 scale = (F32)masked<~Format::ZERO_MASK>(header) * (1 / Format::GAINS[half]);
+        const F32 offset = to_float(Format::CENTER - (I32)masked<Format::ZERO_MASK>(header)) * Format::GAINS[half];
+        UNROLL for (int row = 0; row < ROWS; row++) {
+          const F32 total = accumulate(offset, splat(segments[row].sum), Format::total(sums[half][row]));
+          store(place(half, row), accumulate(total, scale * segments[row].scale, load<F32>(place(half, row))));
+        }
+      }
+    }
+  }
+}
+
+template <class Format, int... BELOW>
+constexpr auto tile_kernels(std::integer_sequence<int, BELOW...>) {
+  return std::array{&multiply_tile<Format, BELOW + 1>...};
+}

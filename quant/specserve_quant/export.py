@@ -1,0 +1,71 @@
+"""Writes a checkpoint's files."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specserve_quant.folder import read_json
+from specserve_quant.workspace import save_tensors
+
+# A shard is in memory whole while it is written.
+SHARD_BYTES = 1_500_000_000
+_COMPANIONS = (
+    *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+)
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> int:
+    """Returns the bytes of the tensors."""
+    shards: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+    total = held_bytes = 0
+
+    def flush() -> None:
+        save_tensors(folder / f"{len(shards)}.shard", held, {"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and held_bytes + tensor.nbytes > SHARD_BYTES:
+            flush()
+            held_bytes = 0
+        held[name] = tensor
+        held_bytes += tensor.nbytes
+        total += tensor.nbytes
+    flush()
+
+    files: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        (folder / f"{index}.shard").rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+    return total
+
+
+def write_settings(source: Path, folder: Path, quantization: dict[str, Any]) -> None:
+    """The source's tokenizer and defaults, and its config with `quantization` added."""
+    for path in (path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()):
+        shutil.copyfile(path, folder / path.name)
+    config = read_json(source / "config.json")
+    # transformers 4 does not know the newer spellings, and silently runs with a rope_theta of 10,000.
+    if rope := dict(config.get("rope_parameters") or {}):
+        if "rope_theta" in rope:
+            config["rope_theta"] = rope.pop("rope_theta")
+        if rope.get("rope_type", "default") != "default":
+            config.setdefault("rope_scaling", rope)
+    if "dtype" in config:
+        config.setdefault("torch_dtype", config["dtype"])
+    write_json(folder / "config.json", config | {"quantization_config": quantization})
+    if quantization["quant_method"] == "gptq":
+        write_json(folder / "quantize_config.json", quantization)

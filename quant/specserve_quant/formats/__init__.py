@@ -1,0 +1,38 @@
+"""The layouts of quantized checkpoints."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specserve_quant.errors import CheckpointError
+from specserve_quant.folder import read_json
+from specserve_quant.formats import awq, compressed_tensors, fp8, gptq
+from specserve_quant.formats.base import Format, Settings, setting
+
+WRITERS = {"awq": awq.WRITER, "gptq": gptq.WRITER, "compressed-tensors": compressed_tensors.WRITER}
+_READERS: dict[str, Callable[[Settings], Format]] = {
+    "awq": awq.Awq,
+    "gptq": gptq.Gptq,
+    "compressed-tensors": compressed_tensors.CompressedTensors,
+    "fp8": fp8.Fp8,
+}
+# Older tools leave config.json alone and write one of these.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def detect_format(folder: Path) -> Format | None:
+    """None for a checkpoint that is not quantized."""
+    path = folder / "config.json"
+    config = read_json(path)
+    settings: Any = config.get("quantization_config") or config.get("compression_config")
+    for name, method in SIDE_FILES.items():
+        if not settings and (folder / name).exists():
+            path, settings = folder / name, {"quant_method": method} | read_json(folder / name)
+    if not settings:
+        return None
+    try:
+        return _READERS[setting(settings, "quant_method", _READERS)](settings)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot use the quantization_config in {path}: {error}") from error
+    except (AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"the quantization_config in {path} is malformed: {error!r}") from error

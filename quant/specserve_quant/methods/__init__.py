@@ -1,0 +1,1 @@
+"""The arithmetic that chooses codes for one matrix, given the statistics of its inputs."""

@@ -1,0 +1,145 @@
+"""Takes a model through quantization layer by layer, saving its progress after each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from specserve_kernels.quantized import FLOAT8
+from specserve_quant.errors import QuantizationError
+from specserve_quant.formats import WRITERS, compressed_tensors
+from specserve_quant.layer import Layer
+from specserve_quant.layer_pass import LayerPass, LayerResult, Streams
+from specserve_quant.layer_shape import LayerShape
+from specserve_quant.methods.solver import Method
+from specserve_quant.scheme import Scheme
+from specserve_quant.tensors import TensorReader
+from specserve_quant.workspace import Workspace
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_LOGIT_ROWS = 256
+_HEAD_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Job:
+    tensors: TensorReader
+    layers: Sequence[LayerShape]
+    vocab_size: int
+    tied_head: bool
+    rope_table: torch.Tensor  # on the device to work on
+    method: Method
+    scheme: Scheme | None  # None leaves the weights as they are
+    format: str
+    calibrates_kv: bool
+    damping: float | None  # None fits it to each matrix
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    error: float
+    raised_damping: float | None
+
+
+class Quantizer:
+    def __init__(self, job: Job) -> None:
+        """Checks every tensor now, so that none can end the run hours in."""
+        self._job, tensors = job, job.tensors
+        for index, shape in enumerate(job.layers):
+            Layer(shape, job.rope_table).check(tensors, f"model.layers.{index}")
+        self._hidden = hidden = job.layers[0].hidden_size
+        self._embedding = HEAD if job.tied_head and EMBEDDING not in tensors else EMBEDDING
+        self._head = HEAD if HEAD in tensors or not job.tied_head else EMBEDDING
+        for name in (self._embedding, self._head):
+            tensors.read(name, job.vocab_size, hidden)
+        tensors.read(FINAL_NORM, hidden)
+        tensors.refuse_unread()
+        for name in tensors:
+            if not all(extreme.isfinite() for extreme in tensors.view(name).aminmax()):
+                raise tensors.fault(name, "has values that are not finite")
+
+    def run(self, workspace: Workspace, calibration: torch.Tensor, held_out: torch.Tensor) -> Iterator[LayerReport]:
+        """Tokens are [windows, positions]. Yields a report for each layer, those of an earlier run first."""
+        job = self._job
+        streams, reports = (
+            self._resume(workspace) if "streams" in workspace else (self._embed(calibration, held_out), [])
+        )
+        yield from reports
+        for index in range(len(reports), len(job.layers)):
+            layer, prefix = Layer(job.layers[index], job.rope_table), f"model.layers.{index}"
+            stored = layer.check(job.tensors, prefix)
+            try:
+                result, streams = LayerPass(layer, stored, job.scheme, job.method, job.damping).run(streams)
+            except QuantizationError as error:
+                raise QuantizationError(f"cannot quantize {prefix}: {error}") from error
+            workspace.save(f"layer-{index}", {f"{prefix}.{name}": tensor for name, tensor in self._stored(result)})
+            reports.append(LayerReport(result.error, result.raised_damping))
+            batches = {
+                f"{kind}.{at}": batch for kind, stream in vars(streams).items() for at, batch in enumerate(stream)
+            }
+            workspace.save("streams", batches, [*map(asdict, reports)])
+            yield reports[-1]
+
+    def layers_done(self, workspace: Workspace) -> int:
+        return len(workspace.load("streams")[1]) if "streams" in workspace else 0
+
+    def divergence(self, workspace: Workspace) -> float:
+        """After `run`: the mean KL of the quantized model from the original on the held-out text, in nats."""
+        job, device = self._job, self._job.rope_table.device
+        streams, _ = self._resume(workspace)
+        norm, head = job.tensors.view(FINAL_NORM).to(device, torch.float32), job.tensors.view(self._head)
+
+        def logprobs(stream: torch.Tensor) -> torch.Tensor:
+            x = torch.nn.functional.rms_norm(stream.to(device), [self._hidden], norm, job.layers[0].norm_eps)
+            return torch.cat([x @ rows.to(device, x.dtype).T for rows in head.split(_HEAD_ROWS)], dim=1).log_softmax(1)
+
+        original, quantized = (stream[-1].flatten(0, 1) for stream in (streams.original, streams.quantized))
+        total = sum(
+            float(torch.nn.functional.kl_div(logprobs(actual), logprobs(wanted), reduction="sum", log_target=True))
+            for wanted, actual in zip(original.split(_LOGIT_ROWS), quantized.split(_LOGIT_ROWS), strict=True)
+        )
+        return total / len(original)
+
+    def tensors(self, workspace: Workspace) -> Iterator[tuple[str, torch.Tensor]]:
+        """After `run`: the whole checkpoint."""
+        source = self._job.tensors
+        yield EMBEDDING, source.view(self._embedding)
+        for index in range(len(self._job.layers)):
+            yield from workspace.load(f"layer-{index}")[0].items()
+        yield FINAL_NORM, source.view(FINAL_NORM)
+        if not (self._job.tied_head and torch.equal(source.view(self._head), source.view(self._embedding))):
+            yield HEAD, source.view(HEAD)
+
+    def config(self) -> dict[str, Any]:
+        job = self._job
+        config = WRITERS[job.format].config(job.scheme) if job.scheme else compressed_tensors.config(None)
+        return config | ({"kv_cache_scheme": compressed_tensors.KV_CACHE_SCHEME} if job.calibrates_kv else {})
+
+    def _embed(self, calibration: torch.Tensor, held_out: torch.Tensor) -> Streams:
+        table = self._job.tensors.view(self._embedding)
+        windows = max(1, _BATCH_TOKENS[self._job.rope_table.device.type] // max(1, calibration.shape[1]))
+        batches = [table[tokens].float() for tokens in (*calibration.split(windows), held_out) if len(tokens)]
+        original = batches if self._job.method.corrects_drift else batches[-1:]
+        return Streams(batches, [batch.clone() for batch in original])
+
+    def _resume(self, workspace: Workspace) -> tuple[Streams, list[LayerReport]]:
+        batches, reports = workspace.load("streams")
+
+        def stream(kind: str) -> list[torch.Tensor]:
+            return [batches[f"{kind}.{at}"].clone() for at in range(sum(name.startswith(kind) for name in batches))]
+
+        return Streams(stream("quantized"), stream("original")), [LayerReport(**report) for report in reports]
+
+    def _stored(self, result: LayerResult) -> Iterator[tuple[str, torch.Tensor]]:
+        job = self._job
+        yield from result.plain.items()
+        for name, matrix in result.matrices.items():
+            assert job.scheme
+            on_host = replace(matrix, codes=matrix.codes.cpu(), scales=matrix.scales.cpu(), zeros=matrix.zeros.cpu())
+            for suffix, tensor in WRITERS[job.format].tensors(on_host, job.scheme).items():
+                yield f"{name}.{suffix}", tensor
+        if job.calibrates_kv:
+            for kind, peak in zip("kv", result.kv_peaks, strict=True):
+                yield f"self_attn.{kind}_scale", torch.tensor([max(peak, 1e-6) / torch.finfo(FLOAT8).max])

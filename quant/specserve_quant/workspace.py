@@ -1,0 +1,133 @@
+"""The output folder while a quantization is under way.
+
+Progress lives in a hidden folder inside it. config.json is the last file to arrive, so no runtime can take an
+unfinished folder for a model; and an earlier result stays whole until the new one is complete.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from specserve_quant.errors import CheckpointError, QuantizationError
+from specserve_quant.folder import WORK_FOLDER, read_json
+
+_PLAN = "plan.json"
+_CONFIG = "config.json"
+# What an earlier checkpoint may have left, and a loader would mix with ours.
+_STALE = (
+    *("*.safetensors", "pytorch_model*.bin", "*.index.json", "quantize_config.json", "quant_config.json"),
+    *("generation_config.json", "tokenizer*", "vocab.json", "merges.txt", "chat_template.*"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, dict(metadata))
+
+
+class Workspace:
+    def __init__(self, out: Path) -> None:
+        self.out, self._work = out, out / WORK_FOLDER
+        self.staging = self._work / "checkpoint"
+
+    def __contains__(self, name: str) -> bool:
+        return self._path(name).exists()
+
+    def save(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> None:
+        """Whenever the process is killed, the entry is the old one or the new one."""
+        partial = self._work / "partial"
+        save_tensors(partial, tensors, {"notes": json.dumps(notes)})
+        _flush(partial)
+        partial.replace(self._path(name))
+
+    def load(self, name: str) -> tuple[dict[str, torch.Tensor], Any]:
+        """Views of the file, and the notes."""
+        try:
+            with safe_open(self._path(name), "pt") as file:
+                notes = json.loads(file.metadata()["notes"])
+            return load_file(self._path(name)), notes
+        except (OSError, SafetensorError) as error:
+            raise QuantizationError(f"the progress in {self._work} is damaged ({error}); delete that folder") from error
+
+    def clear_staging(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir()
+
+    def publish(self) -> None:
+        """Moves the staged checkpoint into the output folder."""
+        files = sorted(self.staging.iterdir(), key=lambda path: path.name == _CONFIG)
+        for path in files:
+            shutil.copymode(self._work / _PLAN, path)  # safetensors makes files that only their owner can read
+            _flush(path)
+        _remove([self.out / _CONFIG, *(path for pattern in _STALE for path in self.out.glob(pattern))])
+        for path in files:
+            path.replace(self.out / path.name)
+        _flush(self.out)
+        shutil.rmtree(self._work)
+
+    def _path(self, name: str) -> Path:
+        return self._work / f"{name}.safetensors"
+
+    def _start(self, plan: dict[str, Any], overwrite: bool) -> None:
+        try:
+            earlier = read_json(self._work / _PLAN)
+        except CheckpointError:
+            earlier = None
+        # Once it has begun to publish, a run's own files lie in the folder too.
+        is_ours = earlier is not None and not (self.out / _CONFIG).exists()
+        if not (overwrite or is_ours) and any(path != self._work for path in self.out.iterdir()):
+            raise QuantizationError(f"{self.out} is not empty; choose another folder, or pass --overwrite")
+        if earlier == plan:
+            return
+        if earlier and not overwrite and any(self._work.glob("*.safetensors")):
+            changed = ", ".join(key for key in plan if earlier.get(key) != plan[key])
+            raise QuantizationError(
+                f"{self.out} holds an unfinished run that differs in {changed}; "
+                "repeat that run's command to resume it, or pass --overwrite to start anew"
+            )
+        shutil.rmtree(self._work, ignore_errors=True)
+        self._work.mkdir()
+        (self._work / _PLAN).write_text(json.dumps(plan))
+        _flush(self._work / _PLAN)
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def open_workspace(out: Path, plan: dict[str, Any], overwrite: bool) -> Iterator[Workspace]:
+    """`plan` is all that decides the result. Progress is kept only if it was made under the same one."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = os.open(out, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            workspace = Workspace(out)
+            workspace._start(plan, overwrite)
+            yield workspace
+        finally:
+            os.close(lock)
+    except BlockingIOError as error:
+        raise QuantizationError(f"another process is writing to {out}") from error
+    except (OSError, SafetensorError) as error:
+        raise QuantizationError(f"cannot write to {out}: {error}") from error

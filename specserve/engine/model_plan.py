@@ -1,0 +1,99 @@
+"""How the target and the draft model will be held in memory, decided before their weights are read."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from specserve import sample_text
+from specserve.config import EngineConfig
+from specserve.errors import ConfigError
+from specserve.limits import Limits
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.fp8_cache import Fp8Cache
+from specserve.models.runner import ModelRunner, activation_bytes
+from specserve.models.weights import DecoderWeights, Precision
+from specserve_kernels.ops import Backend
+from specserve_quant.scheme import Scheme, fitting_group_size
+
+logger = logging.getLogger(__name__)
+
+# In nats a token. Healthy models measure a tenth of it, and those that FP8 keys break, ten times as much.
+MAX_FP8_CACHE_KL = 0.25
+_KV_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_DRAFTER_SCHEME = Scheme(8, 256)
+
+
+def _scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme | None:
+    if quantization is None or (checkpoint.format and quantization in checkpoint.format.names):
+        return None
+    if checkpoint.format:
+        raise ConfigError(
+            f"quantization is {quantization}, but {checkpoint.name} is quantized as {checkpoint.format.names[0]}; "
+            "leave the setting out"
+        )
+    if quantization == "rtn":
+        return Scheme(4, fitting_group_size(checkpoint.shape.input_widths) or 32, False, scale_dtype=checkpoint.dtype())
+    if quantization in ("int8", "fp8"):
+        return Scheme(8, is_float=quantization == "fp8", scale_dtype=checkpoint.dtype())
+    raise ConfigError(
+        f"quantization is {quantization}, but {checkpoint.name} is not quantized; run specserve quantize first, "
+        "or choose rtn, int8 or fp8, which quantize at load"
+    )
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    checkpoint: Checkpoint
+    precision: Precision
+    kv_dtype: torch.dtype
+    is_drafter: bool = False
+
+    @classmethod
+    def for_target(cls, config: EngineConfig) -> Self:
+        checkpoint = Checkpoint(config.model, config.revision)
+        dtype = checkpoint.dtype(config.dtype)
+        scheme = _scheme_at_load(config.quantization, checkpoint)
+        cache = config.kv_cache_dtype
+        if cache == "auto" and checkpoint.format and checkpoint.format.wants_fp8_cache:
+            cache = "fp8_e4m3"
+        kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
+        return cls(checkpoint, Precision(dtype, scheme, round_activations=config.quantize_activations), kv_dtype)
+
+    @classmethod
+    def for_drafter(cls, checkpoint: Checkpoint, target: "ModelPlan") -> Self:
+        """A drafter cannot change the output, so it runs as cheaply as still guesses well."""
+        checkpoint.check_can_draft_for(target.checkpoint)
+        kv_dtype = torch.float8_e4m3fn if target.kv_dtype.itemsize == 1 else torch.bfloat16
+        return cls(checkpoint, Precision(torch.bfloat16, _DRAFTER_SCHEME, _DRAFTER_SCHEME), kv_dtype, is_drafter=True)
+
+    def __str__(self) -> str:
+        layout, scheme = self.checkpoint.format, self.precision.layers
+        rounded = scheme and f"{'fp' if scheme.is_float else 'int'}{scheme.bits}"
+        weights = layout.names[0] if layout else rounded or self.precision.dtype
+        return f"{self.checkpoint.name} with {weights} weights and {self.kv_dtype} KV".replace(" torch.", " ")
+
+    def fixed_bytes(self, max_rows: int) -> int:
+        return self.checkpoint.weight_bytes(self.precision) + activation_bytes(self.checkpoint.shape, max_rows)
+
+    def kv_bytes_per_token(self) -> int:
+        return sum(spec.bytes_per_token for spec in self.checkpoint.shape.cache_specs(self.kv_dtype))
+
+    def load(self, backend: Backend, limits: Limits) -> ModelRunner:
+        weights = self.checkpoint.load_weights(backend, self.precision)
+        kv_scales = self._fp8_scales(weights, backend) if self.kv_dtype.itemsize == 1 else None
+        return ModelRunner(self.checkpoint.shape, weights, backend, limits, self.kv_dtype, kv_scales)
+
+    def _fp8_scales(self, weights: DecoderWeights, backend: Backend) -> torch.Tensor:
+        checkpoint = self.checkpoint
+        text = checkpoint.tokenizer.encode(sample_text.read().held_out[0], add_special_tokens=True)
+        tokens = [token for token in text if token < checkpoint.num_tokens]
+        scales, divergence = Fp8Cache(checkpoint.shape, weights, backend, self.kv_dtype, tokens).calibrate()
+        logger.info("FP8 KV of %s: KL %.4f from an exact cache, on a sample text", checkpoint.name, divergence)
+        if not (self.is_drafter or divergence <= MAX_FP8_CACHE_KL):
+            raise ConfigError(
+                f"an FP8 KV cache would spoil {checkpoint.name}: its KL from an exact cache is {divergence:.2f} "
+                f"on a sample text, and the limit is {MAX_FP8_CACHE_KL}; set kv_cache_dtype to bfloat16"
+            )
+        return scales

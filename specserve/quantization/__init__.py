@@ -1,0 +1,1 @@
+"""`specserve quantize`: from a recipe and a model to a finished folder."""

@@ -1,0 +1,80 @@
+"""Calibration text that the model writes itself, so that it resembles what the model will be asked to produce."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+import torch
+
+from specserve import host, sample_text
+from specserve.errors import RequestError
+from specserve.limits import size_text
+from specserve.llm import LLM
+from specserve.models.checkpoint import Checkpoint
+from specserve.quantization.calibration import cut_windows
+from specserve.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_REPLY_TOKENS = 256
+_REPLIES_AT_ONCE = 32
+_LARGEST_CACHE = 2 << 30
+_SPARE_MEMORY = 1 << 30
+
+
+def write_calibration(checkpoint: Checkpoint, num_samples: int, seq_len: int, seed: int) -> tuple[torch.Tensor, str]:
+    """The windows, and where their text came from."""
+    shape = checkpoint.shape
+    token_bytes = sum(spec.bytes_per_token for spec in shape.cache_specs(checkpoint.dtype()))
+    cache = min(_LARGEST_CACHE, _REPLIES_AT_ONCE * 2 * _REPLY_TOKENS * token_bytes)
+    needed = shape.layer_parameters + shape.vocab_parameters * checkpoint.dtype().itemsize + cache + _SPARE_MEMORY
+    if needed > host.available_memory():
+        logger.warning(
+            "The model needs %s to write its calibration text, so a little bundled text stands in. "
+            "A file of your own (--calibration) will give a better result.",
+            size_text(needed),
+        )
+        return cut_windows(_bundled(checkpoint), checkpoint, num_samples, seq_len, "the bundled text"), "bundled text"
+
+    logger.info("The model is writing %d tokens of calibration text", num_samples * seq_len)
+    llm = LLM(str(checkpoint.folder), quantization="int8", kv_cache_memory_bytes=cache, spec_method="none")
+    documents = _written(llm, checkpoint, num_samples * seq_len, seed)
+    windows = cut_windows(documents, checkpoint, num_samples, seq_len, "the model")
+    del llm, documents
+    gc.collect()  # the engine's memory is needed for the layers
+    return windows, "written by the model"
+
+
+def _prompts(checkpoint: Checkpoint) -> list[list[int]]:
+    """Two requests in the model's chat format to each opening of a document."""
+    tokenizer, texts = checkpoint.tokenizer, sample_text.read()
+
+    def asked(request: str) -> list[int]:
+        try:
+            text = tokenizer.render_chat([{"role": "user", "content": request}], {}, add_generation_prompt=True)
+        except RequestError:  # no chat model
+            return tokenizer.encode(f"{request}\n\n", add_special_tokens=True)
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    prompts = [*map(asked, texts.requests)]
+    for index, opening in enumerate(texts.openings):
+        prompts.insert(3 * index, tokenizer.encode(opening, add_special_tokens=True))
+    room = checkpoint.shape.rope.max_positions // 2
+    return [[token for token in prompt if token < checkpoint.num_tokens][-room:] for prompt in prompts]
+
+
+def _written(llm: LLM, checkpoint: Checkpoint, wanted: int, seed: int) -> Iterator[list[int]]:
+    prompts = enumerate(cycle(_prompts(checkpoint)))
+    while wanted > 0:
+        numbers, batch = zip(*islice(prompts, min(_REPLIES_AT_ONCE, wanted // _REPLY_TOKENS + 1)), strict=True)
+        params = [SamplingParams(max_tokens=_REPLY_TOKENS, seed=(seed << 24) + number) for number in numbers]
+        for output in llm.generate(batch, params):
+            document = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+            wanted -= len(document)
+            yield document
+
+
+def _bundled(checkpoint: Checkpoint) -> list[list[int]]:
+    passages = [checkpoint.tokenizer.encode(text, add_special_tokens=True) for text in sample_text.read().passages]
+    return passages + _prompts(checkpoint)

@@ -1,0 +1,78 @@
+"""Fills in what a recipe leaves open, from the model and the machine."""
+
+import hashlib
+import logging
+from dataclasses import replace
+
+import torch
+
+from specserve.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.quantization.recipe import FOUR_BIT_METHODS, MAX_CALIBRATION_TOKENS, PER_OUTPUT, Recipe
+from specserve_quant.scheme import Scheme, fitting_group_size
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_TOKENS = {"cpu": 32 * 512, "cuda": 128 * 1024}
+_DEFAULT_LENGTH = {"cpu": 512, "cuda": 1024}
+
+
+def complete(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
+    if checkpoint.format:
+        raise ConfigError(
+            f"{checkpoint.name} is quantized already ({checkpoint.format.names[0]}); start from the original"
+        )
+    has_gpu = recipe.device != "cpu" and torch.cuda.is_available()
+    if recipe.device == "cuda" and not has_gpu:
+        raise ConfigError("device is cuda, but torch sees no GPU")
+    device, positions = "cuda" if has_gpu else "cpu", checkpoint.shape.rope.max_positions
+    length = recipe.seq_len or min(_DEFAULT_LENGTH[device], positions)
+    if length > positions:
+        raise ConfigError(f"seq_len is {length}, but the model has {positions} positions")
+    samples = recipe.num_samples or max(1, _DEFAULT_TOKENS[device] // length)
+    if samples * length > MAX_CALIBRATION_TOKENS:
+        raise ConfigError(f"num_samples times seq_len is {samples * length}; the limit is {MAX_CALIBRATION_TOKENS}")
+    return replace(
+        recipe, device=device, seq_len=length, num_samples=samples, group_size=_group_size(recipe, checkpoint)
+    )
+
+
+def _group_size(recipe: Recipe, checkpoint: Checkpoint) -> int:
+    widths = checkpoint.shape.input_widths
+    if recipe.format != "compressed-tensors":
+        for size in (*widths, checkpoint.shape.kv_heads * checkpoint.shape.head_dim):
+            if size % 8:
+                raise ConfigError(f"the format {recipe.format} cannot pack a width of {size}; use compressed-tensors")
+    fitting = fitting_group_size(widths) or PER_OUTPUT
+    if recipe.group_size is None:
+        if recipe.method in FOUR_BIT_METHODS and fitting == PER_OUTPUT:
+            logger.warning("No group size divides the widths %s, so each output gets a single scale", widths)
+        return fitting if recipe.method in FOUR_BIT_METHODS else PER_OUTPUT
+    if any(width % recipe.group_size for width in widths):
+        listed = ", ".join(map(str, sorted(set(widths))))
+        raise ConfigError(
+            f"group_size {recipe.group_size} does not divide the model's widths ({listed}); {fitting} fits"
+        )
+    return recipe.group_size
+
+
+def scheme_of(recipe: Recipe, checkpoint: Checkpoint) -> Scheme | None:
+    if recipe.method == "none":
+        return None
+    return Scheme(
+        bits=4 if recipe.method in FOUR_BIT_METHODS else 8,
+        group_size=None if recipe.group_size == PER_OUTPUT else recipe.group_size,
+        symmetric=bool(recipe.symmetric),
+        is_float=recipe.method == "fp8",
+        scale_dtype=checkpoint.dtype() if recipe.format == "compressed-tensors" else torch.float16,
+        lowest_zero=int(recipe.format == "gptq"),  # it stores one less
+    )
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """SHA-256 over those of config.json and of each file of weights, in the order of their names."""
+    digest = hashlib.sha256()
+    for path in (checkpoint.folder / "config.json", *checkpoint.tensors.files):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,51 @@
+"""Reads the files of prompts and texts that users bring: plain text, JSON Lines, or a JSON array."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specserve.errors import ConfigError
+
+MAX_BYTES = 64 << 20
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def read_lines(path: Path) -> list[tuple[str, str]]:
+    """The lines that are not blank, each after the words that locate it."""
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".parquet"):
+        raise ConfigError(f"{path} is a table; save its texts as .txt, one on each line, or as .jsonl")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"{path} is larger than {MAX_BYTES} bytes")
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {path} as UTF-8 text: {error}") from error
+    if "\0" in text:
+        raise ConfigError(f"cannot read {path} as UTF-8 text: it has NUL bytes")
+    return [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def read_records(path: Path) -> list[tuple[str, Any]]:
+    """The file's entries, each after the words that locate it. Keys are in lower case."""
+    kind, lines = path.suffix.lower(), read_lines(path)
+    if kind == ".json":
+        entries = _parse("\n".join(line for _, line in lines), str(path))
+        if not isinstance(entries, list):
+            raise ConfigError(f"{path} must hold a JSON array")
+        return [(f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1)]
+    return [(place, _parse(line.strip(), place) if kind in JSON_SUFFIXES else line.strip()) for place, line in lines]
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text, object_hook=lambda entry: {key.strip().lower(): value for key, value in entry.items()})
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{place} is not valid JSON: {error}") from error
+
+
+def read_message(message: Any, place: str) -> dict[str, Any]:
+    role = str(message.get("role")).strip().lower() if isinstance(message, dict) else None
+    if role not in _ROLES:
+        raise ConfigError(f"{place} has a message whose role is {role!r}, not one of {', '.join(_ROLES)}")
+    return {**message, "role": role}
