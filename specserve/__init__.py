@@ -3,43 +3,53 @@
 The names exported here are the Python interface; the modules behind them are internal.
 """
 
+from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from specserve.errors import ConfigError, RequestError
+from specserve.errors import ConfigError, GateError, RequestError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.quantization.record import QuantizeResult
 from specserve.sampling_params import SamplingParams
+from specserve_eval.results import Comparison, GateResult, Verdict
 from specserve_quant.errors import CheckpointError, QuantizationError
 
 if TYPE_CHECKING:
     from specserve.llm import LLM
     from specserve.quantization.run import quantize
+    from specserve_eval.comparison import compare
+    from specserve_eval.gate import evaluate
 
 __version__ = version("specserve")
 __all__ = [
     "LLM",
     "CheckpointError",
+    "Comparison",
     "CompletionOutput",
     "ConfigError",
+    "GateError",
+    "GateResult",
     "Logprob",
     "QuantizationError",
     "QuantizeResult",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "Verdict",
+    "compare",
+    "evaluate",
     "quantize",
 ]
+# These load on demand, because torch takes seconds to import.
+_ON_DEMAND = {
+    "LLM": "specserve.llm",
+    "compare": "specserve_eval.comparison",
+    "evaluate": "specserve_eval.gate",
+    "quantize": "specserve.quantization.run",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """These two load on demand, because torch takes seconds to import."""
-    if name == "quantize":
-        from specserve.quantization.run import quantize
-
-        return quantize
-    if name == "LLM":
-        from specserve.llm import LLM
-
-        return LLM
+    if name in _ON_DEMAND:
+        return getattr(import_module(_ON_DEMAND[name]), name)
     raise AttributeError(f"module 'specserve' has no attribute {name!r}")

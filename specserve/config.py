@@ -29,13 +29,22 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10,
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
-    number = value
+    parsed = value
     if isinstance(value, str) and (match := re.fullmatch(r"(-?\d{1,20}(?:\.\d{1,9})?)([kmgtKMGT]?)", value.strip())):
         exact = Decimal(match[1]) * _SUFFIXES[match[2]]
-        number = int(exact) if match[2] or exact == int(exact) else None
-    if isinstance(number, bool) or not isinstance(number, int) or not low <= number <= high:
+        parsed = int(exact) if match[2] or exact == int(exact) else None
+    if isinstance(parsed, bool) or not isinstance(parsed, int) or not low <= parsed <= high:
         raise ConfigError(f"{name} must be an integer from {low} to {high}, got {reprlib.repr(value)}")
-    return number
+    return parsed
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    try:
+        if not isinstance(value, bool) and low <= (parsed := float(value)) <= high:
+            return parsed
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ConfigError(f"{name} must be a number from {low:g} to {high:g}, got {reprlib.repr(value)}")
 
 
 def text(name: str, value: object) -> str:
@@ -50,11 +59,12 @@ def boolean(name: str, value: object) -> bool:
     return value
 
 
-def refuse_unknown(what: str, given: Iterable[object], known: Collection[str]) -> None:
+def refuse_unknown(what: str, given: Iterable[object], known: Collection[str], listed: str = "") -> None:
+    """`listed` says where to find the known names, if they are too many to show."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"supported: {', '.join(known)}"
+            hint = f"did you mean {close[0]}?" if close else listed or f"supported: {', '.join(known)}"
             raise ConfigError(f"unsupported {what} {reprlib.repr(name)}; {hint}")
 
 
@@ -127,6 +137,9 @@ class EngineConfig:
         if settings.get("model") is None:
             raise ConfigError("no model given: name a hub id or a folder")
         return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.setting_names()}
 
     def __post_init__(self) -> None:
         self.model = text("model", self.model)

@@ -1,4 +1,4 @@
-"""Reads `--config` and `--recipe` files: YAML whose keys are the flags' names."""
+"""Reads `--config`, `--recipe` and `--gate` files: YAML whose keys are the flags' names."""
 
 from importlib import resources
 from pathlib import Path
@@ -13,10 +13,14 @@ MAX_BYTES = 64 << 10
 MAX_DEPTH = 8
 
 
-def read_config(name: str, kind: str = "config file", bundled_in: str = "configs") -> dict[str, Any]:
+def read_config(
+    name: str, kind: str = "config file", bundled_in: str = "configs", only_bundled: bool = False
+) -> dict[str, Any]:
     """The settings in a file, or in the bundled preset of that name, keyed as Python names."""
     presets = {preset.name: preset for preset in resources.files("specserve").joinpath(bundled_in).iterdir()}
-    source = Path(name) if Path(name).exists() and not Path(name).is_dir() else presets.get(f"{name}.yaml", Path(name))
+    path = Path(name).expanduser()
+    is_file = path.exists() and not path.is_dir() and not only_bundled
+    source = path if is_file else presets.get(f"{name.lower()}.yaml", path)
     try:
         with source.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -30,7 +34,7 @@ def read_config(name: str, kind: str = "config file", bundled_in: str = "configs
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the {kind} {name}: {error}") from error
-    for switch in ("enable_prefix_caching", "quantize_activations"):
+    for switch in ("enable_prefix_caching", "quantize_activations", "require_gate"):
         if f"no_{switch}" in settings:
             negated = settings.pop(f"no_{switch}")
             settings[switch] = not negated if isinstance(negated, bool) else negated

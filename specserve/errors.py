@@ -2,6 +2,10 @@ class ConfigError(ValueError):
     """A setting is invalid, or does not fit the model or the machine."""
 
 
+class GateError(ValueError):
+    """The gate cannot reach a verdict on these models and tasks, or refuses to let a model serve."""
+
+
 class RequestError(ValueError):
     """A request is invalid. `param` names the field at fault."""
 

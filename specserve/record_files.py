@@ -11,10 +11,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_lines(path: Path) -> list[tuple[str, str]]:
-    """The lines that are not blank, each after the words that locate it."""
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".parquet"):
-        raise ConfigError(f"{path} is a table; save its texts as .txt, one on each line, or as .jsonl")
+def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path} is larger than {MAX_BYTES} bytes")
@@ -23,23 +20,37 @@ def read_lines(path: Path) -> list[tuple[str, str]]:
         raise ConfigError(f"cannot read {path} as UTF-8 text: {error}") from error
     if "\0" in text:
         raise ConfigError(f"cannot read {path} as UTF-8 text: it has NUL bytes")
-    return [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return text
 
 
-def read_records(path: Path) -> list[tuple[str, Any]]:
-    """The file's entries, each after the words that locate it. Keys are in lower case."""
+def read_lines(path: Path) -> list[tuple[str, str]]:
+    """The lines that are not blank, each after the words that locate it."""
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".parquet"):
+        raise ConfigError(f"{path} is a table; save its texts as .txt, one on each line, or as .jsonl")
+    lines = read_text(path).split("\n")
+    return [(f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def read_records(path: Path, keep_keys: bool = False) -> list[tuple[str, Any]]:
+    """The file's entries, each after the words that locate it. Keys are in lower case, unless they are kept."""
     kind, lines = path.suffix.lower(), read_lines(path)
     if kind == ".json":
-        entries = _parse("\n".join(line for _, line in lines), str(path))
+        entries = _parse("\n".join(line for _, line in lines), str(path), keep_keys)
         if not isinstance(entries, list):
             raise ConfigError(f"{path} must hold a JSON array")
         return [(f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1)]
-    return [(place, _parse(line.strip(), place) if kind in JSON_SUFFIXES else line.strip()) for place, line in lines]
+    if kind in JSON_SUFFIXES:
+        return [(place, _parse(line.strip(), place, keep_keys)) for place, line in lines]
+    return [(place, line.strip()) for place, line in lines]
 
 
-def _parse(text: str, place: str) -> Any:
+def _with_plain_keys(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in entry.items()}
+
+
+def _parse(text: str, place: str, keep_keys: bool) -> Any:
     try:
-        return json.loads(text, object_hook=lambda entry: {key.strip().lower(): value for key, value in entry.items()})
+        return json.loads(text, object_hook=None if keep_keys else _with_plain_keys)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{place} is not valid JSON: {error}") from error
 

@@ -1,9 +1,14 @@
 import logging
+import os
 
 import pytest
 
+from specserve.logs import LOGGERS
 from specserve_quant.folder import locate
 from tests.support.tiny_models import save_tiny_model
+
+# datasets reports each use of a file format to a server.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +30,6 @@ def smol_360m():
 def logging_as_a_library():
     """A command that runs in this process sends the log to its own stderr, which is closed afterwards."""
     yield
-    logger = logging.getLogger("specserve")
-    logger.handlers, logger.propagate = [], True
-    logger.setLevel(logging.NOTSET)
+    for logger in map(logging.getLogger, LOGGERS):
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)

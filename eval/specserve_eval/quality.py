@@ -18,11 +18,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specserve.config import EngineConfig
+from specserve.engine.logits import next_token_logits
 from specserve.engine.startup import start_engine
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.calibration import read_calibration
 from specserve.record_files import JSON_SUFFIXES
-from specserve_kernels.batch import Span
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.folder import locate
 
@@ -50,13 +50,11 @@ def compare_weights(variant: str, original: str, windows: torch.Tensor) -> Quali
 
 
 def compare_served(variant: str, original: str, windows: torch.Tensor, **settings: Any) -> Quality:
-    length = windows.shape[1]
-    limits = {"max_model_len": length, "max_num_batched_tokens": length, "spec_method": "none"}
-    runner = start_engine(EngineConfig.from_settings({"model": variant, **settings, **limits})).verifier.runner
+    limits = {"max_model_len": windows.shape[1], "spec_method": "none"}
+    engine = start_engine(EngineConfig.from_settings({"model": variant, **settings, **limits}))
 
     def logits(tokens: torch.Tensor) -> torch.Tensor:
-        runner.forward([Span(tokens.tolist(), 0, range(-(-length // runner.block_size)), length)])
-        return torch.cat([rows.live.clone() for _, rows in runner.logits()])
+        return torch.cat([rows.clone() for rows in next_token_logits(engine, tokens.tolist())])
 
     return _compare(logits, original, windows)
 

@@ -17,11 +17,11 @@ from specserve.sampling_params import SamplingParams
 class EngineTarget:
     def __init__(self, config: EngineConfig) -> None:
         self.name = f"{config.model} in process"
-        self._engine = start_engine(config)
-        self._intake = Intake(self._engine.info, self._engine.tokenizer, config.seed)
+        self.engine = start_engine(config)
+        self._intake = Intake(self.engine.info, self.engine.tokenizer, config.seed)
 
     def run(self, workload: Workload) -> Run:
-        engine = self._engine
+        engine = self.engine
         unsent = deque(self._request(messages, workload) for messages in workload.prompts)
         accepted_before = engine.stats().accepted_tokens
         timings: dict[str, Timing] = {}
@@ -41,15 +41,19 @@ class EngineTarget:
         return Run(list(timings.values()), engine.stats().accepted_tokens - accepted_before)
 
     def forget_prefixes(self) -> bool:
-        self._engine.scheduler.pool.forget_prefixes()
+        self.engine.scheduler.pool.forget_prefixes()
         return True
 
     def _request(self, messages: Messages, workload: Workload) -> Request:
-        text = self._intake.render_chat(messages, add_generation_prompt=True)
+        is_chat = self.engine.tokenizer.has_chat_template
+        if is_chat:
+            text = self._intake.render_chat(messages, add_generation_prompt=True)
+        else:
+            text = "".join(f"{message.get('content')}\n\n" for message in messages)
         asked: dict[str, Any] = {
             "temperature": workload.temperature,
             "max_tokens": workload.max_tokens,
             "ignore_eos": workload.ignore_eos,
         }
-        params = SamplingParams(**self._engine.info.sampling_defaults | asked)
-        return self._intake.request(self._intake.encode(text, add_special_tokens=False), params)
+        params = SamplingParams(**self.engine.info.sampling_defaults | asked)
+        return self._intake.request(self._intake.encode(text, add_special_tokens=not is_chat), params)

@@ -14,6 +14,7 @@ from specserve.record_files import read_records
 
 # name: (requests, max_tokens, concurrency)
 STANDARD = {"chat": (10, 96, 1), "edit": (3, 160, 1), "load": (20, 100, 20)}
+PROMPT_FILE_MAX_TOKENS = 128
 
 _CHAT_CATEGORIES = "writing roleplay reasoning math coding stem humanities qa math_reasoning translation"
 _EDIT_CHARACTERS = range(450, 601)

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-PROMPT_FILE_MAX_TOKENS = 128
-
 
 @with_engine_flags
 def bench(
@@ -38,7 +36,7 @@ def bench(
     from specserve.bench import report
     from specserve.bench.measurements import BenchError, measure
     from specserve.bench.prompt_file import read_prompts
-    from specserve.bench.workloads import STANDARD, Workload, standard_workload
+    from specserve.bench.workloads import PROMPT_FILE_MAX_TOKENS, STANDARD, Workload, standard_workload
 
     with plain_failures(BenchError):
         names = [name.strip().lower() for given in workload or () for name in given.split(",")]

@@ -1,6 +1,7 @@
 """What commands share: the engine's flags, the config file, and how a failure ends."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -10,7 +11,7 @@ import typer
 
 from specserve.config import EngineConfig, refuse_unknown
 from specserve.config_file import read_config
-from specserve.errors import ConfigError, RequestError
+from specserve.errors import ConfigError, GateError, RequestError
 from specserve.server.settings import ServerConfig
 from specserve_quant.errors import CheckpointError
 
@@ -68,9 +69,25 @@ def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
 @contextmanager
 def plain_failures(*also: type[Exception]) -> Iterator[None]:
     """Ends with one line, not a traceback, for the faults that the user can mend."""
-    faults: tuple[type[Exception], ...] = (ConfigError, CheckpointError, RequestError, *also)
+    faults: tuple[type[Exception], ...] = (ConfigError, CheckpointError, GateError, RequestError, *also)
     try:
         yield
     except faults as error:
         typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from error
+
+
+@contextmanager
+def any_failure_is_an_error(*also: type[Exception]) -> Iterator[None]:
+    """Python ends a crash with the status 1, which a pipeline would take for the verdict FAIL."""
+    try:
+        with plain_failures(*also):
+            yield
+    except typer.Exit:
+        raise
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. The same command resumes the run.", err=True)
+        raise typer.Exit(130) from None
+    except Exception as error:
+        traceback.print_exc()
         raise typer.Exit(2) from error

@@ -1,9 +1,11 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from specserve.cli.common import plain_failures
+from specserve.cli import gate_flags
+from specserve.cli.common import any_failure_is_an_error
+from specserve.errors import ConfigError
 from specserve.limits import size_text
 from specserve.quantization.recipe import FORMATS, METHODS
 from specserve_quant.errors import QuantizationError
@@ -35,11 +37,23 @@ def quantize(
     ] = None,
     revision: Annotated[Text, Option(metavar="NAME", help="The hub branch, tag or commit.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint that --out holds.")] = False,
+    gate: gate_flags.Gate = None,
+    tasks: gate_flags.Tasks = None,
+    data_dir: gate_flags.DataDir = None,
+    margin: gate_flags.Margin = None,
+    max_items: gate_flags.MaxItems = None,
 ) -> None:
-    """Write a quantized copy of a model."""
+    """Write a quantized copy of a model. With --gate, also judge it, and exit as `specserve eval` does."""
     from specserve.quantization import run
 
-    with plain_failures(QuantizationError):
+    terms: dict[str, Any] = {"tasks": tasks or None, "data_dir": data_dir, "margin": margin, "max_items": max_items}
+    with any_failure_is_an_error(QuantizationError):
+        if gate is not None:
+            from specserve_eval.gate import check_gate
+
+            check_gate(model, revision, gate, terms)
+        elif given := [name for name, value in terms.items() if value is not None]:
+            raise ConfigError(f"--{given[0].replace('_', '-')} needs --gate")
         result = run.quantize(
             model,
             out,
@@ -62,3 +76,11 @@ def quantize(
     typer.echo(f"Wrote {result.path} ({result.method}, as {result.format})")
     typer.echo(f"Size: {size_text(result.size_bytes)}, {share:.0%} of the original's")
     typer.echo(f"KL from the original: {result.kl:.4f} nats a token, on a short sample text")
+    if gate is not None:
+        with any_failure_is_an_error():
+            from specserve_eval.gate import evaluate
+            from specserve_eval.reports.terminal import print_gate
+
+            judged = evaluate(result.path, model, baseline_revision=revision, gate=gate, **terms)
+            print_gate(judged)
+        raise typer.Exit(judged.verdict.exit_code)

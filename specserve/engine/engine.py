@@ -29,7 +29,8 @@ class Engine:
         return not self._replies
 
     def add(self, request: Request) -> None:
-        prompt_scores: list[TokenScore | None] | None = None if request.params.prompt_logprobs is None else [None]
+        unscored: list[TokenScore | None] = [None] * request.scored_from
+        prompt_scores = None if request.params.prompt_logprobs is None else unscored
         for index in range(request.params.n):
             reply = Reply(request, index, self.info, self.tokenizer, prompt_scores)
             self._replies[reply.sequence] = reply
@@ -74,9 +75,10 @@ class Engine:
     def _commit(self, verdict: Verdict) -> Update | None:
         work, sequence, stats = verdict.work, verdict.work.sequence, self._stats
         stats.rows += work.count + len(work.draft)
+        is_mid_prompt = work.end < sequence.num_needed
         if sequence.prompt_scores is not None:
             sequence.prompt_scores += verdict.prompt_scores
-        if work.end < len(sequence.tokens):
+        if is_mid_prompt:
             self.scheduler.advance(sequence, work.end)
             return None
 

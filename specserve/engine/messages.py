@@ -30,6 +30,8 @@ class Request:
     id: str
     prompt: list[int]
     params: SamplingParams
+    # The first token that `prompt_logprobs` scores. What lies before it can come from the prefix cache.
+    scored_from: int = 1
 
 
 @dataclass

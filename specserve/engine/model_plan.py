@@ -74,6 +74,13 @@ class ModelPlan:
         weights = layout.names[0] if layout else rounded or self.precision.dtype
         return f"{self.checkpoint.name} with {weights} weights and {self.kv_dtype} KV".replace(" torch.", " ")
 
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether activations may become integers, which they do only where they meet integer weights."""
+        scheme, tensors = self.precision.layers, self.checkpoint.tensors
+        has_integers = self.checkpoint.format and not all(tensors.view(name).is_floating_point() for name in tensors)
+        return self.precision.round_activations and bool(not scheme.is_float if scheme else has_integers)
+
     def fixed_bytes(self, max_rows: int) -> int:
         return self.checkpoint.weight_bytes(self.precision) + activation_bytes(self.checkpoint.shape, max_rows)
 

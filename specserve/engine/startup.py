@@ -20,7 +20,7 @@ from specserve.speculation.controller import Controller
 from specserve.speculation.draft_model import ModelDrafter
 from specserve.speculation.drafter import Drafter
 from specserve_kernels.cpu.backend import CpuBackend
-from specserve_kernels.cpu.library import library_path
+from specserve_kernels.cpu.library import instruction_set, library_path
 from specserve_kernels.ops import Backend
 
 logger = logging.getLogger(__name__)
@@ -58,12 +58,17 @@ def start_engine(
     return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(target, info.num_tokens))
 
 
-def _cpu_backend(config: EngineConfig) -> Backend:
+def choose_kernels(config: EngineConfig) -> tuple[str, str]:
+    """The kind of device that the engine will run on, and its instruction set."""
     try:
-        library = library_path(config.cpu_isa)
+        return "cpu", instruction_set(config.cpu_isa)
     except ValueError as error:
         raise ConfigError(f"cpu_isa: {error}") from error
-    return CpuBackend(config.threads or host.usable_cores(), library)
+
+
+def _cpu_backend(config: EngineConfig) -> Backend:
+    _, isa = choose_kernels(config)
+    return CpuBackend(config.threads or host.usable_cores(), library_path(isa))
 
 
 def _fit(config: EngineConfig, models: list[ModelPlan]) -> Limits:

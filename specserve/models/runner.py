@@ -33,6 +33,7 @@ class ModelRunner:
     ) -> None:
         """`kv_scales` is [layers, 2, KV heads], for an FP8 cache."""
         self.backend = backend
+        self.weight_bytes = weights.nbytes
         self.max_rows = limits.max_num_batched_tokens
         self.max_positions = min(limits.max_model_len, shape.rope.max_positions)
         self.block_size = limits.block_size

@@ -65,6 +65,10 @@ class Tokenizer:
         self.size = max(self.vocab().values()) + 1
         self.eos_token_id: int | None = self.transformers.eos_token_id
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.transformers.chat_template)
+
     def vocab(self) -> dict[str, int]:
         vocab: dict[str, int] = self._native.get_vocab()
         return vocab
@@ -83,7 +87,7 @@ class Tokenizer:
         # They share one namespace there, so a variable could otherwise bring its own template to run.
         if reserved := variables.keys() & inspect.signature(self.transformers.apply_chat_template).parameters.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
-        if not (self.transformers.chat_template or options.get("chat_template")):
+        if not (self.has_chat_template or options.get("chat_template")):
             raise RequestError("this model has no chat template; send a plain prompt instead", "messages")
         try:
             text: str = self.transformers.apply_chat_template(list(messages), tokenize=False, **options, **variables)

@@ -1,11 +1,10 @@
 """The settings of a quantization. Flags, recipe files and Python's keywords all arrive here, and are checked here."""
 
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from specserve.config import boolean, choice, integer, optional_integer, refuse_unknown, text
+from specserve.config import boolean, choice, integer, number, optional_integer, refuse_unknown, text
 from specserve.config_file import read_config
 from specserve.errors import ConfigError
 
@@ -64,7 +63,7 @@ class Recipe:
         self.calibration = None if self.calibration is None else text("calibration", self.calibration)
         self.num_samples = optional_integer("num_samples", self.num_samples, 1, 2**16)
         self.seq_len = optional_integer("seq_len", self.seq_len, 2, 2**16)
-        self.damping = None if self.damping is None else _fraction("damping", self.damping)
+        self.damping = None if self.damping is None else number("damping", self.damping, 0, 1)
         self.seed = integer("seed", self.seed, 0, 2**32)
         self.device = choice("device", self.device, ("auto", "cpu", "cuda"))
 
@@ -87,12 +86,3 @@ class Recipe:
         if not self.symmetric and self.method == "fp8":
             raise ConfigError("the method fp8 is always symmetric")
         return self.symmetric
-
-
-def _fraction(name: str, value: Any) -> float:
-    try:
-        if not isinstance(value, bool) and 0 <= (number := float(value)) <= 1:
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ConfigError(f"{name} must be a number from 0 to 1, got {reprlib.repr(value)}")

@@ -58,7 +58,7 @@ class Scheduler:
         while len(step) < len(self.running) and rows > 0:
             sequence = self.running[len(step)]
             if self.reserve(sequence, len(sequence.tokens)):
-                step.append(Work(sequence, min(len(sequence.tokens) - sequence.computed, rows)))
+                step.append(Work(sequence, min(sequence.num_needed - sequence.computed, rows)))
                 rows -= step[-1].count
             else:
                 self._preempt(self.running.pop())
@@ -82,7 +82,7 @@ class Scheduler:
             if needed + len(self.running) > self.pool.num_available:
                 break
             self._start(self.waiting.popleft(), hits)
-            step.append(Work(sequence, min(len(sequence.tokens) - sequence.computed, rows)))
+            step.append(Work(sequence, min(sequence.num_needed - sequence.computed, rows)))
             rows -= step[-1].count
         self.waiting.extendleft(reversed(deferred))
         return step

@@ -44,6 +44,11 @@ class Sequence:
         return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length
 
     @property
+    def num_needed(self) -> int:
+        """Tokens to compute before there is a result. Nothing follows the last of a prompt that is only scored."""
+        return len(self.tokens) - (self.is_scoring and len(self.tokens) == self.max_length)
+
+    @property
     def first_output(self) -> int:
         """The first position whose logits are still needed. Cached KV holds none, so a hit must end before it."""
         return len(self.prompt_scores or ()) - 1 if self.is_scoring else len(self.tokens) - 1

@@ -13,7 +13,7 @@ from specserve.errors import ConfigError
 from specserve.server.app import Service, create_app
 from specserve.server.engine_client import EngineClient, EngineGoneError
 from specserve.server.garbage import long_lived_objects
-from specserve.server.metrics import Metrics
+from specserve.server.metrics import GateStatus, Metrics
 from specserve.server.settings import ServerConfig
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_SEND_ERRORS = 2
 
 
-def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+def serve(engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
     """Runs until a signal. Raises EngineGoneError if the engine cannot start, or dies."""
     names = config.model_names(engine_config.model)
     try:  # first of all, so that a busy port is not found out after the model has loaded
@@ -32,7 +32,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     # Inherited by each connection. Without it, a token's chunk can wait for the client to acknowledge the last.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener:
-        asyncio.run(_run(engine_config, config, names, listener))
+        asyncio.run(_run(engine_config, config, names, Metrics(names[0], gate), listener))
 
 
 class _DrainingServer(uvicorn.Server):
@@ -57,8 +57,9 @@ class _DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def _run(engine_config: EngineConfig, config: ServerConfig, names: list[str], listener: socket.socket) -> None:
-    metrics = Metrics(names[0])
+async def _run(
+    engine_config: EngineConfig, config: ServerConfig, names: list[str], metrics: Metrics, listener: socket.socket
+) -> None:
     engine = EngineClient(engine_config, metrics.record_report)
     try:
         service = Service(config, names, engine, metrics)

@@ -53,9 +53,17 @@ _HISTOGRAMS = {
 }
 
 
+@dataclass(frozen=True)
+class GateStatus:
+    """On what grounds the model serves. Neither is set if the gate was not asked."""
+
+    passed_plan: str | None = None
+    override_reason: str | None = None
+
+
 class Metrics(Collector):
-    def __init__(self, model_name: str) -> None:
-        self._labels = [model_name, "0"]
+    def __init__(self, model_name: str, gate: GateStatus) -> None:
+        self._labels, self._gate = [model_name, "0"], gate
         self._stats = Stats()
         self._info: EngineInfo | None = None
         self._registry = CollectorRegistry()
@@ -106,6 +114,13 @@ class Metrics(Collector):
             for position, count in enumerate(getattr(self._stats, field)):
                 by_position.add_metric([*self._labels, str(position)], count)
             yield by_position
+        for name, label, value, text in (
+            ("passed", "plan", self._gate.passed_plan, "1 if the model serves on a PASS of the gate."),
+            ("overridden", "reason", self._gate.override_reason, "1 if it serves by --override-gate, without one."),
+        ):
+            gauge = GaugeMetricFamily(f"specserve:gate_{name}", text, labels=[*_LABELS, label])
+            gauge.add_metric([*self._labels, value or ""], value is not None)
+            yield gauge
         if self._info:
             limits, names = self._info.limits, ["block_size", "num_gpu_blocks", "enable_prefix_caching"]
             cache = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.", labels=[*_LABELS, *names])

@@ -1,8 +1,11 @@
-"""The settings of `specserve serve` that concern the HTTP side."""
+"""The settings of `specserve serve` that do not concern the engine."""
 
 from dataclasses import dataclass
 
-from specserve.config import integer, text
+from specserve.config import boolean, integer, text
+from specserve.errors import ConfigError
+
+MAX_REASON_CHARACTERS = 500
 
 
 @dataclass
@@ -13,6 +16,9 @@ class ServerConfig:
     max_waiting_requests: int = 1024
     stall_timeout: int = 120
     shutdown_timeout: int = 10
+    require_gate: bool | None = None
+    gate_record: str | None = None
+    override_gate: str | None = None
 
     def __post_init__(self) -> None:
         self.host = text("host", self.host)
@@ -20,6 +26,18 @@ class ServerConfig:
         self.max_waiting_requests = integer("max_waiting_requests", self.max_waiting_requests, 0, 2**20)
         self.stall_timeout = integer("stall_timeout", self.stall_timeout, 1, 86400)
         self.shutdown_timeout = integer("shutdown_timeout", self.shutdown_timeout, 0, 86400)
+        self.require_gate = None if self.require_gate is None else boolean("require_gate", self.require_gate)
+        self.gate_record = None if self.gate_record is None else text("gate_record", self.gate_record)
+        if self.override_gate is not None:
+            self.override_gate = text("override_gate", self.override_gate).strip()
+            if not (0 < len(self.override_gate) <= MAX_REASON_CHARACTERS and self.override_gate.isprintable()):
+                raise ConfigError(f"override_gate needs a reason: one line of 1 to {MAX_REASON_CHARACTERS} characters")
+
+    @property
+    def is_gated(self) -> bool:
+        """Whoever names a record expects it to be checked."""
+        has_record = self.gate_record is not None and self.require_gate is not False
+        return bool(self.require_gate or has_record or self.override_gate)
 
     def model_names(self, model: str) -> list[str]:
         """The names that requests may use. Replies carry the first."""

@@ -24,11 +24,16 @@ def supported_instruction_sets() -> list[str]:
     return [isa for isa in INSTRUCTION_SETS if supports(isa.encode())]
 
 
-def library_path(isa: str | None = None) -> Path:
+def instruction_set(isa: str | None = None) -> str:
+    """The one asked for, else the fastest."""
     supported = supported_instruction_sets()
     if isa is not None and isa not in supported:
         raise ValueError(f"this processor cannot run the instruction set {isa!r}; it runs {', '.join(supported)}")
-    return _installed(isa or supported[0])
+    return isa or supported[0]
+
+
+def library_path(isa: str | None = None) -> Path:
+    return _installed(instruction_set(isa))
 
 
 class Op(NamedTuple):

@@ -1,0 +1,75 @@
+"""The text that the guards measure on: bundled passages, and what a model writes in answer to bundled prompts."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from itertools import chain, cycle, islice
+from typing import NamedTuple
+
+import yaml
+
+from specserve.sampling_params import SamplingParams
+from specserve_eval.lm import encode, render_chat
+from specserve_eval.subject import Subject
+
+_ANSWER_TOKENS = 192
+_LONG_DOCUMENTS = 2
+
+
+class Answer(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    text: str
+
+
+class Document(NamedTuple):
+    kind: str  # passage, answer or long
+    tokens: list[int]
+    scored_from: int
+
+
+@cache
+def _bundled() -> dict[str, list[str]]:
+    texts: dict[str, list[str]] = yaml.safe_load((resources.files("specserve_eval") / "guard_text.yaml").read_bytes())
+    return texts
+
+
+def write_answers(subject: Subject, count: int, context: int) -> list[Answer]:
+    """Sampled, since greedy text is too sure of itself to show a change. All models draw the same noise."""
+    prompts = [_prompt(subject, request)[-context // 2 :] for request in _bundled()["prompts"][:count]]
+    questions = [["answer", prompt, _ANSWER_TOKENS] for prompt in prompts]
+    if missing := [index for index, question in enumerate(questions) if subject.recall(question) is None]:
+        params = SamplingParams(max_tokens=min(_ANSWER_TOKENS, context // 2), seed=0)
+        requests = [subject.model.request(prompts[index], params) for index in missing]
+        with subject.stage.progress(f"{subject.name}: guard answers", count - len(missing), count) as advance:
+            for number, reply in subject.model.run(requests):
+                subject.remember(questions[missing[number]], json.dumps([reply.tokens, reply.text]).encode())
+                advance(1)
+    replies = (json.loads(subject.recall(question) or b"") for question in questions)
+    return [Answer(prompt, *reply) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def documents(baseline: Subject, answers: Sequence[Answer], long_tokens: int, context: int) -> list[Document]:
+    passages = [_known_tokens(baseline, text)[:context] for text in _bundled()["passages"]]
+    found = [Document("passage", tokens, 1) for tokens in passages]
+    found += [Document("answer", answer.prompt + answer.tokens, len(answer.prompt)) for answer in answers]
+    # A fault of the KV cache shows far into a text, and most where the text returns to its own beginning.
+    length = min(long_tokens, context)
+    pieces = [*_bundled()["passages"], *(answer.text for answer in answers)]
+    for index in range(_LONG_DOCUMENTS):
+        own = chain(pieces[index::_LONG_DOCUMENTS], pieces[index + 1 :: _LONG_DOCUMENTS])
+        body = list(islice(cycle(_known_tokens(baseline, "\n\n".join(own))), length - length // 8))
+        found.append(Document("long", body + body[1 : length // 8 + 1], length // 2))
+    return found
+
+
+def _prompt(subject: Subject, request: str) -> list[int]:
+    if subject.tokenizer.has_chat_template:
+        text = render_chat(subject.tokenizer, [{"role": "user", "content": request}])
+        return subject.tokenizer.encode(text, add_special_tokens=False)
+    return _known_tokens(subject, f"{request}\n\n")
+
+
+def _known_tokens(subject: Subject, text: str) -> list[int]:
+    return [token for token in encode(subject.tokenizer, text) if token < subject.plan.checkpoint.num_tokens]

@@ -1,0 +1,151 @@
+"""What will be asked, and in which order. It is fixed before the candidate answers anything."""
+
+import logging
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from specserve.errors import GateError
+from specserve_eval import statistics
+from specserve_eval.fingerprint import digest
+from specserve_eval.rule import Rule
+from specserve_eval.settings import GateSettings
+from specserve_eval.statistics import EARLY_ALPHA, FINAL_ALPHA
+from specserve_eval.subject import Item, Subject
+from specserve_eval.tasks import load_tasks
+from specserve_eval.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 8192
+# An optional task on which the baseline has not beaten chance by then is not worth more time.
+_OPTIONAL_TASK_ITEMS = 200
+_TYPICAL_FLIP_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: GateSettings
+    tasks: list[Task]
+    optional: list[Task]
+    context: int
+    left_out: dict[str, str] = field(default_factory=dict)  # optional tasks, and why
+
+    @classmethod
+    def make(cls, settings: GateSettings, subjects: Sequence[Subject]) -> Self:
+        first = subjects[0]
+        specs = [*settings.tasks, *settings.optional_tasks]
+        tasks = load_tasks(specs, settings.data_dir, first.tokenizer.has_chat_template)
+        wanted = max(DEFAULT_CONTEXT, settings.long_document_tokens)
+        context = first.config.max_model_len or min(wanted, *(subject.positions for subject in subjects))
+        for subject in subjects:
+            subject.prepare(context, any(task.has_choices for task in tasks))
+        return cls(settings, tasks, tasks[len(settings.tasks) :], context)
+
+    @property
+    def margin(self) -> float:
+        return self.settings.margin / 100
+
+    @property
+    def judged(self) -> list[Task]:
+        return [task for task in self.tasks if task.is_right_or_wrong]
+
+    @property
+    def total(self) -> int:
+        return sum(len(self.items(task)) for task in self.tasks)
+
+    def items(self, task: Task) -> list[Item]:
+        limits = [limit for limit in (task.max_items, self.settings.max_items) if limit]
+        return [Item(task, number) for number in task.order[: min(limits, default=None)]]
+
+    def in_batches(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        size = self.settings.batch_items
+        return [items[start : start + size] for start in range(0, len(items), size)]
+
+    @cached_property
+    def batches(self) -> list[Sequence[Item]]:
+        """The judged tasks' items, mixed at random. The gate looks after each batch."""
+        tasks = sorted(self.judged, key=lambda task: task.data_digest)
+        turns = [task for task in tasks for _ in self.items(task)]
+        random.Random(digest([task.data_digest for task in tasks])).shuffle(turns)
+        queues = {task: iter(self.items(task)) for task in tasks}
+        return self.in_batches([next(queues[task]) for task in turns])
+
+    def describe(self, *subjects: Subject) -> dict[str, Any]:
+        settings = self.settings
+        terms = {
+            "tasks": {
+                task.name: {
+                    "metric": task.metric,
+                    "filter": task.filter,
+                    "chat": task.is_chat,
+                    "items": len(self.items(task)),
+                    "sha256": task.digest,
+                }
+                for task in self.tasks
+            },
+            "left_out": self.left_out,
+            "margin": settings.margin,
+            "batch_items": settings.batch_items,
+            "max_kl": settings.max_kl,
+            "max_length_change": settings.max_length_change,
+            "guard_prompts": settings.guard_prompts,
+            "long_document_tokens": min(settings.long_document_tokens, self.context),
+            "context": self.context,
+        }
+        return {"id": digest([terms, [subject.identity.fingerprint for subject in subjects]])[:16], **terms}
+
+    def outlook(self) -> list[str]:
+        """What these items can and cannot show."""
+        sizes = {task.name: len(self.items(task)) for task in self.judged}
+        lines = [
+            _outlook(name, sizes.get(name, sum(sizes.values())), test.margin)
+            for name, test in Rule(list(sizes), self.margin).tests.items()
+        ]
+        unjudged = [task.name for task in self.tasks if not task.is_right_or_wrong]
+        return lines + [f"{name} is not right or wrong, so it is reported and can give no PASS" for name in unjudged]
+
+    def screened(self, baseline: Subject) -> Self:
+        """Refuses a task on which the baseline is not shown to beat chance by the margin: anything would pass it."""
+        left_out: dict[str, str] = {}
+        for task in self.judged:
+            if weakness := self._weakness(task, baseline):
+                if task not in self.optional or len(left_out) + 1 == len(self.tasks):
+                    raise GateError(
+                        f"{task.name} cannot judge this model: {weakness}; choose other tasks or more items"
+                    )
+                logger.warning("Leaving out %s: %s", task.name, weakness)
+                left_out[task.name] = weakness
+        return replace(self, tasks=[task for task in self.tasks if task.name not in left_out], left_out=left_out)
+
+    def _weakness(self, task: Task, baseline: Subject) -> str | None:
+        items = self.items(task)[: _OPTIONAL_TASK_ITEMS if task in self.optional else None]
+        chance, right, seen = task.chance([item.number for item in items]), 0, 0
+        for batch in self.in_batches(items):
+            baseline.score(batch, self.total)
+            right, seen = right + sum(baseline.outcomes[item].score or 0 for item in batch), seen + len(batch)
+            low, high = statistics.accuracy_interval(right, seen, FINAL_ALPHA if seen == len(items) else EARLY_ALPHA)
+            if low > chance + self.margin:
+                return None
+            if high < chance + self.margin:
+                break
+        return (
+            f"the baseline got {right} of {seen} right, which does not show that it beats chance "
+            f"({chance:.0%}) by the margin of {self.settings.margin:g} points"
+        )
+
+
+def _outlook(name: str, items: int, margin: float) -> str:
+    power = statistics.resolving_power()
+    loss = 100 * (margin + math.sqrt(power * _TYPICAL_FLIP_RATE / items))
+    failing = (
+        f"a loss of about {loss:.1f} points or more will probably FAIL" if loss < 100 else "it is unlikely to FAIL"
+    )
+    opening = f"{name}, {items} items at a margin of {100 * margin:g} points"
+    if items < (fewest := statistics.fewest_items(margin)):
+        return f"{opening}: cannot PASS, which takes at least {fewest} items; {failing}"
+    flips = min(1.0, items * margin**2 / power)
+    return f"{opening}: a harmless change will probably PASS if it flips under {flips:.1%} of them; {failing}"

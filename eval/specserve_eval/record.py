@@ -1,0 +1,114 @@
+"""The gate record: every plan that was tried on a variant, with its result."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from specserve.errors import GateError
+from specserve_eval.results import GateResult, ModelIdentity, Verdict
+from specserve_eval.store import cache_folder
+
+RECORD_FILE = "specserve_gate.json"
+RECORD_VERSION = 1
+MAX_BYTES = 16 << 20
+
+Run = dict[str, Any]
+
+
+def record_path(model: str, given: str | os.PathLike[str] | None) -> Path:
+    """In the model's folder. That of a hub id belongs to the hub's cache, so its record goes to ours."""
+    if given is not None:
+        path = Path(given).expanduser()
+        return path / RECORD_FILE if path.is_dir() else path
+    folder = Path(model).expanduser()
+    return folder / RECORD_FILE if folder.is_dir() else cache_folder() / "records" / f"{quote(model, safe='')}.json"
+
+
+def read_runs(path: Path) -> list[Run]:
+    """Oldest first; none if there is no record. The verdict of a run that never finished is None."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES} bytes")
+        match json.loads(content):
+            case {"version": stated} if stated != RECORD_VERSION:
+                raise ValueError(f"it has version {stated!r}; this release reads version {RECORD_VERSION}")
+            case {"version": _, "runs": list(runs)} if all(map(_is_run, runs)):
+                return runs
+        raise ValueError("it is not laid out as one")
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, RecursionError) as error:
+        raise GateError(f"cannot read {path} as a gate record: {error}") from error
+
+
+def _is_run(run: Any) -> bool:
+    match run:
+        case {
+            "time": str(),
+            "verdict": None | Verdict.PASS | Verdict.FAIL | Verdict.INCONCLUSIVE,
+            "reasons": list(),
+            "plan": {"id": str(), "margin": int() | float(), "tasks": dict()},
+            "candidate": {"parts": dict(), "backend": str()},
+            "baseline": {"model": str()},
+        }:
+            return True
+    return False
+
+
+def check_writable(path: Path) -> None:
+    with _editing(path):
+        pass
+
+
+def note_start(path: Path, plan: dict[str, Any], candidate: ModelIdentity, baseline: ModelIdentity) -> None:
+    """A plan that is given up halfway was tried too."""
+    with _editing(path) as runs:
+        if all(run["plan"]["id"] != plan["id"] for run in runs):
+            models = {"candidate": asdict(candidate), "baseline": asdict(baseline)}
+            runs.append(_stamp() | {"verdict": None, "reasons": [], **models, "plan": plan})
+
+
+def note_result(path: Path, result: GateResult) -> None:
+    with _editing(path) as runs:
+        runs[:] = [run for run in runs if run["plan"]["id"] != result.plan["id"]]
+        runs.append(_stamp() | {name: value for name, value in asdict(result).items() if name != "record"})
+
+
+def _stamp() -> Run:
+    made_with = {package: version(package) for package in ("specserve", "lm_eval")}
+    return {"time": datetime.now(UTC).isoformat(timespec="seconds"), "made_with": made_with}
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[list[Run]]:
+    """Runs on one variant may overlap, and a reader never meets half a file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            runs = read_runs(path)
+            yield runs
+            staged = path.with_name(f".{path.name}.new")
+            with staged.open("w") as file:
+                json.dump({"version": RECORD_VERSION, "runs": runs}, file, indent=2)
+                file.flush()
+                os.fsync(file.fileno())
+            if runs:
+                staged.replace(path)
+            else:
+                staged.unlink()
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise GateError(f"cannot write the gate record {path} ({error}); choose a place with --record") from error

@@ -1,0 +1,122 @@
+"""What the gate and a comparison return. Their JSON has the same fields. Accuracies are in points, from 0 to 100."""
+
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+class Verdict(StrEnum):
+    PASS = "PASS"
+    FAIL = "FAIL"
+    INCONCLUSIVE = "INCONCLUSIVE"
+
+    @property
+    def exit_code(self) -> int:
+        return {"PASS": 0, "FAIL": 1, "INCONCLUSIVE": 3}[self]
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    model: str
+    fingerprint: str  # a hash of `parts`
+    parts: dict[str, str]  # all that shapes the output; hashes where they are files
+    backend: str
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float  # the interval is the 92% one: the gate's final test puts 4% on each side
+    high: float
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    name: str
+    metric: str
+    items: int
+    planned_items: int
+    # All of lm-eval's metrics for the task, in its own units, under "candidate" and "baseline".
+    metrics: dict[str, dict[str, float | None]]
+    # The rest is None for a task that is not right or wrong, and all but `candidate` without a baseline.
+    candidate: Estimate | None = None
+    baseline: Estimate | None = None
+    difference: Estimate | None = None
+    recovery: float | None = None  # candidate over baseline
+    gained: int | None = None
+    lost: int | None = None
+    margin: float | None = None
+    verdict: Verdict | None = None
+    items_to_decide: int | None = None
+
+
+@dataclass(frozen=True)
+class GuardResult:
+    name: str
+    estimate: Estimate
+    limit: float
+    unit: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class GateResult:
+    verdict: Verdict
+    reasons: list[str]
+    candidate: ModelIdentity
+    baseline: ModelIdentity | None
+    plan: dict[str, Any]
+    tasks: list[TaskResult]
+    guards: list[GuardResult] = field(default_factory=list)
+    perplexity: dict[str, float | None] = field(default_factory=dict)  # of each model on the guards' passages
+    stopped_early: bool = False
+    record: str | None = None  # where the gate record was written
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class ChangedAnswer:
+    task: str
+    prompt: str
+    expected: str
+    baseline: str
+    candidate: str
+    difference: int  # 1 if it became right, -1 if it became wrong, else 0
+
+
+@dataclass(frozen=True)
+class Speed:
+    """On one workload. Each figure is the median of the rounds."""
+
+    workload: str
+    tokens_per_second: float
+    rounds: list[float]  # tokens per second in each
+    ttft_p50: float
+    latency_p99: float
+    draft_acceptance: float | None  # accepted over drafted tokens; None if there were none
+    cost_per_million_tokens: float | None
+
+
+@dataclass(frozen=True)
+class VariantResult:
+    name: str
+    weight_bytes: int
+    kv_bytes_per_token: int
+    speeds: list[Speed]
+    gate: GateResult | None = None  # None for the baseline
+    changed: list[ChangedAnswer] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: VariantResult
+    variants: list[VariantResult]
+    fastest_passing: dict[str, str | None]  # the variant's name, by workload
+    machine: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self)}

@@ -1,0 +1,61 @@
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from specserve.cli import gate_flags
+from specserve.cli.common import any_failure_is_an_error, read_settings, with_engine_flags
+
+
+@with_engine_flags
+def evaluate(
+    candidate: Annotated[str | None, Argument(help="A hub id or a folder.")] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="MODEL", help="Default: the model that the candidate was made from.")
+    ] = None,
+    baseline_revision: Annotated[str | None, Option(metavar="NAME", help="Its hub branch, tag or commit.")] = None,
+    record: Annotated[
+        str | None, Option(metavar="PATH", help="Where the gate record goes. Default: beside the candidate.")
+    ] = None,
+    output: Annotated[
+        gate_flags.Outputs,
+        Option("--output", "-o", metavar="FILE", help="Also write .json, .md or .xml (JUnit). Repeatable."),
+    ] = None,
+    json: gate_flags.Json = False,
+    gate: gate_flags.Gate = None,
+    tasks: gate_flags.Tasks = None,
+    data_dir: gate_flags.DataDir = None,
+    margin: gate_flags.Margin = None,
+    max_items: gate_flags.MaxItems = None,
+    cache: gate_flags.Cache = True,
+    **flags: Any,
+) -> None:
+    """Judge a variant against its baseline. Exits with 0 for PASS, 1 for FAIL, 2 on an error, 3 if INCONCLUSIVE."""
+    with any_failure_is_an_error():
+        config, server = read_settings({"model": candidate, **flags})
+        from specserve_eval import reports
+        from specserve_eval.reports.terminal import print_gate
+
+        reports.check_outputs(output or [], reports.GATE_FORMATS)
+        from specserve_eval.gate import evaluate as run_gate
+
+        settings = config.settings()
+        result = run_gate(
+            settings.pop("model"),
+            baseline,
+            gate=gate,
+            record=record or server.gate_record,
+            baseline_revision=baseline_revision,
+            use_cache=cache,
+            tasks=tasks or None,
+            data_dir=data_dir,
+            margin=margin,
+            max_items=max_items,
+            **settings,
+        )
+        if json:
+            typer.echo(reports.as_json(result), nl=False)
+        else:
+            print_gate(result)
+        reports.write_outputs(result, output or [], reports.GATE_FORMATS)
+    raise typer.Exit(result.verdict.exit_code)
