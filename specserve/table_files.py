@@ -23,6 +23,8 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
             names = [cell.strip().lower() for cell in cells]
             if is_header(names):
+                while not names[-1]:
+                    names.pop()
                 if repeated := [name for name in names if name and names.count(name) > 1]:
                     raise ConfigError(f"{path}, line {number} has two columns named {repeated[0]}")
                 return list(_rows(path, lines, number, delimiter, names))
@@ -39,7 +41,9 @@ def _rows(
             cells = [cell.strip() for cell in row]
             if any(cells[len(names) :]):
                 raise ConfigError(f"{place} has more cells than the header; put text with {delimiter!r} in quotes")
-            if any(cells) and [cell.lower() for cell in cells] != names:  # files joined end to end repeat it
+            if (
+                any(cells) and [cell.lower() for cell in cells[: len(names)]] != names
+            ):  # files joined end to end repeat it
                 yield place, dict(zip(names, cells, strict=False))
             place = f"{path}, line {header_line + reader.line_num + 1}"
     except csv.Error as error:

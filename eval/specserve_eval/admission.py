@@ -24,55 +24,82 @@ class Admission:
 
 def admit(config: EngineConfig, record: str | None, override_reason: str | None) -> Admission:
     plan, path = ModelPlan.for_target(config), record_path(config.model, record)
+    identity, runs = identify(config, plan), []
     try:
-        run = _passing_run(path, identify(config, plan))
+        runs = _evidence(read_runs(path), identity)
+        run = _passing_run(runs, identity, path)
     except GateError as refusal:
         if override_reason is None:
-            command = shlex.join(_eval_command(config, plan, record))
+            has_verdict = any(run["candidate"]["parts"] == identity.parts for run in runs)
+            advice = "Change the variant, or give the gate more items, and run" if has_verdict else "Run"
             raise GateError(
                 f"the gate refuses to serve {config.model}: {refusal}\n"
-                f'Run `{command}`, or serve without evidence by --override-gate "REASON"'
+                f"{advice} `{shlex.join(_eval_command(config, plan, record, runs))}`, "
+                'or serve without evidence by --override-gate "REASON"'
             ) from refusal
         logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
         return Admission(plan.checkpoint.folder, None)
+    _tell(run, runs, identity, config.max_model_len or plan.checkpoint.shape.rope.max_positions)
     if override_reason is not None:
         logger.info("The override %r is not needed", override_reason)
     return Admission(plan.checkpoint.folder, run["plan"]["id"])
 
 
-def _passing_run(path: Path, identity: ModelIdentity) -> Run:
-    """Of the finished runs on this fingerprint, the latest decides."""
-    finished = [run for run in read_runs(path) if run["verdict"]]
-    if not finished:
+def _is_against_itself(run: Run) -> bool:
+    return bool(run["candidate"]["parts"] == run["baseline"]["parts"])
+
+
+def _evidence(runs: list[Run], identity: ModelIdentity) -> list[Run]:
+    """The finished runs. An original may be judged against itself, but not one that has another baseline."""
+    finished = [run for run in runs if run["verdict"]]
+    is_variant = any(
+        not _is_against_itself(run) and run["baseline"]["parts"].get("weights") != identity.parts["weights"]
+        for run in finished
+    )
+    return [run for run in finished if not (is_variant and _is_against_itself(run))]
+
+
+def _passing_run(runs: list[Run], identity: ModelIdentity, path: Path) -> Run:
+    """Of the runs on this fingerprint, the latest must have passed, and so must the latest on this backend."""
+    if not runs:
         raise GateError(f"there is no finished gate run in {path}" if path.exists() else f"there is no record {path}")
-    matching = [run for run in finished if run["candidate"]["parts"] == identity.parts]
+    matching = [run for run in runs if run["candidate"]["parts"] == identity.parts]
     if not matching:
-        nearest = min((differences(run["candidate"]["parts"], identity.parts) for run in finished[::-1]), key=len)
+        nearest = min((differences(run["candidate"]["parts"], identity.parts) for run in runs[::-1]), key=len)
         raise GateError(f"{path} has no verdict on these weights and settings: {'; '.join(nearest)}")
-    *earlier, latest = matching
-    if latest["verdict"] != Verdict.PASS:
-        raise GateError(f"its latest verdict is {_summary(latest)}. {' '.join(map(str, latest['reasons']))}")
-    logger.info("Gate: %s", _summary(latest))
-    for run in earlier:
+    here = [run for run in matching if run["candidate"]["backend"] == identity.backend]
+    for run in (matching[-1], *here[-1:]):
         if run["verdict"] != Verdict.PASS:
+            raise GateError(f"its latest verdict is {_summary(run)}. {' '.join(map(str, run['reasons']))}")
+    return (here or matching)[-1]
+
+
+def _tell(passed: Run, runs: list[Run], identity: ModelIdentity, context: int) -> None:
+    logger.info("Gate: %s", _summary(passed))
+    for run in runs:
+        if run["candidate"]["parts"] == identity.parts and run["verdict"] != Verdict.PASS:
             logger.warning("An earlier plan gave %s", _summary(run))
-    if (backend := latest["candidate"]["backend"]) != identity.backend:
+    if (backend := passed["candidate"]["backend"]) != identity.backend:
         logger.warning("The PASS was made on another backend (%s, not %s); it holds here", backend, identity.backend)
-    return latest
+    if _is_against_itself(passed):
+        logger.warning("The model was its own baseline, so the PASS shows only that it has not changed since")
+    if passed["plan"]["long_document_tokens"] == passed["plan"]["context"] < context:
+        logger.warning("The gate saw no text over %d tokens, and this serves %d", passed["plan"]["context"], context)
 
 
 def _summary(run: Run) -> str:
     plan = run["plan"]
     return (
         f"{run['verdict']} on {', '.join(plan['tasks'])} at a margin of {plan['margin']:g} points, "
-        f"against {run['baseline']['model']} ({run['time']})"
+        f"against {run['baseline']['model']} on {run['candidate']['backend']} ({run['time']})"
     )
 
 
-def _eval_command(config: EngineConfig, plan: ModelPlan, record: str | None) -> list[str]:
+def _eval_command(config: EngineConfig, plan: ModelPlan, record: str | None, runs: list[Run]) -> list[str]:
+    """With the latest run's baseline and gate, so that the advice never loosens them."""
     command = ["specserve", "eval", config.model]
-    if not plan.checkpoint.format:
-        command += ["--baseline", config.model, *(["--baseline-revision", config.revision] if config.revision else [])]
+    if runs:
+        command += map(str, runs[-1]["flags"])
     elif not (plan.checkpoint.folder / QUANTIZATION_RECORD).exists():
         command += ["--baseline", "ORIGINAL_MODEL"]
     for name in ("revision", "dtype", "quantization", "kv_cache_dtype"):

@@ -57,10 +57,23 @@ def evaluate(
         path = records.record_path(config.model, record)
         records.check_writable(path)
         plan = announced(Plan.make(terms, [reference, tested])).screened(reference)
-        records.note_start(path, plan.describe(tested, reference), tested.identity, reference.identity)
+        flags = _flags(reference_config, gate, settings)
+        records.note_start(path, flags, plan.describe(tested, reference), tested.identity, reference.identity)
         result = Trial(plan, Guards(plan, reference), reference, tested).run(may_stop_early=True)
-    records.note_result(path, result)
+    records.note_result(path, flags, result)
     return replace(result, record=str(path))
+
+
+def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str, Any]) -> list[str]:
+    """The words of `specserve eval` that ask for this baseline and this gate again, as far as flags can."""
+    asked: dict[str, Any] = {"baseline": baseline.model, "baseline_revision": baseline.revision, "gate": gate}
+    asked |= {name: settings.get(name) for name in ("tasks", "data_dir", "margin", "max_items")}
+    words = []
+    for name, value in asked.items():
+        for entry in value if isinstance(value, list | tuple) else [value]:
+            if entry is not None:
+                words += [f"--{name.replace('_', '-')}", str(entry["name"] if isinstance(entry, Mapping) else entry)]
+    return words
 
 
 def check_gate(model: str, revision: str | None, gate: str, settings: Mapping[str, Any]) -> None:

@@ -109,7 +109,7 @@ class Plan:
         return lines + [f"{name} is not right or wrong, so it is reported and can give no PASS" for name in unjudged]
 
     def screened(self, baseline: Subject) -> Self:
-        """Refuses a task on which the baseline is not shown to beat chance by the margin: anything would pass it."""
+        """Refuses a task on which the baseline is not shown to beat chance by its margin: anything would pass it."""
         left_out: dict[str, str] = {}
         for task in self.judged:
             if weakness := self._weakness(task, baseline):
@@ -124,17 +124,18 @@ class Plan:
     def _weakness(self, task: Task, baseline: Subject) -> str | None:
         items = self.items(task)[: _OPTIONAL_TASK_ITEMS if task in self.optional else None]
         chance, right, seen = task.chance([item.number for item in items]), 0, 0
+        margin = Rule([task.name for task in self.judged], self.margin).tests[task.name].margin
         for batch in self.in_batches(items):
             baseline.score(batch, self.total)
             right, seen = right + sum(baseline.outcomes[item].score or 0 for item in batch), seen + len(batch)
             low, high = statistics.accuracy_interval(right, seen, FINAL_ALPHA if seen == len(items) else EARLY_ALPHA)
-            if low > chance + self.margin:
+            if low > chance + margin:
                 return None
-            if high < chance + self.margin:
+            if high < chance + margin:
                 break
         return (
             f"the baseline got {right} of {seen} right, which does not show that it beats chance "
-            f"({chance:.0%}) by the margin of {self.settings.margin:g} points"
+            f"({chance:.0%}) by its margin of {100 * margin:g} points"
         )
 
 

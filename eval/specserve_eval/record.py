@@ -57,9 +57,16 @@ def _is_run(run: Any) -> bool:
             "time": str(),
             "verdict": None | Verdict.PASS | Verdict.FAIL | Verdict.INCONCLUSIVE,
             "reasons": list(),
-            "plan": {"id": str(), "margin": int() | float(), "tasks": dict()},
+            "plan": {
+                "id": str(),
+                "margin": int() | float(),
+                "tasks": dict(),
+                "context": int(),
+                "long_document_tokens": int(),
+            },
             "candidate": {"parts": dict(), "backend": str()},
-            "baseline": {"model": str()},
+            "baseline": {"model": str(), "parts": dict()},
+            "flags": list(),
         }:
             return True
     return False
@@ -70,23 +77,31 @@ def check_writable(path: Path) -> None:
         pass
 
 
-def note_start(path: Path, plan: dict[str, Any], candidate: ModelIdentity, baseline: ModelIdentity) -> None:
+def note_start(
+    path: Path, flags: list[str], plan: dict[str, Any], candidate: ModelIdentity, baseline: ModelIdentity
+) -> None:
     """A plan that is given up halfway was tried too."""
     with _editing(path) as runs:
         if all(run["plan"]["id"] != plan["id"] for run in runs):
             models = {"candidate": asdict(candidate), "baseline": asdict(baseline)}
-            runs.append(_stamp() | {"verdict": None, "reasons": [], **models, "plan": plan})
+            runs.append(_stamp(flags) | {"verdict": None, "reasons": [], **models, "plan": plan})
 
 
-def note_result(path: Path, result: GateResult) -> None:
+def note_result(path: Path, flags: list[str], result: GateResult) -> None:
+    """It takes the place of its own start and of a repeat, but never of another verdict."""
+
+    def is_superseded(run: Run) -> bool:
+        is_repeat = (run["verdict"], run["candidate"]["backend"]) == (result.verdict, result.candidate.backend)
+        return bool(run["plan"]["id"] == result.plan["id"] and (is_repeat or run["verdict"] is None))
+
     with _editing(path) as runs:
-        runs[:] = [run for run in runs if run["plan"]["id"] != result.plan["id"]]
-        runs.append(_stamp() | {name: value for name, value in asdict(result).items() if name != "record"})
+        runs[:] = [run for run in runs if not is_superseded(run)]
+        runs.append(_stamp(flags) | {name: value for name, value in asdict(result).items() if name != "record"})
 
 
-def _stamp() -> Run:
+def _stamp(flags: list[str]) -> Run:
     made_with = {package: version(package) for package in ("specserve", "lm_eval")}
-    return {"time": datetime.now(UTC).isoformat(timespec="seconds"), "made_with": made_with}
+    return {"time": datetime.now(UTC).isoformat(timespec="seconds"), "made_with": made_with, "flags": flags}
 
 
 @contextmanager

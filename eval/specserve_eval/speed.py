@@ -9,8 +9,8 @@ from statistics import median
 from specserve.bench.engine_target import EngineTarget
 from specserve.bench.measurements import Result, measure
 from specserve.bench.workloads import Workload
+from specserve.logs import without_start_up_log
 from specserve_eval.results import Speed
-from specserve_eval.stage import without_start_up_log
 from specserve_eval.subject import Subject
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """Holds one model in memory at a time, so that a baseline and its variants need not fit together."""
 
 import gc
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from specserve.config import EngineConfig
 from specserve.engine.startup import start_engine
+from specserve.logs import without_start_up_log
 from specserve_eval.lm import SpecserveLM
 
 # A model stays for this many times as long as it took to load, which bounds both swapping and work done in vain.
@@ -53,17 +53,3 @@ class Stage:
             task = bar.add_task(escape(description), total=total)
             bar.reset(task, completed=int(done))
             yield lambda amount: bar.advance(task, amount)
-
-
-@contextmanager
-def without_start_up_log() -> Iterator[None]:
-    """Models are loaded many times over, and would say the same each time. Warnings still show."""
-    loggers = [logging.getLogger(f"specserve.{name}") for name in ("engine", "models")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -18,9 +18,11 @@ logger = logging.getLogger(__name__)
 def check_comparable(candidate: Subject, baseline: Subject) -> None:
     if candidate.tokenizer.vocab() != baseline.tokenizer.vocab():
         raise GateError(differing_prompts(candidate, baseline, "every task"))
-    if baseline.plan.checkpoint.format:
-        if candidate.identity.fingerprint == baseline.identity.fingerprint:
+    if candidate.identity.fingerprint == baseline.identity.fingerprint:
+        if baseline.plan.checkpoint.format:
             raise GateError(f"{candidate.identity.model} cannot be its own baseline; give the unquantized model")
+        logger.warning("%s is the same as the baseline, so it cannot lose anything", candidate.identity.model)
+    elif baseline.plan.checkpoint.format:
         logger.warning("The baseline is quantized itself, so a PASS says nothing of the loss from the original")
 
 

@@ -11,6 +11,7 @@ from specserve import host, sample_text
 from specserve.errors import RequestError
 from specserve.limits import size_text
 from specserve.llm import LLM
+from specserve.logs import without_start_up_log
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.calibration import cut_windows
 from specserve.sampling_params import SamplingParams
@@ -38,7 +39,8 @@ def write_calibration(checkpoint: Checkpoint, num_samples: int, seq_len: int, se
         return cut_windows(_bundled(checkpoint), checkpoint, num_samples, seq_len, "the bundled text"), "bundled text"
 
     logger.info("The model is writing %d tokens of calibration text", num_samples * seq_len)
-    llm = LLM(str(checkpoint.folder), quantization="int8", kv_cache_memory_bytes=cache, spec_method="none")
+    with without_start_up_log():
+        llm = LLM(str(checkpoint.folder), quantization="int8", kv_cache_memory_bytes=cache, spec_method="none")
     documents = _written(llm, checkpoint, num_samples * seq_len, seed)
     windows = cut_windows(documents, checkpoint, num_samples, seq_len, "the model")
     del llm, documents

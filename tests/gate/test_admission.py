@@ -10,8 +10,9 @@ import pytest
 from specserve import GateError, evaluate
 from specserve.config import EngineConfig
 from specserve_eval.admission import admit
-from specserve_eval.record import RECORD_FILE, record_path
+from specserve_eval.record import RECORD_FILE, read_runs, record_path
 from tests.gate.conftest import run
+from tests.support.quizzes import choice_rows, write_rows
 from tests.support.servers import running_server
 from tests.support.tiny_models import edit_json
 
@@ -58,12 +59,12 @@ def test_an_override_is_logged_and_shown(passed):
         assert f"overridden, for the reason {reason!r}" in server.log()
 
 
-def test_a_refusal_ends_with_its_cause_and_a_command_that_mends_it(passed, small_gate):
+def test_a_refusal_ends_with_its_cause_and_a_command_that_mends_it(passed):
     ended = run("serve", passed, "--require-gate", "--kv-cache-dtype", "fp8")
     cause, advice = ended.stderr.splitlines()[-2:]
     assert ended.exit_code == 2
     assert cause.endswith("kv_cache_dtype was bfloat16 and is now float8_e4m3fn")
-    assert run(*shlex.split(advice.split("`")[1])[1:], "--gate", small_gate, "--margin", 25).exit_code == 0
+    assert run(*shlex.split(advice.split("`")[1])[1:], "--margin", 25).exit_code == 0
     assert check(passed, kv_cache_dtype="fp8").plan != check(passed).plan
 
 
@@ -155,3 +156,34 @@ def test_the_flags(base, tmp_path):
 
 def test_a_hub_ids_record_lies_in_the_cache(tmp_path):
     assert record_path("org/name", None) == tmp_path / "cache/records/org%2Fname.json"
+
+
+def test_a_variant_that_failed_cannot_pass_against_itself(damaged, base, small_gate):
+    assert evaluate(damaged, base, gate=small_gate).verdict == "FAIL"
+    edit_json(damaged / "config.json", note="any change")
+    assert evaluate(damaged, damaged, gate=small_gate, tasks=[own_quiz(damaged)]).verdict == "PASS"
+    with pytest.raises(GateError, match=f"the config changed\n.*--baseline {base} --gate {small_gate}`"):
+        check(damaged)
+
+
+def own_quiz(model):
+    return write_rows(model.parent / "own.jsonl", choice_rows(model, 100))
+
+
+def test_a_pass_elsewhere_neither_erases_nor_beats_a_fail_here(passed, small_gate):
+    runs = json.loads((passed / RECORD_FILE).read_text())["runs"]
+    edit_json(passed / RECORD_FILE, runs=[runs[0] | {"verdict": "FAIL"}])
+    assert evaluate(passed, gate=small_gate, cpu_isa="portable").plan == runs[0]["plan"]
+    assert [entry["verdict"] for entry in read_runs(passed / RECORD_FILE)] == ["FAIL", "PASS"]
+    assert check(passed, cpu_isa="portable").plan
+    if runs[0]["candidate"]["backend"] != "cpu portable":
+        with pytest.raises(GateError, match="its latest verdict is FAIL"):
+            check(passed)
+
+
+def test_serving_past_a_context_that_cut_the_guards_short_is_told(passed, small_gate, caplog):
+    check(passed)
+    assert "saw no text" not in caplog.text
+    evaluate(passed, gate=small_gate, max_model_len=64)
+    check(passed)
+    assert "The gate saw no text over 64 tokens, and this serves 512" in caplog.text

@@ -8,6 +8,7 @@ import pytest
 from specserve import ConfigError, GateError, evaluate
 from specserve_eval.settings import GateSettings, TaskSpec
 from specserve_eval.tasks import load_tasks
+from specserve_eval.tasks.answer_items import read_items
 from specserve_eval.tasks.matching import is_match
 from tests.support.quizzes import choice_rows, phrases, write_rows
 
@@ -59,6 +60,8 @@ def test_a_file_of_answers_reads_the_same_however_it_was_saved(tmp_path, name):
         ("a.csv", "prompt,answer\n", "has no prompts"),
         ("a.csv", "prompt,answer\nx,y\none, two,3\n", "line 3 has more cells than the header"),
         ("a.csv", 'prompt,answer\n"x\ny",z\n"open,1\nnext,2\n', "line 4 is not valid CSV"),
+        ("a.csv", "prompt,answer,\nHow many?,1,000\n", "line 2 has more cells than the header"),
+        ("a.csv", "prompt,a,b,c,answer\nBlood group?,O,A,B,B\n", "one choice's letter and another's text"),
         ("a.csv", "prompt,answer\nx,\n", "line 2 has an empty answer"),
         ("a.csv", "prompt,answer\nx\n", "line 2 needs a prompt"),
         ("a.csv", "prompt,answer,Answer\nx,y,z\n", "two columns named answer"),
@@ -98,6 +101,18 @@ def test_choices_in_lettered_columns(tmp_path):
         ("contains", "10-4", "4", True),
         ("contains", "$1,200.00", "1200", True),
         ("contains", "about 1.5 kg", "1,5", True),
+        ("contains", "It is 0.125", "0,125", True),
+        ("contains", "It is 125", "0,125", False),
+        ("contains", "It is .5", "0.5", True),
+        ("contains", "It is 0.00001", "1e-05", True),
+        ("contains", "We have 3,4,5.", "5", True),
+        ("contains", "3.5% or -5%", "5%", False),
+        ("contains", "$50.25", "$50", False),
+        ("contains", "It costs $50.", "$50", True),
+        ("contains", "It is a cat", "A", False),
+        ("contains", "I think (B), not A.", "B", True),
+        ("contains", "I think (B), not A.", "A", False),
+        ("contains", "b.", "B", True),
         ("contains", "use C++ here", "c++", True),
         ("contains", "首都是北京。", "北京", True),
         ("exact", " yes.\n", "Yes", True),
@@ -158,8 +173,9 @@ def test_gsm8k_has_one_prefix_and_one_filter(tmp_path):
 
 
 def test_tasks_that_cannot_be_told_apart_or_found(quiz, tmp_path):
-    copy = saved(tmp_path, "copy.jsonl", quiz.read_bytes())
-    for other, message in [(quiz, "two tasks have the name quiz"), (copy, "have the same items")]:
+    copy = saved(tmp_path, "copy.jsonl", "\n".join(quiz.read_text().splitlines()[:99][::-1]))
+    assert [len(task.order) for task in load_tasks([TaskSpec(copy), TaskSpec(quiz)], None, True)] == [99, 301]
+    for other, message in [(quiz, "two tasks have the name quiz"), (copy, "copy has only items that quiz has too")]:
         with pytest.raises(ConfigError, match=message):
             load_tasks([TaskSpec(quiz), TaskSpec(other)], None, can_chat=True)
     with pytest.raises(ConfigError, match="did you mean acc_norm"):
@@ -202,3 +218,45 @@ def test_the_presets():
     assert default == GateSettings.read(None, {})
     assert [(preset.margin, preset.max_kl) for preset in (quick, default, strict)] == [(2, 0.1), (2, 0.1), (1, 0.02)]
     assert [[spec.name for spec in preset.optional_tasks] for preset in (quick, default)] == [[], ["gsm8k"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompt", "right"),
+    [
+        ("a.csv", "Question,Option A,Option B,Answer\nx,p,q,B\n", "x", "q"),
+        ("a.csv", "prompt,a,b,c,answer\nx,O,A,B,B\ny,p,q,r,C\n", "x", "A"),
+        ("a.csv", "prompt,a,b,c,answer\nx,O,A,B,B\ny,p,q,r,p\n", "x", "B"),
+        ("a.jsonl", '{"prompt": "x", "options": ["CO", "Co"], "answer": "Co"}', "x", "Co"),
+        ("a.jsonl", '{"input": "cat", "instruction": "In French:", "output": "chat"}', "In French:\n\ncat", "chat"),
+        ("a.jsonl", '{"question": "Why?", "prompt": "Q: Why? A:", "answer": "so"}', "Q: Why? A:", "so"),
+    ],
+)
+def test_other_usual_layouts(tmp_path, name, content, prompt, right):
+    _, item = read_items(saved(tmp_path, name, content))[0]
+    assert (item["prompt"], item["choices"][item["right"]] if "choices" in item else item["answers"][0]) == (
+        prompt,
+        right,
+    )
+
+
+def test_yes_or_no_can_be_guessed(tmp_path):
+    rows = [{"prompt": text, "answer": ("Yes", "no", "yes")[index % 3]} for index, text in enumerate(phrases(30, 0))]
+    assert load(write_rows(tmp_path / "a.jsonl", rows)).chance(range(30)) == 0.5
+
+
+def test_a_metric_that_counts_errors_is_turned_round_and_own_data_beats_the_folder(tmp_path):
+    write_rows(tmp_path / "errors/test.jsonl", [{"text": "other"}] * 3)
+    write_rows(tmp_path / "own.jsonl", [{"text": "a"}])
+    (tmp_path / "scoring.py").write_text("def score(doc, replies):\n    return {'wrong': replies[0] != doc['text']}\n")
+    definition = (
+        "task: errors\ndataset_path: json\ndataset_kwargs: {data_files: {test: own.jsonl}}\ntest_split: test\n"
+        "doc_to_text: text\ndoc_to_target: text\nprocess_results: !function scoring.score\nmetric_list:\n"
+        "- {metric: bleu, aggregation: mean, higher_is_better: true}\n"
+        "- {metric: wrong, aggregation: mean, higher_is_better: false}\n"
+    )
+    task = load(saved(tmp_path, "errors.yaml", definition), tmp_path)
+    assert (task.metric, task.order) == ("wrong", [0])
+    for reply, score in [("a", 1), ("b", 0)]:
+        (request,) = task.requests(0, None)
+        request.resps.append(reply)
+        assert task.outcome(0, [request]).score == score

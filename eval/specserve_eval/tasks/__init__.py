@@ -1,5 +1,6 @@
 """The tasks of a gate: lm-eval's own, users' YAML definitions, and files of prompts and answers."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,22 +10,37 @@ from specserve_eval.settings import TaskSpec
 from specserve_eval.tasks import answer_file, definitions
 from specserve_eval.tasks.task import Task, blaming
 
+logger = logging.getLogger(__name__)
+
 
 def load_tasks(specs: Sequence[TaskSpec], data_dir: str | None, can_chat: bool) -> list[Task]:
     folder = None if data_dir is None else Path(data_dir).expanduser()
     if folder and not folder.is_dir():
         raise ConfigError(f"data_dir {folder} is not a folder")
     tasks: list[Task] = []
+    seen: dict[str, str] = {}
     for spec in specs:
         with blaming(spec.name), definitions.quietly():
             task = _load(spec, folder, can_chat)
         if task.name in (POOLED, *(other.name for other in tasks)):
             raise ConfigError(f"two tasks have the name {task.name}")
-        # Pooled, they would count as twice the evidence.
-        if twin := next((other for other in tasks if other.data_digest == task.data_digest), None):
-            raise ConfigError(f"the tasks {twin.name} and {task.name} have the same items")
+        _drop_repeats(task, seen)
         tasks.append(task)
     return tasks
+
+
+def _drop_repeats(task: Task, seen: dict[str, str]) -> None:
+    """An item that is asked twice is no more evidence. `seen` has the task of each item so far."""
+    fresh = []
+    for number in task.order:
+        if task.item_digests[number] not in seen:
+            seen[task.item_digests[number]] = task.name
+            fresh.append(number)
+    if not fresh:
+        raise ConfigError(f"the task {task.name} has only items that {seen[task.item_digests[0]]} has too")
+    if len(fresh) < len(task.order):
+        logger.warning("%d items of %s are repeats, and count only once", len(task.order) - len(fresh), task.name)
+    task.order = fresh
 
 
 def _load(spec: TaskSpec, data_dir: Path | None, can_chat: bool) -> Task:

@@ -70,11 +70,11 @@ def load_file(path: Path, data_dir: Path | None) -> Named:
         return str(definition["group"]), list(members.values())
     if not isinstance(name := definition.get("task"), str):
         raise ConfigError(f"{path} is no lm-eval task: it lacks a line 'task: NAME'")
-    if data_dir and (folder := _data_folder(name, data_dir)):
-        return name, _build_from_folder(definition, folder)
     options = definition.get("dataset_kwargs") or {}
     if "data_files" in options:
         options["data_files"] = _beside(path.parent, options["data_files"])
+    elif data_dir and (folder := _data_folder(name, data_dir)):
+        return name, _build_from_folder(definition, folder)
     return name, build(definition)
 
 

@@ -5,15 +5,21 @@ import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?<![\d.,])(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:[.,]\d+)?)")
-_THOUSANDS = re.compile(r",(?=\d{3}(?!\d))")
+_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?"  # any other comma is a decimal one
+_NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?<!\d)(?:{_GROUPED}|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{{1,3}}\b)?")
+_CAPITAL = re.compile(r"\b(?!I [a-z]|I')[A-Z]\b")
 # Scripts that put no spaces between words: Thai to Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")
 
 
 def is_match(method: str, reply: str, answers: Sequence[str]) -> bool:
     """Letter case, spacing and a closing full stop do not count, and numbers compare by value."""
-    return any(_matches(method, _plain(reply), _plain(answer)) for answer in answers)
+    return any(
+        _names_letter(reply, answer)
+        if method == "contains" and re.fullmatch("[A-Za-z]", answer)
+        else _matches(method, _plain(reply), _plain(answer))
+        for answer in answers
+    )
 
 
 def last_number(text: str) -> Decimal | None:
@@ -26,7 +32,14 @@ def _plain(text: str) -> str:
 
 
 def _numbers(text: str) -> list[Decimal]:
-    return [Decimal(_THOUSANDS.sub("", found).replace(",", ".")) for found in _NUMBER.findall(text)]
+    found = _NUMBER.findall(text)
+    return [Decimal(number.replace(",", "" if re.match(f"-?{_GROUPED}", number) else ".")) for number in found]
+
+
+def _names_letter(reply: str, letter: str) -> bool:
+    """The article in "a cat" is no answer, and a reply that lists all letters gives only its first."""
+    first = _CAPITAL.search(reply)
+    return (first[0] if first else reply.strip(" \n.()")).lower() == letter.lower()
 
 
 def _matches(method: str, reply: str, answer: str) -> bool:
@@ -37,4 +50,5 @@ def _matches(method: str, reply: str, answer: str) -> bool:
     if method == "exact":
         return reply == answer
     before, after = (not _UNSPACED.match(edge) for edge in (answer[0], answer[-1]))
-    return bool(re.search(r"(?<!\w)" * before + re.escape(answer) + r"(?!\w)" * after, reply))
+    is_whole = re.search(r"(?<!\w)" * before + re.escape(answer) + r"(?!\w)" * after, reply)
+    return bool(is_whole) and set(_numbers(answer)) <= set(_numbers(reply))  # "5%" is not in "3.5%"

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,10 @@ from specserve.errors import ConfigError, GateError
 from specserve_eval.fingerprint import digest
 from specserve_eval.settings import TaskSpec
 
-_NOT_RIGHT_OR_WRONG = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "f1", "mcc", "brier_score")
+_RIGHT_OR_WRONG = ("acc", "acc_norm", "exact_match")
+_GRADED = re.compile(r".*perplexity|bits_per_byte|f1|mcc|brier_score|likelihood|ter|(bleu|chrf|rouge).*")
+# With so few different answers, each expected several times, a generated one can be right by chance.
+_FEW_ANSWERS, _SEVERAL_TIMES = 10, 5
 
 
 @contextmanager
@@ -53,14 +57,16 @@ class Task:
         self.is_generated: bool = self._first.OUTPUT_TYPE == "generate_until"
         self.has_choices: bool = self._first.OUTPUT_TYPE == "multiple_choice"
         metrics = list(self._first.aggregation())
-        default = next((metric for metric in metrics if metric not in _NOT_RIGHT_OR_WRONG), metrics[0])
+        default = min(metrics, key=lambda metric: (metric not in _RIGHT_OR_WRONG, bool(_GRADED.fullmatch(metric))))
         self.metric = _one_of(f"metric of {name}", spec.metric or default, metrics)
         filters = [entry["name"] for entry in self._first.config.filter_list or ()] or ["none"]
         self.filter = _one_of(f"filter of {name}", spec.filter or filters[0], filters)
-        self.is_right_or_wrong = self.metric not in _NOT_RIGHT_OR_WRONG
+        self.is_right_or_wrong = not _GRADED.fullmatch(self.metric)
+        self._right_value = 0 if self._first.higher_is_better().get(self.metric) is False else 1
 
         self._docs = [(member, doc) for member in members for doc in member.eval_docs]
-        self.data_digest = digest([doc for _, doc in self._docs])
+        self.item_digests = [digest(doc) for _, doc in self._docs]
+        self.data_digest = digest(self.item_digests)
         # The order follows from the data alone, so no change of model or margin draws a luckier sample.
         self.order = list(range(len(self._docs)))
         random.Random(self.data_digest).shuffle(self.order)
@@ -70,11 +76,12 @@ class Task:
 
     def chance(self, indexes: Sequence[int]) -> float:
         """The accuracy of guessing."""
-        if not self.has_choices:
-            return 0.0
+        docs = [self._docs[index] for index in indexes]
         with blaming(self.name):
-            docs = (self._docs[index] for index in indexes)
-            return sum(1 / len(member.doc_to_choice(doc)) for member, doc in docs) / len(indexes)
+            if self.has_choices:
+                return sum(1 / len(member.doc_to_choice(doc)) for member, doc in docs) / len(docs)
+            answers = len({str(member.doc_to_target(doc)).casefold() for member, doc in docs})
+        return 1 / answers if 2 <= answers <= min(_FEW_ANSWERS, len(docs) / _SEVERAL_TIMES) else 0.0
 
     def requests(self, index: int, render_chat: Callable[..., str] | None) -> list[Instance]:
         member, doc = self._docs[index]
@@ -104,7 +111,8 @@ class Task:
                     f"the metric {self.metric} of {self.name} gave {score!r} on item {index + 1}; "
                     "the gate needs one that is 1 or 0, so choose another in a gate file"
                 )
-            return Outcome(None if score is None else int(score), metrics, *self._in_words(member, doc, answered))
+            is_right = None if score is None else int(score == self._right_value)
+            return Outcome(is_right, metrics, *self._in_words(member, doc, answered))
 
     def aggregate(self, outcomes: Sequence[Outcome]) -> dict[str, float | None]:
         """Every metric of the task, as lm-eval reports it. None stands for a value that is not finite."""
