@@ -26,14 +26,15 @@ class Item(NamedTuple):
 
 class Subject:
     def __init__(self, name: str, config: EngineConfig, stage: Stage, store: Store) -> None:
-        self.name, self.config, self.stage, self._store = name, config, stage, store
+        self.name, self.stage, self._store = name, stage, store
         self.plan = ModelPlan.for_target(config)
         self.identity = identify(config, self.plan)
         self.tokenizer = self.plan.checkpoint.tokenizer
         self.positions = self.plan.checkpoint.shape.rope.max_positions
         self.outcomes: dict[Item, Outcome] = {}
         self.prompt_digests: dict[Item, str] = {}  # of the tokens that the model was given
-        self._scoring_config = config
+        # It is loaded many times, and a hub id could come to mean other weights in between.
+        self.config = self._scoring_config = replace(config, model=str(self.plan.checkpoint.folder))
 
     def prepare(self, context: int, has_choices: bool) -> None:
         """Only the context can change a result, by what it cuts off. So all models of a run get the same."""

@@ -19,7 +19,7 @@ from specserve_quant.scheme import Scheme, fitting_group_size
 
 logger = logging.getLogger(__name__)
 
-# In nats a token. Healthy models measure a tenth of it, and those that FP8 keys break, ten times as much.
+# In nats a token: about what plain rounding to 4 bits costs a small model, and far more than a healthy cache does.
 MAX_FP8_CACHE_KL = 0.25
 _KV_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _DRAFTER_SCHEME = Scheme(8, 256)

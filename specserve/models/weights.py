@@ -70,7 +70,10 @@ class WeightLoader:
 
     def load(self, label: str) -> DecoderWeights:
         shape, tensors, scheme = self._shape, self._tensors, self._precision.vocab
-        indexes = track(range(len(shape.windows)), f"Loading {escape(label)}", console=Console(stderr=True))
+        console, description = Console(stderr=True), f"Loading {escape(label)}"
+        indexes = track(
+            range(len(shape.windows)), description, console=console, transient=True, disable=not console.is_terminal
+        )
         layers = [self._layer(f"model.layers.{index}") for index in indexes]
         embedding_name = HEAD if shape.tied_head and f"{EMBEDDING}.weight" not in tensors else EMBEDDING
         table = tensors.read(f"{embedding_name}.weight", shape.vocab_size, shape.hidden_size)
