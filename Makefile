@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export ORACLE_VENV ?= build/oracles
 
-.PHONY: install oracles serve test lint
+.PHONY: install oracles serve test lint gpu
 
 install: $(INSTALLED)
 
@@ -29,6 +29,11 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# On a machine with an NVIDIA GPU.
+gpu: $(INSTALLED)
+	SPECSERVE_TEST_GPU=1 $(BIN)/pytest tests/cuda
+	$(BIN)/python -m specserve.bench.step_table configs/shapes/llama-3.1-8b configs/shapes/llama-3.2-1b
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -125,6 +125,10 @@ class EngineConfig:
     quantization: str | None = None
     quantize_activations: bool = True
     kv_cache_dtype: str = "auto"
+    device: str = "auto"
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    load_format: str = "auto"
     speculation: SpeculationConfig = field(init=False)
 
     @classmethod
@@ -140,6 +144,10 @@ class EngineConfig:
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.setting_names()}
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.load_format == "dummy"
 
     def __post_init__(self) -> None:
         self.model = text("model", self.model)
@@ -166,6 +174,10 @@ class EngineConfig:
         self.seed = optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
         self.threads = optional_integer("threads", self.threads, 1, MAX_THREADS)
         self.cpu_isa = None if self.cpu_isa is None else text("cpu_isa", self.cpu_isa).lower()
+        self.device = choice("device", self.device, ("auto", "cpu", "cuda"))
+        self.gpu_memory_utilization = number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
+        boolean("enforce_eager", self.enforce_eager)
+        self.load_format = choice("load_format", self.load_format, ("auto", "dummy"))
         self.speculation = self._resolve_speculation()
 
     def _resolve_speculation(self) -> SpeculationConfig:

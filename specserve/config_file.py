@@ -34,7 +34,7 @@ def read_config(
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the {kind} {name}: {error}") from error
-    for switch in ("enable_prefix_caching", "quantize_activations", "require_gate"):
+    for switch in ("enable_prefix_caching", "quantize_activations", "require_gate", "enforce_eager"):
         if f"no_{switch}" in settings:
             negated = settings.pop(f"no_{switch}")
             settings[switch] = not negated if isinstance(negated, bool) else negated

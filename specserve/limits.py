@@ -5,12 +5,18 @@ from dataclasses import dataclass
 from specserve.config import EngineConfig
 from specserve.errors import ConfigError
 
-# CPU matmuls are at full speed by then, and a longer step only delays the streams that are decoding.
-DEFAULT_BATCHED_TOKENS = 256
-DEFAULT_SEQUENCES = 64
-DEFAULT_POOL_BYTES = 4 << 30
-# Of the memory left after the weights. The rest is for the API process, requests and the allocator.
-POOL_SHARE = 0.8
+
+@dataclass(frozen=True)
+class Defaults:
+    rows: int  # matmuls are at full speed by then, and a longer step only delays the streams that are decoding
+    sequences: int
+    pool_bytes: int
+    pool_share: float  # of the memory left after the weights
+
+
+# A host's memory is shared with the API process, requests and the allocator.
+CPU_DEFAULTS = Defaults(256, 64, 4 << 30, 0.8)
+GPU_DEFAULTS = Defaults(2048, 256, 1 << 50, 1.0)
 
 
 @dataclass(frozen=True)
@@ -29,24 +35,30 @@ def size_text(size: float) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
 
 
-def batched_tokens(config: EngineConfig) -> int:
-    return config.max_num_batched_tokens or max(DEFAULT_BATCHED_TOKENS, config.max_num_seqs or 0)
+def batched_tokens(config: EngineConfig, defaults: Defaults) -> int:
+    return config.max_num_batched_tokens or max(defaults.rows, config.max_num_seqs or 0)
 
 
-def fit_limits(config: EngineConfig, model_positions: int, bytes_per_token: int, spare_memory: int) -> Limits:
+def fit_limits(
+    config: EngineConfig,
+    model_positions: int,
+    bytes_per_token: int,
+    spare_memory: int,
+    defaults: Defaults = CPU_DEFAULTS,
+) -> Limits:
     """`bytes_per_token` is the KV of target and drafter; `spare_memory` is what their weights leave."""
     if config.max_model_len and config.max_model_len > model_positions:
         raise ConfigError(f"max_model_len is {config.max_model_len}, but the model has {model_positions} positions")
-    rows = batched_tokens(config)
-    sequences = min(config.max_num_seqs or DEFAULT_SEQUENCES, rows)
+    rows = batched_tokens(config, defaults)
+    sequences = min(config.max_num_seqs or defaults.sequences, rows)
     length = config.max_model_len or model_positions
     block_bytes = config.block_size * bytes_per_token
     sequence_bytes = -(-length // config.block_size) * block_bytes
 
     pool = config.kv_cache_memory_bytes
     if pool is None:
-        wanted = max(sequence_bytes, min(DEFAULT_POOL_BYTES, max(sequences, DEFAULT_SEQUENCES) * sequence_bytes))
-        pool = min(wanted, int(spare_memory * POOL_SHARE))
+        wanted = max(sequence_bytes, min(defaults.pool_bytes, max(sequences, defaults.sequences) * sequence_bytes))
+        pool = min(wanted, int(spare_memory * defaults.pool_share))
     elif pool > spare_memory:
         raise ConfigError(
             f"kv_cache_memory_bytes is {size_text(pool)}, but only {size_text(spare_memory)} are free after the weights"

@@ -26,8 +26,6 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 # Keywords of vLLM scripts that cannot change an output and have nothing to act on here.
 _WITHOUT_EFFECT = (
-    "gpu_memory_utilization",
-    "enforce_eager",
     "swap_space",
     "trust_remote_code",
     "disable_log_stats",
@@ -40,7 +38,6 @@ _FIXED = {
     "pipeline_parallel_size": 1,
     "cpu_offload_gb": 0,
     "tokenizer_mode": "auto",
-    "load_format": "auto",
     "task": "generate",
     "runner": "generate",
 }

@@ -26,16 +26,19 @@ def test_every_flag_arrives(monkeypatch):
         "serve m --host ::1 --port 1 --served-model-name a --served-model-name b --dtype half --max-model-len 1k "
         "--max-num-seqs 3 --max-num-batched-tokens 4 --block-size 8 --kv-cache-memory-bytes 1.5G "
         "--no-enable-prefix-caching --spec-method draft_model --spec-model d --spec-tokens 5 "
-        '--speculative-config {"num_speculative_tokens":6} --threads 7'
+        '--speculative-config {"num_speculative_tokens":6} --threads 7 '
+        "--device cpu --gpu-memory-utilization 0.5 --enforce-eager --load-format dummy"
     )
     assert CliRunner().invoke(app, line.split()).exit_code == 0
-    engine, server = received
+    engine, server, _ = received
     assert (server.host, server.port, server.model_names("m")) == ("::1", 1, ["a", "b"])
     assert (engine.dtype, engine.max_model_len, engine.kv_cache_memory_bytes) == ("float16", 1000, 3 * GIB // 2)
     assert (engine.max_num_seqs, engine.max_num_batched_tokens, engine.block_size, engine.threads) == (3, 4, 8, 7)
     speculation = engine.speculation
     assert (speculation.lookup, speculation.model, speculation.max_tokens, speculation.pinned) == (False, "d", 5, True)
     assert not engine.enable_prefix_caching
+    assert (engine.device, engine.gpu_memory_utilization, engine.enforce_eager) == ("cpu", 0.5, True)
+    assert engine.has_dummy_weights
 
 
 @pytest.mark.parametrize(

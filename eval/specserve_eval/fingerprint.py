@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from specserve.config import EngineConfig
+from specserve.engine.devices import Kernels, choose_kernels
 from specserve.engine.model_plan import ModelPlan
-from specserve.engine.startup import choose_kernels
+from specserve.errors import GateError
 from specserve.models.generation_defaults import read_eos_tokens
 from specserve_eval.results import ModelIdentity
 from specserve_quant.folder import read_json
@@ -30,7 +31,9 @@ def digest(content: Any) -> str:
 
 def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
     """Reads every byte of the weights, every time: a file's size and date would not show one that changed."""
-    checkpoint, (device, isa) = plan.checkpoint, choose_kernels(config)
+    if config.has_dummy_weights:
+        raise GateError("load_format dummy makes random weights, on which the gate can give no verdict")
+    checkpoint, kernels = plan.checkpoint, choose_kernels(config)
     folder, tokenizer = checkpoint.folder, checkpoint.tokenizer
     parts = {
         "weights": digest([*map(_bytes_digest, checkpoint.tensors.files)]),  # an FP8 cache's scales among them
@@ -41,9 +44,15 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
         "dtype": str(plan.precision.dtype).removeprefix("torch."),
         "quantization_at_load": str(config.quantization) if plan.precision.layers else "none",
         "kv_cache_dtype": str(plan.kv_dtype).removeprefix("torch."),
-        "activation_quantization": f"integers on {device}" if plan.rounds_activations else "none",
+        "activation_quantization": _activation_quantization(plan, kernels),
     }
-    return ModelIdentity(config.model, digest(parts), parts, f"{device} {isa}")
+    return ModelIdentity(config.model, digest(parts), parts, f"{kernels.device} {kernels.instruction_set}")
+
+
+def _activation_quantization(plan: ModelPlan, kernels: Kernels) -> str:
+    if kernels.device == "cpu":
+        return "integers on cpu" if plan.rounds_activations else "none"
+    return "fp8 on cuda" if kernels.has_fp8 and plan.narrows_activations else "none"
 
 
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

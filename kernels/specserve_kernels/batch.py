@@ -4,6 +4,7 @@ They are allocated once, at their largest size, and carry their live row count w
 keeps its addresses and can be replayed on any batch, natively on a CPU or as a CUDA graph.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,13 +62,31 @@ class Span:
     num_outputs: int  # how many of the last rows need logits
 
 
-class Batch:
+class Batch(ABC):
     """A ragged batch: the spans of one step, laid end to end."""
 
+    def __init__(self, tokens: Index, outputs: Index, block_size: int) -> None:
+        self.tokens, self.block_size = tokens, block_size
+        self.outputs = outputs  # the rows that need logits
+
+    def load(self, spans: Sequence[Span]) -> None:
+        tokens: list[int] = []
+        outputs: list[int] = []
+        for span in spans:
+            tokens += span.tokens
+            outputs += range(len(tokens) - span.num_outputs, len(tokens))
+        self._place(spans)
+        self.tokens.set(tokens)
+        self.outputs.set(outputs)
+
+    @abstractmethod
+    def _place(self, spans: Sequence[Span]) -> None:
+        """Fills the tables that say where each row stands in its sequence and in the cache."""
+
+
+class HostBatch(Batch):
     def __init__(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> None:
-        self.block_size = block_size
-        self.tokens = Index(max_rows)
-        self.outputs = Index(max_rows)  # the rows that need logits
+        super().__init__(Index(max_rows), Index(max_rows), block_size)
         self.positions = _int32(max_rows)
         self.slots = _int32(max_rows)  # block * block_size + offset
         self.num_sequences = _int32(1)
@@ -76,22 +95,15 @@ class Batch:
         tensors = (self.positions, self.slots, self.num_sequences, self.row_starts, self.block_table)
         self._arrays = [tensor.numpy() for tensor in tensors]
 
-    def load(self, spans: Sequence[Span]) -> None:
+    def _place(self, spans: Sequence[Span]) -> None:
         positions, slots, num_sequences, row_starts, block_table = self._arrays
-        tokens: list[int] = []
-        outputs: list[int] = []
+        rows = slice(0, 0)
         for sequence, span in enumerate(spans):
-            first = len(tokens)
-            tokens += span.tokens
-            outputs += range(len(tokens) - span.num_outputs, len(tokens))
-            row_starts[sequence + 1] = len(tokens)
+            rows = slice(rows.stop, rows.stop + len(span.tokens))
+            row_starts[sequence + 1] = rows.stop
             block_table[sequence, : len(span.blocks)] = span.blocks
-            positions[first : len(tokens)] = range(span.start, span.start + len(span.tokens))
-            block_index, offset = np.divmod(positions[first : len(tokens)], self.block_size)
+            positions[rows] = range(span.start, span.start + len(span.tokens))
+            block_index, offset = np.divmod(positions[rows], self.block_size)
             # Indexing only this span's blocks turns a missing block into an error, not a write to a stale one.
-            slots[first : len(tokens)] = (
-                block_table[sequence, : len(span.blocks)][block_index] * self.block_size + offset
-            )
+            slots[rows] = block_table[sequence, : len(span.blocks)][block_index] * self.block_size + offset
         num_sequences[0] = len(spans)
-        self.tokens.set(tokens)
-        self.outputs.set(outputs)

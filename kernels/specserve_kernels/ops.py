@@ -5,15 +5,17 @@ them. A serving backend is row-invariant: a row's bits do not depend on the rows
 on the number of threads.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.batch import Batch, HostBatch, Index, Rows
 from specserve_kernels.quantized import Matrix
-from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
+from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,50 @@ class KvCache:
     scales: torch.Tensor  # [2, heads], FP32: a stored key, then value, times this is the real one
 
 
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+class Stopwatch:
+    """Times the ops between its making and `stop`, by when they run and not by when they are queued."""
+
+    def __init__(self) -> None:
+        self._started = self._stopped = time.perf_counter()
+
+    def stop(self) -> None:
+        self._stopped = time.perf_counter()
+
+    def seconds(self) -> float:
+        """Waits for those ops."""
+        return self._stopped - self._started
+
+
 class Backend(ABC):
     name: str
+    device = torch.device("cpu")  # where norms and rope tables must lie
+    is_queued = False  # whether ops return before they have run, and sampling gives promises
+    max_rows = 1 << 20
+    # Logits exist for this many rows at a time, so scoring a long prompt takes no more memory than decoding.
+    logit_rows = 96
+    busy_rows = 12  # from about here on, a step is bound by arithmetic
+
+    def memory(self) -> Memory | None:
+        """Of the device, unless it is the host's."""
+        return None
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
 
     def index(self, capacity: int) -> Index:
         return Index(capacity)
 
-    def rows(self, index: Index, width: int) -> Rows:
+    def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
+        """A backend may hold them in a wider type than `dtype`."""
         return Rows(torch.empty(len(index.values), width, dtype=torch.float32), index)
 
     def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
-        return Batch(max_rows, max_sequences, max_blocks, block_size)
+        return HostBatch(max_rows, max_sequences, max_blocks, block_size)
 
     @abstractmethod
     def pack(
@@ -89,7 +124,7 @@ class Backend(ABC):
         """Stacks matrices of shape [outputs, inputs]. Plain ones are stored as `dtype`, quantized ones as they are.
 
         A gated weight has two parts, gate and up, and yields silu(gate) * up. `round_activations` allows a
-        quantized part's `activation_rounding`.
+        backend to round the activations that meet a quantized part.
         """
 
     @abstractmethod
@@ -101,8 +136,11 @@ class Backend(ABC):
         """[2, heads]: the largest magnitude among the stored keys, then values."""
 
     @abstractmethod
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that runs the layer ops that `step` calls, on the buffers' contents of the moment."""
+    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
+        """Returns a function that runs the layer ops that `step` calls, on the buffers' contents of the moment.
+
+        None of them may have more rows than `rows`, which is still empty.
+        """
 
     @abstractmethod
     def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
@@ -131,3 +169,17 @@ class Backend(ABC):
     @abstractmethod
     def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         """Logprobs are normalized over the whole row, as in transformers, but padding is never listed."""
+
+    def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
+        """`sample`, without the wait."""
+        choices = self.sample(logits, vocab, draws)
+        return Sampled([choice.token for choice in choices], lambda: choices)
+
+    def start_scoring(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> Callable[[], list[TokenScore]]:
+        """`score`, whose wait is left to the function that it returns."""
+        scores = self.score(logits, vocab, questions) if questions else []
+        return lambda: scores
+
+    def resolve(self, tokens: Sequence[int]) -> list[int]:
+        """Replaces promises. Only after waiting for their sampling or for a later one, and within two steps."""
+        return list(tokens)

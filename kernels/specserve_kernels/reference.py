@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from specserve_kernels import noise
-from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.batch import Batch, HostBatch, Index, Rows
 from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
@@ -99,7 +99,7 @@ class ReferenceBackend(Backend):
     def kv_peaks(self, cache: KvCache) -> torch.Tensor:
         return cache.data.float().abs().amax(dim=(0, 1, 4))
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
         return step
 
     def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
@@ -120,6 +120,7 @@ class ReferenceBackend(Backend):
         out.live.copy_(out.live + result if accumulate else result)
 
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+        assert isinstance(batch, HostBatch)
         rows = len(batch.tokens)
         queries, keys, values = _split_heads(qkv, cache.spec)
         cos, sin = rope.table[batch.positions[:rows], None].chunk(2, dim=-1)
@@ -131,6 +132,7 @@ class ReferenceBackend(Backend):
         cache.data.flatten(0, 1)[batch.slots[:rows]] = entries.to(cache.spec.dtype)
 
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+        assert isinstance(batch, HostBatch)
         spec = cache.spec
         queries = _split_heads(qkv, spec)[0]
         for sequence in range(int(batch.num_sequences)):

@@ -1,8 +1,21 @@
-"""What the sampling ops take and return. Plain data, with no tensors."""
+"""What the sampling ops take and return. Plain data, with no tensors.
 
-from collections.abc import Mapping, Sequence
+A backend that queues its work names a token that it has yet to choose by a *promise*, a negative number. Its ops take
+a promise wherever they take a token, so the host can queue the next step without waiting.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+
+def is_promise(token: int) -> bool:
+    return token < 0
+
+
+def check_tokens(tokens: Sequence[int], vocab: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
+        raise ValueError(f"token ids must lie in [0, {vocab}), got {min(tokens)} to {max(tokens)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +60,12 @@ class Draw(NamedTuple):
 
 class Choice(NamedTuple):
     token: int
-    confidence: float  # the winner's share of the softmax over the noisy scores
+    confidence: float  # the winner's share of the softmax over the noisy scores; with top-p, it may be less
+
+
+class Sampled(NamedTuple):
+    tokens: list[int]  # or promises of them
+    wait: Callable[[], list[Choice]]
 
 
 class Question(NamedTuple):

@@ -14,7 +14,9 @@ _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
 WORK_FOLDER = ".unfinished"
 
 
-def locate(model: str, revision: str | None = None, vet: Callable[[Path], object] = lambda folder: None) -> Path:
+def locate(
+    model: str, revision: str | None = None, vet: Callable[[Path], object] = lambda folder: None, weights: bool = True
+) -> Path:
     """The folder of a model given by path or hub id. `vet` sees it before any weights are downloaded."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -24,8 +26,8 @@ def locate(model: str, revision: str | None = None, vet: Callable[[Path], object
     if folder.exists() or model.startswith((".", "/", "~")):
         raise CheckpointError(f"{model} is not a folder; give a folder with config.json in it, or a hub id")
 
-    vet(_download(model, revision, _SMALL_FILES))
-    for pattern in _WEIGHT_FILES:
+    vet(folder := _download(model, revision, _SMALL_FILES))
+    for pattern in _WEIGHT_FILES if weights else ():
         folder = _download(model, revision, [pattern])
         if any(folder.glob(pattern)):
             break

@@ -6,6 +6,7 @@ from typing import Any
 
 from specserve.bench.measurements import Run, Timing
 from specserve.bench.prompt_file import Messages
+from specserve.bench.synthetic import SyntheticVerifier
 from specserve.bench.workloads import Workload
 from specserve.config import EngineConfig
 from specserve.engine.intake import Intake
@@ -15,9 +16,12 @@ from specserve.sampling_params import SamplingParams
 
 
 class EngineTarget:
-    def __init__(self, config: EngineConfig) -> None:
-        self.name = f"{config.model} in process"
+    def __init__(self, config: EngineConfig, synthetic_acceptance: float | None = None) -> None:
+        self.name = f"{config.model} in process{', random weights' * config.has_dummy_weights}"
         self.engine = start_engine(config)
+        if synthetic_acceptance is not None:
+            self.name += f", synthetic acceptance {synthetic_acceptance:g}"
+            self.engine.verifier = SyntheticVerifier(self.engine.verifier, synthetic_acceptance)
         self._intake = Intake(self.engine.info, self.engine.tokenizer, config.seed)
 
     def run(self, workload: Workload) -> Run:

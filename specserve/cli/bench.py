@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from specserve.cli.common import plain_failures, read_settings, with_engine_flags
+from specserve.config import number
 from specserve.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ def bench(
     ] = None,
     temperature: Annotated[float, Option(min=0, max=2)] = 0.0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always generate up to the cap.")] = False,
+    synthetic_acceptance: Annotated[
+        float | None, Option(help="Accept each drafted token with this chance, for timing. The report says so.")
+    ] = None,
     json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     **flags: Any,
 ) -> None:
@@ -43,7 +47,7 @@ def bench(
         workloads = [standard_workload(name, data_dir) for name in names or (() if prompts else STANDARD)]
         if prompts:
             workloads.append(Workload(prompts.name, read_prompts(prompts), PROMPT_FILE_MAX_TOKENS, 1))
-        target = _target(model, url, api_key, flags)
+        target = _target(model, url, api_key, flags | {"synthetic_acceptance": synthetic_acceptance})
         results = []
         for usual in workloads:
             logger.info("Running %s: %d requests", usual.name, len(usual.prompts))
@@ -61,10 +65,12 @@ def _target(model: str | None, url: str | None, api_key: str | None, flags: dict
     if url is None:
         if model is None and flags["config"] is None:
             raise ConfigError("name a model to run in process, or give the --url of a server")
+        if (acceptance := flags.pop("synthetic_acceptance")) is not None:
+            number("synthetic_acceptance", acceptance, 0, 1)
         config, _ = read_settings({"model": model, **flags})
         from specserve.bench.engine_target import EngineTarget
 
-        return EngineTarget(config)
+        return EngineTarget(config, acceptance)
     if given := [name for name, value in flags.items() if value is not None]:
         raise ConfigError(f"--{given[0].replace('_', '-')} sets up the in-process engine; it cannot act on --url")
     from specserve.bench.http_target import HttpTarget

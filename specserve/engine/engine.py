@@ -1,20 +1,29 @@
 """The engine's step. Everything that a step does lives behind one of its four calls."""
 
-import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
 from specserve.engine.reply import Reply
-from specserve.engine.verifier import Verdict, Verifier
+from specserve.engine.verifier import Verdict, Verification, Verifier
 from specserve.models.tokenizer import Tokenizer
 from specserve.scheduling.scheduler import Scheduler
-from specserve.scheduling.sequence import Sequence
-from specserve.speculation.controller import Controller
+from specserve.scheduling.sequence import Sequence, Work
+from specserve.speculation.controller import Controller, Round
+from specserve_kernels.ops import Stopwatch
 from specserve_kernels.sampling import TokenScore
 
 
+class _Flight(NamedTuple):
+    step: list[Work]
+    drafted: Round
+    verification: Verification
+    drafting: Stopwatch
+    verifying: Stopwatch
+
+
 class Engine:
-    """Not thread-safe. Requests come and go between steps, so no result can meet a sequence that has moved on."""
+    """Not thread-safe. A sequence that ends while a step of it is running leaves a result that nobody reads."""
 
     def __init__(
         self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, controller: Controller, verifier: Verifier
@@ -23,6 +32,7 @@ class Engine:
         self.controller, self.verifier = controller, verifier
         self._replies: dict[Sequence, Reply] = {}
         self._stats = Stats.empty(info.max_draft_tokens)
+        self._ahead: _Flight | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -41,24 +51,11 @@ class Engine:
             self._retire(sequence)
 
     def step(self) -> list[Update]:
-        step = self.scheduler.schedule()
-        for work in step:
-            self._replies[work.sequence].mark_scheduled()
-        started = time.perf_counter()
-        self.controller.draft(step)
-        drafted = time.perf_counter()
-        verdicts = self.verifier.verify(step)
-        verified = time.perf_counter()
-        updates = {verdict.work.sequence: update for verdict in verdicts if (update := self._commit(verdict))}
-
-        # Before anything retires: a drafter records what it has left in a sequence's blocks.
-        committed = sum(len(update.tokens) for update in updates.values())
-        self.controller.observe(committed, drafted - started, verified - drafted)
-        for sequence, update in updates.items():
-            if update.finish_reason:
-                self._retire(sequence)
-        self._stats.steps += 1
-        return list(updates.values())
+        """Finishes one step. On a GPU it first starts the next, where that cannot depend on this one's tokens."""
+        current, self._ahead = self._ahead or self._launch(self.scheduler.schedule()), None
+        if self.verifier.runner.backend.is_queued:
+            self._run_ahead(current)
+        return self._land(current)
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -72,6 +69,42 @@ class Engine:
             kv_usage=1 - scheduler.pool.num_available / scheduler.pool.num_blocks,
         )
 
+    def _launch(self, step: list[Work]) -> _Flight:
+        backend = self.verifier.runner.backend
+        for work in step:
+            self._replies[work.sequence].mark_scheduled()
+        drafting = backend.stopwatch()
+        drafted = self.controller.draft(step)
+        drafting.stop()
+        verifying = backend.stopwatch()
+        verification = self.verifier.start(step)
+        verifying.stop()
+        return _Flight(step, drafted, verification, drafting, verifying)
+
+    def _run_ahead(self, current: _Flight) -> None:
+        step = [work for work in current.step if work.sequence in self._replies]
+        if not all(work.has_foreseeable_length for work in step):
+            return
+        with self.scheduler.presuming(step, current.verification.promises):
+            # A preemption would take the blocks that the running step is about to publish.
+            if not self.scheduler.would_preempt and (following := self.scheduler.schedule()):
+                self._ahead = self._launch(following)
+
+    def _land(self, flight: _Flight) -> list[Update]:
+        updates = {
+            verdict.work.sequence: update
+            for verdict in self.verifier.finish(flight.verification)
+            if verdict.work.sequence in self._replies and (update := self._commit(verdict))
+        }
+        # Before anything retires: a drafter records what it has left in a sequence's blocks.
+        committed = sum(len(update.tokens) for update in updates.values())
+        self.controller.observe(flight.drafted, committed, flight.drafting.seconds(), flight.verifying.seconds())
+        for sequence, update in updates.items():
+            if update.finish_reason:
+                self._retire(sequence)
+        self._stats.steps += 1
+        return list(updates.values())
+
     def _commit(self, verdict: Verdict) -> Update | None:
         work, sequence, stats = verdict.work, verdict.work.sequence, self._stats
         stats.rows += work.count + len(work.draft)
@@ -79,7 +112,7 @@ class Engine:
         if sequence.prompt_scores is not None:
             sequence.prompt_scores += verdict.prompt_scores
         if is_mid_prompt:
-            self.scheduler.advance(sequence, work.end)
+            self.scheduler.advance(work)
             return None
 
         reply = self._replies[sequence]
@@ -88,7 +121,7 @@ class Engine:
             stats.cached_prompt_tokens += sequence.num_cached or 0
         update = reply.commit(verdict.tokens, verdict.scores)
         accepted = max(0, len(update.tokens) - 1)
-        self.scheduler.advance(sequence, work.end + accepted)
+        self.scheduler.advance(work, accepted)
         stats.generated_tokens += len(update.tokens)
         if work.draft:
             stats.count_draft(len(work.draft), accepted)
@@ -97,3 +130,5 @@ class Engine:
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         del self._replies[sequence]
+        if not self._replies:
+            self._ahead = None

@@ -21,6 +21,6 @@ def next_token_logits(engine: Engine, tokens: Sequence[int], first: int = 0) -> 
             chunk = tokens[start : start + runner.max_rows]
             runner.forward([Span(chunk, start, blocks, max(0, len(chunk) - max(0, first - start)))])
             for _, logits in runner.logits():
-                yield logits.live
+                yield logits.live.cpu()
     finally:
         pool.release(blocks)

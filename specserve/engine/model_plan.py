@@ -1,6 +1,7 @@
 """How the target and the draft model will be held in memory, decided before their weights are read."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,7 @@ from specserve.models.fp8_cache import Fp8Cache
 from specserve.models.runner import ModelRunner, activation_bytes
 from specserve.models.weights import DecoderWeights, Precision
 from specserve_kernels.ops import Backend
+from specserve_kernels.quantized import FLOAT8
 from specserve_quant.scheme import Scheme, fitting_group_size
 
 logger = logging.getLogger(__name__)
@@ -52,7 +54,7 @@ class ModelPlan:
 
     @classmethod
     def for_target(cls, config: EngineConfig) -> Self:
-        checkpoint = Checkpoint(config.model, config.revision)
+        checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights)
         dtype = checkpoint.dtype(config.dtype)
         scheme = _scheme_at_load(config.quantization, checkpoint)
         cache = config.kv_cache_dtype
@@ -76,21 +78,33 @@ class ModelPlan:
 
     @property
     def rounds_activations(self) -> bool:
-        """Whether activations may become integers, which they do only where they meet integer weights."""
-        scheme, tensors = self.precision.layers, self.checkpoint.tensors
-        has_integers = self.checkpoint.format and not all(tensors.view(name).is_floating_point() for name in tensors)
-        return self.precision.round_activations and bool(not scheme.is_float if scheme else has_integers)
+        """Whether on a CPU activations may become integers, which they do only where they meet integer weights."""
+        scheme = self.precision.layers
+        has_integers = not scheme.is_float if scheme else any(not kind.is_floating_point for kind in self._stored())
+        return self.precision.round_activations and has_integers
 
-    def fixed_bytes(self, max_rows: int) -> int:
-        return self.checkpoint.weight_bytes(self.precision) + activation_bytes(self.checkpoint.shape, max_rows)
+    @property
+    def narrows_activations(self) -> bool:
+        """Whether on a card with FP8 arithmetic activations may become FP8, to meet such weights."""
+        scheme = self.precision.layers
+        return self.precision.round_activations and (scheme.is_float if scheme else FLOAT8 in self._stored())
+
+    def _stored(self) -> set[torch.dtype]:
+        tensors = self.checkpoint.tensors
+        return {tensors.view(name).dtype for name in tensors} if self.checkpoint.format else set()
+
+    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+        buffers = activation_bytes(self.checkpoint.shape, max_rows, min(max_rows, logit_rows))
+        return self.checkpoint.weight_bytes(self.precision) + buffers
 
     def kv_bytes_per_token(self) -> int:
         return sum(spec.bytes_per_token for spec in self.checkpoint.shape.cache_specs(self.kv_dtype))
 
-    def load(self, backend: Backend, limits: Limits) -> ModelRunner:
+    def load(self, backend: Backend) -> Callable[[Limits], ModelRunner]:
+        """Reads the weights. The result gives them buffers and a KV pool."""
         weights = self.checkpoint.load_weights(backend, self.precision)
         kv_scales = self._fp8_scales(weights, backend) if self.kv_dtype.itemsize == 1 else None
-        return ModelRunner(self.checkpoint.shape, weights, backend, limits, self.kv_dtype, kv_scales)
+        return lambda limits: ModelRunner(self.checkpoint.shape, weights, backend, limits, self.kv_dtype, kv_scales)
 
     def _fp8_scales(self, weights: DecoderWeights, backend: Backend) -> torch.Tensor:
         checkpoint = self.checkpoint
@@ -98,7 +112,7 @@ class ModelPlan:
         tokens = [token for token in text if token < checkpoint.num_tokens]
         scales, divergence = Fp8Cache(checkpoint.shape, weights, backend, self.kv_dtype, tokens).calibrate()
         logger.info("FP8 KV of %s: KL %.4f from an exact cache, on a sample text", checkpoint.name, divergence)
-        if not (self.is_drafter or divergence <= MAX_FP8_CACHE_KL):
+        if not (self.is_drafter or checkpoint.is_dummy or divergence <= MAX_FP8_CACHE_KL):
             raise ConfigError(
                 f"an FP8 KV cache would spoil {checkpoint.name}: its KL from an exact cache is {divergence:.2f} "
                 f"on a sample text, and the limit is {MAX_FP8_CACHE_KL}; set kv_cache_dtype to bfloat16"

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from specserve import host
 from specserve.config import EngineConfig, SpeculationConfig
+from specserve.engine.devices import make_backend
 from specserve.engine.engine import Engine
+from specserve.engine.memory import MemoryBudget
 from specserve.engine.messages import EngineInfo
 from specserve.engine.model_plan import ModelPlan
 from specserve.engine.verifier import Verifier
-from specserve.errors import ConfigError
-from specserve.limits import Limits, batched_tokens, fit_limits, size_text
+from specserve.limits import Limits
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.generation_defaults import read_eos_tokens, read_sampling_defaults
 from specserve.scheduling.scheduler import Scheduler
@@ -19,8 +20,6 @@ from specserve.speculation.calibration import warm_up
 from specserve.speculation.controller import Controller
 from specserve.speculation.draft_model import ModelDrafter
 from specserve.speculation.drafter import Drafter
-from specserve_kernels.cpu.backend import CpuBackend
-from specserve_kernels.cpu.library import instruction_set, library_path
 from specserve_kernels.ops import Backend
 
 logger = logging.getLogger(__name__)
@@ -34,19 +33,29 @@ def start_engine(
 ) -> Engine:
     """`backend` replaces this machine's own, and `drafters` are asked before the configured ones.
 
-    `announce` learns what the engine will be like, before the weights load.
+    `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
     """
-    backend = backend or _cpu_backend(config)
+    backend = backend or make_backend(config)
     speculation = config.speculation
     models = [ModelPlan.for_target(config)]
     if speculation.model:
-        models.append(ModelPlan.for_drafter(Checkpoint(speculation.model, speculation.revision), models[0]))
-    checkpoint = models[0].checkpoint
-    info = _describe(config, checkpoint, _fit(config, models))
-    announce(info)
+        drafter = Checkpoint(speculation.model, speculation.revision, config.has_dummy_weights)
+        models.append(ModelPlan.for_drafter(drafter, models[0]))
+    checkpoint, budget = models[0].checkpoint, MemoryBudget(config, models, backend)
+    info = _describe(config, checkpoint, budget.estimate())
+    if not budget.needs_measuring:
+        announce(info)
     logger.info("Running %s on %s", models[0], backend.name)
+    if config.has_dummy_weights:
+        logger.warning("The weights are random, so replies mean nothing")
 
-    target, *draft_models = [model.load(backend, info.limits) for model in models]
+    loaded = [model.load(backend) for model in models]
+    if budget.needs_measuring:
+        info = replace(info, limits=budget.measure(loaded, info.limits))
+        backend.memory()  # gives back the trial's
+        announce(info)
+    budget.report(info.limits)
+    target, *draft_models = [make_runner(info.limits) for make_runner in loaded]
     scheduler = Scheduler(info.limits)
     drafters = [
         *drafters,
@@ -56,42 +65,6 @@ def start_engine(
     controller = Controller(scheduler, drafters, warm_up(target), speculation.max_tokens, speculation.pinned)
     logger.info("Speculation: %s", _summary(speculation))
     return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(target, info.num_tokens))
-
-
-def choose_kernels(config: EngineConfig) -> tuple[str, str]:
-    """The kind of device that the engine will run on, and its instruction set."""
-    try:
-        return "cpu", instruction_set(config.cpu_isa)
-    except ValueError as error:
-        raise ConfigError(f"cpu_isa: {error}") from error
-
-
-def _cpu_backend(config: EngineConfig) -> Backend:
-    _, isa = choose_kernels(config)
-    return CpuBackend(config.threads or host.usable_cores(), library_path(isa))
-
-
-def _fit(config: EngineConfig, models: list[ModelPlan]) -> Limits:
-    available, fixed = host.available_memory(), sum(model.fixed_bytes(batched_tokens(config)) for model in models)
-    if fixed >= available:
-        raise ConfigError(f"weights and buffers need {size_text(fixed)} of memory, but {size_text(available)} are free")
-    positions = models[0].checkpoint.shape.rope.max_positions
-    bytes_per_token = sum(model.kv_bytes_per_token() for model in models)
-    limits = fit_limits(config, positions, bytes_per_token, available - fixed)
-    tokens = limits.num_blocks * limits.block_size
-    logger.info(
-        "KV cache: %s for %d tokens; max_model_len %d, max_num_seqs %d, max_num_batched_tokens %d",
-        size_text(tokens * bytes_per_token),
-        tokens,
-        limits.max_model_len,
-        limits.max_num_seqs,
-        limits.max_num_batched_tokens,
-    )
-    if limits.max_model_len < positions and not config.max_model_len:
-        logger.warning(
-            "The KV cache limits the context to %d of the model's %d tokens", limits.max_model_len, positions
-        )
-    return limits
 
 
 def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits) -> EngineInfo:

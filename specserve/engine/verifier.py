@@ -1,11 +1,12 @@
 """Runs the target over a step's rows. A drafted token is accepted exactly when the target chooses it too."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from specserve.models.runner import ModelRunner
 from specserve.scheduling.sequence import Work
 from specserve_kernels.batch import Rows, Span
-from specserve_kernels.sampling import Draw, Question, TokenScore
+from specserve_kernels.sampling import Draw, Question, Sampled, TokenScore
 
 
 @dataclass(eq=False)
@@ -21,15 +22,34 @@ class Verdict:
         return self.tokens == self.work.draft[: len(self.tokens)]
 
 
+@dataclass
+class Verification:
+    """A step that may still be running."""
+
+    verdicts: list[Verdict]  # empty until it is finished
+    draws: list[tuple[list[Verdict], Sampled]] = field(default_factory=list)  # with the owner of each
+    # For each question, the list that its answer belongs in.
+    questions: list[tuple[list[list[TokenScore]], Callable[[], list[TokenScore]]]] = field(default_factory=list)
+
+    @property
+    def promises(self) -> dict[Work, int]:
+        """Of the next tokens, in a step without drafts."""
+        return {
+            verdict.work: token
+            for owners, sampled in self.draws
+            for verdict, token in zip(owners, sampled.tokens, strict=True)
+        }
+
+
 class Verifier:
     def __init__(self, runner: ModelRunner, num_tokens: int) -> None:
-        self.runner, self._num_tokens = runner, num_tokens
+        self.runner, self.num_tokens = runner, num_tokens
 
-    def verify(self, step: list[Work]) -> list[Verdict]:
-        verdicts = [Verdict(work) for work in step]
+    def start(self, step: list[Work]) -> Verification:
+        verification = Verification([Verdict(work) for work in step])
         spans = []
         outputs: list[tuple[Verdict, int]] = []  # each with the position of the token that its logits are for
-        for verdict in verdicts:
+        for verdict in verification.verdicts:
             work, sequence = verdict.work, verdict.work.sequence
             first = max(sequence.computed, sequence.first_output) + 1
             positions = range(first, work.end + len(work.draft) + 1)
@@ -38,36 +58,45 @@ class Verifier:
             spans.append(Span(tokens, sequence.computed, sequence.blocks, len(positions)))
         self.runner.forward(spans)
         for rows, logits in self.runner.logits():
-            self._read(logits, outputs[rows.start : rows.stop])
-        return verdicts
+            self._ask(logits, outputs[rows.start : rows.stop], verification)
+        return verification
 
-    def _read(self, logits: Rows, outputs: list[tuple[Verdict, int]]) -> None:
-        # All rows are sampled at once, each as if the draft before it were accepted.
-        draws = []
+    def finish(self, verification: Verification) -> list[Verdict]:
+        """Waits for the step."""
+        for owners, sampled in verification.draws:
+            for verdict, choice in zip(owners, sampled.wait(), strict=True):
+                if not verdict.tokens:
+                    verdict.work.draft = self.runner.backend.resolve(verdict.work.draft)
+                if verdict.on_draft:
+                    verdict.tokens.append(self._next_token(verdict, choice.token))
+        for lists, wait in verification.questions:
+            for scores, score in zip(lists, wait(), strict=True):
+                scores.append(score)
+        for verdict in verification.verdicts:
+            del verdict.scores[len(verdict.tokens) :]
+        return verification.verdicts
+
+    def _next_token(self, verdict: Verdict, chosen: int) -> int:
+        return chosen
+
+    def _ask(self, logits: Rows, outputs: list[tuple[Verdict, int]], verification: Verification) -> None:
+        # All rows are sampled and scored at once, each as if the draft before it were accepted.
+        backend, draws, questions, lists = self.runner.backend, [], [], []
         for row, (verdict, position) in enumerate(outputs):
             sequence = verdict.work.sequence
             if len(sequence.tokens) <= position < sequence.max_length:
                 drafted = verdict.work.draft[: position - len(sequence.tokens)]
                 draws.append(Draw(row, sequence.rule, sequence.tokens, drafted))
-        choices = self.runner.backend.sample(logits, self._num_tokens, draws)
-
-        questions = []
-        for draw, choice in zip(draws, choices, strict=True):
-            verdict, _ = outputs[draw.row]
-            if verdict.on_draft:
-                verdict.tokens.append(choice.token)
-                if (num_top := verdict.work.sequence.num_top_logprobs) is not None:
-                    questions.append(Question(draw.row, choice.token, num_top))
-        for row, (verdict, position) in enumerate(outputs):
-            sequence = verdict.work.sequence
-            if position < sequence.prompt_length:
+            elif position < sequence.prompt_length:
                 questions.append(Question(row, sequence.tokens[position], sequence.num_top_prompt_logprobs))
-        if not questions:
-            return
-
-        for question, score in zip(
-            questions, self.runner.backend.score(logits, self._num_tokens, questions), strict=True
-        ):
-            verdict, position = outputs[question.row]
-            in_prompt = position < verdict.work.sequence.prompt_length
-            (verdict.prompt_scores if in_prompt else verdict.scores).append(score)
+                lists.append(verdict.prompt_scores)
+        owners, sampled = (
+            [outputs[draw.row][0] for draw in draws],
+            backend.start_sampling(logits, self.num_tokens, draws),
+        )
+        for draw, verdict, token in zip(draws, owners, sampled.tokens, strict=True):
+            if (num_top := verdict.work.sequence.num_top_logprobs) is not None:
+                questions.append(Question(draw.row, token, num_top))
+                lists.append(verdict.scores)
+        verification.draws.append((owners, sampled))
+        verification.questions.append((lists, backend.start_scoring(logits, self.num_tokens, questions)))

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from specserve.models.architecture import read_architecture
+from specserve.models.dummy import RandomTensors
 from specserve.models.tokenizer import Tokenizer
 from specserve.models.weights import DecoderWeights, Precision, WeightLoader
 from specserve_kernels.ops import Backend
@@ -25,13 +26,18 @@ def _bytes_each(scheme: Scheme | None, dtype: torch.dtype) -> float:
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
-        self.folder = locate(name, revision, vet=_vet)
+    def __init__(self, name: str, revision: str | None = None, is_dummy: bool = False) -> None:
+        self.name, self.is_dummy = name, is_dummy
+        self.folder = locate(name, revision, vet=_vet, weights=not is_dummy)
         self.shape = read_architecture(self.folder)
         self.format = detect_format(self.folder)
-        self.tensors = TensorReader(self.folder)
-        self.tokenizer = Tokenizer(self.folder)
+        if is_dummy and self.format:
+            raise CheckpointError(
+                f"load_format dummy needs an unquantized config, and {name} is {self.format.names[0]}; "
+                "name its original, and set quantization to rtn, int8 or fp8"
+            )
+        self.tensors = RandomTensors(self.folder, torch.device("cpu")) if is_dummy else TensorReader(self.folder)
+        self.tokenizer = Tokenizer(self.folder, self.shape.vocab_size if is_dummy else None)
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
         self.num_tokens = min(self.tokenizer.size, self.shape.vocab_size)
 
@@ -51,7 +57,8 @@ class Checkpoint:
         return int(layers + self.shape.vocab_parameters * _bytes_each(precision.vocab, precision.dtype))
 
     def load_weights(self, backend: Backend, precision: Precision) -> DecoderWeights:
-        return WeightLoader(self.tensors, self.format, self.shape, backend, precision).load(self.name)
+        tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors
+        return WeightLoader(tensors, self.format, self.shape, backend, precision).load(self.name)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""

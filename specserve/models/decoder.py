@@ -1,5 +1,7 @@
 """The forward pass of the Llama family, written once against the op interface."""
 
+import torch
+
 from specserve.models.architecture import Architecture
 from specserve.models.weights import DecoderWeights, LayerWeights
 from specserve_kernels.batch import Batch, Rows
@@ -17,10 +19,12 @@ class Decoder:
         max_positions: int,
     ) -> None:
         self._weights, self._ops, self._batch, self._caches = weights, backend, batch, caches
-        self._rope_table = shape.rope.table(max_positions)
-        self._qkv = backend.rows(batch.tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        self._all_rows = [backend.rows(batch.tokens, width) for width in shape.input_widths]
-        self._output_rows = [backend.rows(batch.outputs, width) for width in shape.input_widths]
+        self._rope_table = shape.rope.table(max_positions).to(backend.device)
+        self._qkv = backend.rows(batch.tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, weights.dtype)
+        # The residual stream sums every layer's output, so it alone needs FP32.
+        kinds = list(zip(shape.input_widths, (torch.float32, weights.dtype, weights.dtype), strict=True))
+        self._all_rows = [backend.rows(batch.tokens, *kind) for kind in kinds]
+        self._output_rows = [backend.rows(batch.outputs, *kind) for kind in kinds]
 
     @property
     def features(self) -> Rows:

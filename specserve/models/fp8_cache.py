@@ -7,12 +7,12 @@ import torch
 
 from specserve.limits import Limits
 from specserve.models.architecture import Architecture
-from specserve.models.runner import LOGIT_ROWS, ModelRunner
+from specserve.models.runner import ModelRunner
 from specserve.models.weights import DecoderWeights
 from specserve_kernels.batch import Span
 from specserve_kernels.ops import Backend
 
-PROBE_TOKENS = LOGIT_ROWS
+PROBE_TOKENS = 96
 # A short text does not show the largest key. In a floating-point type the room to spare costs no precision.
 _HEADROOM = 4
 _BLOCK_SIZE = 16
@@ -44,4 +44,4 @@ class Fp8Cache:
         limits = Limits(len(tokens), 1, len(tokens), _BLOCK_SIZE, -(-len(tokens) // _BLOCK_SIZE))
         runner = ModelRunner(self.shape, self.weights, self.backend, limits, dtype, scales)
         runner.forward([Span(tokens, 0, range(limits.num_blocks), len(tokens))])
-        return runner, torch.cat([logits.live.log_softmax(dim=1) for _, logits in runner.logits()])
+        return runner, torch.cat([logits.live.log_softmax(dim=1).cpu() for _, logits in runner.logits()])

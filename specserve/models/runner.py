@@ -11,14 +11,11 @@ from specserve.models.weights import DecoderWeights
 from specserve_kernels.batch import Rows, Span
 from specserve_kernels.ops import Backend
 
-# Logits exist for this many rows at a time, so scoring a long prompt takes no more memory than decoding.
-LOGIT_ROWS = 96
 
-
-def activation_bytes(shape: Architecture, max_rows: int) -> int:
+def activation_bytes(shape: Architecture, max_rows: int, logit_rows: int) -> int:
     """An upper bound on a runner's buffers and the kernels' copy of the widest of them."""
     row = 2 * shape.hidden_size + 3 * shape.mlp_size + (3 * shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    return 4 * (max_rows * row + LOGIT_ROWS * (shape.vocab_size + shape.hidden_size))
+    return 4 * (max_rows * row + logit_rows * (shape.vocab_size + shape.hidden_size))
 
 
 class ModelRunner:
@@ -47,16 +44,17 @@ class ModelRunner:
                 cache.scales.copy_(scales)
         decoder = Decoder(shape, weights, backend, self._batch, self.caches, self.max_positions)
 
-        self._slice = backend.index(LOGIT_ROWS)
-        self._logits = backend.rows(self._slice, shape.vocab_size)
+        self._logit_rows = min(backend.logit_rows, self.max_rows)
+        self._slice = picked = backend.index(self._logit_rows)
+        self._logits = logits = backend.rows(picked, shape.vocab_size)
         features = backend.rows(self._slice, shape.hidden_size)
 
-        def head() -> None:
-            backend.select(decoder.features, self._slice, features)
-            decoder.head(features, self._logits)
+        def head() -> None:  # without `self`: a cycle would keep a dropped runner's memory
+            backend.select(decoder.features, picked, features)
+            decoder.head(features, logits)
 
-        self._forward = backend.capture(decoder.forward)
-        self._head = backend.capture(head)
+        self._forward = backend.capture(decoder.forward, self._batch.tokens)
+        self._head = backend.capture(head, self._slice)
 
     def forward(self, spans: Sequence[Span]) -> None:
         assert all(span.start + len(span.tokens) <= self.max_positions for span in spans)
@@ -66,8 +64,8 @@ class ModelRunner:
     def logits(self) -> Iterator[tuple[range, Rows]]:
         """The last forward's output rows in slices: their numbers, and logits that last until the next slice."""
         outputs = range(len(self._batch.outputs))
-        for first in outputs[::LOGIT_ROWS]:
-            rows = outputs[first : first + LOGIT_ROWS]
+        for first in outputs[:: self._logit_rows]:
+            rows = outputs[first : first + self._logit_rows]
             self._slice.set(rows)
             self._head()
             yield rows, self._logits

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
+from specserve.models.dummy import stand_in_tokenizer
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json, transformers_config
 
@@ -48,11 +49,13 @@ def _load(folder: Path) -> Any:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    def __init__(self, folder: Path, stand_in_size: int | None = None) -> None:
+        """With `stand_in_size`, a folder that has no tokenizer gets a stand-in of that many tokens."""
+        has_files = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        if not (has_files or stand_in_size):
             raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json")
         try:
-            self.transformers = _load(folder)
+            self.transformers = stand_in_tokenizer(stand_in_size) if stand_in_size and not has_files else _load(folder)
         except Exception as error:  # the tokenizers library raises the bare class
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
         self._native = self.transformers.backend_tokenizer

@@ -53,6 +53,7 @@ class DecoderWeights:
     layers: list[LayerWeights]
     final_norm: Norm
     head: Weight
+    dtype: torch.dtype  # of the activations, where a backend keeps them narrow
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +84,8 @@ class WeightLoader:
             stored = self._matrix(HEAD, shape.vocab_size, shape.hidden_size)
             if not (isinstance(stored, torch.Tensor) and torch.equal(stored, table)):
                 head = self._pack({HEAD: stored}, scheme)
-        weights = DecoderWeights(embedding, layers, self._norm("model.norm", shape.hidden_size), head)
+        final_norm = self._norm("model.norm", shape.hidden_size)
+        weights = DecoderWeights(embedding, layers, final_norm, head, self._precision.dtype)
         tensors.refuse_unread()
         logger.info("Weights of %s: %s", label, size_text(weights.nbytes))
         return weights
@@ -106,7 +108,8 @@ class WeightLoader:
         )
 
     def _norm(self, name: str, width: int) -> Norm:
-        return Norm(self._tensors.read(f"{name}.weight", width).to(torch.float32, copy=True), self._shape.norm_eps)
+        weight = self._tensors.read(f"{name}.weight", width)
+        return Norm(weight.to(self._backend.device, torch.float32, copy=True), self._shape.norm_eps)
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         if self._layout is None:
@@ -130,7 +133,7 @@ class WeightLoader:
             if not isinstance(part, torch.Tensor):
                 continue
             if scheme:
-                parts[name] = round_to_nearest(part, scheme)
+                parts[name] = round_to_nearest(part.to(self._backend.device), scheme)
             elif dtype == torch.float16 != part.dtype and part.abs().max() > torch.finfo(dtype).max:
                 raise CheckpointError(f"{name} has values beyond the range of float16; use the dtype bfloat16")
         return self._backend.pack([*parts.values()], dtype, bias, gated, self._precision.round_activations)

@@ -15,6 +15,7 @@ from specserve.logs import without_start_up_log
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.calibration import cut_windows
 from specserve.sampling_params import SamplingParams
+from specserve_kernels.cuda.card import Card
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +25,15 @@ _LARGEST_CACHE = 2 << 30
 _SPARE_MEMORY = 1 << 30
 
 
-def write_calibration(checkpoint: Checkpoint, num_samples: int, seq_len: int, seed: int) -> tuple[torch.Tensor, str]:
+def write_calibration(
+    checkpoint: Checkpoint, num_samples: int, seq_len: int, seed: int, device: str = "cpu"
+) -> tuple[torch.Tensor, str]:
     """The windows, and where their text came from."""
     shape = checkpoint.shape
     token_bytes = sum(spec.bytes_per_token for spec in shape.cache_specs(checkpoint.dtype()))
     cache = min(_LARGEST_CACHE, _REPLIES_AT_ONCE * 2 * _REPLY_TOKENS * token_bytes)
     needed = shape.layer_parameters + shape.vocab_parameters * checkpoint.dtype().itemsize + cache + _SPARE_MEMORY
-    if needed > host.available_memory():
+    if needed > _free_memory(device):
         logger.warning(
             "The model needs %s to write its calibration text, so a little bundled text stands in. "
             "A file of your own (--calibration) will give a better result.",
@@ -40,12 +43,20 @@ def write_calibration(checkpoint: Checkpoint, num_samples: int, seq_len: int, se
 
     logger.info("The model is writing %d tokens of calibration text", num_samples * seq_len)
     with without_start_up_log():
-        llm = LLM(str(checkpoint.folder), quantization="int8", kv_cache_memory_bytes=cache, spec_method="none")
+        llm = LLM(
+            str(checkpoint.folder), quantization="int8", kv_cache_memory_bytes=cache, spec_method="none", device=device
+        )
     documents = _written(llm, checkpoint, num_samples * seq_len, seed)
     windows = cut_windows(documents, checkpoint, num_samples, seq_len, "the model")
     del llm, documents
     gc.collect()  # the engine's memory is needed for the layers
     return windows, "written by the model"
+
+
+def _free_memory(device: str) -> int:
+    if device == "cpu":
+        return host.available_memory()
+    return Card.current().wait_and_measure_memory().free - _SPARE_MEMORY  # a GPU's buffers are larger
 
 
 def _prompts(checkpoint: Checkpoint) -> list[list[int]]:

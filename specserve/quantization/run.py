@@ -68,7 +68,9 @@ def quantize(
     with open_workspace(folder, decisive, overwrite) as workspace:
         if needs_text and source is None:
             if "text" not in workspace:
-                tokens, source = write_calibration(checkpoint, chosen.num_samples, chosen.seq_len, chosen.seed)
+                tokens, source = write_calibration(
+                    checkpoint, chosen.num_samples, chosen.seq_len, chosen.seed, chosen.device
+                )
                 workspace.save("text", {"tokens": tokens}, source)
             saved, source = workspace.load("text")
             tokens = saved["tokens"]

@@ -1,6 +1,8 @@
 """Continuous batching, first come first served."""
 
 from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from specserve.limits import Limits
 from specserve.scheduling.blocks import BlockPool
@@ -30,6 +32,26 @@ class Scheduler:
             step += self._admit(self.limits.max_num_batched_tokens - sum(work.count for work in step))
         return step
 
+    @contextmanager
+    def presuming(self, step: list[Work], promises: Mapping[Work, int]) -> Iterator[None]:
+        """Within it, a step without drafts that is still running counts as done, its promises as its tokens."""
+        before = [(work.sequence, work.sequence.computed, len(work.sequence.tokens)) for work in step]
+        try:
+            for work in step:
+                work.sequence.computed = work.end
+                if work in promises:
+                    work.sequence.tokens.append(promises[work])
+            yield
+        finally:
+            for sequence, computed, length in before:
+                sequence.computed = computed
+                del sequence.tokens[length:]
+
+    @property
+    def would_preempt(self) -> bool:
+        missing = (self.limits.blocks_for(len(sequence.tokens)) - len(sequence.blocks) for sequence in self.running)
+        return sum(missing) > self.pool.num_available
+
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Gives the sequence blocks for `length` tokens, if that takes none from another sequence."""
         missing = self.limits.blocks_for(length) - len(sequence.blocks)
@@ -38,26 +60,30 @@ class Scheduler:
         sequence.blocks += [self.pool.allocate() for _ in range(missing)]
         return True
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
+    def advance(self, work: Work, accepted: int = 0) -> None:
         """Records a step's progress, caches the blocks that it filled, and returns those of rejected drafts."""
+        sequence, computed = work.sequence, work.end + accepted
         assert sequence.computed <= computed <= len(sequence.tokens)
         sequence.computed = computed
         full = computed // self.limits.block_size
         for index in range(sequence.num_published, full):
             self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
         sequence.num_published = full
-        needed = self.limits.blocks_for(len(sequence.tokens))
-        self.pool.release(sequence.blocks[needed:])
-        del sequence.blocks[needed:]
+        if work.draft:  # otherwise spare blocks are those of the next step, which is already running
+            needed = self.limits.blocks_for(len(sequence.tokens))
+            self.pool.release(sequence.blocks[needed:])
+            del sequence.blocks[needed:]
 
     def _continue_running(self) -> list[Work]:
         # A sequence is admitted only to a step with rows to spare, so only the last one can be in mid-prompt,
         # and every sequence that is decoding gets its row first.
         step: list[Work] = []
-        rows = self.limits.max_num_batched_tokens
-        while len(step) < len(self.running) and rows > 0:
-            sequence = self.running[len(step)]
-            if self.reserve(sequence, len(sequence.tokens)):
+        rows, passed = self.limits.max_num_batched_tokens, 0
+        while len(step) + passed < len(self.running) and rows > 0:
+            sequence = self.running[len(step) + passed]
+            if sequence.awaits_its_last_token:
+                passed += 1
+            elif self.reserve(sequence, len(sequence.tokens)):
                 step.append(Work(sequence, min(sequence.num_needed - sequence.computed, rows)))
                 rows -= step[-1].count
             else:

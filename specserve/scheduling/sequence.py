@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from specserve_kernels.sampling import SamplingRule, TokenScore
+from specserve_kernels.sampling import SamplingRule, TokenScore, is_promise
 
 
 @dataclass(eq=False)
@@ -40,6 +40,15 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def num_known(self) -> int:
+        """All tokens but a promise, which is the last only while the step after its own is being scheduled."""
+        return len(self.tokens) - is_promise(self.tokens[-1])
+
+    @property
+    def awaits_its_last_token(self) -> bool:
+        return self.num_known < len(self.tokens) == self.max_length
+
+    @property
     def is_scoring(self) -> bool:
         return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length
 
@@ -55,7 +64,7 @@ class Sequence:
 
     def digests(self, block_size: int) -> list[bytes]:
         """For each full block, a hash of all tokens up to its end. SHA-256, so that no prompt can forge a hit."""
-        for start in range(len(self._digests) * block_size, len(self.tokens) - block_size + 1, block_size):
+        for start in range(len(self._digests) * block_size, self.num_known - block_size + 1, block_size):
             parent = self._digests[-1] if self._digests else self.cache_salt
             content = array("i", self.tokens[start : start + block_size]).tobytes()
             self._digests.append(hashlib.sha256(parent + content).digest())
@@ -78,3 +87,9 @@ class Work:
     def is_decoding(self) -> bool:
         """Whether this step computes just the newest token of a reply. Only then may a draft follow."""
         return self.sequence.num_generated > 0 and self.sequence.computed == len(self.sequence.tokens) - 1
+
+    @property
+    def has_foreseeable_length(self) -> bool:
+        """Whether the sequence's state after this step is known in advance, but for the value of one token."""
+        sequence = self.sequence
+        return not (self.draft or sequence.is_scoring or len(sequence.tokens) == sequence.max_length)

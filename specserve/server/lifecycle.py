@@ -88,7 +88,8 @@ async def _open_for_requests(service: Service, engine_config: EngineConfig, list
         from specserve.models.tokenizer import Tokenizer
 
         info = await service.engine.described
-        tokenizer = await asyncio.to_thread(Tokenizer, info.folder)
+        stand_in_size = info.num_tokens if engine_config.has_dummy_weights else None
+        tokenizer = await asyncio.to_thread(Tokenizer, info.folder, stand_in_size)
     await service.engine.warm
     service.metrics.describe_engine(info)
     service.intake = Intake(info, tokenizer, engine_config.seed)

@@ -6,13 +6,20 @@ nothing pays and no drafter runs.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from specserve.scheduling.scheduler import Scheduler
 from specserve.scheduling.sequence import Work
-from specserve.speculation.drafter import Drafter, DraftPlan
+from specserve.speculation.drafter import Drafter, DraftPlan, Observer
 from specserve.speculation.estimates import StepCost
 
 _MEMORY = 0.97  # of the measured gain, per step
+
+
+class Round(NamedTuple):
+    rows: int
+    decoding: int  # sequences; 0 if the step also reads a prompt, so that its time says little
+    observers: list[Observer]
 
 
 class Controller:
@@ -23,29 +30,27 @@ class Controller:
         self._scheduler, self._drafters, self._cost = scheduler, drafters, cost
         self._max_tokens, self._pinned = max_tokens, pinned
         self._plain_seconds = self._actual_seconds = cost.seconds(1)
-        self._decoding = self._rows = 0
-        self._only_decoding = False
 
-    def draft(self, step: list[Work]) -> None:
+    def draft(self, step: list[Work]) -> Round:
         candidates = [work for work in step if work.is_decoding]
-        self._decoding, self._only_decoding = len(candidates), len(candidates) == len(step)
-        if not candidates:
-            return
-        gain = max(1.0, self._plain_seconds / self._actual_seconds)
-        rate = 0.0 if self._pinned else gain * len(candidates) / self._cost.seconds(len(candidates))
-        plan = DraftPlan(self._scheduler, self._cost, sum(work.count for work in step), self._max_tokens, rate)
-        for drafter in self._drafters:
-            drafter.propose([work for work in candidates if not work.draft and plan.has_room(work)], plan)
-        self._rows = sum(work.count + len(work.draft) for work in step)
+        observers = []
+        if candidates:
+            gain = max(1.0, self._plain_seconds / self._actual_seconds)
+            rate = 0.0 if self._pinned else gain * len(candidates) / self._cost.seconds(len(candidates))
+            plan = DraftPlan(self._scheduler, self._cost, sum(work.count for work in step), self._max_tokens, rate)
+            for drafter in self._drafters:
+                undrafted = [work for work in candidates if not work.draft and plan.has_room(work)]
+                if observer := drafter.propose(undrafted, plan):
+                    observers.append(observer)
+        rows = sum(work.count + len(work.draft) for work in step)
+        return Round(rows, len(step) if len(candidates) == len(step) else 0, observers)
 
-    def observe(self, tokens: int, draft_seconds: float, verify_seconds: float) -> None:
-        """Learns from the step just drafted for, which committed `tokens`."""
-        if not self._decoding:
-            return
-        for drafter in self._drafters:
-            drafter.observe()
-        if self._only_decoding:
-            self._cost.observe(self._rows, verify_seconds)
-            plain = tokens / self._decoding * self._cost.seconds(self._decoding)
+    def observe(self, drafted: Round, tokens: int, draft_seconds: float, verify_seconds: float) -> None:
+        """Learns from a round that committed `tokens`."""
+        for observer in drafted.observers:
+            observer()
+        if drafted.decoding:
+            self._cost.observe(drafted.rows, verify_seconds)
+            plain = tokens / drafted.decoding * self._cost.seconds(drafted.decoding)
             self._plain_seconds = _MEMORY * self._plain_seconds + plain
             self._actual_seconds = _MEMORY * self._actual_seconds + draft_seconds + verify_seconds

@@ -1,7 +1,7 @@
 """What a source of guesses implements, and the terms on which its guesses get rows in a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from specserve.scheduling.scheduler import Scheduler
 from specserve.scheduling.sequence import Sequence, Work
@@ -40,20 +40,24 @@ class DraftPlan:
         return True
 
 
+Observer = Callable[[], None]
+
+
 class Drafter(ABC):
     @abstractmethod
-    def propose(self, candidates: list[Work], plan: DraftPlan) -> None:
-        """Extends the empty drafts of any of the candidates, through `plan`."""
+    def propose(self, candidates: list[Work], plan: DraftPlan) -> Observer | None:
+        """Extends the empty drafts of any of the candidates, through `plan`.
 
-    def observe(self) -> None:  # noqa: B027
-        """Called after the step that followed `propose`, once its tokens are in their sequences."""
+        On a GPU a sequence's last token may be a promise. The result is called once the step's tokens are in their
+        sequences, which may be after the next `propose`.
+        """
 
 
 class Guesses:
     """A drafter's chain of guesses for one sequence, kept until the target has answered."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        self.start = len(sequence.tokens)
+    def __init__(self, sequence: Sequence, start: int) -> None:
+        self.start = start  # the position of the first
         self.chance = 1.0  # of every guess so far being right
         self._sequence = sequence
         self._guesses: list[tuple[int, Iterable[HitRate]]] = []
@@ -62,10 +66,11 @@ class Guesses:
         self.chance *= rate.value
         self._guesses.append((token, (rate, *also)))
 
-    def settle(self) -> int:
+    def settle(self, resolve: Callable[[list[int]], list[int]] = list) -> int:
         """Tells the rates how their guesses did, those that got no row included. Returns how many were right."""
         right = 0
-        for (guess, rates), token in zip(self._guesses, self._sequence.tokens[self.start :], strict=False):
+        guessed = resolve([guess for guess, _ in self._guesses])
+        for guess, (_, rates), token in zip(guessed, self._guesses, self._sequence.tokens[self.start :], strict=False):
             for rate in rates:
                 rate.record(guess == token)
             if guess != token:

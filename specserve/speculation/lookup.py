@@ -1,10 +1,12 @@
 """N-gram lookup: guesses that a sequence goes on as it did the last time that it read the same."""
 
 from bisect import bisect_right
+from functools import partial
+from itertools import count
 from weakref import WeakKeyDictionary
 
 from specserve.scheduling.sequence import Sequence, Work
-from specserve.speculation.drafter import Drafter, DraftPlan, Guesses
+from specserve.speculation.drafter import Drafter, DraftPlan, Guesses, Observer
 from specserve.speculation.estimates import HitRate
 
 DEFAULT_SHORTEST = 2
@@ -23,15 +25,15 @@ class _NgramIndex:
         self._size = self._indexed = size
         self._ends: dict[tuple[int, ...], list[int]] = {}
 
-    def longest_match(self, tokens: list[int], longest: int) -> tuple[int, int]:
-        """The length of the best earlier occurrence of the tokens' tail, and where it ends. The latest wins ties."""
-        for end in range(self._indexed, len(tokens)):
+    def longest_match(self, tokens: list[int], known: int, longest: int) -> tuple[int, int]:
+        """The length of the best earlier occurrence of the known tokens' tail, and its end. The latest wins ties."""
+        for end in range(self._indexed, known):
             self._ends.setdefault(tuple(tokens[end - self._size : end]), []).append(end)
-        self._indexed = max(self._indexed, len(tokens))
+        self._indexed = max(self._indexed, known)
         best = (0, 0)
-        for end in self._ends.get(tuple(tokens[-self._size :]), [])[-_OCCURRENCES_TRIED:]:
+        for end in self._ends.get(tuple(tokens[max(0, known - self._size) : known]), [])[-_OCCURRENCES_TRIED:]:
             length = self._size
-            while length < min(end, longest) and tokens[end - length - 1] == tokens[-length - 1]:
+            while length < min(end, longest) and tokens[end - length - 1] == tokens[known - length - 1]:
                 length += 1
             best = max(best, (length, end))
         return best
@@ -42,33 +44,34 @@ class LookupDrafter(Drafter):
         self._shortest, self._longest = shortest, longest
         self._indexes: WeakKeyDictionary[Sequence, _NgramIndex] = WeakKeyDictionary()
         self._rates = [HitRate(prior) for prior in _PRIORS.values()]
-        self._open: list[Guesses] = []
 
-    def propose(self, candidates: list[Work], plan: DraftPlan) -> None:
-        self._open = []
+    def propose(self, candidates: list[Work], plan: DraftPlan) -> Observer:
         matches = []
         for work in candidates:
-            if work.sequence not in self._indexes:
-                self._indexes[work.sequence] = _NgramIndex(self._shortest)
-            length, source = self._indexes[work.sequence].longest_match(work.sequence.tokens, self._longest)
+            sequence = work.sequence
+            if sequence not in self._indexes:
+                self._indexes[sequence] = _NgramIndex(self._shortest)
+            length, source = self._indexes[sequence].longest_match(sequence.tokens, sequence.num_known, self._longest)
             if length:
                 matches.append((length, source, work))
         # Rows get dearer as the step fills, so the surest go first.
-        for length, source, work in sorted(matches, key=lambda match: -match[0]):
-            self._copy(work, source, length, plan)
+        matches.sort(key=lambda match: -match[0])
+        return partial(self._observe, [self._copy(work, source, length, plan) for length, source, work in matches])
 
-    def _copy(self, work: Work, source: int, matched: int, plan: DraftPlan) -> None:
-        tokens, guesses = work.sequence.tokens, Guesses(work.sequence)
-        self._open.append(guesses)
-        while True:
+    def _copy(self, work: Work, source: int, matched: int, plan: DraftPlan) -> Guesses:
+        sequence, known = work.sequence, work.sequence.num_known
+        guesses = Guesses(sequence, known)
+        for copied in count():
             # A copy that reaches the end of the sequence goes on in the draft, which repeats a cycle.
-            token = tokens[source + len(work.draft) % (len(tokens) - source)]
-            guesses.add(token, self._rates[bisect_right(_LENGTHS, matched + len(work.draft)) - 1])
-            if token in work.sequence.end_tokens or not plan.extend(work, token, guesses.chance):
-                return
+            token = sequence.tokens[source + copied % (known - source)]
+            guesses.add(token, self._rates[bisect_right(_LENGTHS, matched + copied) - 1])
+            is_promised = known + copied < len(sequence.tokens)  # then it has its row, and only lowers the chance
+            if token in sequence.end_tokens or not (is_promised or plan.extend(work, token, guesses.chance)):
+                break
+        return guesses
 
-    def observe(self) -> None:
-        for guesses in self._open:
+    def _observe(self, chains: list[Guesses]) -> None:
+        for guesses in chains:
             guesses.settle()
         for rate in self._rates:
             rate.fade()

@@ -22,7 +22,9 @@ def make(monkeypatch, tiny):
         rig = Rig(tiny, **settings)
         controller = rig.engine.controller
         observe = controller.observe
-        controller.observe = lambda tokens, *_: observe(tokens, 0.0, controller._cost.seconds(controller._rows))
+        controller.observe = lambda drafted, tokens, *_: observe(
+            drafted, tokens, 0.0, controller._cost.seconds(drafted.rows)
+        )
         return rig
 
     monkeypatch.setattr(StepCost, "observe", lambda *_: None)

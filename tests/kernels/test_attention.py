@@ -4,40 +4,10 @@ import pytest
 import torch
 
 from specserve_kernels.batch import Span
-from specserve_kernels.ops import CacheSpec, Norm, Rope
+from specserve_kernels.ops import CacheSpec
 from specserve_kernels.reference import ReferenceBackend
-from tests.kernels.buffers import assert_same_bits, nan_rows, rows_of
-
-LENGTHS = [150, 33, 1]
-
-
-def make_inputs(heads, spec, normed=False):
-    torch.manual_seed(0)
-    angles = torch.randn(max(LENGTHS), spec.head_dim // 2)
-    norms = [Norm(torch.rand(spec.head_dim) + 0.5, 1e-6) for _ in range(2 * normed)]
-    sequences = [torch.randn(length, (heads + 2 * spec.heads) * spec.head_dim) for length in LENGTHS]
-    return sequences, Rope(torch.cat([angles.cos(), angles.sin()], dim=1), *norms)
-
-
-def attend(backend, spec, sequences, rope, block_size=16, chunk=lambda: 1000):
-    """Feeds the sequences in chunks, through shuffled blocks of a cache that is full of NaN."""
-    per_sequence = -(-max(LENGTHS) // block_size)
-    blocks = random.Random(block_size).sample(range(3 * per_sequence), 3 * per_sequence)
-    cache, batch = backend.kv_cache(spec, len(blocks), block_size), backend.batch(200, 3, per_sequence, block_size)
-    cache.data.fill_(torch.nan)
-    if spec.dtype.itemsize == 1 and spec.heads > 1:
-        cache.scales.copy_(torch.logspace(-2, 0, 2 * spec.heads).view(2, -1))
-    outputs = [torch.empty(0, sequences[0].shape[1] - 2 * spec.heads * spec.head_dim) for _ in sequences]
-    while pieces := {i: x[len(outputs[i]) :][: chunk()] for i, x in enumerate(sequences) if len(outputs[i]) < len(x)}:
-        batch.load([Span([0] * len(piece), len(outputs[i]), blocks[i::3], 0) for i, piece in pieces.items()])
-        qkv = rows_of(backend, torch.cat([*pieces.values()]), batch.tokens)
-        out = nan_rows(backend, batch.tokens, outputs[0].shape[1])
-        backend.rope_and_cache(qkv, rope, batch, cache)
-        backend.attention(qkv, batch, cache, out)
-        for i, result in zip(pieces, out.live.split([*map(len, pieces.values())]), strict=True):
-            outputs[i] = torch.cat([outputs[i], result])
-    return torch.cat(outputs)
-
+from tests.kernels.attending import LENGTHS, attend, make_inputs
+from tests.kernels.buffers import assert_same_bits, rows_of
 
 CASES = pytest.mark.parametrize(
     ("heads", "spec", "normed"),

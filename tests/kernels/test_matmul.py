@@ -74,7 +74,7 @@ def test_a_recorded_step_follows_the_buffers(cpu):
     weight, x = backend.pack([torch.randn(20, 8)], torch.float32), rows_of(backend, torch.randn(6, 8))
     picks = backend.index(6)
     picked, out = nan_rows(backend, picks, 8), nan_rows(backend, picks, 20)
-    replay = backend.capture(lambda: (backend.select(x, picks, picked), backend.linear(picked, weight, out)))
+    replay = backend.capture(lambda: (backend.select(x, picks, picked), backend.linear(picked, weight, out)), picks)
     for rows in ([], [4], [5, 0, 2]):
         picks.set(rows)
         replay()

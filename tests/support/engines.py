@@ -29,7 +29,7 @@ class Rig:
 
     def step(self):
         updates = self.engine.step()
-        audit_blocks(self.engine.scheduler)
+        audit_blocks(self.engine.scheduler, self.engine._ahead.step if self.engine._ahead else ())
         return updates
 
     def run(self, requests):
@@ -49,15 +49,16 @@ class Rig:
         return self.one(prompt, **params)
 
 
-def audit_blocks(scheduler):
+def audit_blocks(scheduler, running_ahead=()):
     """Every block is free, cached or held, and held exactly as often as running sequences list it."""
     pool = scheduler.pool
     held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
     assert held == Counter(pool._holders)
     assert sorted([*held, *pool._free, *pool._cached]) == list(range(pool.num_blocks))
     assert not any(sequence.blocks for sequence in scheduler.waiting)
+    drafts = Counter({work.sequence: len(work.draft) for work in running_ahead})
     for sequence in scheduler.running:
-        assert len(sequence.blocks) <= scheduler.limits.blocks_for(len(sequence.tokens))
+        assert len(sequence.blocks) <= scheduler.limits.blocks_for(len(sequence.tokens) + drafts[sequence])
 
 
 def visible(reply):

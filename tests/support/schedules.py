@@ -66,7 +66,7 @@ def random_rig(rng, model, other, token_bytes, settings):
     )
 
 
-def check_random_schedules(models, drafters, seeds, **settings):
+def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, **settings):
     """`models` maps each folder to a plain engine for it. Returns how often each kind of event occurred."""
     seen = Counter()
     for seed in seeds:
@@ -74,7 +74,7 @@ def check_random_schedules(models, drafters, seeds, **settings):
         model = rng.choice(list(models))
         other = rng.choice([folder for folder in drafters if folder != model])
         token_bytes = sum(cache.spec.bytes_per_token for cache in models[model].engine.verifier.runner.caches)
-        rig = random_rig(rng, model, other, token_bytes, settings)
+        rig = random_rig(rng, model, other, token_bytes, settings | {"backend": make_backend()})
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
         requests = [random_request(rng, rig, stems) for _ in range(10)]
         requests += [rig.intake.request(request.prompt, request.params) for request in requests[:2]]  # cache hits

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.batch import Batch, HostBatch, Index, Rows
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op, Program, library_path
 from specserve_kernels.cpu.packing import Packer, PanelWeight
 from specserve_kernels.cpu.sampler import Sampler
+from specserve_kernels.operands import expect, expect_floats, expect_rows
 from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
@@ -19,28 +20,17 @@ from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 _WIDEST_VECTOR_BYTES = 64
 
 
-def _expect(what: str, actual: object, expected: object) -> None:
-    if actual != expected:
-        raise ValueError(f"{what} is {actual}, expected {expected}")
-
-
 def _index(index: Index) -> Structure:
     return abi.Index(index.values.data_ptr(), index.count.data_ptr())
 
 
 def _rows(rows: Rows, width: int, index: Index) -> Structure:
-    _expect("the width of a buffer", rows.width, width)
-    if rows.index is not index:
-        raise ValueError("the buffers of one op must follow the same index")
+    expect_rows(rows, width, index)
     return abi.Rows(rows.data.data_ptr(), index.count.data_ptr(), width)
 
 
 def _floats(what: str, tensor: torch.Tensor, width: int) -> int:
-    _expect(
-        f"the width, type and density of {what}",
-        (tensor.shape[-1], tensor.dtype, tensor.is_contiguous()),
-        (width, torch.float32, True),
-    )
+    expect_floats(what, tensor, width, Backend.device)
     return tensor.data_ptr()
 
 
@@ -49,7 +39,8 @@ def _norm(norm: Norm | None, width: int) -> Structure:
 
 
 def _paging(batch: Batch, cache: KvCache) -> tuple[Structure, Structure]:
-    _expect("the cache's block size", cache.block_size, batch.block_size)
+    assert isinstance(batch, HostBatch)
+    expect("the cache's block size", cache.block_size, batch.block_size)
     spec = cache.spec
     tensors = (batch.num_sequences, batch.row_starts, batch.positions, batch.slots, batch.block_table)
     element, scales = abi.ELEMENT_TYPES[spec.dtype], _floats("the cache's scales", cache.scales, spec.heads)
@@ -69,7 +60,7 @@ class CpuBackend(Backend):
         self._submit: Callable[[Op], None] = self._library.run
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
-    def rows(self, index: Index, width: int) -> Rows:
+    def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
         data = memory.allocate(len(index.values) * width * torch.float32.itemsize)
         return Rows(data.view(torch.float32).view(-1, width), index)
 
@@ -93,7 +84,7 @@ class CpuBackend(Backend):
     def kv_peaks(self, cache: KvCache) -> torch.Tensor:
         return cache.data.float().view(len(cache.data), cache.spec.heads, 2, -1).abs().amax(dim=(0, 3)).T
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
         ops: list[Op] = []
         self._submit = ops.append
         try:
@@ -133,7 +124,7 @@ class CpuBackend(Backend):
 
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
         head_dim = cache.spec.head_dim
-        _expect("what is left of a row after its heads", qkv.width % (cache.spec.heads * head_dim), 0)
+        expect("what is left of a row after its heads", qkv.width % (cache.spec.heads * head_dim), 0)
         arguments = abi.RopeOp(
             _rows(qkv, qkv.width, batch.tokens),
             *_paging(batch, cache),

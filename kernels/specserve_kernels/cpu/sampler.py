@@ -8,18 +8,12 @@ from weakref import WeakKeyDictionary
 from specserve_kernels.batch import Rows
 from specserve_kernels.cpu import abi
 from specserve_kernels.cpu.library import Library, Op
-from specserve_kernels.sampling import Choice, Draw, Question, SamplingRule, TokenScore
-
-
-def _check_tokens(tokens: Sequence[int], vocab: int) -> None:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
-        raise ValueError(f"token ids must lie in [0, {vocab}), got {min(tokens)} to {max(tokens)}")
+from specserve_kernels.operands import live_row
+from specserve_kernels.sampling import Choice, Draw, Question, SamplingRule, TokenScore, check_tokens
 
 
 def _row_address(logits: Rows, row: int) -> int:
-    if not 0 <= row < len(logits.index):
-        raise ValueError(f"row {row} is outside the {len(logits.index)} rows of logits")
-    return logits.data.data_ptr() + row * logits.width * logits.data.element_size()
+    return logits.data.data_ptr() + live_row(logits, row) * logits.width * logits.data.element_size()
 
 
 class _NativeRule:
@@ -54,19 +48,19 @@ class Sampler:
         histories = []
         for entry, draw in zip(native, draws, strict=True):
             rule = self._rules.get(draw.rule) or self._rules.setdefault(draw.rule, _NativeRule(draw.rule))
-            _check_tokens(rule.token_range, vocab)
+            check_tokens(rule.token_range, vocab)
             entry.logits = _row_address(logits, draw.row)
             entry.rule = addressof(rule.struct)
             entry.position = draw.position
             if draw.rule.has_penalties:
                 histories.append(array("i", [*draw.committed, *draw.drafted]))
-                _check_tokens(histories[-1], vocab)
+                check_tokens(histories[-1], vocab)
                 entry.history = histories[-1].buffer_info()[0]
         self._library.run(Op("sample", abi.SampleOp(addressof(native), len(draws), vocab)))
         return [Choice(entry.token, entry.confidence) for entry in native]
 
     def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
-        _check_tokens([question.token for question in questions], vocab)
+        check_tokens([question.token for question in questions], vocab)
         native = (abi.Score * len(questions))()
         tops = []
         for index, (row, token, num_top) in enumerate(questions):

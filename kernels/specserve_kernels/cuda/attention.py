@@ -1,0 +1,92 @@
+"""Launches the kernels that write and read the KV cache."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from specserve_kernels.cuda import attention_jobs
+from specserve_kernels.cuda.attention_jobs import KEYS, MAX_PARTIALS, MOST_ROWS_ALL_NARROW, NARROW_QUERIES
+from specserve_kernels.cuda.batch import DeviceBatch
+from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device_code import attention as attention_code
+from specserve_kernels.cuda.device_code import rows as rows_code
+from specserve_kernels.ops import KvCache, Rope
+
+_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+_TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+
+def _stored(cache: KvCache) -> torch.Tensor:
+    return cache.data.view(torch.uint8) if cache.spec.dtype in _MANTISSAS else cache.data
+
+
+def _constants(qkv: torch.Tensor, cache: KvCache) -> dict[str, Any]:
+    spec = cache.spec
+    return {
+        "HEADS": qkv.shape[1] // spec.head_dim - 2 * spec.heads,
+        "KV_HEADS": spec.heads,
+        "PAGE": cache.block_size,
+        "MANTISSA": _MANTISSAS.get(spec.dtype, 0),
+    }
+
+
+def rope_and_cache(
+    card: Card, index: torch.Tensor, max_rows: int, qkv: torch.Tensor, rope: Rope, batch: DeviceBatch, cache: KvCache
+) -> None:
+    spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm)
+    card.launch(
+        rows_code.rope_and_cache,
+        (max_rows, 2),
+        *(index, batch.places, qkv, rope.table, *(norm and norm.weight for norm in norms)),
+        *(_stored(cache), cache.scales),
+        **constants,
+        EPS=next((norm.eps for norm in norms if norm), 0.0),
+        HALF=spec.head_dim // 2,
+        LIMIT=torch.finfo(spec.dtype).max,
+        BLOCK_HEADS=triton.next_power_of_2(constants["HEADS"]),
+        BLOCK_KV_HEADS=triton.next_power_of_2(spec.heads),
+        BLOCK_HALF=triton.next_power_of_2(spec.head_dim // 2),
+    )
+
+
+def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cache: KvCache, out: torch.Tensor) -> None:
+    spec, constants = cache.spec, _constants(qkv, cache)
+    operands = spec.dtype if spec.dtype.itemsize == 2 else qkv.dtype
+    block_dim = max(16, triton.next_power_of_2(spec.head_dim))
+    is_roomy = card.architecture >= 90 and block_dim <= 128
+    # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
+    is_small = operands == torch.float32 or (card.architecture >= 90 and spec.dtype.itemsize == 1)
+    wide_queries = 32 if is_small else 128 if is_roomy else 64
+    jobs = batch.attention_jobs(constants["HEADS"], spec.heads, wide_queries)
+    tile_bytes = 2 * KEYS * block_dim
+
+    def launch(listed: torch.Tensor, workers: int, queries: int, *meeting: torch.Tensor | None) -> None:
+        converted = tile_bytes * operands.itemsize * (operands != spec.dtype)
+        other_bytes = queries * (block_dim + KEYS) * operands.itemsize + converted + 4096
+        card.launch(
+            attention_code.attention,
+            (spec.heads, workers),
+            *(listed, batch.block_lists, qkv, _stored(cache), cache.scales, out, *meeting),
+            **constants,
+            DIM=spec.head_dim,
+            WINDOW=spec.window or 0,
+            NATIVE_FP8=card.has_fp8,
+            OPERANDS=_TRITON_TYPES[operands],
+            KEYS=KEYS,
+            SEGMENT=attention_jobs.SEGMENT,
+            QUERIES=queries,
+            BLOCK_DIM=block_dim,
+            num_warps=8 if queries * block_dim > 64 * 128 else 4,
+            num_stages=card.stages(3, tile_bytes * spec.dtype.itemsize, other_bytes),
+        )
+
+    places = MAX_PARTIALS * spec.heads
+    partials = card.scratch("attention", places * NARROW_QUERIES * (block_dim + 2), torch.float32)
+    counters = card.scratch("counters", places, torch.int32)
+    launch(jobs.narrow, max(jobs.workers_to_fill, min(max_rows // 4, 256)), NARROW_QUERIES, partials, counters)
+    if max_rows > MOST_ROWS_ALL_NARROW:
+        launch(
+            jobs.wide, triton.cdiv(max_rows * constants["HEADS"], spec.heads * wide_queries), wide_queries, None, None
+        )

@@ -1,0 +1,161 @@
+"""Checks each op's operands and launches its kernels, at once or into a CUDA graph.
+
+A launch is sized for a bucket of row counts, and the programs beyond the live count return at once. So a few graphs
+serve every batch, and padding costs no arithmetic.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.cuda import attention, packing
+from specserve_kernels.cuda.batch import DeviceBatch, DeviceIndex
+from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device_code import rows as rows_code
+from specserve_kernels.cuda.linear import Linear, row_block
+from specserve_kernels.cuda.packing import DeviceWeight
+from specserve_kernels.cuda.sampler import MAX_ROWS, Sampler
+from specserve_kernels.operands import expect, expect_floats, expect_rows
+from specserve_kernels.ops import Backend, CacheSpec, KvCache, Memory, Norm, Rope, Stopwatch, Weight
+from specserve_kernels.quantized import Matrix
+from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
+
+_SMALLEST_BUCKET = 16
+
+
+def bucket(rows: int) -> int:
+    return max(_SMALLEST_BUCKET, 1 << (rows - 1).bit_length())
+
+
+class CudaBackend(Backend):
+    is_queued = True
+    max_rows = MAX_ROWS
+    logit_rows = 512
+    busy_rows = 256
+
+    def __init__(self, card: Card, use_graphs: bool = True) -> None:
+        self.card, self.device, self._use_graphs = card, card.device, use_graphs
+        self.name = f"cuda ({card.name}, sm_{card.architecture}{'' if use_graphs else ', no graphs'})"
+        self.linears, self._sampler = Linear(card), Sampler(card)
+        self._bucket: int | None = None  # of the captured step that is being launched
+
+    def memory(self) -> Memory:
+        return self.card.wait_and_measure_memory()
+
+    def stopwatch(self) -> Stopwatch:
+        return self.card.stopwatch()
+
+    def index(self, capacity: int) -> Index:
+        return DeviceIndex(capacity, self.card)
+
+    def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
+        return Rows(self.card.zeros(len(index.values), width, dtype=dtype), index)
+
+    def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
+        return DeviceBatch(max_rows, max_sequences, max_blocks, block_size, self.card)
+
+    def pack(
+        self,
+        parts: Sequence[Matrix],
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+        gated: bool = False,
+        round_activations: bool = True,
+    ) -> Weight:
+        return packing.pack(self.card, parts, dtype, bias, gated, round_activations)
+
+    def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
+        data = self.card.zeros(num_blocks, spec.heads, 2, block_size, spec.head_dim, dtype=spec.dtype)
+        return KvCache(spec, block_size, data, torch.ones(2, spec.heads, device=self.device))
+
+    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
+        return cache.data.float().abs().amax(dim=(0, 3, 4)).T.cpu()
+
+    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
+        steps: dict[int, Callable[[], None]] = {}
+        for size in {bucket(1 << power) for power in range(bucket(len(rows.values)).bit_length())}:
+            steps[size] = partial(self._launch_step, step, size)
+            self.card.compile(steps[size])
+            if self._use_graphs:
+                steps[size] = self.card.record(steps[size])
+
+        def replay(buffers: object = step) -> None:  # a graph holds only their addresses
+            steps[bucket(len(rows))]()
+
+        return replay
+
+    def _launch_step(self, step: Callable[[], None], size: int) -> None:
+        self._bucket = size
+        try:
+            step()
+        finally:
+            self._bucket = None
+
+    def _sized(self, index: Index) -> tuple[torch.Tensor, int]:
+        """The index on the card, and how many rows to launch for."""
+        assert isinstance(index, DeviceIndex)
+        return index.on_device, self._bucket or bucket(len(index))
+
+    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
+        assert isinstance(table, DeviceWeight)
+        (piece,), (index, size) = table.pieces, self._sized(tokens)
+        if piece.format not in ("plain", "int8") or piece.order is not None:
+            raise ValueError("an embedding must be plain, or of 8-bit integers in their own order")
+        expect_rows(out, table.inputs, tokens)
+        self.card.launch(
+            rows_code.embed,
+            (size,),
+            *(index, self._sampler.choices, piece.codes, piece.scales, piece.offsets, piece.output_scales, out.data),
+            STRIDE=piece.padded_shape[1],
+            TABLE_ROWS=piece.padded_shape[0],
+            GROUP=piece.group,
+            **row_block(table.inputs),
+        )
+
+    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+        expect_rows(out, x.width, rows)
+        index, size = self._sized(rows)
+        self.card.launch(rows_code.select, (size,), index, x.data, out.data, **row_block(x.width))
+
+    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
+        assert isinstance(weight, DeviceWeight)
+        expect_rows(x, weight.inputs, x.index)
+        expect_rows(out, weight.outputs, x.index)
+        if norm:
+            expect_floats("a norm", norm.weight, weight.inputs, self.device)
+        self.linears.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate)
+
+    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+        assert isinstance(batch, DeviceBatch)
+        head_dim = cache.spec.head_dim
+        expect("the cache's block size", cache.block_size, batch.block_size)
+        expect("what is left of a row after its heads", qkv.width % (cache.spec.heads * head_dim), 0)
+        expect_rows(qkv, qkv.width, batch.tokens)
+        expect_floats("the rope table", rope.table, head_dim, self.device)
+        for norm in filter(None, (rope.query_norm, rope.key_norm)):
+            expect_floats("a norm", norm.weight, head_dim, self.device)
+        attention.rope_and_cache(self.card, *self._sized(batch.tokens), qkv.data, rope, batch, cache)
+
+    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+        assert isinstance(batch, DeviceBatch)
+        expect("the cache's block size", cache.block_size, batch.block_size)
+        expect_rows(qkv, out.width + 2 * cache.spec.heads * cache.spec.head_dim, batch.tokens)
+        expect_rows(out, out.width, batch.tokens)
+        attention.attend(self.card, self._sized(batch.tokens)[1], qkv.data, batch, cache, out.data)
+
+    def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
+        return self._sampler.start_sampling(logits, min(vocab, logits.width), draws)
+
+    def start_scoring(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> Callable[[], list[TokenScore]]:
+        return self._sampler.start_scoring(logits, min(vocab, logits.width), questions)
+
+    def resolve(self, tokens: Sequence[int]) -> list[int]:
+        return self._sampler.resolve(tokens)
+
+    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+        return self.start_sampling(logits, vocab, draws).wait()
+
+    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+        return self.start_scoring(logits, vocab, questions)()

@@ -1,0 +1,57 @@
+"""A step's indexes and tables, on the card. Their addresses are fixed, and kernels read the live counts there."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from specserve_kernels.batch import Batch, Index, Span
+from specserve_kernels.cuda.attention_jobs import AttentionJobs
+from specserve_kernels.cuda.card import Card
+
+
+class DeviceIndex(Index):
+    def __init__(self, capacity: int, card: Card) -> None:
+        super().__init__(capacity)
+        self._card = card
+        self.on_device = card.zeros(1 + capacity)  # the count, then the values
+
+    def set(self, values: Sequence[int]) -> None:
+        super().set(values)
+        self._card.send(np.concatenate([self._count, self._values[: len(values)]]), self.on_device)
+
+
+class DeviceBatch(Batch):
+    def __init__(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int, card: Card) -> None:
+        super().__init__(DeviceIndex(max_rows, card), DeviceIndex(max_rows, card), block_size)
+        self._card, self._max_rows = card, max_rows
+        self.places = card.zeros(2 * max_rows)  # [rows, (position, slot)]
+        self.block_lists = card.zeros(max_sequences * max_blocks)  # those of the spans, end to end
+        self._shapes: list[tuple[int, int, int]] = []  # of each span: rows, start, and where its blocks are listed
+        self._jobs: dict[tuple[int, int, int], AttentionJobs] = {}
+
+    def _place(self, spans: Sequence[Span]) -> None:
+        blocks: list[int] = []
+        self._shapes = []
+        for span in spans:
+            needed = -(-(span.start + len(span.tokens)) // self.block_size)
+            if len(span.blocks) < needed:
+                raise IndexError(f"a span needs {needed} blocks and has {len(span.blocks)}")
+            self._shapes.append((len(span.tokens), span.start, len(blocks)))
+            blocks += span.blocks[:needed]
+        listed = np.array(blocks, dtype=np.int32)
+        rows, starts, lists = np.array(self._shapes, dtype=np.int32).reshape(-1, 3).T
+        positions = np.arange(rows.sum()) + np.repeat(starts - rows.cumsum() + rows, rows)
+        index, offset = np.divmod(positions, self.block_size)
+        slots = listed[np.repeat(lists, rows) + index] * self.block_size + offset
+        self._card.send(np.stack([positions, slots], axis=1).ravel().astype(np.int32), self.places)
+        self._card.send(listed, self.block_lists)
+        for jobs in self._jobs.values():
+            jobs.load(self._shapes)
+
+    def attention_jobs(self, heads: int, kv_heads: int, wide_queries: int) -> AttentionJobs:
+        """Once they have been asked for, they follow every `load`."""
+        key = heads, kv_heads, wide_queries
+        if key not in self._jobs:
+            self._jobs[key] = AttentionJobs(*key, self._max_rows, self._card)
+            self._jobs[key].load(self._shapes)
+        return self._jobs[key]

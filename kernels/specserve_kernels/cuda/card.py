@@ -1,0 +1,105 @@
+"""One GPU: what it can do, and all traffic with it. Nothing here waits for it unless its name says so."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from specserve_kernels.ops import Memory, Stopwatch
+
+OLDEST_ARCHITECTURE = 80  # the first with BF16
+FIRST_WITH_FP8 = 89
+
+
+class _EventStopwatch(Stopwatch):
+    def __init__(self) -> None:
+        self._events = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._events[0].record()
+
+    def stop(self) -> None:
+        self._events[1].record()
+
+    def seconds(self) -> float:
+        self._events[1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[1])) / 1000
+
+
+@dataclass
+class Card:
+    name: str
+    architecture: int  # 90 for sm_90
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    device: torch.device
+    _scratch: dict[tuple[str, torch.dtype], list[torch.Tensor]] = field(default_factory=dict)
+
+    @classmethod
+    def current(cls) -> Self:
+        device = torch.device("cuda", torch.cuda.current_device())
+        card: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack a field
+        architecture = 10 * card.major + card.minor
+        return cls(card.name, architecture, card.multi_processor_count, card.shared_memory_per_block_optin, device)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.architecture >= FIRST_WITH_FP8
+
+    def stages(self, wanted: int, stage_bytes: int, other_bytes: int) -> int:
+        """How many tiles a loop can load ahead."""
+        return max(1, min(wanted, (self.shared_memory - other_bytes) // stage_bytes))
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        kernel[grid](*arguments, **constants, enable_fp_fusion=False)
+
+    def compile(self, step: Callable[[], None]) -> None:
+        """By running it on an empty batch. A graph cannot hold a compilation, and no request should wait for one."""
+        step()
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an earlier engine's graph would spoil this recording
+        try:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                step()
+        finally:
+            if was_collecting:
+                gc.enable()
+        return graph.replay
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def scratch(self, purpose: str, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Shared by all ops, which run one after another. An outgrown buffer is kept: a graph may hold its address."""
+        buffers = self._scratch.setdefault((purpose, dtype), [])
+        if not buffers or len(buffers[-1]) < size:
+            buffers.append(self.zeros(size, dtype=dtype))
+        return buffers[-1]
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy that the card can reach by itself. Torch does not reuse its memory before the card is done."""
+        return tensor.pin_memory()
+
+    def send(self, values: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:
+        into = torch.empty(len(values), dtype=torch.int32, device=self.device) if into is None else into
+        return into[: len(values)].copy_(self.pinned(torch.from_numpy(values)), non_blocking=True)
+
+    def fetch(self, source: torch.Tensor, pinned: torch.Tensor) -> Callable[[], None]:
+        """Returns a function that waits for the copy, and not for what is queued later."""
+        pinned.copy_(source, non_blocking=True)
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
+    def stopwatch(self) -> Stopwatch:
+        return _EventStopwatch()
+
+    def wait_and_measure_memory(self) -> Memory:
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return Memory(*torch.cuda.mem_get_info())

@@ -1,0 +1,91 @@
+"""Launches a linear layer: for each piece of its weight, the preparation of the inputs and the matmul."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+
+from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device_code import matmul as matmul_code
+from specserve_kernels.cuda.device_code import rows as rows_code
+from specserve_kernels.cuda.packing import DeviceWeight, Piece
+from specserve_kernels.cuda.tiles import MOST_ROWS_SPREAD, Tile, choose_tile, count_splits
+from specserve_kernels.ops import Norm
+
+TileChooser = Callable[[Card, Piece, torch.dtype, int], Tile]
+
+
+def row_block(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 4), 16)}
+
+
+class Linear:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self.choose_tile: TileChooser = choose_tile
+
+    def launch(
+        self,
+        index: torch.Tensor,
+        max_rows: int,
+        x: torch.Tensor,
+        weight: DeviceWeight,
+        out: torch.Tensor,
+        norm: Norm | None,
+        accumulate: bool,
+    ) -> None:
+        card, is_gated_apart = self._card, weight.gated and len(weight.pieces) > 1
+        if is_gated_apart and accumulate:
+            raise ValueError("a gated weight whose parts are stored differently cannot accumulate")
+        first_column = 0
+        for piece in weight.pieces:
+            finish = "add" if accumulate else "gate" if is_gated_apart and piece is weight.pieces[1] else "store"
+            inputs, row_scales = self._prepare(index, max_rows, x, norm, piece, weight.dtype)
+            tile, splits = self.choose_tile(card, piece, weight.dtype, max_rows), count_splits(piece)
+            outputs, stored_inputs = piece.padded_shape
+            partials = counters = None
+            if tile.spread:
+                partials = card.scratch("matmul", MOST_ROWS_SPREAD * splits * outputs, torch.float32)
+                counters = card.scratch("counters", MOST_ROWS_SPREAD * outputs // 16**2, torch.int32)
+            card.launch(
+                matmul_code.matmul,
+                (triton.cdiv(max_rows, tile.rows), outputs // tile.outputs, splits if tile.spread else 1),
+                *(index, inputs, row_scales, piece.codes, piece.scales, piece.offsets, piece.output_scales, piece.bias),
+                *(out, partials, counters),
+                FORMAT=piece.format,
+                N=outputs,
+                K=weight.inputs,
+                STORED_K=stored_inputs,
+                SPLITS=splits,
+                GROUP=piece.group,
+                NATIVE_FP8=card.has_fp8,
+                GATED=piece.gated,
+                FINISH=finish,
+                FIRST_COLUMN=first_column,
+                COLUMNS=piece.rows // (1 + piece.gated),
+                WIDTH=out.shape[1],
+                BLOCK_M=tile.rows,
+                BLOCK_N=tile.outputs,
+                BLOCK_K=tile.inputs,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+            first_column += 0 if weight.gated else piece.rows
+
+    def _prepare(
+        self, index: torch.Tensor, max_rows: int, x: torch.Tensor, norm: Norm | None, piece: Piece, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        card, is_fp8 = self._card, piece.format == "fp8 x fp8"
+        if x.dtype == dtype and norm is None and piece.order is None and not is_fp8:
+            return x, None
+        inputs = card.scratch("inputs", x.numel(), torch.uint8 if is_fp8 else dtype)
+        row_scales = card.scratch("row scales", len(x), torch.float32) if is_fp8 else None
+        card.launch(
+            rows_code.prepare_inputs,
+            (max_rows,),
+            *(index, x, norm and norm.weight, piece.order, inputs, row_scales),
+            EPS=norm.eps if norm else 0.0,
+            **row_block(x.shape[1]),
+        )
+        return inputs, row_scales

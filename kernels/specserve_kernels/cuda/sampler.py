@@ -1,0 +1,148 @@
+"""Hands draws and logprob questions to the sampling kernels, without waiting for their answers.
+
+Chosen tokens stay in a ring on the card. The promise of the token at place `p` is the number `-1 - p`.
+"""
+
+import math
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import triton
+
+from specserve_kernels import noise
+from specserve_kernels.batch import Rows
+from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device_code import sampling as sampling_code
+from specserve_kernels.operands import live_row
+from specserve_kernels.sampling import Choice, Draw, Question, Sampled, SamplingRule, TokenScore, check_tokens
+
+MAX_ROWS = 1 << 16
+# Two steps are in flight at most, and each row of theirs is drawn at most by the drafter and by the target.
+_RING = 8 * MAX_ROWS
+_LARGEST = torch.finfo(torch.float32).max
+_DRAW, _EDIT = struct.Struct("ifIIfif"), struct.Struct("8i3f2i")
+
+
+class _History:
+    """A sequence's tokens as an array, which follows it without converting them all for every draw."""
+
+    def __init__(self) -> None:
+        self._source: Sequence[int] = ()
+        self._settled = array("i")
+
+    def of(self, committed: Sequence[int], vocab: int) -> "array[int]":
+        if committed is not self._source:
+            self._source, self._settled = committed, array("i")
+        new = committed[len(self._settled) :]
+        check_tokens([token for token in new if token >= 0], vocab)
+        self._settled.extend(new[:-1])  # the last may be a promise
+        return self._settled + array("i", new[-1:])
+
+
+class Sampler:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self.choices = card.zeros(_RING, 2)  # [places, (token, the bits of its confidence)]
+        self._on_host = card.pinned(torch.zeros(_RING, 2, dtype=torch.int32))
+        self._tokens, self._confidences = self._on_host.numpy()[:, 0], self._on_host.view(torch.float32).numpy()[:, 1]
+        self._next_place = 0
+        self._histories: WeakKeyDictionary[SamplingRule, _History] = WeakKeyDictionary()
+
+    def resolve(self, tokens: Sequence[int]) -> list[int]:
+        return [token if token >= 0 else int(self._tokens[-1 - token]) for token in tokens]
+
+    def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
+        if not draws:
+            return Sampled([], list)
+        card, first = self._card, self._next_place if self._next_place + len(draws) <= _RING else 0
+        places = slice(first, first + len(draws))
+        self._next_place = places.stop
+        table, edited = bytearray(), list[Draw]()
+        for draw in draws:
+            rule, row = draw.rule, live_row(logits, draw.row)
+            if rule.bias or rule.has_penalties or draw.position < rule.banned_until:
+                edited.append(draw)
+                row = -len(edited)
+            if rule.temperature == 0:
+                table += _DRAW.pack(row, 0, 0, 0, 0, 0, 0)
+                continue
+            gap = min(abs(rule.temperature * math.log(rule.min_p)), _LARGEST) if rule.min_p else _LARGEST
+            top_k, sharpness = rule.top_k if rule.top_k < vocab else 0, max(1 / rule.temperature, 1e-30)
+            table += _DRAW.pack(row, sharpness, *noise.seeds(rule.key, draw.position), gap, top_k, rule.top_p)
+        adjusted = self._adjust(logits, vocab, edited) if edited else logits.data
+        arguments = (self._send(table), logits.data, adjusted, self.choices, first, vocab)
+        card.launch(sampling_code.choose, (len(draws),), *arguments, **_row_block(logits))
+        wait = card.fetch(self.choices[places], self._on_host[places])
+
+        def choices() -> list[Choice]:
+            wait()
+            return list(map(Choice, self._tokens[places].tolist(), self._confidences[places].tolist()))
+
+        return Sampled(list(range(-1 - places.start, -1 - places.stop, -1)), choices)
+
+    def _adjust(self, logits: Rows, vocab: int, draws: list[Draw]) -> torch.Tensor:
+        card, table, lists = self._card, bytearray(), array("i", [0])
+
+        def listed(values: "Sequence[int]") -> int:
+            lists.extend(values)
+            return len(lists) - len(values)
+
+        shared: dict[tuple[SamplingRule, int], tuple[int, int, int]] = {}  # by the rows of one sequence
+        for draw in draws:
+            rule, key = draw.rule, (draw.rule, id(draw.committed))
+            if key not in shared:
+                check_tokens([*rule.bias, *rule.early_banned], vocab)
+                biases = array("i", rule.bias) + array("i", array("f", rule.bias.values()).tobytes())
+                history = self._histories.setdefault(rule, _History())
+                committed = history.of(draw.committed, vocab) if rule.has_penalties else ()
+                shared[key] = listed(biases), listed(committed), listed(rule.early_banned)
+            bias_list, committed_list, ban_list = shared[key]
+            check_tokens([token for token in draw.drafted if token >= 0], vocab)
+            table += _EDIT.pack(
+                *(draw.row, bias_list, len(rule.bias), committed_list, len(draw.committed), listed(draw.drafted)),
+                *(draw.position * rule.has_penalties, rule.prompt_length),
+                *(min(rule.repetition_penalty, _LARGEST), rule.frequency_penalty, rule.presence_penalty),
+                *(ban_list, len(rule.early_banned) * (draw.position < rule.banned_until)),
+            )
+        size = max(len(draws), len(logits.data)) * logits.width
+        adjusted, marks = card.scratch("logits", size, torch.float32), card.scratch("marks", size, torch.int32)
+        arguments = (self._send(table), self._send(lists), self.choices, logits.data, adjusted, marks, vocab)
+        card.launch(sampling_code.adjust, (len(draws),), *arguments, **_row_block(logits))
+        return adjusted
+
+    def start_scoring(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> Callable[[], list[TokenScore]]:
+        if not questions:
+            return list
+        check_tokens([question.token for question in questions if question.token >= 0], vocab)
+        card, table = self._card, array("i")
+        starts = list(accumulate((3 + 2 * min(question.num_top, vocab) for question in questions), initial=0))
+        for (row, token, num_top), start in zip(questions, starts, strict=False):
+            table.extend((live_row(logits, row), token, min(num_top, vocab), start))
+        answers = torch.empty(starts[-1], dtype=torch.int32, device=card.device)
+        arguments = (self._send(table), self.choices, logits.data, answers, vocab)
+        card.launch(sampling_code.score, (len(questions),), *arguments, **_row_block(logits))
+        on_host = card.pinned(torch.empty(len(answers), dtype=torch.int32))
+        wait = card.fetch(answers, on_host)
+
+        def scores() -> list[TokenScore]:
+            wait()
+            numbers, floats, read = on_host.tolist(), on_host.view(torch.float32).tolist(), []
+            for start, end in pairwise(starts):
+                (token, logprob), *top = zip(numbers[start + 1 : end : 2], floats[start + 2 : end : 2], strict=True)
+                read.append(TokenScore(token, logprob, numbers[start], top))
+            return read
+
+        return scores
+
+    def _send(self, table: "bytearray | array[int]") -> torch.Tensor:
+        return self._card.send(np.frombuffer(table, dtype=np.int32))
+
+
+def _row_block(logits: Rows) -> dict[str, int]:
+    block = min(4096, max(128, triton.next_power_of_2(logits.width)))
+    return {"WIDTH": logits.width, "BLOCK": block, "num_warps": max(1, block // 256)}

@@ -1,0 +1,30 @@
+"""Checks of an op's operands. A kernel takes addresses, and would read past a buffer of the wrong shape."""
+
+import torch
+
+from specserve_kernels.batch import Index, Rows
+
+
+def expect(what: str, actual: object, expected: object) -> None:
+    if actual != expected:
+        raise ValueError(f"{what} is {actual}, expected {expected}")
+
+
+def expect_rows(rows: Rows, width: int, index: Index) -> None:
+    expect("the width of a buffer", rows.width, width)
+    if rows.index is not index:
+        raise ValueError("the buffers of one op must follow the same index")
+
+
+def expect_floats(what: str, tensor: torch.Tensor, width: int, device: torch.device) -> None:
+    expect(
+        f"the width, type, density and device of {what}",
+        (tensor.shape[-1], tensor.dtype, tensor.is_contiguous(), tensor.device),
+        (width, torch.float32, True, device),
+    )
+
+
+def live_row(logits: Rows, row: int) -> int:
+    if not 0 <= row < len(logits.index):
+        raise ValueError(f"row {row} is outside the {len(logits.index)} rows of logits")
+    return row

@@ -1,0 +1,119 @@
+"""Compiles what a model of real widths would launch, without a card: `python -m tests.cuda.compiler ARCHITECTURE`.
+
+It prints a line of JSON for each kernel. With `all` after the architecture, it covers every bucket of rows.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specserve_kernels.batch import Span
+from specserve_kernels.cuda.backend import CudaBackend
+from specserve_kernels.cuda.card import Card
+from specserve_kernels.ops import CacheSpec, Norm, Rope
+from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
+from specserve_kernels.sampling import Draw, Question, SamplingRule
+
+CARDS = {80: ("A100", 108, 163 << 10), 86: ("A10G", 80, 99 << 10), 90: ("H100", 132, 227 << 10)}
+HIDDEN, MLP, VOCAB = 4096, 14336, 128256
+META = torch.device("meta")
+
+
+@dataclass
+class CompilingCard(Card):
+    seen: set = field(default_factory=set)
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        compiled = kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=False)
+        if compiled.hash in self.seen:
+            return
+        self.seen.add(compiled.hash)
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        shown = ("FORMAT", "N", "K", "BLOCK_M", "BLOCK_N", "BLOCK_K", "QUERIES", "MANTISSA", "num_warps", "num_stages")
+        report = {
+            "kernel": kernel.__name__,
+            "settings": {name: constants[name] for name in shown if name in constants},
+            "spare_shared_memory": self.shared_memory - compiled.metadata.shared,
+            "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+            "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+            # How many neighbouring inputs a thread hands to one instruction. It shapes the sum.
+            "operand_width": max(map(int, re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])), default=None),
+            "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", compiled.asm["ptx"]))),
+        }
+        print(json.dumps(report), flush=True)
+
+    def pinned(self, tensor):
+        return tensor
+
+    def fetch(self, source, pinned):
+        return lambda: None
+
+
+def matrix(kind, outputs, inputs):
+    if kind == "plain":
+        return torch.empty(outputs, inputs, device=META)
+    group = 128 if kind == "int4" else inputs
+    codes = torch.empty(outputs, inputs, dtype=FLOAT8 if kind == "fp8" else torch.uint8, device=META)
+    zeros = torch.full((outputs, inputs // group), 128 * (kind == "int8"), dtype=torch.uint8)
+    return QuantizedMatrix(codes, zeros.float(), zeros, 4 if kind == "int4" else 8, group)
+
+
+def compile_matmuls(backend, counts, sizes):
+    index, norm = backend.index(max(counts)), Norm(torch.empty(HIDDEN, device=META), 1e-5)
+    for kind in ("plain", "int4", "int8", "fp8"):
+        for outputs, inputs, gated in sizes:
+            weight = backend.pack([matrix(kind, outputs, inputs)] * (1 + gated), torch.bfloat16, gated=gated)
+            is_residual = outputs == HIDDEN
+            kinds = [torch.float32, torch.bfloat16][:: -1 if is_residual else 1]
+            x, out = backend.rows(index, inputs, kinds[0]), backend.rows(index, outputs, kinds[1])
+            for count in counts:
+                index.set(range(count))
+                backend.linear(x, weight, out, None if is_residual else norm, is_residual)
+
+
+def compile_the_rest(backend, cache_types):
+    batch = backend.batch(32, 1, 2, 16)
+    batch.load([Span([0] * 32, 0, [0, 1], 1)])
+    qkv, attended = (backend.rows(batch.tokens, heads * 128, torch.bfloat16) for heads in (48, 32))
+    for dtype in cache_types:
+        cache = backend.kv_cache(CacheSpec(8, 128, dtype), 2, 16)
+        backend.rope_and_cache(qkv, Rope(torch.empty(32, 128, device=META)), batch, cache)
+        backend.attention(qkv, batch, cache, attended)
+    stream, logits = backend.rows(batch.tokens, HIDDEN), backend.rows(batch.outputs, VOCAB)
+    backend.embed(backend.pack([matrix("int8", VOCAB, HIDDEN)], torch.bfloat16), batch.tokens, stream)
+    backend.select(stream, batch.outputs, backend.rows(batch.outputs, HIDDEN))
+    backend.start_sampling(logits, VOCAB, [Draw(0, SamplingRule(repetition_penalty=1.1), [0])])
+    backend.start_scoring(logits, VOCAB, [Question(0, 0, 1)])
+
+
+def main(architecture, extent="some"):
+    target = GPUTarget("cuda", int(architecture), 32)
+    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    name, processors, shared_memory = CARDS[target.arch]
+    backend = CudaBackend(CompilingCard(name, target.arch, processors, shared_memory, META))
+    sizes = [(MLP, HIDDEN, True), (HIDDEN, MLP, False), (6144, HIDDEN, False), (HIDDEN, HIDDEN, False)]
+    compile_the_rest(backend, [torch.bfloat16, FLOAT8])
+    if extent == "all":
+        compile_matmuls(backend, [16 << power for power in range(8)], sizes)
+    else:
+        compile_matmuls(backend, [2048], sizes[:1])
+        compile_matmuls(backend, [16], sizes[1:2])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,32 @@
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from tests import ON_GPU
+
+KERNELS = {"matmul", "attention", "rope_and_cache", "prepare_inputs", "embed", "select", "choose", "adjust", "score"}
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs no card")
+@pytest.mark.parametrize("architecture", [80, 86, 90])
+def test_every_kernel_compiles_and_fits_the_card(architecture):
+    command = [sys.executable, "-m", "tests.cuda.compiler", str(architecture)]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.returncode == 0, run.stderr
+    reports = [*map(json.loads, run.stdout.splitlines())]
+    assert {report["kernel"] for report in reports} == KERNELS
+    for report in reports:
+        assert report["spare_shared_memory"] >= 0, report
+        assert report["spilled_bytes"] <= 256, report
+        assert bool(report["tensor_cores"]) == (report["kernel"] in ("matmul", "attention")), report
+
+    # Operands of widths 2 and 4 are summed in different orders, so all tiles for the same data must agree.
+    widths = defaultdict(set)
+    for report in filter(lambda report: report["tensor_cores"], reports):
+        data = report["kernel"], report["settings"].get("FORMAT"), report["settings"].get("MANTISSA")
+        widths[data].add(report["operand_width"] or 2)
+    assert all(len(found) == 1 for found in widths.values()), widths

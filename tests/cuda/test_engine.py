@@ -1,0 +1,74 @@
+"""The whole engine on the GPU's kernels."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from specserve import quantize
+from tests import ON_GPU
+from tests.cuda.cards import gpu_backend
+from tests.support.engines import Rig, visible
+from tests.support.schedules import check_random_schedules
+from tests.support.tiny_models import save_tiny_model
+
+SMALL = {"max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 20}
+SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
+
+
+def gap_from_transformers(rig, folder, length):
+    tokens = random.Random(0).choices(range(290), k=length)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+    expected = logits.log_softmax(dim=1)[range(length - 1), tokens[1:]]
+    scores = rig.one(tokens, max_tokens=0, prompt_logprobs=0).prompt_scores[1:]
+    return (torch.tensor([score.logprob for score in scores]) - expected).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings", "limit"),
+    [
+        ("llama", {}, {}, 0.05),
+        ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, {"dtype": "float32"}, 1e-4),
+        ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1}, {"dtype": "half"}, 0.01),
+    ],
+)
+def test_logprobs_agree_with_transformers(tmp_path, family, shape, settings, limit):
+    rig = Rig(save_tiny_model(tmp_path, family, **shape), gpu_backend(), **SMALL, **settings)
+    assert gap_from_transformers(rig, tmp_path, 200 if ON_GPU else 35) < limit
+
+
+def test_a_4_bit_checkpoint_agrees_with_the_cpu(tmp_path):
+    original = save_tiny_model(tmp_path / "original", intermediate_size=128)
+    folder = quantize(str(original), tmp_path / "awq", method="rtn", format="awq").path
+    rigs = Rig(folder, gpu_backend(80), **SMALL), Rig(folder, device="cpu", quantize_activations=False)
+    actual, expected = (
+        torch.tensor(
+            [score.logprob for score in rig.one([*range(9, 29)], max_tokens=0, prompt_logprobs=0).prompt_scores[1:]]
+        )
+        for rig in rigs
+    )
+    assert (actual - expected).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["bf16", "fp8"])
+def test_graphs_batching_and_speculation_change_no_bit(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr("specserve.models.fp8_cache.PROBE_TOKENS", 8)
+    model = save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1)
+    plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", **SMALL, **settings)
+    fast = Rig(model, gpu_backend(), spec_model=model, spec_tokens=3, block_size=8, **SMALL, **settings)
+    reply = {"max_tokens": 7, "logprobs": 1, "ignore_eos": True}
+    requests = [plain.request([*range(20, 38)], **reply), plain.request([5, 6, 7], **reply, **SAMPLED)]
+    expected = [visible(plain.run([request])[0][0]) for request in requests]
+    assert [visible(replies[0]) for replies in fast.run(requests)] == expected
+    assert fast.stats().accepted_tokens >= 4
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter would take an hour")
+@pytest.mark.parametrize("use_graphs", [True, False])
+def test_replies_are_bit_identical_under_random_schedules(tiny, tmp_path, use_graphs):
+    plain = {tiny: Rig(tiny, gpu_backend(use_graphs=False), spec_method="none", **SMALL)}
+    other = str(save_tiny_model(tmp_path, seed=1))
+    seen = check_random_schedules(plain, [other], range(12), lambda: gpu_backend(use_graphs=use_graphs))
+    assert seen["accepted"] > 20

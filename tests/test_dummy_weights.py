@@ -1,0 +1,84 @@
+"""Timing a model from its config alone."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from specserve import LLM, CheckpointError, SamplingParams
+from specserve.bench import step_table
+from specserve.bench.synthetic import SyntheticVerifier
+from specserve.cli import app
+from specserve.models.architecture import read_architecture
+from tests.support.engines import HI, Rig
+from tests.support.servers import MODEL_NAME, running_server
+from tests.support.tiny_models import edit_json
+
+
+@pytest.fixture
+def shape(tiny, tmp_path):
+    shutil.copy(Path(tiny) / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", max_position_embeddings=4096)
+    return str(tmp_path)
+
+
+def test_a_config_is_enough_and_gives_the_same_weights_each_time(shape):
+    params = SamplingParams(temperature=0, ignore_eos=True)
+    first, again = (LLM(shape, load_format="dummy").generate("héllo", params)[0] for _ in range(2))
+    assert len(first.prompt_token_ids) == len("héllo".encode())
+    assert first.outputs == again.outputs
+    assert len(set(first.outputs[0].token_ids)) > 1
+    with pytest.raises(CheckpointError, match="has no model"):
+        LLM(shape)
+
+
+def test_it_serves_with_a_warning(shape):
+    with running_server(shape, "--load-format", "dummy") as server:
+        assert (
+            server.client.chat.completions.create(model=MODEL_NAME, messages=HI, max_tokens=3).usage.prompt_tokens == 4
+        )
+        assert "The weights are random" in server.log()
+
+
+def test_a_quantized_config_is_refused_with_the_way_round(shape):
+    edit_json(Path(shape) / "config.json", quantization_config={"quant_method": "awq", "bits": 4, "group_size": 32})
+    with pytest.raises(CheckpointError, match="set quantization to rtn"):
+        LLM(shape, load_format="dummy")
+
+
+@pytest.mark.parametrize("rate", [0, 0.3, 0.8, 1])
+def test_synthetic_acceptance_holds_whatever_the_drafter_guesses(shape, rate):
+    rig = Rig(shape, load_format="dummy", spec_method="draft_model", spec_model=shape, spec_tokens=1)
+    rig.engine.verifier = SyntheticVerifier(rig.engine.verifier, rate)
+    rig.one([5], max_tokens=1500, ignore_eos=True)
+    assert rig.stats().accepted_tokens / rig.stats().draft_tokens == pytest.approx(rate, abs=0.04 * (0 < rate < 1))
+
+
+def test_only_bench_offers_it_and_says_so_and_the_gate_judges_no_random_weights(shape):
+    def run(command, *flags):
+        return CliRunner().invoke(app, [command, shape, "--load-format", "dummy", *flags])
+
+    report = run("bench", "--workload", "chat", "--max-tokens", "4", "--synthetic-acceptance", "0.8", "--json")
+    assert json.loads(report.stdout)["target"].endswith("random weights, synthetic acceptance 0.8")
+    assert "from 0 to 1" in run("bench", "--synthetic-acceptance", "nan").stderr
+    assert "No such option" in run("serve", "--synthetic-acceptance", "0.8").stderr
+    assert "random weights" in run("serve", "--require-gate").stderr
+
+
+def test_the_step_table_has_every_figure(shape, capsys, monkeypatch):
+    monkeypatch.setattr(step_table, "CONTEXT", 40)
+    monkeypatch.setattr(step_table, "_REPLY", 8)
+    monkeypatch.setattr(step_table, "_typical", lambda measure: measure())
+    step_table.main([shape, shape])
+    heading, *lines = capsys.readouterr().out.splitlines()
+    assert "random weights" in heading
+    assert len(lines) == 8 + 15
+    assert all(float(line.split()[-1]) > 0 for line in lines)
+
+
+@pytest.mark.parametrize(("name", "billions"), [("llama-3.1-8b", 8.03), ("llama-3.2-1b", 1.24)])
+def test_the_bundled_shapes_have_their_models_sizes(name, billions):
+    shape = read_architecture(Path(__file__).parents[1] / "configs" / "shapes" / name)
+    assert round((shape.layer_parameters + shape.vocab_parameters) / 1e9, 2) == billions
