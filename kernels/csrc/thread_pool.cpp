@@ -2,10 +2,6 @@
 
 #include <chrono>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
 namespace {
 
 // Long enough to bridge the Python between two drafter steps, short enough to free the core when idle.
@@ -15,7 +11,7 @@ constexpr std::chrono::microseconds SPIN_BEFORE_SLEEP{500};
 void relax(int& spins) {
   if (++spins % 256 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
-  _mm_pause();
+  __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
@@ -25,8 +21,11 @@ void relax(int& spins) {
 
 #if defined(__x86_64__)
 constexpr unsigned EXCEPTIONS_MASKED = 0x1f80, FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40;
-FloatMode::FloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(EXCEPTIONS_MASKED | FLUSH_RESULTS | FLUSH_INPUTS); }
-FloatMode::~FloatMode() { _mm_setcsr(saved_); }
+// Builtins, because the header of the intrinsics clashes with the tests' emulation of AVX-512.
+FloatMode::FloatMode() : saved_(__builtin_ia32_stmxcsr()) {
+  __builtin_ia32_ldmxcsr(EXCEPTIONS_MASKED | FLUSH_RESULTS | FLUSH_INPUTS);
+}
+FloatMode::~FloatMode() { __builtin_ia32_ldmxcsr(saved_); }
 #elif defined(__aarch64__)
 constexpr uint64_t FLUSH_TO_ZERO = 1 << 24;
 FloatMode::FloatMode() {
