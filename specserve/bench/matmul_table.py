@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median_high
 
 import torch
 
@@ -27,7 +28,7 @@ def _milliseconds(backend: Backend, step: Callable[[], None]) -> float:
         step()
         stopwatch.stop()
         times.append(stopwatch.seconds())
-    return 1000 * sorted(times)[len(times) // 2] / _LAYERS
+    return 1000 * median_high(times) / _LAYERS
 
 
 def _recorded(backend: Backend, index: Index, weights: list[Weight]) -> Callable[[], None]:

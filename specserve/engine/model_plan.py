@@ -1,7 +1,7 @@
 """How the target and the draft model will be held in memory, decided before their weights are read."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -89,9 +89,9 @@ class ModelPlan:
         scheme = self.precision.layers
         return self.precision.round_activations and (scheme.is_float if scheme else FLOAT8 in self._stored())
 
-    def _stored(self) -> set[torch.dtype]:
+    def _stored(self) -> Iterator[torch.dtype]:
         tensors = self.checkpoint.tensors
-        return {tensors.view(name).dtype for name in tensors} if self.checkpoint.format else set()
+        return (tensors.view(name).dtype for name in (tensors if self.checkpoint.format else ()))
 
     def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
         buffers = activation_bytes(self.checkpoint.shape, max_rows, min(max_rows, logit_rows))

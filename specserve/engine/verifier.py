@@ -90,10 +90,8 @@ class Verifier:
             elif position < sequence.prompt_length:
                 questions.append(Question(row, sequence.tokens[position], sequence.num_top_prompt_logprobs))
                 lists.append(verdict.prompt_scores)
-        owners, sampled = (
-            [outputs[draw.row][0] for draw in draws],
-            backend.start_sampling(logits, self.num_tokens, draws),
-        )
+        owners = [outputs[draw.row][0] for draw in draws]
+        sampled = backend.start_sampling(logits, self.num_tokens, draws)
         for draw, verdict, token in zip(draws, owners, sampled.tokens, strict=True):
             if (num_top := verdict.work.sequence.num_top_logprobs) is not None:
                 questions.append(Question(draw.row, token, num_top))

@@ -38,7 +38,7 @@ class CudaBackend(Backend):
     def __init__(self, card: Card, use_graphs: bool = True) -> None:
         self.card, self.device, self._use_graphs = card, card.device, use_graphs
         self.name = f"cuda ({card.name}, sm_{card.architecture}{'' if use_graphs else ', no graphs'})"
-        self.linears, self._sampler = Linear(card), Sampler(card)
+        self._linear, self._sampler = Linear(card), Sampler(card)
         self._bucket: int | None = None  # of the captured step that is being launched
 
     def memory(self) -> Memory:
@@ -125,7 +125,7 @@ class CudaBackend(Backend):
         expect_rows(out, weight.outputs, x.index)
         if norm:
             expect_floats("a norm", norm.weight, weight.inputs, self.device)
-        self.linears.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate)
+        self._linear.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate)
 
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
         assert isinstance(batch, DeviceBatch)

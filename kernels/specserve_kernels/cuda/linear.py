@@ -1,7 +1,5 @@
 """Launches a linear layer: for each piece of its weight, the preparation of the inputs and the matmul."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 
@@ -9,10 +7,8 @@ from specserve_kernels.cuda.card import Card
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.packing import DeviceWeight, Piece
-from specserve_kernels.cuda.tiles import MOST_ROWS_SPREAD, Tile, choose_tile, count_splits
+from specserve_kernels.cuda.tiles import MOST_ROWS_SPREAD, choose_tile, count_splits
 from specserve_kernels.ops import Norm
-
-TileChooser = Callable[[Card, Piece, torch.dtype, int], Tile]
 
 
 def row_block(width: int) -> dict[str, int]:
@@ -23,7 +19,6 @@ def row_block(width: int) -> dict[str, int]:
 class Linear:
     def __init__(self, card: Card) -> None:
         self._card = card
-        self.choose_tile: TileChooser = choose_tile
 
     def launch(
         self,
@@ -42,7 +37,7 @@ class Linear:
         for piece in weight.pieces:
             finish = "add" if accumulate else "gate" if is_gated_apart and piece is weight.pieces[1] else "store"
             inputs, row_scales = self._prepare(index, max_rows, x, norm, piece, weight.dtype)
-            tile, splits = self.choose_tile(card, piece, weight.dtype, max_rows), count_splits(piece)
+            tile, splits = choose_tile(card, piece, weight.dtype, max_rows), count_splits(piece)
             outputs, stored_inputs = piece.padded_shape
             partials = counters = None
             if tile.spread:
