@@ -260,3 +260,13 @@ def test_a_metric_that_counts_errors_is_turned_round_and_own_data_beats_the_fold
         (request,) = task.requests(0, None)
         request.resps.append(reply)
         assert task.outcome(0, [request]).score == score
+
+
+def test_generated_answers_go_through_the_chat_template_unless_told_otherwise(tmp_path):
+    for split in ("train", "test"):
+        write_rows(
+            tmp_path / f"gsm8k/{split}.jsonl", [{"question": text, "answer": "#### 1"} for text in phrases(6, 0)]
+        )
+    cases = [(None, True), (None, False), (False, True)]
+    tasks = [load_tasks([TaskSpec("gsm8k", chat=chat)], str(tmp_path), can_chat)[0] for chat, can_chat in cases]
+    assert [task.is_chat for task in tasks] == [True, False, False]

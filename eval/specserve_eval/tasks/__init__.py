@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from specserve.errors import ConfigError
 from specserve_eval.rule import POOLED
@@ -48,13 +49,17 @@ def _load(spec: TaskSpec, data_dir: Path | None, can_chat: bool) -> Task:
     if spec.chat and not can_chat:
         raise ConfigError(f"the task {spec.name} has chat: true, but the model has no chat template")
     if path.suffix.lower() in answer_file.SUFFIXES:
-        member = answer_file.load(path, spec)
-        is_chat = can_chat and member.OUTPUT_TYPE == "generate_until" if spec.chat is None else spec.chat
-        return Task(path.stem, [member], spec, is_chat)
+        return _task(path.stem, [answer_file.load(path, spec)], spec, can_chat)
     if spec.match:
         raise ConfigError(f"match is for files of prompts and answers; {spec.name} has its own metrics")
     if path.suffix.lower() in (".yaml", ".yml"):
-        return Task(*definitions.load_file(path, data_dir), spec, bool(spec.chat))
+        return _task(*definitions.load_file(path, data_dir), spec, can_chat)
     if path.is_file() or path.suffix.lower() in (".xlsx", ".xls", ".ods", ".txt", ".parquet"):
         raise ConfigError(f"{path} is not a kind of task file; save it as .csv, .tsv, .jsonl, .json or .yaml")
-    return Task(*definitions.load_stock(spec.name, data_dir), spec, bool(spec.chat))
+    return _task(*definitions.load_stock(spec.name, data_dir), spec, can_chat)
+
+
+def _task(name: str, members: Sequence[Any], spec: TaskSpec, can_chat: bool) -> Task:
+    """Outside its template a chat model may end its turn at once, and so get every generated answer wrong."""
+    by_default = can_chat and members[0].OUTPUT_TYPE == "generate_until"
+    return Task(name, members, spec, by_default if spec.chat is None else spec.chat)
