@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export ORACLE_VENV ?= build/oracles
+export HEAD_ORACLES ?= build/head-oracles
 
 .PHONY: install oracles serve test lint gpu
 
@@ -14,7 +15,7 @@ $(INSTALLED): pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard k
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-oracles: $(ORACLE_VENV)/.installed
+oracles: $(ORACLE_VENV)/.installed $(HEAD_ORACLES)/.installed
 
 # Both tools need torch in order to build, and neither needs its CUDA kernels to pack a layer.
 $(ORACLE_VENV)/.installed: pyproject.toml
@@ -22,6 +23,11 @@ $(ORACLE_VENV)/.installed: pyproject.toml
 	$(ORACLE_VENV)/bin/python -m pip install 'pip>=25.1'
 	$(ORACLE_VENV)/bin/python -m pip install --group oracles-build
 	BUILD_CUDA_EXT=0 $(ORACLE_VENV)/bin/python -m pip install --no-build-isolation --group oracles
+	touch $@
+
+# These run on the project's own torch and transformers, whatever versions they ask for.
+$(HEAD_ORACLES)/.installed: $(ORACLE_VENV)/.installed
+	$(ORACLE_VENV)/bin/python -m pip install --upgrade --no-deps --target $(HEAD_ORACLES) --group head-oracles
 	touch $@
 
 serve: $(INSTALLED)
@@ -33,7 +39,7 @@ test: $(INSTALLED)
 # On a machine with an NVIDIA GPU.
 gpu: $(INSTALLED)
 	SPECSERVE_TEST_GPU=1 $(BIN)/pytest tests/cuda
-	$(BIN)/python -m specserve.bench.step_table configs/shapes/llama-3.1-8b configs/shapes/llama-3.2-1b
+	$(BIN)/python -m specserve.bench.step_table $(addprefix configs/shapes/,llama-3.1-8b llama-3.2-1b llama-3.1-8b-eagle3)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

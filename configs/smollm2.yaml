@@ -1,4 +1,3 @@
-# SmolLM2-1.7B-Instruct, drafted by the 135M. `make serve` runs this.
+# SmolLM2-1.7B-Instruct, which finds the 135M as its drafter. `make serve` runs this.
 version: 1
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-spec-model: HuggingFaceTB/SmolLM2-135M-Instruct

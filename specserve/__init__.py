@@ -11,6 +11,7 @@ from specserve.errors import ConfigError, GateError, RequestError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.quantization.record import QuantizeResult
 from specserve.sampling_params import SamplingParams
+from specserve.speculation.drafter import Draft, Drafter
 from specserve_eval.results import Comparison, GateResult, Verdict
 from specserve_quant.errors import CheckpointError, QuantizationError
 
@@ -27,6 +28,8 @@ __all__ = [
     "Comparison",
     "CompletionOutput",
     "ConfigError",
+    "Draft",
+    "Drafter",
     "GateError",
     "GateResult",
     "Logprob",

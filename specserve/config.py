@@ -13,7 +13,8 @@ from typing import Any, Self
 from specserve.errors import ConfigError
 
 MAX_DRAFT_TOKENS = 64
-DEFAULT_DRAFT_CAP = 16
+DEFAULT_DRAFT_CAP = 32
+DEFAULT_CORPUS_TOKENS = 1 << 18
 MAX_THREADS = 1024
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -22,8 +23,12 @@ _QUANTIZATIONS = (
     *("awq", "gptq", "compressed-tensors", "rtn", "int8", "fp8"),
     *("awq_marlin", "auto_awq", "gptq_marlin", "auto_gptq"),  # vLLM's names for its kernels
 )
-_SPEC_METHODS = ("auto", "none", "ngram", "draft_model")
-_SPECULATIVE_KEYS = ("method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+_SPEC_METHODS = ("auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3", "dflash")
+_METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash")
+_SPECULATIVE_KEYS = (
+    *("method", "model", "revision", "quantization", "num_speculative_tokens"),
+    *("prompt_lookup_min", "prompt_lookup_max", "suffix_decoding_corpus_tokens"),
+)
 # As in vLLM: lower case counts in thousands, upper case in 1024s.
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -91,13 +96,16 @@ def _mapping(name: str, value: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class SpeculationConfig:
+    method: str
     lookup: bool
     model: str | None
     revision: str | None
+    quantization: str | None  # of that model
     max_tokens: int
     pinned: bool  # always draft `max_tokens`, whether or not it pays
     lookup_min: int | None
     lookup_max: int | None
+    corpus_tokens: int  # of earlier requests, for lookup
 
 
 @dataclass
@@ -129,6 +137,7 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
     load_format: str = "auto"
+    spec_drafter: str | None = None
     speculation: SpeculationConfig = field(init=False)
 
     @classmethod
@@ -178,6 +187,7 @@ class EngineConfig:
         self.gpu_memory_utilization = number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
         boolean("enforce_eager", self.enforce_eager)
         self.load_format = choice("load_format", self.load_format, ("auto", "dummy"))
+        self.spec_drafter = None if self.spec_drafter is None else text("spec_drafter", self.spec_drafter)
         self.speculation = self._resolve_speculation()
 
     def _resolve_speculation(self) -> SpeculationConfig:
@@ -188,8 +198,8 @@ class EngineConfig:
         model = self.spec_model or given.get("model")
         if model in ("ngram", "[ngram]"):  # vLLM's older way to ask for lookup
             model, method = None, "ngram" if method == "auto" else method
-        if method == "draft_model" and model is None:
-            raise ConfigError("spec_method draft_model needs a spec_model")
+        if method in _METHODS_WITH_A_MODEL and model is None:
+            raise ConfigError(f"spec_method {method} needs a spec_model")
 
         pinned = optional_integer("spec_tokens", self.spec_tokens, 0, MAX_DRAFT_TOKENS)
         cap = optional_integer("num_speculative_tokens", given.get("num_speculative_tokens"), 0, MAX_DRAFT_TOKENS)
@@ -200,12 +210,23 @@ class EngineConfig:
             method = "none"
 
         lookup_max = optional_integer("prompt_lookup_max", given.get("prompt_lookup_max"), 1, 64)
+        corpus, quantization = (
+            given.get("suffix_decoding_corpus_tokens", DEFAULT_CORPUS_TOKENS),
+            given.get("quantization"),
+        )
         return SpeculationConfig(
-            lookup=method in ("auto", "ngram"),
-            model=text("spec_model", model) if model is not None and method in ("auto", "draft_model") else None,
+            method=method,
+            lookup=method in ("auto", "ngram", "suffix", "self"),
+            model=text("spec_model", model)
+            if model is not None and method in ("auto", *_METHODS_WITH_A_MODEL)
+            else None,
             revision=given.get("revision"),
+            quantization=None
+            if quantization is None
+            else choice("drafter quantization", quantization, ("int8", "rtn", "none")),
             max_tokens=max_tokens,
             pinned=pinned is not None,
             lookup_min=optional_integer("prompt_lookup_min", given.get("prompt_lookup_min"), 1, lookup_max or 64),
             lookup_max=lookup_max,
+            corpus_tokens=integer("suffix_decoding_corpus_tokens", corpus, 0, 1 << 24),
         )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from specserve.config import EngineConfig
 from specserve.errors import ConfigError
 
+MAX_BRANCHES = 64  # of all the trees in a step, beside their trunks
+
 
 @dataclass(frozen=True)
 class Defaults:

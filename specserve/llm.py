@@ -16,6 +16,7 @@ from specserve.engine.startup import start_engine
 from specserve.errors import ConfigError, RequestError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.sampling_params import SamplingParams
+from specserve.speculation.drafter import Drafter
 from specserve_kernels.sampling import TokenScore
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ _FIXED = {
 
 
 class LLM:
-    def __init__(self, model: str, **settings: Any) -> None:
+    def __init__(self, model: str, *, drafters: Sequence[Drafter] = (), **settings: Any) -> None:
         """`model` is a hub id or a folder. The settings are the engine flags of `specserve serve`."""
         if ignored := [name for name in _WITHOUT_EFFECT if settings.pop(name, None) is not None]:
             logger.info("Without effect here: %s", ", ".join(ignored))
@@ -52,7 +53,7 @@ class LLM:
             if (value := settings.pop(name, None)) not in (None, only):
                 raise ConfigError(f"{name}={value!r} is not supported")
         config = EngineConfig.from_settings({"model": model, **settings})
-        self._engine = start_engine(config)
+        self._engine = start_engine(config, drafters=drafters)
         self._intake = Intake(self._engine.info, self._engine.tokenizer, config.seed)
         self._lock = threading.Lock()
 
@@ -100,7 +101,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
-            self._engine.scheduler.pool.forget_prefixes()
+            self._engine.forget_earlier_requests()
         return True
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:

@@ -26,8 +26,9 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "min_tokens": (Integral, 0, 2**63),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "max_spec_tokens": (Integral, 0, 2**63),
 }
-_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
+_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "max_spec_tokens")
 
 
 def check_number(name: str, value: object, kind: type, low: float, high: float) -> None:
@@ -58,6 +59,9 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    # These two change only the speed.
+    max_spec_tokens: int | None = None  # drafted tokens in a step; 0 turns speculation off
+    prediction: str | None = None  # text that the reply is likely to repeat, but for some edits
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -65,6 +69,9 @@ class SamplingParams:
                 check_number(name, getattr(self, name), *limits)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
+
+        if not isinstance(self.prediction, str | None):
+            raise RequestError(f"prediction must be text, got {reprlib.repr(self.prediction)}", "prediction")
 
         self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
         if len(self.stop) > MAX_STOP_STRINGS:

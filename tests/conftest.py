@@ -5,6 +5,7 @@ import pytest
 
 from specserve.logs import LOGGERS
 from specserve_quant.folder import locate
+from tests.support.heads import save_dflash, save_eagle3
 from tests.support.tiny_models import save_tiny_model
 
 # datasets reports each use of a file format to a server.
@@ -14,6 +15,12 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return str(save_tiny_model(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def tiny_heads(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("heads")
+    return [save_eagle3(folder / "eagle3", taps=[0, 1]), save_dflash(folder / "dflash", 2, taps=[1])]
 
 
 @pytest.fixture(scope="session")

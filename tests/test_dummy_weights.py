@@ -30,7 +30,7 @@ def test_a_config_is_enough_and_gives_the_same_weights_each_time(shape):
     assert len(first.prompt_token_ids) == len("héllo".encode())
     assert first.outputs == again.outputs
     assert len(set(first.outputs[0].token_ids)) > 1
-    with pytest.raises(CheckpointError, match="has no model"):
+    with pytest.raises(CheckpointError, match="has no tokenizer"):
         LLM(shape)
 
 
@@ -67,14 +67,14 @@ def test_only_bench_offers_it_and_says_so_and_the_gate_judges_no_random_weights(
     assert "random weights" in run("serve", "--require-gate").stderr
 
 
-def test_the_step_table_has_every_figure(shape, capsys, monkeypatch):
+def test_the_step_table_has_every_figure(shape, tiny_heads, capsys, monkeypatch):
     monkeypatch.setattr(step_table, "CONTEXT", 40)
     monkeypatch.setattr(step_table, "_REPLY", 8)
     monkeypatch.setattr(step_table, "_typical", lambda measure: measure())
-    step_table.main([shape, shape])
+    step_table.main([shape, shape, tiny_heads[0]])
     heading, *lines = capsys.readouterr().out.splitlines()
     assert "random weights" in heading
-    assert len(lines) == 8 + 15
+    assert len(lines) == 9 + 15
     assert all(float(line.split()[-1]) > 0 for line in lines)
 
 

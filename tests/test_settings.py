@@ -67,7 +67,7 @@ def test_flags_beat_the_file(tmp_path):
 
 def test_a_bundled_preset_is_found_by_name():
     engine, _ = read_settings({"config": "smollm2"})
-    assert engine.speculation.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert engine.model == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 @pytest.mark.parametrize(

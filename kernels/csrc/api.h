@@ -85,6 +85,21 @@ struct SelectOp {
   Rows out;
 };
 
+struct PlaceOp {
+  Rows x;
+  Norm norm;
+  const int32_t* rows;     // [x.count]: the row of `out` for each; null for the same
+  const int32_t* columns;  // [x.width]: the column of `out` for each; null for a run from `first_column`
+  int32_t first_column;
+  Rows out;
+};
+
+struct CopySlotsOp {
+  KvCache cache;
+  Index sources;
+  Index targets;
+};
+
 // What becomes of a result y: out = y, out += y, or out = silu(out) * y.
 enum Finish : int32_t { STORE = 0, ADD = 1, GATE = 2 };
 
@@ -112,6 +127,7 @@ struct AttentionOp {
   Batch batch;
   KvCache cache;
   Rows out;
+  int32_t sees_later_rows;  // of its own sequence
 };
 
 struct SamplingRule {
@@ -138,7 +154,8 @@ struct Draw {
   const int32_t* history;  // the `position` tokens before this one; null if the rule has no penalty
   int32_t position;
   int32_t token;     // out
-  float confidence;  // out: the winner's share of the softmax over the noisy scores
+  float confidence;  // out: the token's share of the softmax over the noisy scores
+  int32_t rank;      // 0 for the winner, 1 for the runner-up
 };
 
 struct SampleOp {
@@ -180,6 +197,8 @@ EXPORT void specserve_run(Runtime* runtime, const Call* calls, int32_t count);
 EXPORT void specserve_pack(Runtime* runtime, const void* op);
 EXPORT void specserve_embed(Runtime* runtime, const void* op);
 EXPORT void specserve_select(Runtime* runtime, const void* op);
+EXPORT void specserve_place(Runtime* runtime, const void* op);
+EXPORT void specserve_copy_slots(Runtime* runtime, const void* op);
 EXPORT void specserve_linear(Runtime* runtime, const void* op);
 EXPORT void specserve_rope(Runtime* runtime, const void* op);
 EXPORT void specserve_attention(Runtime* runtime, const void* op);

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, for prompt chunks, draft rows and decode rows alike.
+// Attention over the paged cache, for prompt chunks, draft rows and decode rows alike.
 //
 // Queries that share a KV head go through it together, but each keeps its own order of arithmetic: a score
 // is one chain over the head's dimensions, the softmax sums by absolute position, and an output is one chain
@@ -154,7 +154,9 @@ template <class Element>
 void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scratch) {
   static constexpr auto KERNELS = attend_kernels<Element>(std::make_integer_sequence<int, MAX_QUERIES>{});
   const int head_dim = op.cache.head_dim, first_row = op.batch.row_starts[task.sequence];
-  const int longest = op.batch.positions[first_row + (task.first_query + task.queries - 1) / group] + 1;
+  const int last_row = op.batch.row_starts[task.sequence + 1] - 1;
+  const auto end_of = [&](int row) { return op.batch.positions[op.sees_later_rows ? last_row : row] + 1; };
+  const int longest = end_of(first_row + (task.first_query + task.queries - 1) / group);
   const int score_floats = round_up(longest, LANES) + (MAX_VECTORS + 1) * LANES;
   const size_t query_floats = score_floats + round_up(head_dim, LANES);
   float* memory = scratch.take<float>(task.queries * query_floats);
@@ -164,8 +166,8 @@ void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scrat
   for (int q = 0; q < task.queries; q++, memory += query_floats) {
     const size_t row = first_row + (task.first_query + q) / group;
     const int column = (task.kv_head * group + (task.first_query + q) % group) * head_dim;
-    const int end = op.batch.positions[row] + 1, begin = op.cache.window ? std::max(0, end - op.cache.window) : 0;
-    queries[q] = {op.qkv.data + row * op.qkv.width + column, memory, memory + score_floats, begin, end};
+    const int begin = op.cache.window ? std::max(0, op.batch.positions[row] + 1 - op.cache.window) : 0;
+    queries[q] = {op.qkv.data + row * op.qkv.width + column, memory, memory + score_floats, begin, end_of(row)};
     outputs[q] = op.out.data + row * op.out.width + column;
   }
   const int32_t* blocks = op.batch.block_table + size_t(task.sequence) * op.batch.table_width;

@@ -48,10 +48,3 @@ void specserve_run(Runtime* runtime, const Call* calls, int32_t count) {
   const FloatMode mode;
   for (int i = 0; i < count; i++) calls[i].op(runtime, calls[i].arguments);
 }
-
-void specserve_select(Runtime*, const void* arguments) {
-  const auto& op = *static_cast<const SelectOp*>(arguments);
-  const size_t width = op.x.width;
-  for (int row = 0; row < *op.rows.count; row++)
-    std::memcpy(op.out.data + row * width, op.x.data + op.rows.values[row] * width, width * sizeof(float));
-}

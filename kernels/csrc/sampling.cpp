@@ -95,7 +95,12 @@ void sample_row(Draw& draw, int vocab, Scratch& scratch) {
     best = row_max(scores, length);
   }
   draw.token = first_at_least(scores, length, best);
-  draw.confidence = 1 / exponentiate(scores, length, best, 1, spare);
+  const float total = exponentiate(scores, length, best, 1, spare);
+  for (int rank = 0; rank < draw.rank; rank++) {
+    scores[draw.token] = -INFINITE;
+    draw.token = first_at_least(scores, length, row_max(scores, length));
+  }
+  draw.confidence = (draw.rank == 0 ? 1 : scores[draw.token] > -INFINITE ? spare[draw.token] : 0) / total;
 }
 
 void score_row(Score& score, int vocab, int width, Scratch& scratch) {

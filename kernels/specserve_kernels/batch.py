@@ -54,12 +54,14 @@ class Rows:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One sequence's rows in a step: a prompt chunk, a decode row, or a decode row and its draft."""
+    """One sequence's rows in a step: a prompt chunk, a decode row, a decode row and its draft, or a branch."""
 
     tokens: Sequence[int]
     start: int  # the position of the first token; the cache holds everything before it
     blocks: Sequence[int]  # the sequence's KV blocks, covering at least these tokens
     num_outputs: int  # how many of the last rows need logits
+    # For a branch of a tree: (from, to) for each slot before `start` that its own first block must be given.
+    copies: Sequence[tuple[int, int]] = ()
 
 
 class Batch(ABC):

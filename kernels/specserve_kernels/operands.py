@@ -24,6 +24,15 @@ def expect_floats(what: str, tensor: torch.Tensor, width: int, device: torch.dev
     )
 
 
+def expect_place(x: Rows, out: Rows, columns: int | torch.Tensor, rows: Index | None) -> None:
+    if rows is None:
+        expect_rows(out, out.width, x.index)
+    if isinstance(columns, torch.Tensor):
+        expect("the shape and type of the columns", (columns.shape, columns.dtype), ((x.width,), torch.int32))
+    elif not 0 <= columns <= out.width - x.width:
+        raise ValueError(f"{x.width} columns from column {columns} on do not fit in {out.width}")
+
+
 def live_row(logits: Rows, row: int) -> int:
     if not 0 <= row < len(logits.index):
         raise ValueError(f"row {row} is outside the {len(logits.index)} rows of logits")

@@ -50,7 +50,8 @@ class CacheSpec:
     heads: int
     head_dim: int
     dtype: torch.dtype
-    window: int | None = None  # keys that a query sees, itself included
+    window: int | None = None  # keys that a query sees up to its own, which counts
+    is_causal: bool = True  # otherwise a query also sees the later rows of its span
 
     @property
     def bytes_per_token(self) -> int:
@@ -151,6 +152,16 @@ class Backend(ABC):
         """out = x[rows]"""
 
     @abstractmethod
+    def place(
+        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+    ) -> None:
+        """out[rows, columns] = norm(x). `columns` is the first of a run, or all of them as int32 on the device."""
+
+    @abstractmethod
+    def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
+        """Copies keys and values between slots, of which none is in both lists. They may be longer than a step."""
+
+    @abstractmethod
     def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
         """out = norm(x) @ weight.T + bias, gated if the weight is, and added to `out` if `accumulate`."""
 
@@ -160,7 +171,7 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
-        """Causal attention. All keys and values come from the cache, this step's too."""
+        """All keys and values come from the cache, this step's too."""
 
     @abstractmethod
     def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:

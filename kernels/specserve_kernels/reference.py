@@ -109,6 +109,17 @@ class ReferenceBackend(Backend):
     def select(self, x: Rows, rows: Index, out: Rows) -> None:
         out.live.copy_(x.data[rows.live])
 
+    def place(
+        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+    ) -> None:
+        targets = torch.arange(len(x.index)) if rows is None else rows.live
+        listed = torch.arange(columns, columns + x.width) if isinstance(columns, int) else columns
+        out.data[targets[:, None], listed] = _normalize(x.live, norm)
+
+    def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
+        slots = cache.data.flatten(0, 1)
+        slots[targets.live] = slots[sources.live]
+
     def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
         assert isinstance(weight, DenseWeight)
         result = torch.cat([part.times(_normalize(x.live, norm)) for part in weight.parts], dim=1)
@@ -142,7 +153,8 @@ class ReferenceBackend(Backend):
             entries = cache.data[batch.block_table[sequence, context // cache.block_size], context % cache.block_size]
             entries = entries.float() * cache.scales[..., None]
             keys, values = entries.repeat_interleave(queries.shape[1] // spec.heads, dim=2).unbind(dim=1)
-            visible = (context <= positions) & (context > positions - (spec.window or len(context)))
+            last_seen = positions if spec.is_causal else positions[-1]
+            visible = (context <= last_seen) & (context > positions - (spec.window or len(context)))
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / spec.head_dim**0.5
             weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
             out.data[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
@@ -153,7 +165,8 @@ class ReferenceBackend(Backend):
             scores = processed_scores(logits.data[draw.row, :vocab], draw)
             if draw.rule.temperature > 0:
                 scores += torch.from_numpy(noise.gumbel(draw.rule.key, draw.position, vocab))
-            choices.append(Choice(int(scores.argmax()), float(scores.softmax(dim=0).max())))
+            token = int(scores.argsort(descending=True, stable=True)[draw.rank])
+            choices.append(Choice(token, float(scores.softmax(dim=0)[token])))
         return choices
 
     def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:

@@ -52,6 +52,7 @@ class Draw(NamedTuple):
     rule: SamplingRule
     committed: Sequence[int]
     drafted: Sequence[int] = ()
+    rank: int = 0  # 1 asks for the runner-up, which a drafter offers as a second guess. Top-p may not rule it out.
 
     @property
     def position(self) -> int:
@@ -60,7 +61,7 @@ class Draw(NamedTuple):
 
 class Choice(NamedTuple):
     token: int
-    confidence: float  # the winner's share of the softmax over the noisy scores; with top-p, it may be less
+    confidence: float  # the token's share of the softmax over the noisy scores; with top-p, it may be less
 
 
 class Sampled(NamedTuple):

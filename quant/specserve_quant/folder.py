@@ -22,6 +22,7 @@ def locate(
     if folder.is_dir():
         if (folder / WORK_FOLDER).is_dir() and not (folder / "config.json").exists():
             raise CheckpointError(f"{model} holds an unfinished quantization; run the same command again to resume it")
+        vet(folder)
         return folder
     if folder.exists() or model.startswith((".", "/", "~")):
         raise CheckpointError(f"{model} is not a folder; give a folder with config.json in it, or a hub id")

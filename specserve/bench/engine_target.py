@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
-from specserve.bench.measurements import Run, Timing
+from specserve.bench.measurements import Run, Speculation, Timing
 from specserve.bench.prompt_file import Messages
 from specserve.bench.synthetic import SyntheticVerifier
 from specserve.bench.workloads import Workload
@@ -26,8 +26,8 @@ class EngineTarget:
 
     def run(self, workload: Workload) -> Run:
         engine = self.engine
-        unsent = deque(self._request(messages, workload) for messages in workload.prompts)
-        accepted_before = engine.stats().accepted_tokens
+        unsent = deque(self.request(messages, workload) for messages in workload.prompts)
+        before = self._counters()
         timings: dict[str, Timing] = {}
         in_flight = 0
         while unsent or in_flight:
@@ -42,13 +42,18 @@ class EngineTarget:
                 timing.first_token = timing.first_token or timing.finished
                 timing.output_tokens += len(update.tokens)
                 in_flight -= update.finish_reason is not None
-        return Run(list(timings.values()), engine.stats().accepted_tokens - accepted_before)
+        counts = self._counters().since(before)
+        return Run(list(timings.values()), counts.accepted.total(), counts)
 
     def forget_prefixes(self) -> bool:
-        self.engine.scheduler.pool.forget_prefixes()
+        self.engine.forget_earlier_requests()
         return True
 
-    def _request(self, messages: Messages, workload: Workload) -> Request:
+    def _counters(self) -> Speculation:
+        stats = self.engine.stats()
+        return Speculation(stats.drafted, stats.accepted, stats.decode_seconds, stats.plain_decode_seconds)
+
+    def request(self, messages: Messages, workload: Workload) -> Request:
         is_chat = self.engine.tokenizer.has_chat_template
         if is_chat:
             text = self._intake.render_chat(messages, add_generation_prompt=True)
@@ -58,6 +63,7 @@ class EngineTarget:
             "temperature": workload.temperature,
             "max_tokens": workload.max_tokens,
             "ignore_eos": workload.ignore_eos,
+            "max_spec_tokens": workload.max_spec_tokens,
         }
         params = SamplingParams(**self.engine.info.sampling_defaults | asked)
         return self._intake.request(self._intake.encode(text, add_special_tokens=not is_chat), params)

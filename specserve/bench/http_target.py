@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,13 +12,15 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from specserve.bench.measurements import BenchError, Run, Timing
+from specserve.bench.measurements import BenchError, Run, Speculation, Timing
 from specserve.bench.prompt_file import Messages
 from specserve.bench.workloads import Workload
 from specserve.errors import ConfigError
 
 _SILENCE_LIMIT_SECONDS = 1800
 _ACCEPTED = re.compile(r"^\w+:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
+_BY_DRAFTER = r'(?m)^specserve:%s_tokens_total\{drafter="(\w+)",.*,position="(\d+)"\} (\S+)$'
+_SECONDS = r"(?m)^specserve:%s_seconds_total\{.*\} (\S+)$"
 
 
 class HttpTarget:
@@ -35,14 +38,15 @@ class HttpTarget:
         self.name = f"{model} at {self._root}"
 
     def run(self, workload: Workload) -> Run:
-        before = self._accepted_so_far()
+        before = self._metrics()
         pool = ThreadPoolExecutor(workload.concurrency)
         try:
             timings = list(pool.map(lambda messages: self._chat(messages, workload), workload.prompts))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        after = self._accepted_so_far()
-        return Run(timings, None if before is None or after is None else after - before)
+        after = self._metrics()
+        accepted = round(_total(_ACCEPTED, after) - _total(_ACCEPTED, before)) if _ACCEPTED.search(after) else None
+        return Run(timings, accepted, _speculation(after).since(_speculation(before)))
 
     def forget_prefixes(self) -> bool:
         try:
@@ -51,13 +55,12 @@ class HttpTarget:
         except BenchError:
             return False
 
-    def _accepted_so_far(self) -> int | None:
+    def _metrics(self) -> str:
         try:
             with self._open("/metrics") as response:
-                counts = _ACCEPTED.findall(response.read().decode())
+                return response.read().decode()
         except BenchError:
-            return None
-        return round(sum(map(float, counts))) if counts else None
+            return ""
 
     def _chat(self, messages: Messages, workload: Workload) -> Timing:
         body = {
@@ -68,6 +71,8 @@ class HttpTarget:
             "stream": True,
             "stream_options": {"include_usage": True},
         } | ({"ignore_eos": True} if workload.ignore_eos else {})
+        if workload.max_spec_tokens is not None:
+            body["max_spec_tokens"] = workload.max_spec_tokens
         timing, usage = Timing(time.perf_counter()), None
         with self._open("/v1/chat/completions", body) as response:
             for line in response:
@@ -99,6 +104,18 @@ class HttpTarget:
             raise BenchError(f"cannot talk to {url}: {error}") from error
         except (ValueError, LookupError, TypeError) as error:
             raise BenchError(f"{url} did not answer as OpenAI's API does: {error!r}") from error
+
+
+def _total(pattern: str | re.Pattern[str], metrics: str) -> float:
+    return sum(map(float, re.findall(pattern, metrics)))
+
+
+def _speculation(metrics: str) -> Speculation:
+    drafted, accepted = (
+        Counter({(name, int(depth)): round(float(n)) for name, depth, n in re.findall(_BY_DRAFTER % kind, metrics)})
+        for kind in ("drafted", "accepted")
+    )
+    return Speculation(drafted, accepted, *(_total(_SECONDS % kind, metrics) for kind in ("decode", "plain_decode")))
 
 
 def _has_output(choice: dict[str, Any]) -> bool:

@@ -1,7 +1,8 @@
 """What a run records, and the figures drawn from it."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,10 +24,31 @@ class Timing:
     output_tokens: int = 0
 
 
+class Speculation(NamedTuple):
+    """An engine's counters. Tokens are by drafter and by depth in the draft."""
+
+    drafted: Counter[tuple[str, int]]
+    accepted: Counter[tuple[str, int]]
+    seconds: float
+    plain_seconds: float
+
+    def since(self, before: "Speculation") -> "Speculation":
+        tokens = self.drafted - before.drafted, self.accepted - before.accepted
+        return Speculation(*tokens, self.seconds - before.seconds, self.plain_seconds - before.plain_seconds)
+
+
+@dataclass(frozen=True)
+class DrafterResult:
+    name: str
+    drafted: list[int]  # tokens, by depth in the draft
+    accepted: list[int]
+
+
 @dataclass(frozen=True)
 class Run:
     timings: list[Timing]
     accepted_tokens: int | None  # drafted tokens among the output; None if the target does not tell
+    speculation: Speculation | None = None
 
 
 class Target(Protocol):
@@ -53,6 +75,16 @@ class Result:
     latency_p99: float
     tokens_per_step: float | None  # for one request, in the steps that gave it any
     cache_emptied: bool
+    drafters: list[DrafterResult] = field(default_factory=list)
+    estimated_gain: float | None = None  # of decoding alone, by the engine's own costs
+    measured_gain: float | None = None  # of `tokens_per_second`, over a run without speculation
+
+
+def measure_beside_plain(target: Target, workload: Workload) -> Result:
+    plain, result = measure(target, replace(workload, max_spec_tokens=0)), measure(target, workload)
+    if plain.tokens_per_step != 1:
+        raise BenchError(f"{target.name} does not show that max_spec_tokens 0 turns its speculation off")
+    return replace(result, measured_gain=result.tokens_per_second / plain.tokens_per_second)
 
 
 def measure(target: Target, workload: Workload) -> Result:
@@ -60,7 +92,7 @@ def measure(target: Target, workload: Workload) -> Result:
     target.run(Workload("warm-up", [[{"role": "user", "content": "Count from one to ten."}]], 8, 1))
     cache_emptied = target.forget_prefixes()
     run = target.run(workload)
-    timings = run.timings
+    timings, counts = run.timings, run.speculation
     tokens = sum(timing.output_tokens for timing in timings)
     seconds = max(timing.finished for timing in timings) - min(timing.sent for timing in timings)
     ttft = np.percentile([timing.first_token - timing.sent for timing in timings], [50, 99]).tolist()
@@ -81,4 +113,14 @@ def measure(target: Target, workload: Workload) -> Result:
         latency_p99=latency[1],
         tokens_per_step=tokens / steps if steps > 0 else None,
         cache_emptied=cache_emptied,
+        drafters=_by_drafter(counts) if counts else [],
+        estimated_gain=counts.plain_seconds / counts.seconds if counts and counts.seconds > 0 else None,
     )
+
+
+def _by_drafter(counts: Speculation) -> list[DrafterResult]:
+    depths = {name: range(depth + 1) for name, depth in sorted(counts.drafted)}
+    return [
+        DrafterResult(name, *([tokens[name, depth] for depth in own] for tokens in (counts.drafted, counts.accepted)))
+        for name, own in depths.items()
+    ]

@@ -11,6 +11,7 @@ from rich.text import Text
 from specserve.bench.measurements import Result
 
 FORMAT_VERSION = 1
+_DEPTHS_SHOWN = 6
 
 
 def as_json(target: str, results: list[Result]) -> str:
@@ -30,5 +31,30 @@ def print_table(target: str, results: list[Result]) -> None:
         )
     console = Console()
     console.print(table)
+    if any(result.drafters or result.measured_gain for result in results):
+        console.print(_speculation_table(results))
     if not all(result.cache_emptied for result in results):
         console.print("The server has no /reset_prefix_cache: restart it before repeating a workload.")
+
+
+def _speculation_table(results: list[Result]) -> Table:
+    caption = "Percent accepted, in all and by depth. A gain with ~ is the engine's estimate, of decoding alone"
+    table = Table(title="Speculation", caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in ("Workload", "Gain", "Drafter"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("Drafted", "All", *map(str, range(1, _DEPTHS_SHOWN + 1))):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        gain = f"{result.measured_gain:.2f}x" if result.measured_gain else f"~{result.estimated_gain or 1:.2f}x"
+        lead: list[Text | str] = [Text(result.workload), gain]
+        for drafter in result.drafters:
+            pairs = [
+                (sum(drafter.accepted), sum(drafter.drafted)),
+                *zip(drafter.accepted, drafter.drafted, strict=True),
+            ]
+            shares = [f"{100 * right / made:.0f}" if made else "" for right, made in pairs[: _DEPTHS_SHOWN + 1]]
+            table.add_row(*lead, Text(drafter.name), str(sum(drafter.drafted)), *shares)
+            lead = ["", ""]
+        if not result.drafters:
+            table.add_row(*lead, "none")
+    return table

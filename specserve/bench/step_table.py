@@ -1,4 +1,4 @@
-"""Step times through the whole engine, on random weights: `python -m specserve.bench.step_table TARGET DRAFTER`.
+"""Step times through the whole engine, on random weights: `python -m specserve.bench.step_table TARGET DRAFTER [HEAD]`.
 
 Each argument is a folder with a config.json, such as those in `configs/shapes`.
 """
@@ -23,6 +23,7 @@ from specserve.sampling_params import SamplingParams
 CONTEXT = 512
 PREFILL = 2048
 ACCEPTANCE = 0.8
+HEAD_STEPS = 8
 _REPLY = 64
 _SHORT_REQUESTS, _SHORT_PROMPT, _SHORT_REPLY = 20, 200, 100
 
@@ -109,10 +110,19 @@ def _one_request(label: str, target: str, acceptance: float | None = None, **set
     yield label, _typical(lambda: subject.milliseconds_a_token(1, 4 * _REPLY))
 
 
+def _head_round(target: str, head: str | None) -> Iterator[Figure]:
+    if head:
+        # With every guess accepted a round has a known number of tokens, and the head has the most to read.
+        subject = _Subject(target, 1.0, spec_method="eagle3", spec_model=head, spec_tokens=HEAD_STEPS)
+        a_token = _typical(lambda: subject.milliseconds_a_token(1, 4 * _REPLY))
+        yield f"BF16 round, EAGLE-3, {HEAD_STEPS} draft steps", (HEAD_STEPS + 1) * a_token
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
     parser.add_argument("drafter")
+    parser.add_argument("head", nargs="?")
     given = parser.parse_args(arguments)
     drafted = {"spec_method": "draft_model", "spec_model": given.drafter}
     for part in (
@@ -120,6 +130,7 @@ def main(arguments: list[str] | None = None) -> None:
         _in_transformers(given.target),
         _one_request("4-bit step, 1 request", given.target, quantization="rtn"),
         _one_request(f"BF16 token, drafted, synthetic acceptance {ACCEPTANCE}", given.target, ACCEPTANCE, **drafted),
+        _head_round(given.target, given.head),
         matmul_figures(given.target),
     ):
         for label, milliseconds in part:

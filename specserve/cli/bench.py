@@ -21,13 +21,19 @@ def bench(
     model: Annotated[str | None, Argument(help="The model to run in process, or its name at --url.")] = None,
     url: Annotated[str | None, Option(help="An OpenAI-compatible server.")] = None,
     api_key: Annotated[str | None, Option(help="Sent to --url as a bearer token.")] = None,
-    workload: Annotated[list[str] | None, Option(help="chat, edit or load. Repeatable. Default: all three.")] = None,
+    workload: Annotated[
+        list[str] | None, Option(help="chat, edit, load (default: all three), spec_bench or one of its categories.")
+    ] = None,
     prompts: Annotated[Path | None, Option(help="Your own prompts: .txt (one a line), .jsonl or .json.")] = None,
     data_dir: Annotated[Path | None, Option(help="Draw the workloads from Spec-Bench and HumanEval here.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Default: the workload's; 128 for --prompts.")] = None,
     concurrency: Annotated[
         int | None, Option(min=1, max=4096, help="Default: the workload's; 1 for --prompts.")
     ] = None,
+    requests: Annotated[int | None, Option(min=1, help="Send only the first so many of each workload.")] = None,
+    versus_plain: Annotated[
+        bool, Option("--versus-plain", help="Also run each workload without speculation, to measure the gain.")
+    ] = False,
     temperature: Annotated[float, Option(min=0, max=2)] = 0.0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always generate up to the cap.")] = False,
     synthetic_acceptance: Annotated[
@@ -38,23 +44,26 @@ def bench(
 ) -> None:
     """Measure throughput and latency, of a server or of the engine in process."""
     from specserve.bench import report
-    from specserve.bench.measurements import BenchError, measure
+    from specserve.bench.measurements import BenchError, measure, measure_beside_plain
     from specserve.bench.prompt_file import read_prompts
-    from specserve.bench.workloads import PROMPT_FILE_MAX_TOKENS, STANDARD, Workload, standard_workload
+    from specserve.bench.workloads import PROMPT_FILE_MAX_TOKENS, SPEC_BENCH, STANDARD, Workload, standard_workload
 
     with plain_failures(BenchError):
         names = [name.strip().lower() for given in workload or () for name in given.split(",")]
+        names = [part for name in names for part in (SPEC_BENCH if name == "spec_bench" else [name])]
         workloads = [standard_workload(name, data_dir) for name in names or (() if prompts else STANDARD)]
         if prompts:
             workloads.append(Workload(prompts.name, read_prompts(prompts), PROMPT_FILE_MAX_TOKENS, 1))
         target = _target(model, url, api_key, flags | {"synthetic_acceptance": synthetic_acceptance})
         results = []
-        for usual in workloads:
+        for whole in workloads:
+            usual = replace(whole, prompts=whole.prompts[:requests])
             logger.info("Running %s: %d requests", usual.name, len(usual.prompts))
             limits = replace(
                 usual, max_tokens=max_tokens or usual.max_tokens, concurrency=concurrency or usual.concurrency
             )
-            results.append(measure(target, replace(limits, temperature=temperature, ignore_eos=ignore_eos)))
+            run = measure_beside_plain if versus_plain else measure
+            results.append(run(target, replace(limits, temperature=temperature, ignore_eos=ignore_eos)))
     if json:
         typer.echo(report.as_json(target.name, results))
     else:

@@ -1,6 +1,6 @@
 """The engine's step. Everything that a step does lives behind one of its four calls."""
 
-from dataclasses import replace
+from collections import Counter
 from typing import NamedTuple
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
@@ -18,7 +18,6 @@ class _Flight(NamedTuple):
     step: list[Work]
     drafted: Round
     verification: Verification
-    drafting: Stopwatch
     verifying: Stopwatch
 
 
@@ -31,7 +30,7 @@ class Engine:
         self.info, self.tokenizer, self.scheduler = info, tokenizer, scheduler
         self.controller, self.verifier = controller, verifier
         self._replies: dict[Sequence, Reply] = {}
-        self._stats = Stats.empty(info.max_draft_tokens)
+        self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
         self._ahead: _Flight | None = None
 
     @property
@@ -50,6 +49,11 @@ class Engine:
         for sequence in [sequence for sequence, reply in self._replies.items() if reply.request.id in request_ids]:
             self._retire(sequence)
 
+    def forget_earlier_requests(self) -> None:
+        """Empties the prefix cache, and what lookup has kept."""
+        self.scheduler.pool.forget_prefixes()
+        self.controller.forget()
+
     def step(self) -> list[Update]:
         """Finishes one step. On a GPU it first starts the next, where that cannot depend on this one's tokens."""
         current, self._ahead = self._ahead or self._launch(self.scheduler.schedule()), None
@@ -59,10 +63,7 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
-        return replace(
-            self._stats,
-            drafted_by_position=list(self._stats.drafted_by_position),
-            accepted_by_position=list(self._stats.accepted_by_position),
+        return self._stats.copy(
             preemptions=scheduler.num_preemptions,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -73,13 +74,11 @@ class Engine:
         backend = self.verifier.runner.backend
         for work in step:
             self._replies[work.sequence].mark_scheduled()
-        drafting = backend.stopwatch()
         drafted = self.controller.draft(step)
-        drafting.stop()
         verifying = backend.stopwatch()
         verification = self.verifier.start(step)
         verifying.stop()
-        return _Flight(step, drafted, verification, drafting, verifying)
+        return _Flight(step, drafted, verification, verifying)
 
     def _run_ahead(self, current: _Flight) -> None:
         step = [work for work in current.step if work.sequence in self._replies]
@@ -91,14 +90,14 @@ class Engine:
                 self._ahead = self._launch(following)
 
     def _land(self, flight: _Flight) -> list[Update]:
-        updates = {
-            verdict.work.sequence: update
-            for verdict in self.verifier.finish(flight.verification)
-            if verdict.work.sequence in self._replies and (update := self._commit(verdict))
-        }
+        verdicts = [v for v in self.verifier.finish(flight.verification) if v.work.sequence in self._replies]
+        self.verifier.keep_accepted(verdicts)
+        updates = {verdict.work.sequence: update for verdict in verdicts if (update := self._commit(verdict))}
         # Before anything retires: a drafter records what it has left in a sequence's blocks.
-        committed = sum(len(update.tokens) for update in updates.values())
-        self.controller.observe(flight.drafted, committed, flight.drafting.seconds(), flight.verifying.seconds())
+        accepted = Counter(row.drafter for verdict in verdicts for row in verdict.accepted)
+        seconds, plain_seconds = self.controller.observe(flight.drafted, accepted, flight.verifying.seconds())
+        self._stats.decode_seconds += seconds
+        self._stats.plain_decode_seconds += plain_seconds
         for sequence, update in updates.items():
             if update.finish_reason:
                 self._retire(sequence)
@@ -124,11 +123,12 @@ class Engine:
         self.scheduler.advance(work, accepted)
         stats.generated_tokens += len(update.tokens)
         if work.draft:
-            stats.count_draft(len(work.draft), accepted)
+            stats.count_draft(work.draft, verdict.accepted[:accepted])
         return update
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        self.controller.retire(sequence)
         del self._replies[sequence]
         if not self._replies:
             self._ahead = None

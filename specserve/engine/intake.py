@@ -67,22 +67,24 @@ class Intake:
         return self.tokenizer.render_chat([_flatten(message) for message in messages], variables or {}, **options)
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt") -> list[int]:
-        context = self.info.limits.max_model_len
+        context, what = self.info.limits.max_model_len, "the prediction" if param == "prediction" else "the prompt"
         if not text:
-            raise RequestError("the prompt is empty", param)
+            raise RequestError(f"{what} is empty", param)
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(f"the prompt is not valid Unicode: {error}", param) from error
+            raise RequestError(f"{what} is not valid Unicode: {error}", param) from error
         if len(text) > _PIECE_CHARACTERS:
             # Tokenizing takes hundreds of bytes a token, so a hopeless text is found out piece by piece.
             pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
             for count in accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces):
                 if count > 2 * context:  # cutting adds a few tokens; a nearer miss is counted exactly
-                    raise ContextError(f"the prompt has about {count} tokens or more", context, param)
+                    raise ContextError(f"{what} has about {count} tokens or more", context, param)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def request(self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt") -> Request:
+    def request(
+        self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt", scope: bytes = b""
+    ) -> Request:
         params = replace(params)  # a copy, checked anew: the caller may have set fields since making it
         context = self.info.limits.max_model_len
         if len(prompt) == 0:
@@ -100,7 +102,16 @@ class Intake:
             params.max_tokens = context - len(prompt)
         if params.seed in (None, -1):
             params.seed = self._seeds.getrandbits(64)
-        return Request(uuid.uuid4().hex, [int(token) for token in prompt], params)
+        tokens = [int(token) for token in prompt]
+        return Request(uuid.uuid4().hex, tokens, params, prediction=self._prediction(params.prediction), scope=scope)
+
+    def _prediction(self, text: str | None) -> list[int] | None:
+        if not text:
+            return None
+        tokens, context = self.encode(text, False, "prediction"), self.info.limits.max_model_len
+        if len(tokens) > context:
+            raise ContextError(f"the prediction has {len(tokens)} tokens", context, "prediction")
+        return [token for token in tokens if token < self.info.num_tokens]
 
     def _check_tokens(self, tokens: Iterable[object], param: str) -> None:
         for token in tokens:

@@ -1,16 +1,17 @@
 """Fits the engine's limits to the memory: by an estimate before the weights load, and on a GPU by measuring after."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from specserve import host
 from specserve.config import EngineConfig
+from specserve.engine.drafter_plans import DrafterPlan, MakeRunners
 from specserve.engine.model_plan import ModelPlan
 from specserve.errors import ConfigError
 from specserve.limits import CPU_DEFAULTS, GPU_DEFAULTS, Limits, batched_tokens, fit_limits, size_text
 from specserve.models.runner import ModelRunner
-from specserve_kernels.batch import Span
+from specserve.speculation.calibration import blank_span
 from specserve_kernels.ops import Backend
 from specserve_kernels.sampling import Draw, Question, SamplingRule
 
@@ -21,10 +22,11 @@ GPU_RESERVE = 256 << 20
 
 
 class MemoryBudget:
-    def __init__(self, config: EngineConfig, models: Sequence[ModelPlan], backend: Backend) -> None:
+    def __init__(self, config: EngineConfig, target: ModelPlan, drafter: DrafterPlan | None, backend: Backend) -> None:
+        models: Sequence[ModelPlan | DrafterPlan] = [target, drafter] if drafter else [target]
         self._config, self._models, self._backend = config, models, backend
         self._bytes_per_token = sum(model.kv_bytes_per_token() for model in models)
-        self._positions = models[0].checkpoint.shape.rope.max_positions
+        self._positions = target.checkpoint.shape.rope.max_positions
         self._at_start = memory = backend.memory()
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
@@ -46,11 +48,11 @@ class MemoryBudget:
             raise ConfigError(f"max_num_batched_tokens is {rows}, and at most {backend.max_rows} on {backend.name}")
         return self._fit(sum(model.fixed_bytes(rows, backend.logit_rows) for model in self._models))
 
-    def measure(self, loaded: Sequence[Callable[[Limits], ModelRunner]], estimated: Limits) -> Limits:
+    def measure(self, make_runners: MakeRunners, estimated: Limits) -> Limits:
         """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""
-        trials = [make_runner(replace(estimated, num_blocks=1)) for make_runner in loaded]
+        trials = make_runners(replace(estimated, num_blocks=1))
         for runner in trials:
-            _run_widest_step(runner, estimated)
+            _run_widest_step(runner)
         peak = self._backend.memory()
         assert peak is not None and self._at_start is not None
         # The trial's buffers must be enough, so the context may not grow past the one that it had.
@@ -80,10 +82,9 @@ class MemoryBudget:
         return fit_limits(self._config, self._positions, self._bytes_per_token, self._allowed - fixed, self._defaults)
 
 
-def _run_widest_step(runner: ModelRunner, limits: Limits) -> None:
+def _run_widest_step(runner: ModelRunner) -> None:
     """Buffers have their full size from the start. What is left to grow is the sampler's, with penalties."""
-    rows = min(runner.backend.logit_rows, runner.max_rows, runner.max_positions)
-    runner.forward([Span([0] * rows, 0, [0] * limits.blocks_for(rows), rows)])
+    runner.forward([blank_span(runner, runner.backend.logit_rows)])
     rule = SamplingRule(temperature=1.0, repetition_penalty=1.1)
     for _, logits in runner.logits():
         runner.backend.sample(logits, logits.width, [Draw(0, rule, [0])])

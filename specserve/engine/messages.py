@@ -1,12 +1,14 @@
 """What goes into the engine and comes out of it. Plain data, so it can cross to another process."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from specserve.limits import Limits
 from specserve.sampling_params import SamplingParams
+from specserve.scheduling.sequence import DraftRow
 from specserve_kernels.sampling import TokenScore
 
 
@@ -32,6 +34,9 @@ class Request:
     params: SamplingParams
     # The first token that `prompt_logprobs` scores. What lies before it can come from the prefix cache.
     scored_from: int = 1
+    prediction: list[int] | None = None
+    # Requests share cached KV, and draft from each other's text, only within one scope.
+    scope: bytes = b""
 
 
 @dataclass
@@ -49,12 +54,17 @@ class Update:
     prompt_scores: list[TokenScore | None] | None = None
     num_cached: int = 0
     queue_seconds: float = 0.0
+    # In its last only, if there was a prediction:
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     def absorb(self, later: "Update") -> None:
         self.tokens += later.tokens
         self.text += later.text
         self.scores += later.scores
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.accepted_prediction_tokens = later.accepted_prediction_tokens
+        self.rejected_prediction_tokens = later.rejected_prediction_tokens
 
 
 def join_updates(requests: Sequence[Request], updates: Iterable[Update]) -> list[list[Update]]:
@@ -77,23 +87,43 @@ class Stats:
     generated_tokens: int = 0
     preemptions: int = 0
     drafts: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    drafted_by_position: list[int] = field(default_factory=list)
-    accepted_by_position: list[int] = field(default_factory=list)
+    # Tokens by drafter and by depth in the draft, from 0.
+    drafted: Counter[tuple[str, int]] = field(default_factory=Counter)
+    accepted: Counter[tuple[str, int]] = field(default_factory=Counter)
+    decode_seconds: float = 0.0  # of drafting and verifying
+    plain_decode_seconds: float = 0.0  # an estimate for the same tokens without speculation
+    max_draft_tokens: int = 0
 
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0
 
-    @classmethod
-    def empty(cls, max_draft_tokens: int) -> Self:
-        return cls(drafted_by_position=[0] * max_draft_tokens, accepted_by_position=[0] * max_draft_tokens)
+    @property
+    def draft_tokens(self) -> int:
+        return self.drafted.total()
 
-    def count_draft(self, length: int, accepted: int) -> None:
+    @property
+    def accepted_tokens(self) -> int:
+        return self.accepted.total()
+
+    @property
+    def drafted_by_position(self) -> list[int]:
+        return self._by_position(self.drafted)
+
+    @property
+    def accepted_by_position(self) -> list[int]:
+        return self._by_position(self.accepted)
+
+    def copy(self, **changes: Any) -> Self:
+        return replace(self, drafted=self.drafted.copy(), accepted=self.accepted.copy(), **changes)
+
+    def count_draft(self, draft: Sequence[DraftRow], accepted: Sequence[DraftRow]) -> None:
         self.drafts += 1
-        self.draft_tokens += length
-        self.accepted_tokens += accepted
-        for position in range(length):
-            self.drafted_by_position[position] += 1
-            self.accepted_by_position[position] += position < accepted
+        self.drafted.update((row.drafter, row.position - draft[0].position) for row in draft)
+        self.accepted.update((row.drafter, row.position - draft[0].position) for row in accepted)
+
+    def _by_position(self, counts: Counter[tuple[str, int]]) -> list[int]:
+        totals = [0] * self.max_draft_tokens
+        for (_, position), count in counts.items():
+            totals[position] += count
+        return totals

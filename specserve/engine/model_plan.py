@@ -1,7 +1,7 @@
-"""How the target and the draft model will be held in memory, decided before their weights are read."""
+"""How a model will be held in memory, decided before its weights are read."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,10 +10,9 @@ import torch
 from specserve import sample_text
 from specserve.config import EngineConfig
 from specserve.errors import ConfigError
-from specserve.limits import Limits
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.fp8_cache import Fp8Cache
-from specserve.models.runner import ModelRunner, activation_bytes
+from specserve.models.runner import LoadedModel, activation_bytes
 from specserve.models.weights import DecoderWeights, Precision
 from specserve_kernels.ops import Backend
 from specserve_kernels.quantized import FLOAT8
@@ -24,10 +23,9 @@ logger = logging.getLogger(__name__)
 # In nats a token: about what plain rounding to 4 bits costs a small model, and far more than a healthy cache does.
 MAX_FP8_CACHE_KL = 0.25
 _KV_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-_DRAFTER_SCHEME = Scheme(8, 256)
 
 
-def _scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme | None:
+def scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme | None:
     if quantization is None or (checkpoint.format and quantization in checkpoint.format.names):
         return None
     if checkpoint.format:
@@ -56,19 +54,12 @@ class ModelPlan:
     def for_target(cls, config: EngineConfig) -> Self:
         checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights)
         dtype = checkpoint.dtype(config.dtype)
-        scheme = _scheme_at_load(config.quantization, checkpoint)
+        scheme = scheme_at_load(config.quantization, checkpoint)
         cache = config.kv_cache_dtype
         if cache == "auto" and checkpoint.format and checkpoint.format.wants_fp8_cache:
             cache = "fp8_e4m3"
         kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
         return cls(checkpoint, Precision(dtype, scheme, round_activations=config.quantize_activations), kv_dtype)
-
-    @classmethod
-    def for_drafter(cls, checkpoint: Checkpoint, target: "ModelPlan") -> Self:
-        """A drafter cannot change the output, so it runs as cheaply as still guesses well."""
-        checkpoint.check_can_draft_for(target.checkpoint)
-        kv_dtype = torch.float8_e4m3fn if target.kv_dtype.itemsize == 1 else torch.bfloat16
-        return cls(checkpoint, Precision(torch.bfloat16, _DRAFTER_SCHEME, _DRAFTER_SCHEME), kv_dtype, is_drafter=True)
 
     def __str__(self) -> str:
         layout, scheme = self.checkpoint.format, self.precision.layers
@@ -100,11 +91,10 @@ class ModelPlan:
     def kv_bytes_per_token(self) -> int:
         return sum(spec.bytes_per_token for spec in self.checkpoint.shape.cache_specs(self.kv_dtype))
 
-    def load(self, backend: Backend) -> Callable[[Limits], ModelRunner]:
-        """Reads the weights. The result gives them buffers and a KV pool."""
+    def load(self, backend: Backend) -> LoadedModel:
         weights = self.checkpoint.load_weights(backend, self.precision)
         kv_scales = self._fp8_scales(weights, backend) if self.kv_dtype.itemsize == 1 else None
-        return lambda limits: ModelRunner(self.checkpoint.shape, weights, backend, limits, self.kv_dtype, kv_scales)
+        return LoadedModel(self.checkpoint.shape, weights, backend, self.kv_dtype, kv_scales, self.is_drafter)
 
     def _fp8_scales(self, weights: DecoderWeights, backend: Backend) -> torch.Tensor:
         checkpoint = self.checkpoint

@@ -8,6 +8,7 @@ from specserve.engine.messages import EngineInfo, Request, Update
 from specserve.engine.text_stream import Detokenizer, StopScanner
 from specserve.models.tokenizer import Tokenizer
 from specserve.scheduling.sequence import Sequence
+from specserve.speculation.prediction import Prediction
 from specserve_kernels.sampling import SamplingRule, TokenScore
 
 # Below this, dividing by the temperature overflows long before it changes a choice.
@@ -55,10 +56,12 @@ class Reply:
             rule=_rule(request, index, end_tokens),
             end_tokens=self._stop_tokens if params.ignore_eos else end_tokens,
             # Without prefix caching, blocks are still shared among the choices of one request.
-            cache_salt=b"" if info.prefix_caching else request.id.encode(),
+            cache_salt=request.scope if info.prefix_caching else request.id.encode(),
             num_top_logprobs=params.logprobs,
             num_top_prompt_logprobs=params.prompt_logprobs or 0,
             prompt_scores=prompt_scores,
+            max_draft_tokens=params.max_spec_tokens,
+            prediction=Prediction(request.prediction) if request.prediction else None,
         )
         self._detokenizer = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
@@ -82,6 +85,9 @@ class Reply:
                 break
         if not tokens:  # max_tokens is 0
             update.finish_reason = "length"
+        if update.finish_reason and (prediction := sequence.prediction):
+            update.accepted_prediction_tokens = prediction.num_accepted
+            update.rejected_prediction_tokens = prediction.num_rejected
         update.scores = scores[: len(update.tokens)]
         return update
 
@@ -89,6 +95,8 @@ class Reply:
         sequence, params = self.sequence, self.request.params
         sequence.tokens.append(token)
         update.tokens.append(token)
+        if sequence.prediction:
+            sequence.prediction.follow(token)
         is_end, is_last = token in sequence.end_tokens, len(sequence.tokens) == sequence.max_length
 
         text = ""

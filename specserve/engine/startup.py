@@ -4,23 +4,27 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from specserve.config import EngineConfig, SpeculationConfig
+from specserve.config import EngineConfig
 from specserve.engine.devices import make_backend
+from specserve.engine.drafter_plans import DrafterPlan, DraftModelPlan, plan_named_drafter
 from specserve.engine.engine import Engine
+from specserve.engine.host_drafters import host_drafters
+from specserve.engine.known_drafters import known_drafter
 from specserve.engine.memory import MemoryBudget
 from specserve.engine.messages import EngineInfo
 from specserve.engine.model_plan import ModelPlan
 from specserve.engine.verifier import Verifier
+from specserve.errors import ConfigError
 from specserve.limits import Limits
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.generation_defaults import read_eos_tokens, read_sampling_defaults
+from specserve.models.runner import ModelRunner
 from specserve.scheduling.scheduler import Scheduler
-from specserve.speculation import lookup
 from specserve.speculation.calibration import warm_up
 from specserve.speculation.controller import Controller
-from specserve.speculation.draft_model import ModelDrafter
 from specserve.speculation.drafter import Drafter
 from specserve_kernels.ops import Backend
+from specserve_quant.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -31,40 +35,57 @@ def start_engine(
     drafters: Sequence[Drafter] = (),
     announce: Callable[[EngineInfo], None] = lambda info: None,
 ) -> Engine:
-    """`backend` replaces this machine's own, and `drafters` are asked before the configured ones.
+    """`backend` replaces this machine's own, and `drafters` join the configured ones.
 
     `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
     """
-    backend = backend or make_backend(config)
-    speculation = config.speculation
-    models = [ModelPlan.for_target(config)]
-    if speculation.model:
-        drafter = Checkpoint(speculation.model, speculation.revision, config.has_dummy_weights)
-        models.append(ModelPlan.for_drafter(drafter, models[0]))
-    checkpoint, budget = models[0].checkpoint, MemoryBudget(config, models, backend)
+    backend, speculation = backend or make_backend(config), config.speculation
+    target = ModelPlan.for_target(config)
+    plan = plan_named_drafter(config, target) or _plan_known_drafter(config, target, backend)
+    drafters = host_drafters(config, drafters, has_model=plan is not None)
+    checkpoint, budget = target.checkpoint, MemoryBudget(config, target, plan, backend)
     info = _describe(config, checkpoint, budget.estimate())
     if not budget.needs_measuring:
         announce(info)
-    logger.info("Running %s on %s", models[0], backend.name)
+    logger.info("Running %s on %s", target, backend.name)
     if config.has_dummy_weights:
         logger.warning("The weights are random, so replies mean nothing")
 
-    loaded = [model.load(backend) for model in models]
+    loaded = target.load(backend)
+    make_runners = plan.load(loaded) if plan else lambda limits: [ModelRunner(loaded, limits)]
     if budget.needs_measuring:
-        info = replace(info, limits=budget.measure(loaded, info.limits))
+        info = replace(info, limits=budget.measure(make_runners, info.limits))
         backend.memory()  # gives back the trial's
         announce(info)
     budget.report(info.limits)
-    target, *draft_models = [make_runner(info.limits) for make_runner in loaded]
-    scheduler = Scheduler(info.limits)
-    drafters = [
-        *drafters,
-        *([_lookup_drafter(speculation)] if speculation.lookup else []),
-        *(ModelDrafter(runner, warm_up(runner), scheduler.pool, info.num_tokens) for runner in draft_models),
-    ]
-    controller = Controller(scheduler, drafters, warm_up(target), speculation.max_tokens, speculation.pinned)
-    logger.info("Speculation: %s", _summary(speculation))
-    return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(target, info.num_tokens))
+    runners, scheduler = make_runners(info.limits), Scheduler(info.limits)
+    names = ", ".join([drafter.name for drafter in drafters] + ([plan.label] if plan else []))
+    length = f"{'always' if speculation.pinned else 'up to'} {speculation.max_tokens} tokens"
+    logger.info("Speculation: %s", f"{names}; {length}" if names else "off")
+    if plan:
+        drafters.append(plan.drafter(runners[1], warm_up(runners[1]), scheduler, info.num_tokens))
+    controller = Controller(
+        scheduler, backend, drafters, warm_up(runners[0]), info.num_tokens, speculation.max_tokens, speculation.pinned
+    )
+    return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(runners[0], info.num_tokens))
+
+
+def _plan_known_drafter(config: EngineConfig, target: ModelPlan, backend: Backend) -> DrafterPlan | None:
+    """Nobody asked for it, so it must not stop the start."""
+    if (
+        config.speculation.method != "auto"
+        or config.has_dummy_weights
+        or not (name := known_drafter(target.checkpoint))
+    ):
+        return None
+    MemoryBudget(config, target, None, backend).estimate()  # a fault that is not the drafter's needs no download
+    try:
+        plan = DraftModelPlan(name, None, config, target)
+        MemoryBudget(config, target, plan, backend).estimate()
+    except (CheckpointError, ConfigError) as error:
+        logger.warning("Drafting by lookup, without the draft model %s: %s", name, str(error).splitlines()[0])
+        return None
+    return plan
 
 
 def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits) -> EngineInfo:
@@ -81,15 +102,3 @@ def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits) -> E
         prefix_caching=config.enable_prefix_caching,
         max_draft_tokens=config.speculation.max_tokens,
     )
-
-
-def _lookup_drafter(speculation: SpeculationConfig) -> Drafter:
-    shortest = lookup.DEFAULT_SHORTEST_WITH_MODEL if speculation.model else lookup.DEFAULT_SHORTEST
-    longest = speculation.lookup_max or lookup.DEFAULT_LONGEST
-    return lookup.LookupDrafter(speculation.lookup_min or min(shortest, longest), longest)
-
-
-def _summary(speculation: SpeculationConfig) -> str:
-    sources = ["n-gram lookup"] * speculation.lookup + ([speculation.model] if speculation.model else [])
-    length = f"{'always' if speculation.pinned else 'up to'} {speculation.max_tokens} tokens"
-    return f"{' and '.join(sources)}, {length}" if sources else "off"

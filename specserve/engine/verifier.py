@@ -1,25 +1,25 @@
 """Runs the target over a step's rows. A drafted token is accepted exactly when the target chooses it too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 from specserve.models.runner import ModelRunner
-from specserve.scheduling.sequence import Work
+from specserve.scheduling.sequence import DraftRow, Work
 from specserve_kernels.batch import Rows, Span
 from specserve_kernels.sampling import Draw, Question, Sampled, TokenScore
 
 
 @dataclass(eq=False)
 class Verdict:
+    """Until its step is finished, `tokens` and `scores` are those after the last token and after each drafted one."""
+
     work: Work
-    tokens: list[int] = field(default_factory=list)  # the accepted part of the draft, then one more
+    accepted: list[DraftRow] = field(default_factory=list)  # a path of the draft
+    tokens: list[int] = field(default_factory=list)  # those of the path, then one more
     scores: list[TokenScore] = field(default_factory=list)  # of those tokens, if asked for
     prompt_scores: list[TokenScore] = field(default_factory=list)  # of the prompt's next unscored tokens
-
-    @property
-    def on_draft(self) -> bool:
-        """Whether every token so far is the drafted one, so that the next row has the right context."""
-        return self.tokens == self.work.draft[: len(self.tokens)]
 
 
 @dataclass
@@ -41,21 +41,44 @@ class Verification:
         }
 
 
+class _Output(NamedTuple):
+    verdict: Verdict
+    position: int  # of the token that the row's logits are for
+    drafted: tuple[int, ...] = ()  # the row's own token and its ancestors, from the first
+
+
+def _outputs(verdict: Verdict) -> list[_Output]:
+    work, sequence = verdict.work, verdict.work.sequence
+    first = max(sequence.computed, sequence.first_output) + 1
+    drafted: list[_Output] = []
+    for row in work.draft:
+        ancestors = drafted[row.parent].drafted if row.parent >= 0 else ()
+        drafted.append(_Output(verdict, row.position + 1, (*ancestors, row.token)))
+    return [*(_Output(verdict, position) for position in range(first, work.end + 1)), *drafted]
+
+
+def _spans(work: Work, num_outputs: int) -> Iterator[Span]:
+    sequence = work.sequence
+    trunk = [row.token for row in work.draft if row.branch.parent is None]
+    tokens = sequence.tokens[sequence.computed : work.end] + trunk
+    yield Span(tokens, sequence.computed, sequence.blocks, num_outputs - len(work.draft) + len(trunk))
+    for branch, rows in groupby(work.draft[len(trunk) :], lambda row: row.branch):
+        tokens = [row.token for row in rows]
+        yield Span(tokens, branch.start, branch.blocks, len(tokens), branch.copies())
+
+
 class Verifier:
     def __init__(self, runner: ModelRunner, num_tokens: int) -> None:
         self.runner, self.num_tokens = runner, num_tokens
 
     def start(self, step: list[Work]) -> Verification:
         verification = Verification([Verdict(work) for work in step])
-        spans = []
-        outputs: list[tuple[Verdict, int]] = []  # each with the position of the token that its logits are for
+        spans: list[Span] = []
+        outputs: list[_Output] = []
         for verdict in verification.verdicts:
-            work, sequence = verdict.work, verdict.work.sequence
-            first = max(sequence.computed, sequence.first_output) + 1
-            positions = range(first, work.end + len(work.draft) + 1)
-            outputs += [(verdict, position) for position in positions]
-            tokens = sequence.tokens[sequence.computed : work.end] + work.draft
-            spans.append(Span(tokens, sequence.computed, sequence.blocks, len(positions)))
+            own = _outputs(verdict)
+            spans += _spans(verdict.work, len(own))
+            outputs += own
         self.runner.forward(spans)
         for rows, logits in self.runner.logits():
             self._ask(logits, outputs[rows.start : rows.stop], verification)
@@ -65,32 +88,48 @@ class Verifier:
         """Waits for the step."""
         for owners, sampled in verification.draws:
             for verdict, choice in zip(owners, sampled.wait(), strict=True):
-                if not verdict.tokens:
-                    verdict.work.draft = self.runner.backend.resolve(verdict.work.draft)
-                if verdict.on_draft:
-                    verdict.tokens.append(self._next_token(verdict, choice.token))
+                verdict.tokens.append(choice.token)
         for lists, wait in verification.questions:
             for scores, score in zip(lists, wait(), strict=True):
                 scores.append(score)
         for verdict in verification.verdicts:
-            del verdict.scores[len(verdict.tokens) :]
+            if draft := verdict.work.draft:
+                drafted = self.runner.backend.resolve([row.token for row in draft])
+                path = self._accept(draft, drafted, verdict.tokens)
+                verdict.accepted, kept = [draft[index] for index in path], [0, *(index + 1 for index in path)]
+                verdict.tokens = [verdict.tokens[index] for index in kept]
+                verdict.scores = verdict.scores and [verdict.scores[index] for index in kept]
         return verification.verdicts
 
-    def _next_token(self, verdict: Verdict, chosen: int) -> int:
-        return chosen
+    def keep_accepted(self, verdicts: Iterable[Verdict]) -> None:
+        """Moves the rows that were accepted off the trunk into their sequences' blocks. No step may run in between."""
+        size, pairs = self.runner.block_size, []
+        for verdict in verdicts:
+            for _, _, position, branch, _ in verdict.accepted:
+                if branch.parent:
+                    home = verdict.work.sequence.blocks[position // size] * size + position % size
+                    pairs.append((branch.slot(position), home))
+        self.runner.move(pairs)
 
-    def _ask(self, logits: Rows, outputs: list[tuple[Verdict, int]], verification: Verification) -> None:
-        # All rows are sampled and scored at once, each as if the draft before it were accepted.
+    def _accept(self, draft: list[DraftRow], drafted: list[int], chosen: list[int]) -> list[int]:
+        """The longest path on which the target chose every token. Siblings that were promises may be equal."""
+        paths: dict[int, list[int]] = {-1: []}
+        for index, row in enumerate(draft):
+            if row.parent in paths and drafted[index] == chosen[row.parent + 1]:
+                paths[index] = [*paths[row.parent], index]
+        return max(paths.values(), key=len)
+
+    def _ask(self, logits: Rows, outputs: list[_Output], verification: Verification) -> None:
+        # All rows are sampled and scored at once, each as if its ancestors were accepted.
         backend, draws, questions, lists = self.runner.backend, [], [], []
-        for row, (verdict, position) in enumerate(outputs):
+        for row, (verdict, position, drafted) in enumerate(outputs):
             sequence = verdict.work.sequence
             if len(sequence.tokens) <= position < sequence.max_length:
-                drafted = verdict.work.draft[: position - len(sequence.tokens)]
                 draws.append(Draw(row, sequence.rule, sequence.tokens, drafted))
             elif position < sequence.prompt_length:
                 questions.append(Question(row, sequence.tokens[position], sequence.num_top_prompt_logprobs))
                 lists.append(verdict.prompt_scores)
-        owners = [outputs[draw.row][0] for draw in draws]
+        owners = [outputs[draw.row].verdict for draw in draws]
         sampled = backend.start_sampling(logits, self.num_tokens, draws)
         for draw, verdict, token in zip(draws, owners, sampled.tokens, strict=True):
             if (num_top := verdict.work.sequence.num_top_logprobs) is not None:

@@ -47,6 +47,7 @@ class Architecture:
     tied_head: bool
     rope: RopeSpec
     dtype: torch.dtype | None  # as the config states it
+    non_causal_layers: frozenset[int] = frozenset()
 
     @property
     def layer_parameters(self) -> int:
@@ -77,12 +78,18 @@ class Architecture:
         return [LayerShape(matrices, self.head_dim, self.norm_eps, self.qk_norm, window) for window in self.windows]
 
     def cache_specs(self, dtype: torch.dtype) -> list[CacheSpec]:
-        return [CacheSpec(self.kv_heads, self.head_dim, dtype, window) for window in self.windows]
+        return [
+            CacheSpec(self.kv_heads, self.head_dim, dtype, window, layer not in self.non_causal_layers)
+            for layer, window in enumerate(self.windows)
+        ]
 
 
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
-    stated = read_json(path)
+    return describe_architecture(read_json(path), path)
+
+
+def describe_architecture(stated: dict[str, Any], path: Path) -> Architecture:
     try:
         _refuse_unsupported(stated)
         return _describe(transformers_config(stated))

@@ -1,5 +1,6 @@
 """A checkpoint that has been found and checked, before its weights are loaded."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,30 +17,36 @@ from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import FLOAT_TYPES, TensorReader
 
 
-def _vet(folder: Path) -> None:
-    read_architecture(folder)
-    detect_format(folder)
-
-
 def _bytes_each(scheme: Scheme | None, dtype: torch.dtype) -> float:
     return scheme.bits / 8 + 4 / (scheme.group_size or 256) if scheme else dtype.itemsize
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None, is_dummy: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        is_dummy: bool = False,
+        vet: Callable[["Checkpoint"], None] = lambda checkpoint: None,
+    ) -> None:
+        """`vet` sees all but the tensors, before any weights are downloaded."""
         self.name, self.is_dummy = name, is_dummy
-        self.folder = locate(name, revision, vet=_vet, weights=not is_dummy)
-        self.shape = read_architecture(self.folder)
-        self.format = detect_format(self.folder)
+        self.folder = locate(name, revision, vet=lambda folder: self._describe(folder, vet), weights=not is_dummy)
+        self.tensors = RandomTensors(self.folder, torch.device("cpu")) if is_dummy else TensorReader(self.folder)
+
+    def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
+        name, is_dummy = self.name, self.is_dummy
+        self.shape = read_architecture(folder)
+        self.format = detect_format(folder)
         if is_dummy and self.format:
             raise CheckpointError(
                 f"load_format dummy needs an unquantized config, and {name} is {self.format.names[0]}; "
                 "name its original, and set quantization to rtn, int8 or fp8"
             )
-        self.tensors = RandomTensors(self.folder, torch.device("cpu")) if is_dummy else TensorReader(self.folder)
-        self.tokenizer = Tokenizer(self.folder, self.shape.vocab_size if is_dummy else None)
+        self.tokenizer = Tokenizer(folder, self.shape.vocab_size if is_dummy else None)
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
         self.num_tokens = min(self.tokenizer.size, self.shape.vocab_size)
+        vet(self)
 
     def dtype(self, requested: str = "auto") -> torch.dtype:
         if requested != "auto":
@@ -54,7 +61,8 @@ class Checkpoint:
         if self.format:
             return sum(path.stat().st_size for path in self.tensors.files)
         layers = self.shape.layer_parameters * _bytes_each(precision.layers, precision.dtype)
-        return int(layers + self.shape.vocab_parameters * _bytes_each(precision.vocab, precision.dtype))
+        tables = self.shape.vocab_parameters + len(precision.short_vocab) * self.shape.hidden_size
+        return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
 
     def load_weights(self, backend: Backend, precision: Precision) -> DecoderWeights:
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors

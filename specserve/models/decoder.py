@@ -3,9 +3,11 @@
 import torch
 
 from specserve.models.architecture import Architecture
+from specserve.models.features import FeatureStore
+from specserve.models.slots import SlotCopies
 from specserve.models.weights import DecoderWeights, LayerWeights
 from specserve_kernels.batch import Batch, Rows
-from specserve_kernels.ops import Backend, KvCache, Rope
+from specserve_kernels.ops import Backend, KvCache, Norm, Rope
 
 
 class Decoder:
@@ -31,13 +33,17 @@ class Decoder:
         """After `forward`, the last layer's output for each of the batch's output rows."""
         return self._output_rows[0]
 
-    def forward(self) -> None:
+    def forward(self, copies: SlotCopies | None = None, store: FeatureStore | None = None) -> None:
+        """With `copies`, each branch of a tree has its ancestors' keys and values in its own blocks when it attends."""
         ops, batch, layers = self._ops, self._batch, self._weights.layers
         stream, attended, activated = self._all_rows
-        ops.embed(self._weights.embedding, batch.tokens, stream)
-        for layer, cache in zip(layers, self._caches, strict=True):
-            ops.linear(stream, layer.qkv, self._qkv, norm=layer.attention_norm)
-            ops.rope_and_cache(self._qkv, Rope(self._rope_table, layer.query_norm, layer.key_norm), batch, cache)
+        first_input = self._begin(stream)
+        for number, (layer, cache) in enumerate(zip(layers, self._caches, strict=True)):
+            if store:
+                store.tap(number, stream)
+            self._project_and_cache(stream if number else first_input, layer.attention_norm, layer, cache)
+            if copies:
+                ops.copy_slots(cache, *copies)
             ops.attention(self._qkv, batch, cache, attended)
             if layer is not layers[-1]:
                 self._finish_layer(layer, stream, attended, activated)
@@ -46,10 +52,18 @@ class Decoder:
         ops.select(attended, batch.outputs, self._output_rows[1])
         self._finish_layer(layers[-1], *self._output_rows)
 
+    def _begin(self, stream: Rows) -> Rows:
+        """Fills the residual stream, and returns what the first layer attends from."""
+        self._ops.embed(self._weights.embedding, self._batch.tokens, stream)
+        return stream
+
+    def _project_and_cache(self, x: Rows, norm: Norm | None, layer: LayerWeights, cache: KvCache) -> None:
+        self._ops.linear(x, layer.qkv, self._qkv, norm=norm)
+        self._ops.rope_and_cache(
+            self._qkv, Rope(self._rope_table, layer.query_norm, layer.key_norm), self._batch, cache
+        )
+
     def _finish_layer(self, layer: LayerWeights, stream: Rows, attended: Rows, activated: Rows) -> None:
         self._ops.linear(attended, layer.output, stream, accumulate=True)
         self._ops.linear(stream, layer.gate_up, activated, norm=layer.mlp_norm)
         self._ops.linear(activated, layer.down, stream, accumulate=True)
-
-    def head(self, features: Rows, logits: Rows) -> None:
-        self._ops.linear(features, self._weights.head, logits, norm=self._weights.final_norm)

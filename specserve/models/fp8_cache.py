@@ -7,7 +7,7 @@ import torch
 
 from specserve.limits import Limits
 from specserve.models.architecture import Architecture
-from specserve.models.runner import ModelRunner
+from specserve.models.runner import LoadedModel, ModelRunner
 from specserve.models.weights import DecoderWeights
 from specserve_kernels.batch import Span
 from specserve_kernels.ops import Backend
@@ -42,6 +42,6 @@ class Fp8Cache:
     def _run(self, dtype: torch.dtype, scales: torch.Tensor | None) -> tuple[ModelRunner, torch.Tensor]:
         tokens = self.text[: min(PROBE_TOKENS, self.shape.rope.max_positions)]
         limits = Limits(len(tokens), 1, len(tokens), _BLOCK_SIZE, -(-len(tokens) // _BLOCK_SIZE))
-        runner = ModelRunner(self.shape, self.weights, self.backend, limits, dtype, scales)
+        runner = ModelRunner(LoadedModel(self.shape, self.weights, self.backend, dtype, scales), limits)
         runner.forward([Span(tokens, 0, range(limits.num_blocks), len(tokens))])
         return runner, torch.cat([logits.live.log_softmax(dim=1).cpu() for _, logits in runner.logits()])

@@ -1,6 +1,7 @@
 """Loads a decoder's weights into a backend, one matrix at a time."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,11 +33,12 @@ class Precision:
     layers: Scheme | None = None  # to round the layers' matrices to
     vocab: Scheme | None = None  # the same for the embedding and the head
     round_activations: bool = True
+    short_vocab: Sequence[int] = ()  # the tokens of a second, cheaper head
 
 
 @dataclass(frozen=True)
 class LayerWeights:
-    attention_norm: Norm
+    attention_norm: Norm | None
     qkv: Weight
     query_norm: Norm | None
     key_norm: Norm | None
@@ -48,16 +50,24 @@ class LayerWeights:
 
 
 @dataclass(frozen=True)
+class Head:
+    weight: Weight
+    tokens: torch.Tensor | None = None  # int32, on the device: that of each output, if it has only some
+
+
+@dataclass(frozen=True)
 class DecoderWeights:
     embedding: Weight
     layers: list[LayerWeights]
     final_norm: Norm
-    head: Weight
+    head: Head
     dtype: torch.dtype  # of the activations, where a backend keeps them narrow
+    short_head: Head | None = None
 
     @property
     def nbytes(self) -> int:
-        matrices = [self.embedding] if self.head is self.embedding else [self.embedding, self.head]
+        heads = (head.weight for head in (self.head, self.short_head) if head and head.weight is not self.embedding)
+        matrices = [self.embedding, *heads]
         matrices += [matrix for layer in self.layers for matrix in (layer.qkv, layer.output, layer.gate_up, layer.down)]
         return sum(matrix.nbytes for matrix in matrices)
 
@@ -79,25 +89,29 @@ class WeightLoader:
         embedding_name = HEAD if shape.tied_head and f"{EMBEDDING}.weight" not in tensors else EMBEDDING
         table = tensors.read(f"{embedding_name}.weight", shape.vocab_size, shape.hidden_size)
         head = embedding = self._pack({embedding_name: table}, scheme)
+        stored: Matrix = table
         if not shape.tied_head or any(name.startswith(f"{HEAD}.") for name in tensors):
             # As in transformers, a head that the file holds and that differs from the embedding is not tied.
             stored = self._matrix(HEAD, shape.vocab_size, shape.hidden_size)
             if not (isinstance(stored, torch.Tensor) and torch.equal(stored, table)):
                 head = self._pack({HEAD: stored}, scheme)
         final_norm = self._norm("model.norm", shape.hidden_size)
-        weights = DecoderWeights(embedding, layers, final_norm, head, self._precision.dtype)
+        short_head, short_vocab = None, torch.tensor(self._precision.short_vocab, dtype=torch.int32)
+        if len(short_vocab) and isinstance(stored, torch.Tensor):
+            short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
+        weights = DecoderWeights(embedding, layers, final_norm, Head(head), self._precision.dtype, short_head)
         tensors.refuse_unread()
         logger.info("Weights of %s: %s", label, size_text(weights.nbytes))
         return weights
 
-    def _layer(self, prefix: str) -> LayerWeights:
+    def _layer(self, prefix: str, attention_inputs: int | None = None) -> LayerWeights:
         shape, attention, mlp = self._shape, f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, queries, keys = shape.hidden_size, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         gate_up = {f"{mlp}.gate_proj": shape.mlp_size, f"{mlp}.up_proj": shape.mlp_size}
         return LayerWeights(
             attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
-            qkv=self._linear(qkv, hidden, shape.qkv_bias),
+            qkv=self._linear(qkv, attention_inputs or hidden, shape.qkv_bias),
             query_norm=self._norm(f"{attention}.q_norm", shape.head_dim) if shape.qk_norm else None,
             key_norm=self._norm(f"{attention}.k_norm", shape.head_dim) if shape.qk_norm else None,
             output=self._linear({f"{attention}.o_proj": hidden}, queries, shape.output_bias),

@@ -60,6 +60,12 @@ class Scheduler:
         sequence.blocks += [self.pool.allocate() for _ in range(missing)]
         return True
 
+    def trim(self, sequence: Sequence, length: int) -> None:
+        """Returns the blocks that `length` tokens do not need."""
+        needed = self.limits.blocks_for(length)
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+
     def advance(self, work: Work, accepted: int = 0) -> None:
         """Records a step's progress, caches the blocks that it filled, and returns those of rejected drafts."""
         sequence, computed = work.sequence, work.end + accepted
@@ -70,9 +76,7 @@ class Scheduler:
             self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
         sequence.num_published = full
         if work.draft:  # otherwise spare blocks are those of the next step, which is already running
-            needed = self.limits.blocks_for(len(sequence.tokens))
-            self.pool.release(sequence.blocks[needed:])
-            del sequence.blocks[needed:]
+            self.trim(sequence, len(sequence.tokens))
 
     def _continue_running(self) -> list[Work]:
         # A sequence is admitted only to a step with rows to spare, so only the last one can be in mid-prompt,

@@ -3,8 +3,13 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from specserve_kernels.sampling import SamplingRule, TokenScore, is_promise
+
+if TYPE_CHECKING:
+    from specserve.scheduling.branches import Branch
+    from specserve.speculation.prediction import Prediction
 
 
 @dataclass(eq=False)
@@ -18,14 +23,16 @@ class Sequence:
     max_length: int
     rule: SamplingRule
     end_tokens: frozenset[int] = frozenset()
-    cache_salt: bytes = b""  # only sequences with equal salts share blocks
+    cache_salt: bytes = b""  # only sequences with equal salts share blocks, or draft from each other
     num_top_logprobs: int | None = None
     num_top_prompt_logprobs: int = 0
     # None unless the prompt is to be scored. The choices of a request share one list; one of them fills it.
     prompt_scores: list[TokenScore | None] | None = None
+    max_draft_tokens: int | None = None
+    prediction: "Prediction | None" = None
 
     computed: int = 0  # tokens whose KV the target holds
-    drafter_computed: int = 0  # tokens whose KV the draft model holds
+    drafter_computed: int = 0  # tokens that the draft model or head has read
     blocks: list[int] = field(default_factory=list)
     num_published: int = 0  # leading blocks already offered to the prefix cache
     num_cached: int | None = None  # prompt tokens found in the cache, once first scheduled
@@ -71,13 +78,21 @@ class Sequence:
         return self._digests
 
 
+class DraftRow(NamedTuple):
+    token: int
+    parent: int  # its place in the draft; -1 for the sequence's last token
+    position: int
+    branch: "Branch"
+    drafter: str
+
+
 @dataclass(eq=False)
 class Work:
     """A sequence's share of one step: its next `count` known tokens, then a draft, which may be empty."""
 
     sequence: Sequence
     count: int
-    draft: list[int] = field(default_factory=list)
+    draft: list[DraftRow] = field(default_factory=list)  # a tree, depth first
 
     @property
     def end(self) -> int:

@@ -53,7 +53,7 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
     async def generate(
-        self, request: Request, body_type: type[Body], make_call: Callable[[Body, "Intake", str], Call]
+        self, request: Request, body_type: type[Body], make_call: Callable[[Body, "Intake", str, str], Call]
     ) -> Response:
         arrived, intake = time.monotonic(), self.require_ready()
         content = await _read_body(request)
@@ -61,7 +61,7 @@ class Service:
         def check_in_full() -> Call:
             body = body_type.parse(content)
             self.require_model(body.model or self.model_names[0])
-            return make_call(body, intake, self.model_names[0])
+            return make_call(body, intake, self.model_names[0], request.headers.get("authorization", ""))
 
         call = await asyncio.to_thread(check_in_full)
         capacity = intake.info.limits.max_num_seqs + self.config.max_waiting_requests

@@ -1,5 +1,7 @@
 """A checked API call: the engine requests that it makes, and how their updates read as OpenAI objects."""
 
+import hashlib
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -31,7 +33,8 @@ class Call(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, body: GenerationBody, intake: "Intake", model_name: str) -> None:
+    def __init__(self, body: GenerationBody, intake: "Intake", model_name: str, api_key: str = "") -> None:
+        self._scope = hashlib.sha256(json.dumps([api_key, body.cache_salt]).encode()).digest()
         self.stream = bool(body.stream)
         self.requests: list[Request] = []
         self._intake, self._tokenizer = intake, intake.tokenizer
@@ -42,7 +45,7 @@ class Call(ABC):
         self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._numbers: dict[str, int] = {}
         self._begun: set[int] = set()
-        self._prompt_tokens = self._generated = self._cached = 0
+        self._prompt_tokens = self._generated = self._cached = self._predicted = self._mispredicted = 0
 
     def whole(self, updates: list[Update]) -> Json:
         """The reply that is not streamed: the same updates, joined."""
@@ -81,14 +84,14 @@ class Call(ABC):
             room = info.limits.max_model_len - len(prompt)
             max_tokens = max(1, settings.get("min_tokens", 0), min(settings["max_tokens"], room))
         settings["max_tokens"] = max_tokens
-        request = self._intake.request(prompt, SamplingParams(**settings), param)
+        request = self._intake.request(prompt, SamplingParams(**settings), param, self._scope)
         self._count_against_limits(request, param)
         self._numbers[request.id] = len(self.requests)
         self.requests.append(request)
 
     def _count_against_limits(self, request: Request, param: str) -> None:
         """Each choice holds its prompt, and repeats its logprobs, so a small body can ask for gigabytes."""
-        tokens = request.params.n * len(request.prompt)
+        tokens = request.params.n * (len(request.prompt) + len(request.prediction or ()))
         self._prompt_tokens += tokens
         if self._prompt_tokens > MAX_PROMPT_TOKENS:
             raise RequestError(f"prompt tokens times n may be at most {MAX_PROMPT_TOKENS}; split the request", param)
@@ -105,6 +108,8 @@ class Call(ABC):
         self._begun.add(index)
         self._generated += len(update.tokens)
         self._cached += update.num_cached if update.index == 0 else 0
+        self._predicted += update.accepted_prediction_tokens
+        self._mispredicted += update.rejected_prediction_tokens
         return index, is_first
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -112,12 +117,13 @@ class Call(ABC):
 
     def _usage(self) -> Json:
         prompt = sum(len(request.prompt) for request in self.requests)
+        details = {"accepted_prediction_tokens": self._predicted, "rejected_prediction_tokens": self._mispredicted}
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,
             "total_tokens": prompt + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
-        }
+        } | ({"completion_tokens_details": details} if "prediction" in self._fields else {})
 
     def _additions(self, update: Update, is_first: bool) -> Json:
         """vLLM's extra fields of a choice, where they were asked for."""

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 class ChatCall(Call):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, intake: "Intake", model_name: str) -> None:
-        super().__init__(body, intake, model_name)
+    def __init__(self, body: ChatBody, intake: "Intake", model_name: str, api_key: str = "") -> None:
+        super().__init__(body, intake, model_name, api_key)
         text = intake.render_chat(
             [message.model_dump() for message in body.messages],
             body.chat_template_kwargs,

@@ -25,8 +25,8 @@ def _characters(raw: bytes) -> int:
 class CompletionCall(Call):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionBody, intake: "Intake", model_name: str) -> None:
-        super().__init__(body, intake, model_name)
+    def __init__(self, body: CompletionBody, intake: "Intake", model_name: str, api_key: str = "") -> None:
+        super().__init__(body, intake, model_name, api_key)
         prompts = body.prompts()
         if len(prompts) * max(1, body.n or 1) > MAX_CHOICES_PER_CALL:
             raise RequestError(f"the number of prompts times n may be at most {MAX_CHOICES_PER_CALL}", "prompt")

@@ -44,7 +44,7 @@ def _serve(connection: Connection, config: EngineConfig, commands: SimpleQueue[C
             if isinstance(command, Cancel):
                 engine.cancel(command.request_ids)
             elif isinstance(command, ResetPrefixCache):
-                engine.scheduler.pool.forget_prefixes()
+                engine.forget_earlier_requests()
             else:
                 for request in command:
                     engine.add(request)

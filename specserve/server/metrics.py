@@ -86,7 +86,7 @@ class Metrics(Collector):
 
     def describe_engine(self, info: EngineInfo) -> None:
         self._info = info
-        self._stats = Stats.empty(info.max_draft_tokens)
+        self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
 
     def record_report(self, report: Report) -> None:
         before, self._stats = self._stats, report.stats
@@ -114,6 +114,7 @@ class Metrics(Collector):
             for position, count in enumerate(getattr(self._stats, field)):
                 by_position.add_metric([*self._labels, str(position)], count)
             yield by_position
+        yield from self._speculation()
         for name, label, value, text in (
             ("passed", "plan", self._gate.passed_plan, "1 if the model serves on a PASS of the gate."),
             ("overridden", "reason", self._gate.override_reason, "1 if it serves by --override-gate, without one."),
@@ -128,6 +129,24 @@ class Metrics(Collector):
                 [*self._labels, *map(str, (limits.block_size, limits.num_blocks, self._info.prefix_caching))], 1
             )
             yield cache
+
+    def _speculation(self) -> Iterator[Metric]:
+        stats = self._stats
+        for name, counts in (("drafted", stats.drafted), ("accepted", stats.accepted)):
+            text = f"Tokens {name}, by drafter and by depth in the draft."
+            family = CounterMetricFamily(f"specserve:{name}_tokens", text, labels=[*_LABELS, "drafter", "position"])
+            for drafter, position in stats.drafted:
+                family.add_metric([*self._labels, drafter, str(position)], counts[drafter, position])
+            yield family
+        gain = stats.plain_decode_seconds / stats.decode_seconds if stats.decode_seconds else 1.0
+        for kind, name, value, text in (
+            (CounterMetricFamily, "decode_seconds", stats.decode_seconds, "Spent on drafting and verifying."),
+            (CounterMetricFamily, "plain_decode_seconds", stats.plain_decode_seconds, "The same tokens, undrafted."),
+            (GaugeMetricFamily, "speculation_gain", gain, "Estimated speed over plain decoding, since the start."),
+        ):
+            single = kind(f"specserve:{name}", text, labels=_LABELS)
+            single.add_metric(self._labels, value)
+            yield single
 
 
 @dataclass

@@ -29,6 +29,20 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class SamplingFields(BaseModel):
     """Those that pass to SamplingParams as they are, and are checked there. Null means the default."""
 
@@ -49,6 +63,7 @@ class SamplingFields(BaseModel):
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    max_spec_tokens: int | None = None
 
 
 class GenerationBody(SamplingFields):
@@ -59,6 +74,8 @@ class GenerationBody(SamplingFields):
     stream_options: StreamOptions | None = None
     best_of: int | None = None
     return_token_ids: bool | None = None
+    prediction: Prediction | None = None
+    cache_salt: str | None = None
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -70,7 +87,7 @@ class GenerationBody(SamplingFields):
             fault = error.errors(include_input=False)[0]
             field = str(fault["loc"][0]) if fault["loc"] else None
             # Past the field, a location also names the arms of unions, which mean nothing to a client.
-            path = ".".join(str(part) for part in fault["loc"] if part not in ("str", "list[str]"))
+            path = ".".join(str(part) for part in fault["loc"] if part not in ("str", "list[str]", "list[TextPart]"))
             raise RequestError(f"{path or 'the body'}: {fault['msg']}", field) from error
         body.check()
         return body
@@ -85,7 +102,8 @@ class GenerationBody(SamplingFields):
             raise RequestError("best_of is not supported, unless it equals n", "best_of")
 
     def sampling_fields(self) -> dict[str, Any]:
-        return self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        fields = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        return fields | ({"prediction": self.prediction.text} if self.prediction else {})
 
 
 class CompletionBody(GenerationBody):

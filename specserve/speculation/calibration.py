@@ -1,21 +1,32 @@
 """Warms a model up, and times it for a first estimate of its step cost."""
 
 from specserve.models.runner import ModelRunner
-from specserve.speculation.estimates import StepCost
+from specserve.speculation.costs import StepCost
 from specserve_kernels.batch import Span
 
 
-def warm_up(runner: ModelRunner) -> StepCost:
+def blank_span(runner: ModelRunner, rows: int) -> Span:
     """Only before the first request: it writes to KV block 0."""
+    rows = min(rows, runner.max_rows, runner.max_positions)
+    return Span([0] * rows, 0, [0] * -(-rows // runner.block_size), rows)
 
-    def seconds(rows: int) -> float:
+
+def warm_up(runner: ModelRunner) -> StepCost:
+    def seconds(span: Span) -> float:
         stopwatch = runner.backend.stopwatch()
-        runner.forward([Span([0] * rows, 0, [0] * -(-rows // runner.block_size), rows)])
+        runner.forward([span])
         for _ in runner.logits():
             pass
         stopwatch.stop()
         return stopwatch.seconds()
 
-    rows = min(runner.backend.busy_rows, runner.max_rows, runner.max_positions)
-    many_rows = min(seconds(rows), seconds(rows))
-    return StepCost.from_timings(min(seconds(1), seconds(1)), rows, many_rows)
+    one, many = blank_span(runner, 1), blank_span(runner, runner.backend.busy_rows)
+    many_rows = min(seconds(many), seconds(many))
+    cost = StepCost.from_timings(min(seconds(one), seconds(one)), len(many.tokens), many_rows)
+
+    # Attention starts from its bytes and its multiplications beside those of the weights.
+    shape = runner.model.shape
+    weights = shape.layer_parameters + shape.vocab_size * shape.hidden_size
+    cost.per_key = cost.floor * sum(cache.spec.bytes_per_token for cache in runner.caches) / runner.weight_bytes
+    cost.per_pair = cost.per_row * 2 * len(shape.windows) * shape.heads * shape.head_dim / weights
+    return cost

@@ -1,121 +1,144 @@
-"""A small model that guesses with the target's own sampling rule and noise, so the two agree often."""
+"""Drafters that grow a tree one level a step: a small model, the target's own 4-bit copy, or an EAGLE-3 head."""
 
-from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
-from specserve.models.runner import ModelRunner
-from specserve.scheduling.blocks import BlockPool
-from specserve.scheduling.sequence import Sequence, Work
-from specserve.speculation.drafter import Drafter, DraftPlan, Guesses, Observer
-from specserve.speculation.estimates import HitRate, StepCost
+from specserve.scheduling.branches import Branch, Branches
+from specserve.scheduling.sequence import Sequence
+from specserve.speculation import policy
+from specserve.speculation.costs import Load
+from specserve.speculation.kv_drafter import KvDrafter
+from specserve.speculation.market import Market
+from specserve.speculation.odds import Odds
+from specserve.speculation.short_vocab import ShortVocab
+from specserve.speculation.tree import Guess, Tree
 from specserve_kernels.batch import Span
-from specserve_kernels.ops import Stopwatch
-from specserve_kernels.sampling import Draw
 
-_CONFIDENCE_BINS = 10
-_PRIOR_HIT_RATE = 0.7
-# Catching up pays off over the rest of a reply, which may well end before its cap.
-_STEPS_AHEAD = 64
+_MOST_UNREAD_IN_A_STEP = 16
 
 
-@dataclass
-class _Round:
-    chains: dict[Work, Guesses] = field(default_factory=dict)
-    num_fed: dict[Work, int] = field(default_factory=dict)  # drafted tokens that the model has read, and holds KV for
-    steps: list[tuple[int, Stopwatch]] = field(default_factory=list)  # each with its rows
+class _Tip(NamedTuple):
+    """A guess that the model may read next, in order to guess on."""
+
+    tree: Tree
+    guess: Guess
+    path: tuple[int, ...] = ()  # the drafted tokens up to and with its own
+    branch: Branch | None = None  # its parent's, and once it is read its own
+    parent_row: int = 0  # among the outputs of the step before
 
 
-class ModelDrafter(Drafter):
-    def __init__(self, runner: ModelRunner, cost: StepCost, pool: BlockPool, num_tokens: int) -> None:
-        self._runner, self._cost, self._pool, self._num_tokens = runner, cost, pool, num_tokens
-        self._overall = HitRate(_PRIOR_HIT_RATE)
-        self._by_confidence = [HitRate(0.25 + 0.7 * (rank + 1) / _CONFIDENCE_BINS) for rank in range(_CONFIDENCE_BINS)]
+class ModelDrafter(KvDrafter):
+    short_vocab: ShortVocab | None = None
 
-    def propose(self, candidates: list[Work], plan: DraftPlan) -> Observer:
-        for work in candidates:
-            self._skip_filled_blocks(work.sequence)
-        state = _Round()
-        active = self._worth_a_guess(candidates, state, plan)
-        self._catch_up([work.sequence for work in active])
-        state.chains = {work: Guesses(work.sequence, len(work.sequence.tokens)) for work in active}
-        while active:
-            extended = []
-            for work, (token, rates) in zip(active, self._guess(active, state), strict=True):
-                state.chains[work].add(token, *rates)
-                if token not in work.sequence.end_tokens and plan.extend(work, token, state.chains[work].chance):
-                    extended.append(work)
-            active = self._worth_a_guess(extended, state, plan)
-        return partial(self._observe, state)
+    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
+        trees = [tree for tree in trees if tree.context <= self._runner.max_positions]
+        outlooks = {tree: odds.outlook(tree.sequence) for tree in trees}
+        row_price = market.row_price(len(trees))
+        tips = self._first_tips(trees, outlooks, row_price, market)
+        if not tips:
+            return
+        self._catch_up(
+            [tip.tree for tip in tips], market, min(_MOST_UNREAD_IN_A_STEP, self._runner.max_rows // len(tips)) - 1
+        )
+        with Branches(self._scheduler) as branches:
+            tips = [
+                tip._replace(branch=branches.trunk(tip.tree.sequence, tip.tree.context - self._runner.lag))
+                for tip in tips
+            ]
+            spans = [self._unread(tip.tree.sequence, tip.tree.context, 1) for tip in tips]
+            trunks = {tip.tree: tip for tip in tips}
+            for tree in trunks:
+                self._mark_read(tree.sequence, tree.context)
+            while tips:
+                children = self._guess(tips, spans, row_price, market, odds)
+                row_price = market.row_price(len(children))
+                tips, spans = self._place(self._worth_a_step(children, outlooks, row_price, market), branches)
+                trunks.update((tip.tree, tip) for tip in tips if tip.branch and not tip.branch.parent)
+        if self._runner.keeps_guesses:
+            market.afterwards.append(partial(self._keep_right_guesses, list(trunks.values())))
 
-    def _observe(self, state: _Round) -> None:
-        for rows, stopwatch in state.steps:
-            self._cost.observe(rows, stopwatch.seconds())
-        for work, guesses in state.chains.items():
-            sequence, right = work.sequence, guesses.settle(self._runner.backend.resolve)
-            sequence.drafter_computed = guesses.start + min(right, state.num_fed[work])
-            self._pool.filled_by_drafter.update(sequence.blocks[: sequence.drafter_computed // self._runner.block_size])
-        for rate in (self._overall, *self._by_confidence):
-            rate.fade()
+    def _first_tips(
+        self, trees: list[Tree], outlooks: dict[Tree, list[float]], row_price: float, market: Market
+    ) -> list[_Tip]:
+        for tree in trees:
+            self._skip_filled_blocks(tree.sequence)
+        if market.is_pinned:
+            return [_Tip(tree, tree.root) for tree in trees if not tree.first_rows()]
+        context = sum(tree.context for tree in trees)
+        step_price = market.prices.of(self._cost.seconds(Load(len(trees), context, context))) / max(1, len(trees))
+        tips = []
+        for tree in trees:
+            tip = _Tip(tree, tree.root)
+            is_wanted = self._gain(tip, outlooks[tree], row_price, market) > step_price
+            price = row_price + market.prices.of_attention(tree.context)
+            round_ahead = policy.gain_of_a_round(outlooks[tree], price, step_price) if is_wanted else (0, 1)
+            if self._repays_catching_up(tree, market, is_wanted, *round_ahead):
+                tips.append(tip)
+        return self._worth_a_step(tips, outlooks, row_price, market)
+
+    def _gain(self, tip: _Tip, outlook: list[float], row_price: float, market: Market) -> float:
+        rivals = [guess.chance for guess in islice(tip.guess.likeliest_line(), 3)]
+        price = max(tip.tree.least_chance, row_price + market.prices.of_attention(tip.tree.context))
+        return policy.gain_of_guessing(tip.guess.chance, outlook, rivals, price)
+
+    def _worth_a_step(
+        self, tips: list[_Tip], outlooks: dict[Tree, list[float]], row_price: float, market: Market
+    ) -> list[_Tip]:
+        tips = [tip for tip in tips if tip.guess.position < min(tip.tree.last_position, self._runner.max_positions)]
+        if market.is_pinned:
+            return tips if row_price < 1 else []
+        gains = [self._gain(tip, outlooks[tip.tree], row_price, market) for tip in tips]
+        taken = policy.share_a_step(gains, [tip.tree.context for tip in tips], self._cost, market.prices)
+        return [tips[index] for index in taken[: self._runner.max_rows]]
+
+    def _place(self, tips: list[_Tip], branches: Branches) -> tuple[list[_Tip], list[Span]]:
+        placed, spans = [], []
+        for tip in tips:
+            assert tip.branch
+            position = tip.guess.position - self._runner.lag
+            if branch := branches.follow(tip.tree.sequence, tip.branch, position):
+                placed.append(tip._replace(branch=branch))
+                copies = () if branch is tip.branch else branch.copies()
+                spans.append(Span([tip.guess.token], position, branch.blocks, 1, copies))
+        return placed, spans
+
+    def _guess(self, tips: list[_Tip], spans: list[Span], row_price: float, market: Market, odds: Odds) -> list[_Tip]:
+        runner, load, short = self._runner, Load(), self.short_vocab
+        stopwatch = runner.backend.stopwatch()
+        if tips[0].path:
+            runner.go_on(spans, [tip.parent_row for tip in tips])
+        else:
+            runner.forward(spans)
+        if short and not short.pays([(tip.tree.sequence, tip.guess.chance) for tip in tips], self._cost, market.prices):
+            short = None
+        asked = [
+            (tip.tree.sequence, tip.path, self._ranks(tip.guess.chance, max(row_price, tip.tree.least_chance), market))
+            for tip in tips
+        ]
+        children = []
+        for row, (tip, candidates) in enumerate(zip(tips, self._choose(asked, short is not None), strict=True)):
+            # Without a confidence, the depth is all that tells guesses apart.
+            kind = min(len(tip.path), 4) if runner.backend.is_queued else None
+            for guess in self._offer(tip.tree, odds, tip.guess, candidates, kind):
+                children.append(_Tip(tip.tree, guess, (*tip.path, guess.token), tip.branch, row))
+            load = load.plus(len(spans[row].tokens), tip.tree.context)
+        self._time(market, load, stopwatch, 1 - short.saving if short else 1)
+        return children
+
+    def _keep_right_guesses(self, trunks: list[_Tip]) -> None:
+        """It holds the KV of each tip's path in the sequence's own blocks."""
+        for tree, _, path, _, _ in trunks:
+            read, tokens = tree.context, tree.sequence.tokens
+            for guessed in self._runner.backend.resolve(path):
+                if read >= len(tokens) - 1 or guessed != tokens[read]:
+                    break
+                read += 1
+            self._mark_read(tree.sequence, read)
+
+
+class SelfDrafter(ModelDrafter):
+    """It attends to the target's own KV, so it never reads a prompt. The target overwrites what it adds there."""
 
     def _skip_filled_blocks(self, sequence: Sequence) -> None:
-        """Takes over the drafter's KV in blocks that came from the prefix cache or from another choice."""
-        block_size = self._runner.block_size
-        index = sequence.drafter_computed // block_size
-        while index < len(sequence.blocks) and sequence.blocks[index] in self._pool.filled_by_drafter:
-            index += 1
-        # The newest token is read in any case, for its logits.
-        sequence.drafter_computed = min(max(sequence.drafter_computed, index * block_size), len(sequence.tokens) - 1)
-
-    def _worth_a_guess(self, candidates: list[Work], state: _Round, plan: DraftPlan) -> list[Work]:
-        """Those for which one more step of the model is expected to pay, if together they pay for the step."""
-        row_price, gains = plan.row_price(), {}
-        for work in candidates:
-            sequence = work.sequence
-            if not plan.has_room(work) or len(sequence.tokens) + len(work.draft) > self._runner.max_positions:
-                continue
-            if work.draft:
-                gain = state.chains[work].chance * self._overall.value - row_price
-            else:
-                behind = len(sequence.tokens) - 1 - sequence.drafter_computed
-                steps_ahead = min(_STEPS_AHEAD, sequence.max_length - len(sequence.tokens))
-                gain = self._overall.value - row_price - plan.price(behind * self._cost.per_row) / steps_ahead
-            if gain >= 0:
-                gains[work] = gain
-        return list(gains) if sum(gains.values()) >= plan.price(self._cost.seconds(len(gains))) else []
-
-    def _catch_up(self, sequences: list[Sequence]) -> None:
-        """Reads what the model has missed, until the rest of it fits in the step of the first guess."""
-        share = self._runner.max_rows // max(1, len(sequences))
-        for sequence in sequences:
-            while len(sequence.tokens) - sequence.drafter_computed > share:
-                start = sequence.drafter_computed
-                sequence.drafter_computed = min(start + self._runner.max_rows, len(sequence.tokens) - 1)
-                self._runner.forward(
-                    [Span(sequence.tokens[start : sequence.drafter_computed], start, sequence.blocks, 0)]
-                )
-
-    def _guess(self, active: list[Work], state: _Round) -> list[tuple[int, list[HitRate]]]:
-        """For each, a token and the rates that it counts towards, the most telling first."""
-        backend, spans = self._runner.backend, []
-        stopwatch = backend.stopwatch()
-        for work in active:
-            sequence = work.sequence
-            unread = work.draft[-1:] or sequence.tokens[sequence.drafter_computed :]
-            spans.append(Span(unread, len(sequence.tokens) + len(work.draft) - len(unread), sequence.blocks, 1))
-            state.num_fed[work] = len(work.draft)
-        self._runner.forward(spans)
-        guessed = []
-        for rows, logits in self._runner.logits():
-            works = active[rows.start : rows.stop]
-            draws = [Draw(row, work.sequence.rule, work.sequence.tokens, work.draft) for row, work in enumerate(works)]
-            sampled = backend.start_sampling(logits, self._num_tokens, draws)
-            if backend.is_queued:  # to learn the confidence, the device would have to wait for the host
-                guessed += [(promise, [self._overall]) for promise in sampled.tokens]
-            else:
-                guessed += [(token, [self._rate_at(confidence), self._overall]) for token, confidence in sampled.wait()]
-        stopwatch.stop()
-        state.steps.append((sum(len(span.tokens) for span in spans), stopwatch))
-        return guessed
-
-    def _rate_at(self, confidence: float) -> HitRate:
-        return self._by_confidence[int(min(_CONFIDENCE_BINS - 1, confidence * _CONFIDENCE_BINS))]
+        sequence.drafter_computed = len(sequence.tokens) - 1

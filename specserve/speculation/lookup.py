@@ -1,77 +1,73 @@
-"""N-gram lookup: guesses that a sequence goes on as it did the last time that it read the same."""
+"""Guesses by copying: a sequence goes on as it did where it, its prediction or an earlier request read the same."""
 
-from bisect import bisect_right
-from functools import partial
-from itertools import count
+from collections.abc import Iterable
+from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from specserve.scheduling.sequence import Sequence, Work
-from specserve.speculation.drafter import Drafter, DraftPlan, Guesses, Observer
-from specserve.speculation.estimates import HitRate
+from specserve.scheduling.sequence import Sequence
+from specserve.speculation.corpus import Corpus
+from specserve.speculation.drafter import BuiltInDrafter
+from specserve.speculation.market import Market
+from specserve.speculation.matching import as_text, confidence_of, ever_longer_matches
+from specserve.speculation.odds import Odds
+from specserve.speculation.tree import Guess, Tree
 
 DEFAULT_SHORTEST = 2
-# Beside a draft model, which is right more often than a shorter match is.
-DEFAULT_SHORTEST_WITH_MODEL = 6
-DEFAULT_LONGEST = 32
-
-_OCCURRENCES_TRIED = 8
-# From each match length on, the starting estimate of the next token matching too.
-_PRIORS = {1: 0.2, 2: 0.35, 3: 0.45, 4: 0.55, 6: 0.7, 10: 0.85, 16: 0.9, 32: 0.95}
-_LENGTHS = list(_PRIORS)
+# With a pinned length no estimate decides, and a model is right more often than a shorter match is.
+SHORTEST_BESIDE_A_PINNED_MODEL = 6
 
 
-class _NgramIndex:
-    def __init__(self, size: int) -> None:
-        self._size = self._indexed = size
-        self._ends: dict[tuple[int, ...], list[int]] = {}
-
-    def longest_match(self, tokens: list[int], known: int, longest: int) -> tuple[int, int]:
-        """The length of the best earlier occurrence of the known tokens' tail, and its end. The latest wins ties."""
-        for end in range(self._indexed, known):
-            self._ends.setdefault(tuple(tokens[end - self._size : end]), []).append(end)
-        self._indexed = max(self._indexed, known)
-        best = (0, 0)
-        for end in self._ends.get(tuple(tokens[max(0, known - self._size) : known]), [])[-_OCCURRENCES_TRIED:]:
-            length = self._size
-            while length < min(end, longest) and tokens[end - length - 1] == tokens[known - length - 1]:
-                length += 1
-            best = max(best, (length, end))
-        return best
+def _copy(
+    drafter: str, odds: Odds, tree: Tree, text: Iterable[str], matched: int, kind: str = "", rank: int = 0
+) -> None:
+    guess: Guess | None = tree.last_known
+    for length, token in enumerate(map(ord, text), matched):
+        if guess is None or token in tree.sequence.end_tokens:
+            return
+        guess, _ = tree.offer(drafter, odds, guess, token, confidence_of(length), kind, rank)
 
 
-class LookupDrafter(Drafter):
-    def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest, self._longest = shortest, longest
-        self._indexes: WeakKeyDictionary[Sequence, _NgramIndex] = WeakKeyDictionary()
-        self._rates = [HitRate(prior) for prior in _PRIORS.values()]
+class LookupDrafter(BuiltInDrafter):
+    name = "lookup"
 
-    def propose(self, candidates: list[Work], plan: DraftPlan) -> Observer:
-        matches = []
-        for work in candidates:
-            sequence = work.sequence
-            if sequence not in self._indexes:
-                self._indexes[sequence] = _NgramIndex(self._shortest)
-            length, source = self._indexes[sequence].longest_match(sequence.tokens, sequence.num_known, self._longest)
-            if length:
-                matches.append((length, source, work))
-        # Rows get dearer as the step fills, so the surest go first.
-        matches.sort(key=lambda match: -match[0])
-        return partial(self._observe, [self._copy(work, source, length, plan) for length, source, work in matches])
+    def __init__(self, shortest: int, longest: int, corpus: Corpus) -> None:
+        self._shortest, self._longest, self._corpus = shortest, longest, corpus
+        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
-    def _copy(self, work: Work, source: int, matched: int, plan: DraftPlan) -> Guesses:
-        sequence, known = work.sequence, work.sequence.num_known
-        guesses = Guesses(sequence, known)
-        for copied in count():
+    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
+        for tree in trees:
+            text, reach = self._text(tree.sequence), tree.max_rows + 1
+            tail = text[-self._longest :]
             # A copy that reaches the end of the sequence goes on in the draft, which repeats a cycle.
-            token = sequence.tokens[source + copied % (known - source)]
-            guesses.add(token, self._rates[bisect_right(_LENGTHS, matched + copied) - 1])
-            is_promised = known + copied < len(sequence.tokens)  # then it has its row, and only lowers the chance
-            if token in sequence.end_tokens or not (is_promised or plan.extend(work, token, guesses.chance)):
-                break
-        return guesses
+            matches: list[tuple[int, Iterable[str], str]] = [
+                (length, islice(cycle(text[end : end + reach]), reach), "own")
+                for length, end in ever_longer_matches(text, tail, self._shortest, len(text) - 1)
+            ]
+            length, earlier, end = self._corpus.longest_match(tree.sequence.cache_salt, tail)
+            if length >= self._shortest:
+                matches.append((length, earlier[end : end + reach], "earlier"))
+            matches.sort(key=lambda match: -match[0])
+            for rank, (length, continuation, kind) in enumerate(matches[: 1 if market.is_pinned else 2]):
+                _copy(self.name, odds, tree, continuation, length, kind, rank)
 
-    def _observe(self, chains: list[Guesses]) -> None:
-        for guesses in chains:
-            guesses.settle()
-        for rate in self._rates:
-            rate.fade()
+    def remember(self, sequence: Sequence) -> None:
+        if sequence.num_generated:  # what came from the prefix cache is known already
+            first = max(0, (sequence.num_cached or 0) - self._longest)
+            self._corpus.add(sequence.cache_salt, self._text(sequence)[first:])
+
+    def forget(self) -> None:
+        self._corpus.clear()
+
+    def _text(self, sequence: Sequence) -> str:
+        text = self._texts.get(sequence, "")
+        self._texts[sequence] = text = text + as_text(sequence.tokens[len(text) : sequence.num_known])
+        return text
+
+
+class PredictionDrafter(BuiltInDrafter):
+    name = "prediction"
+
+    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
+        for tree in trees:
+            if prediction := tree.sequence.prediction:
+                _copy(self.name, odds, tree, prediction.upcoming(tree.max_rows + 1), prediction.matched)

@@ -93,9 +93,13 @@ def compile_the_rest(backend, cache_types):
         cache = backend.kv_cache(CacheSpec(8, 128, dtype), 2, 16)
         backend.rope_and_cache(qkv, Rope(torch.empty(32, 128, device=META)), batch, cache)
         backend.attention(qkv, batch, cache, attended)
+        backend.copy_slots(cache, batch.tokens, batch.tokens)
+    backend.attention(qkv, batch, backend.kv_cache(CacheSpec(8, 128, cache_types[0], is_causal=False), 2, 16), attended)
     stream, logits = backend.rows(batch.tokens, HIDDEN), backend.rows(batch.outputs, VOCAB)
     backend.embed(backend.pack([matrix("int8", VOCAB, HIDDEN)], torch.bfloat16), batch.tokens, stream)
     backend.select(stream, batch.outputs, backend.rows(batch.outputs, HIDDEN))
+    backend.place(stream, qkv, 128, batch.tokens, Norm(torch.empty(HIDDEN, device=META), 1e-5))
+    backend.place(backend.rows(batch.outputs, 32000), logits, backend.card.zeros(32000))
     backend.start_sampling(logits, VOCAB, [Draw(0, SamplingRule(repetition_penalty=1.1), [0])])
     backend.start_scoring(logits, VOCAB, [Question(0, 0, 1)])
 

@@ -48,7 +48,7 @@ def test_a_long_context_has_the_same_bits_in_one_program_or_in_several(window, m
     send = attention_jobs.AttentionJobs._send
 
     def noting_splits(self, jobs, is_wide):
-        parts.extend(job[6] for job in jobs)
+        parts.extend(job[7] for job in jobs)
         send(self, jobs, is_wide)
 
     monkeypatch.setattr(attention_jobs.AttentionJobs, "_send", noting_splits)
@@ -76,3 +76,11 @@ def test_the_cache_rounds_as_torch_does_and_saturates(dtype, architecture):
     limit = torch.finfo(dtype).max
     expected = rows[:, -64:].clamp(-limit, limit).to(dtype).float()
     torch.testing.assert_close(attend(gpu_backend(architecture), spec, [rows], rope), expected, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_rows_that_see_their_whole_span_match_the_reference(window):
+    spec = CacheSpec(1, 16, torch.float32, window, is_causal=False)
+    inputs = make_inputs(2, spec, lengths=[78, 9])
+    actual, expected = (attend(b, spec, *inputs, chunk=lambda: 13) for b in (gpu_backend(), ReferenceBackend()))
+    torch.testing.assert_close(actual, expected)

@@ -8,7 +8,11 @@ import pytest
 
 from tests import ON_GPU
 
-KERNELS = {"matmul", "attention", "rope_and_cache", "prepare_inputs", "embed", "select", "choose", "adjust", "score"}
+KERNELS = {
+    *("matmul", "attention", "rope_and_cache", "prepare_inputs"),
+    *("embed", "select", "place", "copy_slots"),
+    *("choose", "adjust", "score"),
+}
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs no card")

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from specserve import quantize
 from tests import ON_GPU
 from tests.cuda.cards import gpu_backend
-from tests.support.engines import Rig, visible
+from tests.support.engines import Rig, SecondThoughts, visible
 from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import save_tiny_model
 
@@ -65,10 +65,24 @@ def test_graphs_batching_and_speculation_change_no_bit(tmp_path, settings, monke
     assert fast.stats().accepted_tokens >= 4
 
 
+@pytest.mark.parametrize("head", [0, 1], ids=["eagle3", "dflash"])
+def test_trees_and_heads_change_no_bit(tiny, tiny_heads, head):
+    plain, reply = Rig(tiny, gpu_backend(), spec_method="none", **SMALL), {"max_tokens": 6, "logprobs": 1, **SAMPLED}
+    expected, second = plain.one([*range(20, 26)], **reply), SecondThoughts()
+    second.script, cap = expected.tokens, {"num_speculative_tokens": 7}
+    fast = Rig(
+        tiny, gpu_backend(), [second], spec_model=tiny_heads[head], speculative_config=cap, block_size=8, **SMALL
+    )
+    moved = fast.with_free_rows().count_moves()
+    assert visible(fast.one([*range(20, 26)], **reply)) == visible(expected)
+    assert moved
+    assert fast.stats().drafted[("eagle3", "dflash")[head], 0]
+
+
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter would take an hour")
 @pytest.mark.parametrize("use_graphs", [True, False])
-def test_replies_are_bit_identical_under_random_schedules(tiny, tmp_path, use_graphs):
+def test_replies_are_bit_identical_under_random_schedules(tiny, tiny_heads, tmp_path, use_graphs):
     plain = {tiny: Rig(tiny, gpu_backend(use_graphs=False), spec_method="none", **SMALL)}
     other = str(save_tiny_model(tmp_path, seed=1))
-    seen = check_random_schedules(plain, [other], range(12), lambda: gpu_backend(use_graphs=use_graphs))
+    seen = check_random_schedules(plain, [other, *tiny_heads], range(16), lambda: gpu_backend(use_graphs=use_graphs))
     assert seen["accepted"] > 20

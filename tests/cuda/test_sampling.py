@@ -8,7 +8,7 @@ from specserve_kernels.reference import ReferenceBackend
 from specserve_kernels.sampling import Draw, Question, SamplingRule, is_promise
 from tests.cuda.cards import gpu_backend
 from tests.kernels.buffers import rows_of
-from tests.kernels.test_sampling import random_draw
+from tests.kernels.test_sampling import check_runners_up, random_draw
 
 
 @pytest.mark.parametrize(("vocab", "count"), [(3, 60), (61, 100), (9000, 30)])
@@ -23,6 +23,10 @@ def test_choices_match_the_reference(vocab, count):
         assert own.confidence < other.confidence + 1e-4
         assert draw.rule.top_p < 1 or own.confidence > other.confidence - 1e-4
     assert backend.sample(rows_of(backend, logits[7:8]), vocab, [draws[7]._replace(row=0)]) == actual[7:8]
+
+
+def test_runners_up_match_the_reference():
+    check_runners_up(gpu_backend(), 200)
 
 
 def test_ties_go_to_the_lowest_id_and_nan_never_wins():

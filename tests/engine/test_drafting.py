@@ -3,8 +3,8 @@
 import pytest
 
 from specserve.engine import startup
-from specserve.speculation.estimates import HitRate, StepCost
-from tests.support.engines import Rig
+from specserve_kernels.ops import Stopwatch
+from tests.support.engines import FixedCost, Rig
 from tests.support.tiny_models import save_tiny_model
 
 LONG = {"max_tokens": 200, "ignore_eos": True}
@@ -17,17 +17,17 @@ def make(monkeypatch, tiny):
     """A target that verifies about eight rows for the price of one, and a drafter a tenth as dear."""
 
     def make_rig(**settings):
-        costs = [StepCost(0.01, 0.001)] * ("spec_model" in settings) + [StepCost(0.1, 0.0125)]
+        costs = [FixedCost(0.01, 0.001)] * ("spec_model" in settings) + [FixedCost(0.1, 0.0125)]
         monkeypatch.setattr(startup, "warm_up", lambda runner: costs.pop(0))
         rig = Rig(tiny, **settings)
         controller = rig.engine.controller
         observe = controller.observe
-        controller.observe = lambda drafted, tokens, *_: observe(
-            drafted, tokens, 0.0, controller._cost.seconds(drafted.rows)
+        controller.observe = lambda drafted, accepted, _: observe(
+            drafted, accepted, controller._cost.seconds(drafted.load)
         )
         return rig
 
-    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+    monkeypatch.setattr(Stopwatch, "seconds", lambda _: 0.0)
     return make_rig
 
 
@@ -36,7 +36,7 @@ def longest_draft(rig):
 
 
 def drafter_rows(rig, monkeypatch):
-    runner, rows = rig.engine.controller._drafters[-1]._runner, []
+    runner, rows = rig.engine.controller.drafters[-1]._runner, []
     forward = runner.forward
     monkeypatch.setattr(runner, "forward", lambda spans: (rows.extend(len(s.tokens) for s in spans), forward(spans)))
     return rows
@@ -65,7 +65,7 @@ def test_a_drafter_that_is_wrong_is_given_up_unless_pinned(make, tmp_path):
     adaptive, pinned = make(**stranger), make(**stranger, spec_tokens=3)
     for rig in (adaptive, pinned):
         rig.one([5, 6, 7], **LONG)
-    assert 0 < adaptive.stats().drafts < 35
+    assert 0 < adaptive.stats().draft_tokens < pinned.stats().draft_tokens / 5
     assert pinned.stats().drafted_by_position[2] > 180
 
 
@@ -87,7 +87,7 @@ def test_a_batch_bound_by_arithmetic_runs_no_drafter_and_it_catches_up_later(mak
         rig.step()
     assert rows == []
     rig.run([])
-    assert rows[0] == 43
+    assert rows[:2] == [42, 1]
     assert rig.stats().accepted_by_position[0] > 0.7 * rig.stats().drafts > 0
 
 
@@ -96,26 +96,7 @@ def test_the_drafter_reuses_its_kv_in_cached_blocks_and_fills_the_gaps(make, tin
     rows = drafter_rows(rig, monkeypatch)
     rig.one(prompt, max_tokens=1)  # cached by the target alone
     assert rig.one(prompt).num_cached == 96
-    assert rows[0] == 101
+    assert rows[:2] == [100, 1]
     rows.clear()
     rig.one(prompt)
     assert rows[0] == 5
-
-
-def test_step_costs_follow_the_measurements():
-    truth, estimate = StepCost(0.06, 0.008), StepCost(0.2, 0.002)
-    for rows in [1, 5, 20] * 200:
-        estimate.observe(rows, truth.seconds(rows))
-    assert (estimate.floor, estimate.per_row) == pytest.approx((0.06, 0.008), rel=0.03)
-    fitted = StepCost.from_timings(truth.seconds(1), 12, truth.seconds(12))
-    assert fitted.seconds(40) == pytest.approx(truth.seconds(40), rel=0.01)
-
-
-def test_a_hit_rate_returns_to_its_prior_when_unused():
-    rate = HitRate(0.7)
-    for _ in range(50):
-        rate.record(False)
-    assert rate.value < 0.1
-    for _ in range(2000):
-        rate.fade()
-    assert rate.value > 0.65

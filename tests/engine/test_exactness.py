@@ -10,7 +10,8 @@ from tests.support.engines import Rig
 from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import save_tiny_model
 
-SCHEDULES = 60
+SCHEDULES = 80
+DRAFTERS = {"custom", "prediction", "lookup", "draft_model", "self", "eagle3", "dflash"}
 
 
 @pytest.fixture(scope="module")
@@ -19,8 +20,9 @@ def models(tiny, tmp_path_factory):
     return {folder: Rig(folder, spec_method="none", threads=1) for folder in (tiny, str(windowed))}
 
 
-def test_replies_are_bit_identical_under_random_schedules(models):
-    seen = check_random_schedules(models, list(models), range(SCHEDULES))
+def test_replies_are_bit_identical_under_random_schedules(models, tiny_heads):
+    seen = check_random_schedules(models, [*models, *tiny_heads], range(SCHEDULES))
+    assert seen.keys() >= DRAFTERS
     assert min(seen.values()) >= 20, f"the schedules must exercise everything: {seen}"
 
 

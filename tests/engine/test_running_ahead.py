@@ -10,9 +10,11 @@ from tests.support.tiny_models import save_tiny_model
 LONG = {"max_tokens": 40, "ignore_eos": True}
 
 
-def test_replies_are_those_of_an_engine_that_waits(tiny, tmp_path):
+def test_replies_are_those_of_an_engine_that_waits(tiny, tiny_heads, tmp_path):
     other = str(save_tiny_model(tmp_path, seed=1))
-    seen = check_random_schedules({tiny: Rig(tiny, spec_method="none")}, [other], range(100, 160), PromisingBackend)
+    seen = check_random_schedules(
+        {tiny: Rig(tiny, spec_method="none")}, [other, *tiny_heads], range(100, 160), PromisingBackend
+    )
     assert min(seen.values()) >= 20, f"the schedules must exercise everything: {seen}"
 
 

@@ -83,7 +83,7 @@ static void check_attention(ElementType type) {
   const Batch batch{&one, starts, positions.data(), positions.data(), blocks, 3};
   const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr};
   run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}});
-  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}});
+  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}, 0});
   for (int i = 0; i < rows * dim; i++) {
     double total = 0, mixed = 0;
     for (int key = 0; key <= i / dim; key++) {
@@ -105,7 +105,7 @@ int main() {
   const std::vector<float> flat(999);
   const SamplingRule rule{7, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 0};
   for (int position = 0; position < 8; position++) {
-    Draw draw{flat.data(), &rule, nullptr, position, 0, 0};
+    Draw draw{flat.data(), &rule, nullptr, position, 0, 0, 0};
     run(specserve_sample, SampleOp{&draw, 1, 999});
     std::printf("%d ", draw.token);
   }

@@ -71,3 +71,11 @@ def test_peaks_are_by_head_for_keys_and_values(cpu):
         peaks.append(backend.kv_peaks(cache))
     torch.testing.assert_close(*peaks)
     assert torch.equal(peaks[0][1], rows[:11, -12:].view(11, 2, 6).abs().amax(dim=(0, 2)))
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_rows_that_see_their_whole_span_match_the_reference(cpu, window):
+    spec = CacheSpec(2, 16, torch.float32, window, is_causal=False)
+    inputs = make_inputs(4, spec)
+    actual, expected = (attend(backend, spec, *inputs, chunk=lambda: 13) for backend in (cpu(2), ReferenceBackend()))
+    torch.testing.assert_close(actual, expected)

@@ -46,6 +46,22 @@ def test_choices_match_the_reference(cpu, vocab):
     assert alone.sample(rows_of(alone, logits[7:8]), vocab, [draws[7]._replace(row=0)]) == actual[7:8]
 
 
+def check_runners_up(backend, count):
+    torch.manual_seed(0)
+    rng, logits = random.Random(0), (3 * torch.randn(count, 300)).round()  # with ties
+    draws = [random_draw(rng, row, 300)._replace(rank=1 + row % 2) for row in range(count)]
+    draws = [draw for draw in draws if draw.rule.top_p == 1 and not draw.rule.has_penalties]
+    actual, expected = (b.sample(rows_of(b, logits), 300, draws) for b in (backend, ReferenceBackend()))
+    assert [choice.confidence for choice in actual] == pytest.approx([c.confidence for c in expected], abs=1e-4)
+    pairs = [(own.token, other.token) for own, other in zip(actual, expected, strict=True) if other.confidence > 0]
+    assert len(pairs) > 8
+    assert all(own == other for own, other in pairs)
+
+
+def test_runners_up_match_the_reference(cpu):
+    check_runners_up(cpu(2), 600)
+
+
 PROBABILITIES = np.array([0.4, 0.2, 0.15, 0.1, 0.07, 0.05, 0.02, 0.009, 0.001])
 
 

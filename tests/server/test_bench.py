@@ -6,11 +6,13 @@ import pytest
 from typer.testing import CliRunner
 
 from specserve import ConfigError
+from specserve.bench import speculation_table
 from specserve.bench.measurements import Run, Timing, measure
 from specserve.bench.prompt_file import as_chat, read_prompts
-from specserve.bench.workloads import Workload, standard_workload
+from specserve.bench.workloads import SPEC_BENCH, Workload, standard_workload
 from specserve.cli import app
 from tests.support.servers import free_port
+from tests.support.tiny_models import save_tiny_model
 
 
 def bench(*arguments):
@@ -20,12 +22,12 @@ def bench(*arguments):
 def test_a_server_and_the_in_process_engine_count_the_same(server, smol_360m, smol_135m, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("Count to twenty.\nName the planets.\n")
-    common = ["--prompts", prompts, "--max-tokens", 12, "--concurrency", 2, "--json"]
+    common = ["--prompts", prompts, "--max-tokens", 12, "--json"]  # one at a time, or lookup would see who ends first
     remote, local = (
         json.loads(bench(*target, *common).stdout)["results"][0]
         for target in (["--url", f"{server.url}/v1/"], [smol_360m, "--spec-model", smol_135m, "--spec-tokens", 4])
     )
-    for name in ("requests", "prompt_tokens", "output_tokens", "tokens_per_step", "cache_emptied"):
+    for name in ("requests", "prompt_tokens", "output_tokens", "tokens_per_step", "cache_emptied", "drafters"):
         assert remote[name] == local[name]
     assert remote["output_tokens"] == 24
     assert remote["tokens_per_step"] > 1.5
@@ -138,3 +140,34 @@ def test_workloads_from_a_data_folder(tmp_path):
     assert "`f450` to `f450_v2`" in standard_workload("edit", tmp_path).prompts[0][0]["content"]
     with pytest.raises(ConfigError, match="writing"):
         standard_workload("chat", tmp_path)
+
+
+def test_the_gain_is_measured_beside_a_plain_run_and_acceptance_shown_by_drafter(tiny):
+    flags = [tiny, "--spec-model", tiny, "--spec-tokens", 2, "--workload", "chat", "--requests", 2, "--max-tokens", 9]
+    (result,) = json.loads(bench(*flags, "--ignore-eos", "--versus-plain", "--json").stdout)["results"]
+    (drafter,) = result["drafters"]
+    assert (result["requests"], drafter["name"], len(drafter["drafted"])) == (2, "draft_model", 2)
+    assert result["tokens_per_step"] == 18 / (18 - sum(drafter["accepted"])) > 1
+    assert result["measured_gain"] > 0
+    assert "draft_model" in bench(*flags).stdout
+
+
+def test_spec_bench_is_a_workload_for_each_category(tiny, tmp_path):
+    (tmp_path / "spec_bench").mkdir()
+    categories = ["writing", "writing", "coding", *SPEC_BENCH[1:]]
+    lines = [json.dumps({"category": name, "turns": [name]}) for name in categories]
+    (tmp_path / "spec_bench" / "question.jsonl").write_text("\n".join(lines))
+    report = bench(tiny, "--workload", "spec_bench", "--data-dir", tmp_path, "--max-tokens", 1, "--json")
+    assert [result["workload"] for result in json.loads(report.stdout)["results"]] == list(SPEC_BENCH)
+    assert [turn["content"] for (turn,) in standard_workload("mt_bench", tmp_path).prompts][:2] == ["writing", "coding"]
+    assert "needs the data_dir" in bench(tiny, "--workload", "rag").stderr
+
+
+def test_the_speculation_table_has_every_condition(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(speculation_table, "LONG_CONTEXT", 50)
+    monkeypatch.setattr(speculation_table, "REPLY", 4)
+    model = str(save_tiny_model(tmp_path, max_position_embeddings=2048))
+    speculation_table.main([model, model, "--pinned", "2", "--repeats", "1"])
+    lines = capsys.readouterr().out.splitlines()[1:]
+    assert len(lines) == 6
+    assert all(float(figure) > 0 for line in lines for figure in line.split()[-3:])

@@ -2,16 +2,26 @@
 
 from collections import Counter
 
-from specserve import SamplingParams
+from specserve import Drafter, SamplingParams
 from specserve.config import EngineConfig
 from specserve.engine.intake import Intake
 from specserve.engine.messages import join_updates
 from specserve.engine.startup import start_engine
-from specserve.speculation.drafter import Drafter
+from specserve.speculation.account import Account
+from specserve.speculation.costs import StepCost
 
 LOOP = "red green blue pink gray red green blue pink gray red"
 HI = [{"role": "user", "content": "Hi"}]
 TINY_KV_BYTES = 2 * 2 * 2 * 16 * 2  # a token in the default tiny model
+
+
+class FixedCost(StepCost):
+    def observe(self, load, seconds):
+        pass
+
+
+class Unlimited(Account):
+    is_solvent = True
 
 
 class Rig:
@@ -19,6 +29,22 @@ class Rig:
         self.engine = start_engine(EngineConfig(str(model), **settings), backend, drafters)
         self.intake = Intake(self.engine.info, self.engine.tokenizer)
         self.stats = self.engine.stats
+
+    def with_free_rows(self):
+        """Whatever the clock says, rows and drafters are as cheap as on a GPU, so wide trees are verified."""
+        controller = self.engine.controller
+        controller._cost = FixedCost(1.0, 0.002)
+        controller._plain_seconds, controller._actual_seconds = 0.0, 1e30
+        for source in controller._sources.values():
+            source.account, source.drafter._cost = Unlimited(0), FixedCost(0.002, 1e-5)
+        return self
+
+    def count_moves(self):
+        """A list that gets the slots of the rows that are accepted off the trunk."""
+        runner, moved = self.engine.verifier.runner, []
+        move = runner.move
+        runner.move = lambda pairs: (moved.extend(pairs), move(pairs))
+        return moved
 
     def request(self, prompt, **params):
         """`prompt` is text, token ids or a conversation. Greedy unless told otherwise."""
@@ -45,7 +71,7 @@ class Rig:
         return self.run([self.request(prompt, **params)])[0][0]
 
     def cold(self, prompt, **params):
-        self.engine.scheduler.pool.forget_prefixes()
+        self.engine.forget_earlier_requests()
         return self.one(prompt, **params)
 
 
@@ -56,9 +82,9 @@ def audit_blocks(scheduler, running_ahead=()):
     assert held == Counter(pool._holders)
     assert sorted([*held, *pool._free, *pool._cached]) == list(range(pool.num_blocks))
     assert not any(sequence.blocks for sequence in scheduler.waiting)
-    drafts = Counter({work.sequence: len(work.draft) for work in running_ahead})
+    ends = {work.sequence: max(row.position + 1 for row in work.draft) for work in running_ahead if work.draft}
     for sequence in scheduler.running:
-        assert len(sequence.blocks) <= scheduler.limits.blocks_for(len(sequence.tokens) + drafts[sequence])
+        assert len(sequence.blocks) <= scheduler.limits.blocks_for(ends.get(sequence, len(sequence.tokens)))
 
 
 def visible(reply):
@@ -72,9 +98,20 @@ class Oracle(Drafter):
     def __init__(self):
         self.script, self.length, self.wrong_at = [], 0, ()
 
-    def propose(self, candidates, plan):
-        for work in candidates:
-            start = work.sequence.num_generated
+    def propose(self, drafts):
+        for draft in drafts:
+            start, guess = len(draft.tokens) - draft.prompt_length, None
             for place, token in list(enumerate(self.script))[start : start + self.length]:
-                if not plan.extend(work, token ^ (place in self.wrong_at), 1.0):
+                if not (guess := draft.add(token ^ (place in self.wrong_at), guess, 1.0)):
                     break
+
+
+class SecondThoughts(Drafter):
+    """Its first guess is wrong, and its second, a branch of two tokens, follows `script`."""
+
+    def propose(self, drafts):
+        for draft in drafts:
+            if len(truth := self.script[len(draft.tokens) - draft.prompt_length :]) > 1:
+                draft.add(truth[0] ^ 1, confidence=0.45)
+                if guess := draft.add(truth[0], confidence=0.2):
+                    draft.add(truth[1], guess, 0.9)

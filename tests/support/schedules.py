@@ -2,22 +2,35 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
+from specserve import Drafter
+from specserve.config import EngineConfig
+from specserve.engine.drafter_plans import plan_named_drafter
 from specserve.engine.messages import join_updates
-from specserve.speculation.drafter import Drafter
+from specserve.engine.model_plan import ModelPlan
+from specserve.engine.reply import _rule
+from specserve.models.checkpoint import Checkpoint
 from tests.support.engines import Rig, audit_blocks, visible
 
 
 class Vandal(Drafter):
-    """Now and then proposes anything at all, end tokens too."""
+    """Proposes trees of any shape and any tokens, end tokens too. The true reply often hides on a minor branch."""
 
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, rng, replies):
+        self.rng, self.replies = rng, replies
 
-    def propose(self, candidates, plan):
-        for work in candidates:
-            while self.rng.random() < 0.2 and plan.extend(work, self.rng.randrange(8), 1.0):
-                pass
+    def propose(self, drafts):
+        rng = self.rng
+        for draft in drafts:
+            truth = self.replies.get(draft.key.rule.key, [])[len(draft.tokens) - draft.prompt_length :]
+            guesses, right = [None], None
+            for _ in range(rng.choice([0, 3, 12, 40])):
+                if truth and rng.random() < 0.4 and (guess := draft.add(truth[0], right, rng.uniform(0.2, 0.9))):
+                    truth, right = truth[1:], guess
+                else:
+                    guess = draft.add(rng.randrange(8), rng.choice([*guesses, right]), rng.choice([0.4, 0.9, 1, 7]))
+                guesses.append(guess)
 
 
 def random_request(rng, rig, stems):
@@ -38,6 +51,7 @@ def random_request(rng, rig, stems):
         stop_token_ids=[rng.randrange(290) for _ in range(9)],
         ignore_eos=True,
         prompt_logprobs=rng.randint(0, 2),
+        max_spec_tokens=rng.choice([0, 2, 9]),
     )
     max_tokens = rng.randint(0, 45)
     params |= sometimes(min_tokens=rng.randint(0, max_tokens))
@@ -47,23 +61,27 @@ def random_request(rng, rig, stems):
     )
 
 
-def random_rig(rng, model, other, token_bytes, settings):
-    method = rng.choice(["none", "ngram", "draft_model", "draft_model", "auto", "auto"])
-    has_drafter = method in ("draft_model", "auto")
-    return Rig(
+def random_rig(rng, model, drafters, vandal, settings):
+    method = rng.choice(["none", "ngram", "draft_model", "auto", "auto", "auto", "auto", "self"])
+    if method == "self" and (settings.get("quantization") or Checkpoint(model).format):
+        method = "auto"
+    settings |= {"spec_method": method, "spec_model": rng.choice([model, *drafters])}
+    config = EngineConfig(model, **{name: value for name, value in settings.items() if name != "backend"})
+    drafter = plan_named_drafter(config, target := ModelPlan.for_target(config))
+    token_bytes = target.kv_bytes_per_token() + (drafter.kv_bytes_per_token() if drafter else 0)
+    rig = Rig(
         model,
-        drafters=[Vandal(rng)] * (rng.random() < 0.3),
-        spec_method=method,
-        spec_model=rng.choice([model, model, other]),
-        spec_tokens=rng.choice([None, 1, 3, 7, 20]),
+        drafters=[vandal] * (rng.random() < 0.5),
+        spec_tokens=rng.choice([None, None, None, None, 1, 3, 7, 20]),
         threads=rng.randint(1, 4),
         block_size=rng.choice([8, 16, 32]),
         max_num_seqs=rng.choice([1, 3, 16, 16]),
         max_num_batched_tokens=rng.choice([1, 5, 16, 33, 256]),
-        kv_cache_memory_bytes=rng.choice([128, 160, 224, 2048]) * token_bytes * (1 + has_drafter),
+        kv_cache_memory_bytes=rng.choice([128, 160, 224, 2048]) * token_bytes,
         enable_prefix_caching=rng.random() < 0.8,
         **settings,
     )
+    return rig.with_free_rows() if rng.random() < 0.8 else rig
 
 
 def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, **settings):
@@ -72,12 +90,20 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
     for seed in seeds:
         rng = random.Random(seed)
         model = rng.choice(list(models))
-        other = rng.choice([folder for folder in drafters if folder != model])
-        token_bytes = sum(cache.spec.bytes_per_token for cache in models[model].engine.verifier.runner.caches)
-        rig = random_rig(rng, model, other, token_bytes, settings | {"backend": make_backend()})
+        vandal = Vandal(rng, {})
+        rig = random_rig(rng, model, drafters, vandal, settings | {"backend": make_backend()})
+        moved = rig.count_moves()
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
         requests = [random_request(rng, rig, stems) for _ in range(10)]
         requests += [rig.intake.request(request.prompt, request.params) for request in requests[:2]]  # cache hits
+        expected = {}
+        for number, request in enumerate(requests):
+            models[model].engine.forget_earlier_requests()
+            (expected[request.id],) = models[model].run([request])
+            for reply in expected[request.id]:
+                vandal.replies[_rule(request, reply.index, frozenset()).key] = reply.tokens
+            if rng.random() < 0.3:
+                requests[number] = replace(request, prediction=[t for t in reply.tokens if rng.random() < 0.9])
 
         unsent, cancelled, updates = requests[::-1], set(), []
         while unsent or not rig.engine.is_idle:
@@ -88,16 +114,16 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
                 cancelled.add(victim.id)
                 rig.engine.cancel({victim.id})
             if rng.random() < 0.01:
-                rig.engine.scheduler.pool.forget_prefixes()
+                rig.engine.forget_earlier_requests()
 
         pool = rig.engine.scheduler.pool
         audit_blocks(rig.engine.scheduler)
         assert pool.num_free + pool.num_cached == pool.num_blocks, f"schedule {seed} leaked"
         kept = [request for request in requests if request.id not in cancelled]
         for request, replies in zip(kept, join_updates(kept, updates), strict=True):
-            models[model].engine.scheduler.pool.forget_prefixes()
-            (expected,) = models[model].run([request])
-            assert [*map(visible, replies)] == [*map(visible, expected)], f"schedule {seed}, {request.params}"
+            assert [*map(visible, replies)] == [*map(visible, expected[request.id])], (
+                f"schedule {seed}, {request.params}"
+            )
 
         totals = rig.stats()
         seen.update(
@@ -106,5 +132,7 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
             cached=totals.cached_prompt_tokens,
             preempted=totals.preemptions,
             cancelled=len(cancelled),
+            moved=len(moved),
         )
+        seen.update(drafter for drafter, _ in totals.drafted.elements())
     return seen

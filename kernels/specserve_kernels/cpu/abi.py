@@ -52,11 +52,13 @@ KvCache = _struct(
 PackOp = _struct("PackOp", weight=Weight, sources=c_void_p, scales=c_void_p, zeros=c_void_p)
 EmbedOp = _struct("EmbedOp", table=Weight, tokens=Index, out=Rows)
 SelectOp = _struct("SelectOp", x=Rows, rows=Index, out=Rows)
+PlaceOp = _struct("PlaceOp", x=Rows, norm=Norm, rows=c_void_p, columns=c_void_p, first_column=c_int32, out=Rows)
+CopySlotsOp = _struct("CopySlotsOp", cache=KvCache, sources=Index, targets=Index)
 LinearOp = _struct(
     "LinearOp", x=Rows, norm=Norm, weight=Weight, out=Rows, first_column=c_int32, columns=c_int32, finish=c_int32
 )
 RopeOp = _struct("RopeOp", qkv=Rows, batch=Batch, cache=KvCache, table=c_void_p, query_norm=Norm, key_norm=Norm)
-AttentionOp = _struct("AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows)
+AttentionOp = _struct("AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows, sees_later_rows=c_int32)
 
 SamplingRule = _struct(
     "SamplingRule",
@@ -77,7 +79,14 @@ SamplingRule = _struct(
     presence_penalty=c_float,
 )
 Draw = _struct(
-    "Draw", logits=c_void_p, rule=c_void_p, history=c_void_p, position=c_int32, token=c_int32, confidence=c_float
+    "Draw",
+    logits=c_void_p,
+    rule=c_void_p,
+    history=c_void_p,
+    position=c_int32,
+    token=c_int32,
+    confidence=c_float,
+    rank=c_int32,
 )
 SampleOp = _struct("SampleOp", draws=c_void_p, count=c_int32, vocab=c_int32)
 Score = _struct(

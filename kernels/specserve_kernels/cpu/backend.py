@@ -12,7 +12,7 @@ from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op, Program, library_path
 from specserve_kernels.cpu.packing import Packer, PanelWeight
 from specserve_kernels.cpu.sampler import Sampler
-from specserve_kernels.operands import expect, expect_floats, expect_rows
+from specserve_kernels.operands import expect, expect_floats, expect_place, expect_rows
 from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
@@ -38,18 +38,18 @@ def _norm(norm: Norm | None, width: int) -> Structure:
     return abi.Norm() if norm is None else abi.Norm(_floats("a norm", norm.weight, width), norm.eps)
 
 
+def _cache(cache: KvCache) -> Structure:
+    spec = cache.spec
+    element, scales = abi.ELEMENT_TYPES[spec.dtype], _floats("the cache's scales", cache.scales, spec.heads)
+    sizes = cache.block_size, spec.heads, spec.head_dim, spec.window or 0
+    return abi.KvCache(cache.data.data_ptr(), element, *sizes, scales)
+
+
 def _paging(batch: Batch, cache: KvCache) -> tuple[Structure, Structure]:
     assert isinstance(batch, HostBatch)
     expect("the cache's block size", cache.block_size, batch.block_size)
-    spec = cache.spec
     tensors = (batch.num_sequences, batch.row_starts, batch.positions, batch.slots, batch.block_table)
-    element, scales = abi.ELEMENT_TYPES[spec.dtype], _floats("the cache's scales", cache.scales, spec.heads)
-    return (
-        abi.Batch(*(tensor.data_ptr() for tensor in tensors), batch.block_table.shape[1]),
-        abi.KvCache(
-            cache.data.data_ptr(), element, cache.block_size, spec.heads, spec.head_dim, spec.window or 0, scales
-        ),
-    )
+    return abi.Batch(*(tensor.data_ptr() for tensor in tensors), batch.block_table.shape[1]), _cache(cache)
 
 
 class CpuBackend(Backend):
@@ -105,6 +105,23 @@ class CpuBackend(Backend):
         arguments = abi.SelectOp(_rows(x, x.width, x.index), _index(rows), _rows(out, x.width, rows))
         self._submit(Op("select", arguments, (x, out)))
 
+    def place(
+        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+    ) -> None:
+        expect_place(x, out, columns, rows)
+        arguments = abi.PlaceOp(
+            _rows(x, x.width, x.index),
+            _norm(norm, x.width),
+            None if rows is None else rows.values.data_ptr(),
+            *((None, columns) if isinstance(columns, int) else (columns.data_ptr(), 0)),
+            _rows(out, out.width, out.index),
+        )
+        self._submit(Op("place", arguments, (x, out, columns, rows, norm)))
+
+    def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
+        arguments = abi.CopySlotsOp(_cache(cache), _index(sources), _index(targets))
+        self._submit(Op("copy_slots", arguments, (cache, sources, targets)))
+
     def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
         assert isinstance(weight, PanelWeight)
         source, result = _rows(x, weight.inputs, x.index), _rows(out, weight.outputs, x.index)
@@ -136,7 +153,8 @@ class CpuBackend(Backend):
 
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
         source = _rows(qkv, out.width + 2 * cache.spec.heads * cache.spec.head_dim, batch.tokens)
-        arguments = abi.AttentionOp(source, *_paging(batch, cache), _rows(out, out.width, batch.tokens))
+        result = _rows(out, out.width, batch.tokens)
+        arguments = abi.AttentionOp(source, *_paging(batch, cache), result, not cache.spec.is_causal)
         self._submit(Op("attention", arguments, (qkv, batch, cache, out)))
 
     def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:

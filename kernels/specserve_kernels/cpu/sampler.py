@@ -51,7 +51,7 @@ class Sampler:
             check_tokens(rule.token_range, vocab)
             entry.logits = _row_address(logits, draw.row)
             entry.rule = addressof(rule.struct)
-            entry.position = draw.position
+            entry.position, entry.rank = draw.position, draw.rank
             if draw.rule.has_penalties:
                 histories.append(array("i", [*draw.committed, *draw.drafted]))
                 check_tokens(histories[-1], vocab)

@@ -51,6 +51,20 @@ def rope_and_cache(
     )
 
 
+def copy_slots(card: Card, cache: KvCache, sources: torch.Tensor, targets: torch.Tensor) -> None:
+    spec = cache.spec
+    card.launch(
+        rows_code.copy_slots,
+        (card.processors,),
+        *(sources, targets, _stored(cache)),
+        PAGES=2 * spec.heads,
+        PAGE=cache.block_size,
+        DIM=spec.head_dim,
+        BLOCK_PAGES=triton.next_power_of_2(2 * spec.heads),
+        BLOCK_DIM=triton.next_power_of_2(spec.head_dim),
+    )
+
+
 def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cache: KvCache, out: torch.Tensor) -> None:
     spec, constants = cache.spec, _constants(qkv, cache)
     operands = spec.dtype if spec.dtype.itemsize == 2 else qkv.dtype
@@ -59,7 +73,7 @@ def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cac
     # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
     is_small = operands == torch.float32 or (card.architecture >= 90 and spec.dtype.itemsize == 1)
     wide_queries = 32 if is_small else 128 if is_roomy else 64
-    jobs = batch.attention_jobs(constants["HEADS"], spec.heads, wide_queries)
+    jobs = batch.attention_jobs(constants["HEADS"], spec.heads, wide_queries, spec.is_causal)
     tile_bytes = 2 * KEYS * block_dim
 
     def launch(listed: torch.Tensor, workers: int, queries: int, *meeting: torch.Tensor | None) -> None:
@@ -72,6 +86,7 @@ def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cac
             **constants,
             DIM=spec.head_dim,
             WINDOW=spec.window or 0,
+            IS_CAUSAL=spec.is_causal,
             NATIVE_FP8=card.has_fp8,
             OPERANDS=_TRITON_TYPES[operands],
             KEYS=KEYS,

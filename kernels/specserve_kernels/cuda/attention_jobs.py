@@ -15,15 +15,19 @@ MOST_ROWS_ALL_NARROW = 16
 MAX_PARTIALS = 1024
 PROGRAMS_PER_PROCESSOR = 4
 _MOST_NARROW_JOBS_OF_A_SPAN = 4
-_FIELDS = 8
+_FIELDS = 9
 
 
 class AttentionJobs:
     """Each list is a count, then for each job: the span's first row, its start, its block list, the job's first and
-    end query, and, where several jobs share those queries, which segment this is, of how many, and their first partial.
+    end query, the end of the keys that it sees, and, where several jobs share those queries, which segment this is, of
+    how many, and their first partial.
     """
 
-    def __init__(self, heads: int, kv_heads: int, wide_queries: int, max_rows: int, card: Card) -> None:
+    def __init__(
+        self, heads: int, kv_heads: int, wide_queries: int, is_causal: bool, max_rows: int, card: Card
+    ) -> None:
+        self._is_causal = is_causal
         self._group, self._wide_queries, self._card = heads // kv_heads, wide_queries, card
         self.workers_to_fill = -(-PROGRAMS_PER_PROCESSOR * card.processors // kv_heads)
         most = max_rows * -(-self._group // NARROW_QUERIES) + MAX_PARTIALS
@@ -40,7 +44,8 @@ class AttentionJobs:
             jobs, size = (wide, self._wide_queries) if is_wide else (narrow, NARROW_QUERIES)
             for first in range(0, queries, size):
                 end = min(first + size, queries)
-                jobs.append(((start + (end - 1) // self._group) // SEGMENT + 1, (first_row, start, blocks, first, end)))
+                end_key = start + ((end - 1) // self._group + 1 if self._is_causal else rows)
+                jobs.append((-(-end_key // SEGMENT), (first_row, start, blocks, first, end, end_key)))
             first_row += rows
         self._send(self._split(narrow), is_wide=False)
         if has_wide:  # the longest first, so that the last to finish is a short one

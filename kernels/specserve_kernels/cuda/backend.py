@@ -17,12 +17,13 @@ from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.linear import Linear, row_block
 from specserve_kernels.cuda.packing import DeviceWeight
 from specserve_kernels.cuda.sampler import MAX_ROWS, Sampler
-from specserve_kernels.operands import expect, expect_floats, expect_rows
+from specserve_kernels.operands import expect, expect_floats, expect_place, expect_rows
 from specserve_kernels.ops import Backend, CacheSpec, KvCache, Memory, Norm, Rope, Stopwatch, Weight
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
 
 _SMALLEST_BUCKET = 16
+_WIDEST_PLACE = 4096
 
 
 def bucket(rows: int) -> int:
@@ -118,6 +119,27 @@ class CudaBackend(Backend):
         expect_rows(out, x.width, rows)
         index, size = self._sized(rows)
         self.card.launch(rows_code.select, (size,), index, x.data, out.data, **row_block(x.width))
+
+    def place(
+        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+    ) -> None:
+        expect_place(x, out, columns, rows)
+        if norm:
+            expect_floats("a norm", norm.weight, x.width, self.device)
+        (index, size), block = self._sized(x.index), row_block(x.width if norm else min(x.width, _WIDEST_PLACE))
+        self.card.launch(
+            rows_code.place,
+            (size, -(-x.width // block["BLOCK"])),
+            *(index, x.data, norm and norm.weight, None if rows is None else self._sized(rows)[0]),
+            *(None if isinstance(columns, int) else columns, out.data),
+            EPS=norm.eps if norm else 0.0,
+            OUT_WIDTH=out.width,
+            FIRST_COLUMN=columns if isinstance(columns, int) else 0,
+            **block | {"WIDTH": x.width},
+        )
+
+    def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
+        attention.copy_slots(self.card, cache, self._sized(sources)[0], self._sized(targets)[0])
 
     def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
         assert isinstance(weight, DeviceWeight)

@@ -27,7 +27,7 @@ class DeviceBatch(Batch):
         self.places = card.zeros(2 * max_rows)  # [rows, (position, slot)]
         self.block_lists = card.zeros(max_sequences * max_blocks)  # those of the spans, end to end
         self._shapes: list[tuple[int, int, int]] = []  # of each span: rows, start, and where its blocks are listed
-        self._jobs: dict[tuple[int, int, int], AttentionJobs] = {}
+        self._jobs: dict[tuple[int, int, int, bool], AttentionJobs] = {}
 
     def _place(self, spans: Sequence[Span]) -> None:
         blocks: list[int] = []
@@ -48,9 +48,9 @@ class DeviceBatch(Batch):
         for jobs in self._jobs.values():
             jobs.load(self._shapes)
 
-    def attention_jobs(self, heads: int, kv_heads: int, wide_queries: int) -> AttentionJobs:
+    def attention_jobs(self, heads: int, kv_heads: int, wide_queries: int, is_causal: bool) -> AttentionJobs:
         """Once they have been asked for, they follow every `load`."""
-        key = heads, kv_heads, wide_queries
+        key = heads, kv_heads, wide_queries, is_causal
         if key not in self._jobs:
             self._jobs[key] = AttentionJobs(*key, self._max_rows, self._card)
             self._jobs[key].load(self._shapes)

@@ -22,10 +22,10 @@ from specserve_kernels.operands import live_row
 from specserve_kernels.sampling import Choice, Draw, Question, Sampled, SamplingRule, TokenScore, check_tokens
 
 MAX_ROWS = 1 << 16
-# Two steps are in flight at most, and each row of theirs is drawn at most by the drafter and by the target.
+# Two steps are in flight at most. In each the target draws once for a row, and a drafter up to three times.
 _RING = 8 * MAX_ROWS
 _LARGEST = torch.finfo(torch.float32).max
-_DRAW, _EDIT = struct.Struct("ifIIfif"), struct.Struct("8i3f2i")
+_DRAW, _EDIT = struct.Struct("ifIIfifi"), struct.Struct("8i3f2i")
 
 
 class _History:
@@ -69,11 +69,12 @@ class Sampler:
                 edited.append(draw)
                 row = -len(edited)
             if rule.temperature == 0:
-                table += _DRAW.pack(row, 0, 0, 0, 0, 0, 0)
+                table += _DRAW.pack(row, 0, 0, 0, 0, 0, 0, draw.rank)
                 continue
             gap = min(abs(rule.temperature * math.log(rule.min_p)), _LARGEST) if rule.min_p else _LARGEST
             top_k, sharpness = rule.top_k if rule.top_k < vocab else 0, max(1 / rule.temperature, 1e-30)
-            table += _DRAW.pack(row, sharpness, *noise.seeds(rule.key, draw.position), gap, top_k, rule.top_p)
+            seeds = noise.seeds(rule.key, draw.position)
+            table += _DRAW.pack(row, sharpness, *seeds, gap, top_k, rule.top_p, draw.rank)
         adjusted = self._adjust(logits, vocab, edited) if edited else logits.data
         arguments = (self._send(table), logits.data, adjusted, self.choices, first, vocab)
         card.launch(sampling_code.choose, (len(draws),), *arguments, **_row_block(logits))

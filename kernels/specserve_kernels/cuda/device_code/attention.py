@@ -20,7 +20,7 @@ ONES = tl.constexpr(16)
 def _segment(
     queries, positions, cache, blocks, first_key, end_key, sharpness,
     BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
+    IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = queries.dtype
     columns = tl.arange(0, queries.shape[1])[None, :]
@@ -37,9 +37,9 @@ def _segment(
         keys, values = keys.to(dtype), values.to(dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * sharpness
-        visible = seen[None, :] <= positions[:, None]
+        visible = seen[None, :] <= (positions[:, None] if IS_CAUSAL else end_key - 1)
         if WINDOW:
-            visible &= seen[None, :] > positions[:, None] - WINDOW
+            visible = visible & (seen[None, :] > positions[:, None] - WINDOW)
         scores = tl.where(visible, scores, -float("inf"))
         better = tl.maximum(best, tl.max(scores, axis=1))
         weights, fade = tl.exp2(scores - better[:, None]).to(dtype), tl.exp2(best - better)[:, None]
@@ -60,7 +60,7 @@ def _fold(best, mass, mixed, next_best, next_mass, next_mixed):
 def attention(
     jobs, block_lists, qkv, cache, scales, out, partials, counters,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
+    IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """The grid is (KV heads, workers). A query is one of the heads of a row that share this KV head."""
@@ -69,10 +69,10 @@ def attention(
     lanes, columns = tl.arange(0, QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     sharpness = tl.load(scales + kv_head) * (1.4426950408889634 / DIM**0.5)
     for number in range(tl.program_id(1), tl.load(jobs), tl.num_programs(1)):
-        job = jobs + 1 + 8 * number
+        job = jobs + 1 + 9 * number
         first_row, start, blocks = tl.load(job), tl.load(job + 1), block_lists + tl.load(job + 2)
-        first_query, end_query = tl.load(job + 3), tl.load(job + 4)
-        part, parts, first_partial = tl.load(job + 5), tl.load(job + 6), tl.load(job + 7)
+        first_query, end_query, end_key = tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
+        part, parts, first_partial = tl.load(job + 6), tl.load(job + 7), tl.load(job + 8)
 
         own = first_query + lanes
         rows, heads = (first_row + own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
@@ -80,7 +80,6 @@ def attention(
         queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM + columns, mask=inside, other=0.0)
         queries = queries.to(OPERANDS)
         first_key = tl.maximum(start + first_query // GROUP - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
-        end_key = start + (end_query - 1) // GROUP + 1
 
         best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
@@ -89,7 +88,7 @@ def attention(
             next_best, next_mass, next_mixed = _segment(
                 queries, start + own // GROUP, cache + kv_head * 2 * PAGE * DIM, blocks,
                 tl.maximum(segment * SEGMENT, first_key), tl.minimum(segment * SEGMENT + SEGMENT, end_key), sharpness,
-                KV_HEADS * 2 * PAGE * DIM, DIM, PAGE, WINDOW, MANTISSA, NATIVE_FP8, KEYS,
+                KV_HEADS * 2 * PAGE * DIM, DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS,
             )  # fmt: skip
             best, mass, mixed = _fold(best, mass, mixed, next_best, next_mass, next_mixed)
 

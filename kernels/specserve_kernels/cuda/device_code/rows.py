@@ -37,6 +37,39 @@ def select(index, x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def place(
+    index, x, norm, rows, columns, out,
+    EPS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, FIRST_COLUMN: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The grid is (rows, blocks of columns). With a norm, one block holds the row."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(index):
+        own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        inside = own < WIDTH
+        values = tl.load(x + row * WIDTH + own, mask=inside, other=0.0).to(tl.float32)
+        if norm is not None:
+            values *= tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + EPS)
+            values *= tl.load(norm + own, mask=inside, other=0.0)
+        target = row if rows is None else tl.load(rows + 1 + row).to(tl.int64)
+        targets = FIRST_COLUMN + own if columns is None else tl.load(columns + own, mask=inside, other=0)
+        tl.store(out + target * OUT_WIDTH + targets, values, mask=inside)
+
+
+@triton.jit
+def copy_slots(
+    sources, targets, cache,
+    PAGES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_PAGES: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """A block has PAGES pages: the keys and the values of each head."""
+    pages, columns = tl.arange(0, BLOCK_PAGES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    inside, entries = (pages < PAGES) & (columns < DIM), cache + pages * (PAGE * DIM) + columns
+    for pair in range(tl.program_id(0), tl.load(sources), tl.num_programs(0)):
+        source, target = tl.load(sources + 1 + pair).to(tl.int64), tl.load(targets + 1 + pair).to(tl.int64)
+        values = tl.load(entries + (source // PAGE * (PAGES * PAGE) + source % PAGE) * DIM, mask=inside)
+        tl.store(entries + (target // PAGE * (PAGES * PAGE) + target % PAGE) * DIM, values, mask=inside)
+
+
+@triton.jit
 def prepare_inputs(index, x, norm, order, out, row_scales, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """What a matmul multiplies: normed, in the weights' order, and narrowed; to FP8 if there are `row_scales`."""
     row = tl.program_id(0).to(tl.int64)

@@ -131,6 +131,25 @@ def _mass(row, vocab, best, gap, sharpness, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _runner_up(row, vocab, best, gap, sharpness, low, high, rank, BLOCK: tl.constexpr):
+    """The token that `rank` others beat in the race, and its weight over the winner's."""
+    winning, last_score, last_token = LARGEST, LARGEST, -1
+    for place in range(rank + 1):
+        leading, leaders = tl.full((BLOCK,), -LARGEST, tl.float32), tl.arange(0, BLOCK)
+        for first in range(0, vocab, BLOCK):
+            tokens = first + tl.arange(0, BLOCK)
+            scores = _scores(row, tokens, vocab)
+            if sharpness > 0:
+                noisy = _gumbel(tokens, low, high) - (best - scores) * sharpness
+                scores = tl.where(best - scores <= gap, noisy, NEVER)
+            leads = ((scores < last_score) | (scores == last_score) & (tokens > last_token)) & (scores > leading)
+            leading, leaders = tl.where(leads, scores, leading), tl.where(leads, tokens, leaders)
+        last_score, last_token = _first_best(leading, leaders, vocab)
+        winning = tl.where(place == 0, last_score, winning)
+    return last_token, tl.exp(last_score - winning)
+
+
+@triton.jit
 def _race(row, vocab, best, gap, sharpness, low, high, IS_NOISY: tl.constexpr, BLOCK: tl.constexpr):
     """The winner among the tokens within `gap` of the best score, and its share of their softmax."""
     leading, leaders = tl.full((BLOCK,), -LARGEST, tl.float32), tl.arange(0, BLOCK)
@@ -150,11 +169,12 @@ def _race(row, vocab, best, gap, sharpness, low, high, IS_NOISY: tl.constexpr, B
 @triton.jit(do_not_specialize=["first_choice", "vocab"])
 def choose(draws, logits, adjusted, choices, first_choice, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """`choices` is [places, (token, confidence)]. A row below 0 is one of `adjusted`."""
-    draw = draws + 7 * tl.program_id(0)
+    draw = draws + 8 * tl.program_id(0)
     number, sharpness = tl.load(draw).to(tl.int64), _float(draw + 1)
     row = logits + number * WIDTH if number >= 0 else adjusted + (-1 - number) * WIDTH
     low, high = tl.load(draw + 2).to(tl.uint32, bitcast=True), tl.load(draw + 3).to(tl.uint32, bitcast=True)
     gap, top_k, top_p = _float(draw + 4), tl.load(draw + 5), _float(draw + 6)
+    best = 0.0
     if sharpness == 0:
         winner, confidence = _race(row, vocab, 0.0, gap, sharpness, low, high, False, BLOCK)
     else:
@@ -172,6 +192,10 @@ def choose(draws, logits, adjusted, choices, first_choice, vocab, WIDTH: tl.cons
             if is_open:
                 gap = (behind.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
                 is_open = _mass(row, vocab, best, gap, sharpness, BLOCK) >= wanted
+    rank = tl.load(draw + 7)
+    if rank > 0:
+        winner, weight = _runner_up(row, vocab, best, gap, sharpness, low, high, rank, BLOCK)
+        confidence *= weight
     place = choices + 2 * (first_choice + tl.program_id(0))
     tl.store(place, winner)
     tl.store(place + 1, confidence.to(tl.int32, bitcast=True))

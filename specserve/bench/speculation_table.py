@@ -1,0 +1,107 @@
+"""Whether speculation ever loses: `python -m specserve.bench.speculation_table MODEL DRAFTER`.
+
+For each condition it prints the speed without speculation, and over that the speeds of the controller and of pinned
+lengths. The engines take turns of a quarter of a second, so that a machine whose speed wanders treats them alike.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from specserve.bench.engine_target import EngineTarget
+from specserve.bench.prompt_file import as_chat
+from specserve.bench.workloads import Workload, standard_workload
+from specserve.config import EngineConfig
+from specserve.speculation.kv_drafter import KvDrafter
+
+LONG_CONTEXT = 4000
+REPLY = 96
+_TURN_SECONDS = 0.25
+
+
+def _conditions(tokenizer: Any) -> dict[str, Workload]:
+    chat, articles = standard_workload("chat").prompts, standard_workload("load").prompts
+    usual = Workload("", chat[:4], REPLY, 1, ignore_eos=True)
+    text = "\n\n".join(str(messages[0]["content"]).partition("\n\n")[2] for messages in articles * 2)
+    long = tokenizer.decode(tokenizer.encode(text, False)[:LONG_CONTEXT]) + "\n\nWrite another news article."
+    return {
+        "1 request": usual,
+        "4 requests": replace(usual, prompts=chat[:8], concurrency=4),
+        "20 requests": replace(usual, prompts=[*chat, *articles[:10]], concurrency=20),
+        "temperature 1": replace(usual, temperature=1.0),
+        "long context": replace(usual, prompts=[as_chat(long)], max_tokens=2 * REPLY),
+        "wrong drafter": usual,
+    }
+
+
+def _misled(target: EngineTarget) -> EngineTarget:
+    """Its draft model does all its work, is as sure as ever, and names another token."""
+    drafter: Any = target.engine.controller.drafters[-1]
+    assert isinstance(drafter, KvDrafter)
+    choose, num_tokens = drafter._choose, target.engine.info.num_tokens
+
+    def choose_wrongly(*arguments: Any) -> Any:
+        return [[one._replace(token=(one.token + 1) % num_tokens) for one in row] for row in choose(*arguments)]
+
+    drafter._choose = choose_wrongly  # type: ignore[method-assign,assignment]
+    return target
+
+
+def _steps(target: EngineTarget, workload: Workload) -> Iterator[None]:
+    target.forget_prefixes()
+    unsent, running = [target.request(messages, workload) for messages in reversed(workload.prompts)], 0
+    while unsent or running:
+        while unsent and running < workload.concurrency:
+            target.engine.add(unsent.pop())
+            running += 1
+        running -= sum(update.finish_reason is not None for update in target.engine.step())
+        yield
+
+
+def _race(targets: dict[str, EngineTarget], workload: Workload) -> dict[str, float]:
+    """The seconds that each takes."""
+    seconds, unfinished = dict.fromkeys(targets, 0.0), {name: _steps(t, workload) for name, t in targets.items()}
+    while unfinished:
+        name, started = min(unfinished, key=seconds.__getitem__), time.perf_counter()
+        for _ in unfinished[name]:
+            if time.perf_counter() - started > _TURN_SECONDS:
+                break
+        else:
+            del unfinished[name]
+        seconds[name] += time.perf_counter() - started
+    return seconds
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("drafter")
+    parser.add_argument("--pinned", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--only", nargs="+", metavar="CONDITION")
+    given = parser.parse_args(arguments)
+
+    def start(method: str, tokens: int | None = None) -> EngineTarget:
+        settings = {"spec_method": method, "spec_model": given.drafter, "spec_tokens": tokens, "seed": 0}
+        return EngineTarget(EngineConfig.from_settings({"model": given.model, "device": "cpu", **settings}))
+
+    plain, lengths = start("none"), {"controller": None} | {f"pinned {count}": count for count in given.pinned}
+    honest = {name: start("auto", tokens) for name, tokens in lengths.items()}
+    print(f"{'':<16}{'tokens/s':>12}", *(f"{name:>11}" for name in lengths))
+    for condition, workload in _conditions(plain.engine.tokenizer).items():
+        if given.only and condition not in given.only:
+            continue
+        targets = {"none": plain, **honest}
+        if condition == "wrong drafter":  # and no lookup, whose gains would hide the loss
+            targets |= {name: _misled(start("draft_model", tokens)) for name, tokens in lengths.items()}
+        for _ in range(given.repeats):
+            seconds = _race(targets, workload)
+            speed = len(workload.prompts) * workload.max_tokens / seconds["none"]
+            ratios = (f"{seconds['none'] / seconds[name]:>11.3f}" for name in lengths)
+            print(f"{condition:<16}{speed:>12.2f}", *ratios, flush=True)
+
+
+if __name__ == "__main__":
+    main()

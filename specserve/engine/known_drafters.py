@@ -1,0 +1,22 @@
+"""Finds a draft model for a target by its shape, so that fine-tunes and quantized copies get one too."""
+
+from importlib import resources
+
+import yaml
+
+from specserve.models.checkpoint import Checkpoint
+from specserve_quant.folder import read_json
+
+
+def known_drafter(target: Checkpoint) -> str | None:
+    table = yaml.safe_load(resources.files("specserve").joinpath("configs", "drafters", "families.yaml").read_bytes())
+    shape, model_type = target.shape, read_json(target.folder / "config.json")["model_type"]
+    billions = (shape.layer_parameters + shape.vocab_parameters) / 1e9
+    for family in table["families"]:
+        if (
+            family["model-type"] == model_type
+            and shape.vocab_size in family["vocab-sizes"]
+            and billions >= family["from-billions"]
+        ):
+            return str(family["drafter"])
+    return None

@@ -1,0 +1,106 @@
+"""Reads the config of an EAGLE-3 or DFlash head, in its authors' layout or in that of the package speculators."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from specserve.config import boolean, integer
+from specserve.errors import ConfigError
+from specserve.models.architecture import Architecture, describe_architecture
+from specserve_quant.errors import CheckpointError
+from specserve_quant.folder import read_json
+
+KINDS = ("eagle3", "dflash")
+MAX_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    kind: str
+    shape: Architecture  # of its layers, with the target's vocabulary and positions
+    taps: tuple[int, ...]  # the target's layers whose inputs it reads
+    draft_vocab_size: int
+    # EAGLE-3
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    # DFlash
+    block_size: int = 0
+    mask_token: int = 0
+    sample_from_anchor: bool = False
+
+
+def head_kind(stated: dict[str, Any]) -> str | None:
+    """None for the config of an ordinary model. It may be a kind that is not supported."""
+    if kind := stated.get("speculators_model_type"):
+        return str(kind)
+    names = str(stated.get("architectures")).lower()
+    named = next((kind for kind in ("dflash2", "dspark", "dflash", "eagle3", "eagle") if kind in names), None)
+    return named or ("eagle3" if "draft_vocab_size" in stated else None)
+
+
+def read_head_config(folder: Path, kind: str, target: Architecture) -> HeadConfig:
+    path = folder / "config.json"
+    stated = read_json(path)
+    try:
+        if kind not in KINDS:
+            raise ConfigError(f"draft heads of the kind {kind!r} are not supported; supported: {', '.join(KINDS)}")
+        layers = stated.get("transformer_layer_config") or stated
+        shape = describe_architecture({"model_type": "qwen3", **layers, "architectures": None}, path)
+        reads = stated.get("target_hidden_size") or shape.hidden_size
+        if reads != target.hidden_size or shape.vocab_size != target.vocab_size:
+            raise ConfigError(
+                f"it is a head for a model of width {reads} with {shape.vocab_size} tokens, "
+                f"and the target has {target.hidden_size} and {target.vocab_size}"
+            )
+        # Its stated length is that of its training. Whether it guesses well beyond is for the controller to find.
+        shape = replace(shape, rope=replace(shape.rope, max_positions=target.rope.max_positions))
+        vocab = integer("draft_vocab_size", stated.get("draft_vocab_size") or shape.vocab_size, 1, shape.vocab_size)
+        read = _eagle3 if kind == "eagle3" else _dflash
+        config = read(stated, HeadConfig(kind, shape, (), vocab), len(target.windows))
+        for tap in config.taps:
+            integer("a tapped layer of the target", tap, 0, len(target.windows) - 1)
+        return config
+    except (ConfigError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"cannot use {path}: {error}") from error
+
+
+def _switches(stated: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: boolean(name, stated.get(name) or False) for name in names}
+
+
+def _eagle3(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> HeadConfig:
+    own = stated | (stated.get("eagle_config") or {})
+    if own.get("use_aux_hidden_state") is False:
+        raise ConfigError("use_aux_hidden_state false is not supported")
+    taps = own.get("eagle_aux_hidden_state_layer_ids") or (2, target_layers // 2, target_layers - 3)
+    switches = _switches(own, "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    return replace(config, taps=tuple(taps), **switches)
+
+
+def _dflash(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> HeadConfig:
+    own, windows = stated | (stated.get("dflash_config") or {}), config.shape.windows
+    for name in ("input_embedding_scale", "output_multiplier", "final_logit_softcapping"):
+        if own.get(name) not in (None, 1):
+            raise ConfigError(f"{name} is not supported")
+    if own.get("num_target_layers", target_layers) != target_layers:
+        raise ConfigError(f"it is a head for {own['num_target_layers']} layers, and the target has {target_layers}")
+    # The authors name layers by their outputs, and by default spread them evenly.
+    step = (target_layers - 4) / max(1, len(windows) - 1)
+    spread = [round(1 + layer * step) for layer in range(len(windows))] if len(windows) > 1 else [target_layers // 2]
+    taps = own.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in own.get("target_layer_ids") or spread]
+
+    def is_causal(window: int | None) -> bool:
+        by_default = window is not None and not own.get("sliding_window_non_causal")
+        return by_default if own.get("is_causal") is None else boolean("is_causal", own["is_causal"])
+
+    non_causal = frozenset(layer for layer, window in enumerate(windows) if not is_causal(window))
+    return replace(
+        config,
+        shape=replace(config.shape, non_causal_layers=non_causal),
+        taps=tuple(taps),
+        block_size=integer("block_size", own.get("block_size", 16), 2, MAX_BLOCK),
+        mask_token=integer("mask_token_id", own.get("mask_token_id"), 0, config.shape.vocab_size - 1),
+        **_switches(own, "sample_from_anchor"),
+    )

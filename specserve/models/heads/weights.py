@@ -1,0 +1,84 @@
+"""Loads a draft head. What it lacks of embedding and output head, it shares with the target."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from specserve.models.dummy import RandomTensors
+from specserve.models.features import Fusion
+from specserve.models.heads.config import HeadConfig
+from specserve.models.runner import LoadedModel
+from specserve.models.weights import HEAD, DecoderWeights, Head, Precision, WeightLoader
+from specserve_kernels.ops import Norm, Weight
+from specserve_quant.tensors import TensorReader
+
+# Of use in training only.
+_UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+
+
+@dataclass(frozen=True)
+class LoadedHead:
+    config: HeadConfig
+    model: LoadedModel
+    fusion: Fusion
+    feature_norm: Norm
+    embedding_norm: Norm | None
+
+
+class HeadLoader(WeightLoader):
+    def __init__(self, tensors: TensorReader, config: HeadConfig, target: LoadedModel, precision: Precision) -> None:
+        super().__init__(tensors, None, config.shape, target.backend, precision)
+        self._config, self._target = config, target
+
+    def load_head(self) -> LoadedHead:
+        config, hidden, dtype = self._config, self._shape.hidden_size, self._precision.dtype
+        prefixes = [f"layers.{index}" for index in range(len(self._shape.windows))]
+        if "midlayer.hidden_norm.weight" in self._tensors:
+            prefixes[0] = "midlayer"
+        is_eagle = config.kind == "eagle3"
+        layers = [self._layer(prefixes[0], hidden * (1 + is_eagle)), *map(self._layer, prefixes[1:])]
+        feature_norm = self._norm(f"{prefixes[0]}.hidden_norm" if is_eagle else "hidden_norm", hidden)
+        embedding_norm = layers[0].attention_norm if is_eagle else None
+        if is_eagle:  # the two halves of its input are normed apart
+            layers[0] = replace(layers[0], attention_norm=None)
+        weights = DecoderWeights(self._embedding(), layers, self._norm("norm", hidden), self._head(), dtype)
+        model = LoadedModel(self._shape, weights, self._backend, dtype, is_drafter=True)
+        head = LoadedHead(config, model, self._fusion(), feature_norm, embedding_norm)
+        self._tensors.unread.difference_update(_UNUSED)
+        self._tensors.refuse_unread()
+        return head
+
+    def _table(self, name: str, rows: int) -> Weight:
+        return self._pack({name: self._matrix(name, rows, self._shape.hidden_size)}, self._precision.vocab)
+
+    def _is_shared(self, name: str) -> bool:
+        return f"{name}.weight" not in self._tensors and self._shape.hidden_size == self._target.shape.hidden_size
+
+    def _embedding(self) -> Weight:
+        if self._is_shared("embed_tokens"):
+            return self._target.weights.embedding
+        return self._table("embed_tokens", self._shape.vocab_size)
+
+    def _head(self) -> Head:
+        size, vocab, tensors = self._config.draft_vocab_size, self._shape.vocab_size, self._tensors
+        if size == vocab and self._is_shared(HEAD):
+            return self._target.weights.head
+        if size == vocab and "d2t" not in tensors:
+            return Head(self._table(HEAD, size))
+        tokens = torch.arange(size)
+        if not isinstance(tensors, RandomTensors):
+            tokens += tensors.read("d2t", size, types=(torch.int64, torch.int32))  # it holds offsets
+        if not 0 <= tokens.min() <= tokens.max() < vocab:
+            raise tensors.fault("d2t", f"maps to tokens outside the target's {vocab}")
+        return Head(self._table(HEAD, size), tokens.to(self._backend.device, torch.int32))
+
+    def _fusion(self) -> Fusion:
+        config, width = self._config, self._target.shape.hidden_size
+        count = len(config.taps)
+        return Fusion(
+            taps=config.taps,
+            tap_norms=[self._norm(f"fc_norm.{tap}", width) if config.fc_norm else None for tap in range(count)],
+            joint_norm=self._norm("input_norm", count * width) if config.norm_before_fc else None,
+            weight=self._linear({"fc": self._shape.hidden_size}, count * width, has_bias=False),
+            dtype=self._precision.dtype,
+        )

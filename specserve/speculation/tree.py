@@ -1,0 +1,113 @@
+"""One request's guesses in one step, from all drafters together."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+from specserve.scheduling.sequence import Work
+from specserve.speculation.odds import Estimate, Odds
+from specserve.speculation.policy import Prices
+
+MAX_OFFERS = 512
+
+
+@dataclass(eq=False, slots=True)
+class Guess:
+    """A drafted token in its place."""
+
+    token: int
+    position: int
+    share: float = 1.0  # its chance if its parent is right
+    chance: float = 1.0  # that it and all its ancestors are right
+    drafter: str = ""  # the one that was surest of it
+    children: list["Guess"] = field(default_factory=list)
+
+    def reassess(self, share: float, parent: "Guess") -> None:
+        self.share, self.chance = share, share * parent.chance
+        for child in self.children:
+            child.reassess(child.share, self)
+
+    def likeliest_line(self) -> Iterator["Guess"]:
+        guess = self
+        while guess.children:
+            guess = max(guess.children, key=lambda child: child.share)
+            yield guess
+
+
+class Tree:
+    def __init__(self, work: Work, max_rows: int, least_chance: float) -> None:
+        self.work, self.sequence, self.max_rows, self.least_chance = work, work.sequence, max_rows, least_chance
+        tokens, known = self.sequence.tokens, self.sequence.num_known
+        self.context = len(tokens)
+        self.root = Guess(tokens[-1], len(tokens) - 1)
+        # If the last token is a promise, a drafter on the host must guess that one too. That guess takes no row.
+        self.last_known = self.root if known == len(tokens) else Guess(tokens[known - 1], known - 1)
+        # The target adds a token of its own after the draft, so the last token of a reply is never drafted.
+        self.last_position = min(self.root.position + max_rows, self.sequence.max_length - 2)
+        self._offers: list[tuple[Guess, Guess, Estimate]] = []  # parents before their children
+
+    def offer(
+        self,
+        drafter: str,
+        odds: Odds,
+        parent: Guess,
+        token: int,
+        confidence: float,
+        kind: Hashable = None,
+        rank: int = 0,
+    ) -> tuple[Guess | None, Estimate]:
+        """The guess is None if it is too deep or too unlikely. The drafter is marked on it all the same."""
+        twin = next((child for child in parent.children if child.token == token), None)
+        others = [child for child in parent.children if child is not twin]
+        is_disputed = any(child.drafter != drafter for child in others)
+        is_surest = not twin or confidence > twin.share
+        if twin and twin.drafter != drafter:  # two drafters rarely agree on a wrong token
+            confidence = 1 - (1 - confidence) * (1 - twin.share)
+        estimate = odds.estimate(self.sequence, confidence, (kind, rank, bool(twin), is_disputed), rank > 0)
+        if len(self._offers) >= MAX_OFFERS or parent.position >= self.last_position:
+            return None, estimate
+        if twin and twin.drafter == drafter:
+            return twin, estimate
+
+        guess = twin or Guess(token, parent.position + 1, 0.0, 0.0)
+        self._offers.append((parent, guess, estimate))
+        share = min(estimate.chance, 1 - sum(child.share for child in others if child.drafter == drafter))
+        if not twin and share * parent.chance < self.least_chance:
+            return None, estimate
+        if not twin:
+            parent.children.append(guess)
+        if share > guess.share or not twin:
+            guess.drafter = drafter if is_surest else guess.drafter
+            guess.reassess(max(share, 0.0), parent)
+        for child in others:
+            if child.share > 1 - guess.share:
+                child.reassess(1 - guess.share, parent)
+        return guess, estimate
+
+    def first_rows(self) -> list[Guess]:
+        """The guesses that follow the last token, the likeliest first."""
+        parents = [self.root] if self.last_known is self.root else [self.root, *self.last_known.children]
+        return sorted((child for parent in parents for child in parent.children), key=lambda guess: -guess.chance)
+
+    def valued(self, prices: Prices) -> list[tuple[float, Guess]]:
+        """Its best guesses in falling order, parents first, each with its chance less the price of its attention."""
+        if not self._offers:
+            return []
+        on_line, off_line = prices.of_attention(self.context), prices.of_attention(self.context, starts_branch=True)
+        valued, families = [], [(1.0, self.first_rows())]
+        for ceiling, siblings in families:
+            for place, guess in enumerate(siblings):
+                value = min(ceiling, guess.chance - (off_line if place else on_line))
+                valued.append((value, guess))
+                if guess.children:
+                    families.append((value, sorted(guess.children, key=lambda child: -child.chance)))
+        return sorted(valued, key=lambda entry: -entry[0])[: self.max_rows]
+
+    def settle(self, resolve: Callable[[list[int]], list[int]]) -> None:
+        """Once the step is committed: marks every guess whose parent was right, whether or not it had a row."""
+        right, tokens = {self.root, self.last_known}, self.sequence.tokens
+        guessed = resolve([guess.token for _, guess, _ in self._offers])
+        for (parent, guess, estimate), token in zip(self._offers, guessed, strict=True):
+            if parent in right and guess.position < len(tokens):
+                estimate.learn(token == tokens[guess.position])
+                if token == tokens[guess.position]:
+                    right.add(guess)

@@ -1,0 +1,68 @@
+"""The second promise, in simulation: the controller against every fixed length, none included."""
+
+from statistics import mean
+
+import pytest
+
+from specserve.speculation.account import ALLOWANCE, MOST_SAVED, Account
+from specserve.speculation.costs import Load, StepCost
+from tests.speculation.simulation import CPU, GPU, World, simulate
+
+WORLDS = {
+    "one request": World(CPU),
+    "four requests": World(CPU, concurrency=4),
+    "bound by arithmetic": World(CPU, concurrency=20, reply=60),
+    "a poor drafter": World(CPU, (0.35,)),
+    "a near-perfect drafter": World(CPU, (0.95,)),
+    "always wrong, and sure of itself": World(CPU, (0.0,), is_confidence_telling=False),
+    "always wrong, on long prompts": World(CPU, (0.0,), prompt=800, is_confidence_telling=False),
+    "good for every other request": World(CPU, (0.85, 0.15), is_confidence_telling=False),
+    "long prompts, short replies": World(CPU, prompt=4000, reply=20),
+    "a drafter a third as dear": World((StepCost(0.027, 0.005), StepCost(0.009, 0.0016))),
+    "a GPU": World(GPU, is_confidence_telling=False),
+    "a GPU, 16 requests": World(GPU, concurrency=16, reply=60, is_confidence_telling=False),
+    "a GPU, always wrong": World(GPU, (0.0,), is_confidence_telling=False),
+}
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_it_is_about_as_fast_as_the_best_fixed_length_or_faster(name):
+    speed, fixed = simulate(WORLDS[name]).speed, [simulate(WORLDS[name], n).speed for n in (0, 1, 2, 4, 8)]
+    assert speed >= 0.98 * fixed[0]
+    assert speed >= 0.98 * max(fixed)
+
+
+def test_the_same_inputs_give_the_same_choices():
+    first, again = (simulate(WORLDS["four requests"]) for _ in range(2))
+    assert (first.now, first.verified) == (again.now, again.verified)
+
+
+def test_a_drafter_that_will_not_be_used_reads_no_prompt():
+    assert simulate(WORLDS["long prompts, short replies"]).rows_read == 0
+    assert simulate(World(CPU, concurrency=40, reply=30)).rows_read == 0
+
+
+def test_a_requests_own_history_counts():
+    """The drafter does well on the even requests, and is as sure of itself on the odd ones."""
+    verified = simulate(World(CPU, (0.9, 0.1), is_confidence_telling=False)).verified
+    assert min(mean(verified[key]) for key in (0, 2, 4)) > 1.5 * max(mean(verified[key]) for key in (1, 3, 5))
+
+
+def test_an_account_bounds_the_loss_whatever_was_won_before():
+    account, lost = Account(0.0), 0.0
+    for _ in range(500):
+        account.settle(1.0, saved=2.0)
+    for _ in range(10_000):
+        lost += (spent := 3.0 * account.is_solvent)
+        account.settle(1.0, spent=spent)
+    assert lost == pytest.approx(MOST_SAVED + 10_000 * ALLOWANCE, abs=3)
+
+
+def test_step_costs_follow_the_measurements():
+    truth, estimate = StepCost(0.06, 0.008, 1e-5, 4e-6), StepCost(0.2, 0.002, 3e-5, 1e-6)
+    loads = [Load().plus(rows, context) for rows in (1, 5, 20) for context in (50, 4000)]
+    for load in loads * 600:
+        estimate.observe(load, truth.seconds(load))
+    assert [*map(estimate.seconds, loads)] == pytest.approx([*map(truth.seconds, loads)], rel=0.03)
+    fitted = StepCost.from_timings(truth.matmuls(1), 12, truth.matmuls(12))
+    assert fitted.matmuls(40) == pytest.approx(truth.matmuls(40), rel=0.01)

@@ -1,0 +1,152 @@
+"""Which drafter an engine gets, and drafters that users write."""
+
+import json
+import logging
+from importlib import resources
+from types import SimpleNamespace
+
+import pytest
+
+from specserve import LLM, ConfigError, Drafter, SamplingParams
+from specserve.engine import startup
+from specserve.engine.known_drafters import known_drafter
+from specserve.models.architecture import read_architecture
+from specserve.speculation.costs import StepCost
+from specserve.speculation.policy import Prices
+from specserve.speculation.short_vocab import ShortVocab
+from tests.support.engines import HI, TINY_KV_BYTES, Rig, SecondThoughts, visible
+from tests.support.tiny_models import byte_level_tokenizer, save_tiny_model
+
+LONG = {"max_tokens": 60, "ignore_eos": True}
+
+
+def names(rig):
+    return [drafter.name for drafter in rig.engine.controller.drafters]
+
+
+def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m):
+    rig = Rig(smol_360m).with_free_rows()
+    rig.one(HI)
+    assert rig.stats().accepted["draft_model", 0] > 0
+    assert names(Rig(smol_135m)) == ["prediction", "lookup"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "drafter"), [("llama-3.1-8b", "meta-llama/Llama-3.2-1B-Instruct"), ("llama-3.2-1b", None)]
+)
+def test_the_table_goes_by_shape_and_size(shape, drafter):
+    folder = resources.files("specserve") / "configs" / "shapes" / shape
+    assert known_drafter(SimpleNamespace(folder=folder, shape=read_architecture(folder))) == drafter
+
+
+@pytest.mark.parametrize("fault", ["is not a folder", "their tokenizers differ", "bytes of KV cache"])
+def test_a_draft_model_that_cannot_be_had_costs_one_line(tiny, tmp_path, monkeypatch, caplog, fault):
+    tokenizer = byte_level_tokenizer("other words " * 9) if "tokenizers" in fault else None
+    folder = tmp_path / "absent" if "folder" in fault else save_tiny_model(tmp_path, tokenizer=tokenizer)
+    monkeypatch.setattr(startup, "known_drafter", lambda target: str(folder))
+    rig = Rig(tiny, max_model_len=64, kv_cache_memory_bytes=64 * TINY_KV_BYTES)
+    (line,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert fault in line
+    assert names(rig) == ["prediction", "lookup"]
+
+
+def test_self_drafts_from_the_targets_kv_and_keeps_none_of_its_own(smol_135m):
+    plain, rig = Rig(smol_135m, spec_method="none"), Rig(smol_135m, spec_method="self", spec_tokens=3)
+    runner, rows = rig.engine.controller.drafters[-1]._runner, []
+    runner.forward = lambda spans, forward=runner.forward: (rows.extend(len(s.tokens) for s in spans), forward(spans))
+    assert visible(rig.one(HI, **LONG)) == visible(plain.one(HI, **LONG))
+    assert rig.stats().accepted["self", 0] > 0.6 * rig.stats().drafted["self", 0] > 5
+    assert set(rows) == {1}
+    assert rig.engine.info.limits == plain.engine.info.limits
+    assert runner.weight_bytes < 0.4 * rig.engine.verifier.runner.weight_bytes
+
+
+def test_self_needs_an_unquantized_target(tiny):
+    with pytest.raises(ConfigError, match="drafts for an unquantized model"):
+        LLM(tiny, spec_method="self", quantization="int8")
+
+
+def test_the_short_vocabulary_is_used_while_a_reply_stays_within_it():
+    vocab, cost = ShortVocab.of(300, [299], head_share=0.3), StepCost(0.01, 0.001)
+    assert vocab.tokens == [*range(100), 299]
+    assert vocab.pays([(SimpleNamespace(tokens=[200] * 50 + [5, 299] * 30), 1.0)], cost, Prices(cost, 20))
+    assert not vocab.pays([(SimpleNamespace(tokens=[5, 200] * 30), 1.0)], cost, Prices(cost, 20))
+    assert ShortVocab.of(300, [], head_share=0.05) is None
+
+
+def test_the_short_head_gives_the_full_ones_logits_for_its_tokens(tiny):
+    rig = Rig(tiny, spec_method="draft_model", spec_model=tiny, spec_tokens=1)
+    rig.one([5, 6, 7])
+    drafter = rig.engine.controller.drafters[-1]
+    whole, short = (next(drafter._runner.logits(is_short))[1].live[0] for is_short in (False, True))
+    assert short.isfinite().nonzero().flatten().tolist() == drafter.short_vocab.tokens
+    assert short[short.isfinite()].equal(whole[short.isfinite()])
+
+
+def test_a_second_guess_is_accepted_in_the_same_step(tiny):
+    expected, second = Rig(tiny, spec_method="none").one([5, 6, 7], **LONG), SecondThoughts()
+    second.script = expected.tokens
+    rig = Rig(tiny, drafters=[second], spec_method="none", spec_tokens=3)
+    moved = rig.count_moves()
+    assert visible(rig.one([5, 6, 7], **LONG)) == visible(expected)
+    assert len(moved) >= 2 * 3
+    assert rig.stats().steps == 1 + 20
+
+
+@pytest.mark.parametrize("cap", [0, 2])
+def test_a_request_caps_its_own_drafts(tiny, cap):
+    rig = Rig(tiny, spec_model=tiny).with_free_rows()
+    rig.one([5, 6, 7], max_spec_tokens=cap, **LONG)
+    assert rig.stats().draft_tokens == pytest.approx(cap * (rig.stats().steps - 1), abs=2 * cap)
+    rig.one([8, 9], **LONG)
+    assert rig.stats().drafted_by_position[3] > 0
+
+
+class Repeat(Drafter):
+    name = "repeat"
+
+    def propose(self, drafts):
+        for draft in drafts:
+            guess = None
+            while guess := draft.add(draft.tokens[-1], guess, confidence=0.9):
+                pass
+
+
+def test_a_users_drafter_joins_by_instance_or_by_name(tiny):
+    common = {"spec_method": "none", "spec_tokens": 4}
+    for llm in (LLM(tiny, drafters=[Repeat()], **common), LLM(tiny, spec_drafter=f"{__name__}:Repeat", **common)):
+        llm.generate([5], SamplingParams(logit_bias={9: 100}), use_tqdm=False)
+        assert llm._engine.stats().accepted == {("repeat", depth): 3 for depth in range(4)}
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda draft: draft.add(10**6),
+        lambda draft: draft.add(-1),
+        lambda draft: draft.add(1.5),
+        lambda draft: draft.add(3, after=draft._tree.root),
+        lambda draft: (draft.add(3, confidence=float("nan")), draft.tokens.clear(), 1 / 0),
+    ],
+)
+def test_a_drafter_that_fails_is_dropped_and_the_reply_goes_on(tiny, caplog, misuse):
+    drafter = Repeat()
+    drafter.propose = lambda drafts: misuse(drafts[0])
+    rig = Rig(tiny, drafters=[drafter], spec_tokens=2)
+    assert visible(rig.one([5, 6, 7])) == visible(Rig(tiny, spec_method="none").one([5, 6, 7]))
+    assert caplog.text.count("will not be asked again") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"drafters": [Repeat]}, "must be an instance"),
+        ({"drafters": [Repeat(), Repeat()]}, "a name of its own"),
+        ({"spec_drafter": "no.such:Thing"}, "must be an importable"),
+        ({"spec_drafter": "json:JSONDecoder"}, "must be an instance"),
+        ({"speculative_config": json.dumps({"method": "dflash"})}, "needs a spec_model"),
+    ],
+)
+def test_what_is_no_drafter_is_refused(tiny, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        LLM(tiny, **settings)
