@@ -15,7 +15,7 @@
 struct Segment {
   float scale;
   float sum;      // of the activations as they are encoded
-  int32_t start;  // what each lane's running sum starts from
+  int32_t starts[2];  // what each lane's running sum starts from, in each run of inputs
 };
 
 // What most quantized formats have in common.
@@ -25,11 +25,12 @@ struct Codes {
   static constexpr bool QUANTIZED = true;
   static constexpr int BITS = CODE_BITS, CENTER = 0;
   static constexpr int MAX_SCALED = K_BLOCK;  // activations that may share a scale: one segment, or several
+  static constexpr int RUN = 0;  // if set, a running sum holds only this many inputs, and a segment up to two runs
   static constexpr uint32_t ZERO_MASK = (1 << BITS) - 1;
   // `read` yields the codes of the two halves of the columns times these.
   static constexpr float GAINS[2] = {1, 1};
 
-  static INLINE F32 start(const Segment&) { return F32{}; }
+  static INLINE F32 start(const Segment&, int) { return F32{}; }
   static INLINE F32 total(F32 sum) { return sum; }
 };
 
@@ -66,13 +67,13 @@ struct Int8Weights : Codes<8> {
     a = widen(load<I8Pairs>(steps + 2 * step * PANEL));
     b = widen(load<I8Pairs>(steps + 2 * step * PANEL + PANEL));
   }
-  static INLINE I32 start(const Segment&) { return fresh_sum(); }
+  static INLINE I32 start(const Segment&, int) { return fresh_sum(); }
   static INLINE I32 dot(I32 weights, I32 word, I32 sum) { return dot_int16(weights, word, sum); }
   static INLINE F32 total(I32 sum) { return sum_to_float(sum); }
   static INLINE float scale_of(const float* x, int count) { return integer_scale(x, count, 32767); }
   static INLINE Segment encode(const float* x, int count, float scale, Word* words) {
     const auto four = round_to_integers<I16>(x, count, scale, words);
-    return {scale, float(four[0] + four[1] + four[2] + four[3]), 0};
+    return {scale, float(four[0] + four[1] + four[2] + four[3]), {}};
   }
 };
 
@@ -88,21 +89,19 @@ struct Int4Weights : Nibbles {
   using Word = int32_t;
   using Operand = I32;
   using Sum = I32;
-  static constexpr int K_STEP = 4, MAX_SCALED = 128;
+  static constexpr int K_STEP = 4, MAX_SCALED = 128, MAX_SEGMENT = MAX_SCALED;
+  static INLINE F32 total(I32 sum) { return sum_to_float(sum); }
 
 #if defined(ISA_VNNI)
-  static constexpr int MAX_SEGMENT = MAX_SCALED;
   static constexpr float GAINS[2] = {1, 16};  // the upper nibbles stay where they are
   static INLINE U32 upper_nibbles(U32 both) { return masked<0xf0f0f0f0>(both); }
-  static INLINE I32 start(const Segment&) { return fresh_sum(); }
-  static INLINE F32 total(I32 sum) { return sum_to_float(sum); }
+  static INLINE I32 start(const Segment&, int) { return fresh_sum(); }
 #else
-  // The sums are 16 bits wide, each over half a segment. They start from -CENTER * sum(x), so that, however they
+  // The sums are 16 bits wide, each over half a run. They start from -CENTER * sum(x), so that, however they
   // wrap around on the way, they end within 32 * 8 * 127 < 2^15 of zero.
-  static constexpr int CENTER = 8, MAX_SEGMENT = 64;
+  static constexpr int CENTER = 8, RUN = 64;
   static INLINE U32 upper_nibbles(U32 both) { return masked<0x0f0f0f0f>(both >> 4); }
-  static INLINE I32 start(const Segment& segment) { return splat(segment.start); }
-  static INLINE F32 total(I32 sum) { return sum_to_float(dot_int16(sum, splat(0x10001), I32{})); }
+  static INLINE I32 start(const Segment& segment, int run) { return splat(segment.starts[run]); }
 #endif
 
   static INLINE void read(const Stored* steps, int step, I32& a, I32& b) {
@@ -113,9 +112,15 @@ struct Int4Weights : Nibbles {
   static INLINE I32 dot(I32 weights, I32 word, I32 sum) { return dot_bytes(weights, word, sum); }
   static INLINE float scale_of(const float* x, int count) { return integer_scale(x, count, 127); }
   static INLINE Segment encode(const float* x, int count, float scale, Word* words) {
-    const auto four = round_to_integers<I8>(x, count, scale, words);
-    const int first = four[0] + four[1], last = four[2] + four[3];
-    return {scale, float(first + last), int32_t(uint16_t(-CENTER * first) | uint32_t(-CENTER * last) << 16)};
+    constexpr int STRIDE = RUN ? RUN : MAX_SEGMENT;
+    Segment segment{scale, 0, {}};
+    for (int k = 0; k < count; k += STRIDE) {
+      const auto four = round_to_integers<I8>(x + k, std::min(STRIDE, count - k), scale, words + k / K_STEP);
+      const int first = four[0] + four[1], last = four[2] + four[3];
+      segment.sum += first + last;
+      segment.starts[k / STRIDE] = int32_t(uint16_t(-CENTER * first) | uint32_t(-CENTER * last) << 16);
+    }
+    return segment;
   }
 };
 
@@ -127,7 +132,7 @@ struct Unscaled : Activations {
     Activations::encode(x, count, words);
     F32 sums{};
     for (int k = 0; k < count; k += LANES) sums += load<F32>(x + k);
-    return {1, sum_lanes(sums), 0};
+    return {1, sum_lanes(sums), {}};
   }
 };
 

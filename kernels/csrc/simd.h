@@ -173,6 +173,16 @@ INLINE I32 dot_bytes(I32 a, I32 b, I32 sum) {
   return sum;
 }
 
+INLINE I32 add_int16_pairs(I32 sum) {
+  static constexpr I32 ONES = I32{} + 0x10001;
+#if defined(EMULATED_INTRINSICS)
+  return dot_int16(sum, ONES, I32{});
+#else
+  asm volatile("vpmaddwd %1, %0, %0" : "+v"(sum) : "m"(ONES));
+  return sum;
+#endif
+}
+
 #if defined(ISA_BF16)
 INLINE F32 dot_bfloat16(I32 a, I32 b, F32 sum) {
   ADD_INTO(sum, vdpbf16ps, a, b);
@@ -231,6 +241,7 @@ INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
 }
 #endif
 
+INLINE I32 add_int16_pairs(I32 sum) { return dot_int16(sum, splat(0x10001), I32{}); }
 INLINE I32 fresh_sum() { return I32{}; }
 INLINE F32 sum_to_float(I32 sum) { return to_float(sum); }
 INLINE F32 accumulate(F32 a, F32 b, F32 sum) { return madd(a, b, sum); }

@@ -66,6 +66,34 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
 }
 
 template <class Format, int ROWS>
+INLINE void sum_run(const Tile<Format>& tile, const Segment* segments, int run, int first, int end,
+                    typename Format::Sum (&sums)[2][ROWS]) {
+  UNROLL for (int row = 0; row < ROWS; row++)
+    UNROLL for (int half = 0; half < 2; half++) sums[half][row] = Format::start(segments[row], run);
+  multiply_inputs(tile, first, end, sums);
+  if constexpr (Format::RUN > 0)
+    UNROLL for (int row = 0; row < ROWS; row++)
+      UNROLL for (int half = 0; half < 2; half++) sums[half][row] = add_int16_pairs(sums[half][row]);
+}
+
+// Two runs are joined as integers: scaling each by itself would take a tenth of the time.
+template <class Format, int ROWS>
+INLINE void sum_segment(const Tile<Format>& tile, const Segment* segments, int first, int end,
+                        typename Format::Sum (&sums)[2][ROWS]) {
+  const int middle = Format::RUN ? std::min(first + Format::RUN, end) : end;
+  sum_run(tile, segments, 0, first, middle, sums);
+  if constexpr (Format::RUN > 0) {
+    if (middle == end) return;
+    volatile I32 earlier[2][ROWS];  // or GCC spills the running sums in their place
+    UNROLL for (int row = 0; row < ROWS; row++)
+      UNROLL for (int half = 0; half < 2; half++) earlier[half][row] = sums[half][row];
+    sum_run(tile, segments, 1, middle, end, sums);
+    UNROLL for (int row = 0; row < ROWS; row++)
+      UNROLL for (int half = 0; half < 2; half++) sums[half][row] += earlier[half][row];
+  }
+}
+
+template <class Format, int ROWS>
 void multiply_tile(const Tile<Format>& given) {
   const Tile<Format> tile = given;  // or every store would force its fields to be read again
   typename Format::Sum sums[2][ROWS];
@@ -81,9 +109,7 @@ void multiply_tile(const Tile<Format>& given) {
     if (tile.first_block) UNROLL for (int at = 0; at < ROWS * PANEL; at += LANES) store(tile.sums + at, F32{});
     const Segment* segments = tile.segments;
     for (int first = 0; first < tile.inputs; first += tile.segment, segments += tile.segment_stride) {
-      UNROLL for (int row = 0; row < ROWS; row++)
-        UNROLL for (int half = 0; half < 2; half++) sums[half][row] = Format::start(segments[row]);
-      multiply_inputs(tile, first, std::min(first + tile.segment, tile.inputs), sums);
+      sum_segment(tile, segments, first, std::min(first + tile.segment, tile.inputs), sums);
       UNROLL for (int half = 0; half < 2; half++) {
         const U32 header = load<U32>(tile.header + (2 * (first >> tile.group_shift) + half) * sizeof(U32));
         const F32 scale = (F32)masked<~Format::ZERO_MASK>(header) * (1 / Format::GAINS[half]);
