@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from typing import Any, Self
 
@@ -154,6 +154,11 @@ class EngineConfig:
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.setting_names()}
 
+    def for_large_batches(self) -> Self:
+        """There a draft model hardly runs, so one that nobody named is not worth loading."""
+        is_found = self.speculation.method == "auto" and self.speculation.model is None
+        return replace(self, spec_method="ngram") if is_found else self
+
     @property
     def has_dummy_weights(self) -> bool:
         return self.load_format == "dummy"
@@ -200,6 +205,8 @@ class EngineConfig:
             model, method = None, "ngram" if method == "auto" else method
         if method in _METHODS_WITH_A_MODEL and model is None:
             raise ConfigError(f"spec_method {method} needs a spec_model")
+        if method == "self" and model is not None:
+            raise ConfigError("spec_method self makes its own copy; to draft with spec_model, leave the method out")
 
         pinned = optional_integer("spec_tokens", self.spec_tokens, 0, MAX_DRAFT_TOKENS)
         cap = optional_integer("num_speculative_tokens", given.get("num_speculative_tokens"), 0, MAX_DRAFT_TOKENS)
@@ -220,7 +227,7 @@ class EngineConfig:
             model=text("spec_model", model)
             if model is not None and method in ("auto", *_METHODS_WITH_A_MODEL)
             else None,
-            revision=given.get("revision"),
+            revision=text("the drafter's revision", given["revision"]) if "revision" in given else None,
             quantization=None
             if quantization is None
             else choice("drafter quantization", quantization, ("int8", "rtn", "none")),

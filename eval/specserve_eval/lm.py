@@ -55,7 +55,9 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
         if not isinstance(pretrained, Engine):
             usual = {"block_size": SHARING_BLOCK_SIZE, "max_model_len": settings.pop("max_length", None)}
             given = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT}
-            pretrained = start_engine(EngineConfig.from_settings(usual | given | {"model": pretrained}))
+            pretrained = start_engine(
+                EngineConfig.from_settings(usual | given | {"model": pretrained}).for_large_batches()
+            )
         self.engine, self._show_progress = pretrained, use_tqdm
         self.tokenizer = self.engine.tokenizer.transformers
         self.max_length = self.engine.info.limits.max_model_len

@@ -40,7 +40,7 @@ class Subject:
         """Only the context can change a result, by what it cuts off. So all models of a run get the same."""
         block_size = SHARING_BLOCK_SIZE if has_choices else self.config.block_size
         self._scoring_config = replace(
-            self.config, max_model_len=context, block_size=block_size, enable_prefix_caching=True
+            self.config.for_large_batches(), max_model_len=context, block_size=block_size, enable_prefix_caching=True
         )
 
     @property

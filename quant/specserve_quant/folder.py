@@ -40,7 +40,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # those of its HTTP client have no common base with its own
         raise CheckpointError(f"{model} is neither a folder nor a model that the hub serves: {error}") from error
 
 

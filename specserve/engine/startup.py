@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from specserve.config import EngineConfig
 from specserve.engine.devices import make_backend
-from specserve.engine.drafter_plans import DrafterPlan, DraftModelPlan, plan_named_drafter
+from specserve.engine.drafter_plans import DrafterPlan, DraftModelPlan, MakeRunners, plan_named_drafter
 from specserve.engine.engine import Engine
 from specserve.engine.host_drafters import host_drafters
 from specserve.engine.known_drafters import known_drafter
@@ -41,7 +41,8 @@ def start_engine(
     """
     backend, speculation = backend or make_backend(config), config.speculation
     target = ModelPlan.for_target(config)
-    plan = plan_named_drafter(config, target) or _plan_known_drafter(config, target, backend)
+    named = plan_named_drafter(config, target)
+    plan = named or _plan_known_drafter(config, target, backend)
     drafters = host_drafters(config, drafters, has_model=plan is not None)
     checkpoint, budget = target.checkpoint, MemoryBudget(config, target, plan, backend)
     info = _describe(config, checkpoint, budget.estimate())
@@ -52,7 +53,15 @@ def start_engine(
         logger.warning("The weights are random, so replies mean nothing")
 
     loaded = target.load(backend)
-    make_runners = plan.load(loaded) if plan else lambda limits: [ModelRunner(loaded, limits)]
+    make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
+    if plan:
+        try:
+            make_runners = plan.load(loaded)
+        except CheckpointError as error:
+            if named:
+                raise
+            _say_why_not(plan.label, error)
+            plan = None
     if budget.needs_measuring:
         info = replace(info, limits=budget.measure(make_runners, info.limits))
         backend.memory()  # gives back the trial's
@@ -71,21 +80,26 @@ def start_engine(
 
 
 def _plan_known_drafter(config: EngineConfig, target: ModelPlan, backend: Backend) -> DrafterPlan | None:
-    """Nobody asked for it, so it must not stop the start."""
+    """Nobody asked for it, so it may neither stop the start nor shorten the context."""
     if (
         config.speculation.method != "auto"
         or config.has_dummy_weights
         or not (name := known_drafter(target.checkpoint))
     ):
         return None
-    MemoryBudget(config, target, None, backend).estimate()  # a fault that is not the drafter's needs no download
+    context = MemoryBudget(config, target, None, backend).estimate().max_model_len
     try:
         plan = DraftModelPlan(name, None, config, target)
-        MemoryBudget(config, target, plan, backend).estimate()
+        if (shorter := MemoryBudget(config, target, plan, backend).estimate().max_model_len) < context:
+            raise ConfigError(f"it would cut the context to {shorter} tokens; to allow that, name it as spec_model")
     except (CheckpointError, ConfigError) as error:
-        logger.warning("Drafting by lookup, without the draft model %s: %s", name, str(error).splitlines()[0])
+        _say_why_not(name, error)
         return None
     return plan
+
+
+def _say_why_not(drafter: str, error: Exception) -> None:
+    logger.warning("Drafting by lookup, without the draft model %s: %s", drafter, str(error).splitlines()[0])
 
 
 def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits) -> EngineInfo:

@@ -1,19 +1,25 @@
 """The guarantee behind the estimates: a drafter is asked only while it has saved as much time as it has cost."""
 
+import math
 from dataclasses import dataclass
-
-from specserve.speculation.policy import PAYBACK_STEPS
 
 # Of the engine's time. It lets a drafter that failed try again, and bounds what one that always fails can cost.
 ALLOWANCE = 0.007
-# In plain steps: what a drafter starts with, and how much of its gains it may lose again.
-STAKE, MOST_SAVED = 4, 24
+# In plain steps: what a drafter starts with, how much of its gains it may lose again, and may owe for catching up.
+STAKE, MOST_SAVED, CREDIT = 4, 24, 8
+SMALL_CATCH_UP = 2  # plain steps. It needs no credit, and is paid at once.
+# A step that costs more than this times the last is taken for a stall of the machine.
+_STALL = 4
 
 
 @dataclass
 class Account:
-    balance: float  # seconds
-    debt: float = 0.0  # for catching up, which is paid in instalments so that the drafter gets to earn it back
+    """In seconds. A large catch-up is a debt apart: it stops further ones, but not the drafts that repay it."""
+
+    balance: float
+    debt: float = 0.0
+    has_credit: bool = True
+    _last_spent: float = math.inf
 
     @property
     def is_solvent(self) -> bool:
@@ -21,6 +27,11 @@ class Account:
 
     def settle(self, plain_step: float, saved: float = 0.0, spent: float = 0.0, invested: float = 0.0) -> None:
         """After each step, whether or not the drafter was asked."""
-        instalment = (self.debt + invested) / PAYBACK_STEPS
-        self.debt += invested - instalment
-        self.balance = min(self.balance + ALLOWANCE * plain_step + saved - spent - instalment, MOST_SAVED * plain_step)
+        if invested <= SMALL_CATCH_UP * plain_step:
+            spent, invested = spent + invested, 0.0
+        if spent > 0:
+            self._last_spent = spent = min(spent, _STALL * max(self._last_spent, plain_step / 2))
+        balance = self.balance + ALLOWANCE * plain_step + saved - spent
+        repaid = min(self.debt + invested, max(0.0, balance - STAKE * plain_step))
+        self.debt += invested - repaid
+        self.balance, self.has_credit = min(balance - repaid, MOST_SAVED * plain_step), self.debt <= CREDIT * plain_step

@@ -34,6 +34,7 @@ class BlockDrafter(KvDrafter):
                     ranks = self._ranks(usual**depth, least, market) if depth < tree.max_rows else range(0)
                     asked.append((sequence, (tree.root.token,) * depth, ranks))
         if not spans:
+            self._rest(market)
             return
         self._catch_up(chosen, market, slack=0)
         stopwatch = runner.backend.stopwatch()

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MEMORY = 0.97  # of the measured gain, per step
+_SLOWEST = 3  # times its estimate. A step that takes longer has stalled, through no fault of its drafts.
 # Where rows are almost free, this keeps a tree from spending its cap on width.
 LEAST_CHANCE = 0.04
 
@@ -87,9 +88,14 @@ class Controller:
         """Learns from a committed step. Returns what its tokens took, and would have taken without speculation."""
         plain = drafted.decoding
         if not plain.rows:
+            # A prompt's rows are a little cheaper than a draft's, so they correct only a price that is far too high.
+            prompts = Load(sum(work.count for work in drafted.step))
+            if self._cost.seconds(prompts) > 1.5 * verify_seconds:
+                self._cost.observe(prompts, verify_seconds)
             return 0.0, 0.0
         if plain.rows == len(drafted.step):  # otherwise it also read a prompt, and its time says little
             self._cost.observe(drafted.load, verify_seconds)
+            verify_seconds = min(verify_seconds, _SLOWEST * self._cost.seconds(drafted.load))
         else:
             verify_seconds = self._cost.seconds(drafted.load)
         # As a share of the measured time, so that a machine that slows down does not look like a loss.
@@ -136,7 +142,7 @@ class Controller:
         return market
 
     def _ask(self, source: _Source, market: Market) -> None:
-        drafter = source.drafter
+        drafter, market.has_credit = source.drafter, source.account.has_credit
         try:
             drafter.propose([Draft(tree, market, drafter.name, source.odds, self._num_tokens) for tree in market.trees])
         except Exception:

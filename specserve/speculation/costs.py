@@ -1,7 +1,7 @@
 """A running estimate of what a model's step costs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
 
 # Between max() and a sum: memory and arithmetic overlap, but not fully where they take about equally long.
@@ -50,3 +50,9 @@ class StepCost:
         self.per_row *= step ** (1 - reading)
         self.per_key *= step ** (load.keys * self.per_key / matmuls)
         self.per_pair *= step ** (load.pairs * self.per_pair / matmuls)
+
+    def rescale(self, one_row: float) -> None:
+        """Moves all terms halfway to what a step of one row, with no context, just took."""
+        factor = math.sqrt(min(max(one_row / self.matmuls(1), 1 / _OUTLIER_RATIO**4), _OUTLIER_RATIO))
+        for term in fields(self):
+            setattr(self, term.name, getattr(self, term.name) * factor)

@@ -37,6 +37,7 @@ class ModelDrafter(KvDrafter):
         row_price = market.row_price(len(trees))
         tips = self._first_tips(trees, outlooks, row_price, market)
         if not tips:
+            self._rest(market)
             return
         self._catch_up(
             [tip.tree for tip in tips], market, min(_MOST_UNREAD_IN_A_STEP, self._runner.max_rows // len(tips)) - 1

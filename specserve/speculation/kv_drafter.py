@@ -3,6 +3,7 @@
 They sample with the target's own rule and noise, so the two agree often at any temperature.
 """
 
+from collections import deque
 from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from specserve.models.runner import ModelRunner
 from specserve.scheduling.scheduler import Scheduler
 from specserve.scheduling.sequence import Sequence
 from specserve.speculation import policy
+from specserve.speculation.account import SMALL_CATCH_UP
 from specserve.speculation.costs import Load, StepCost
 from specserve.speculation.drafter import BuiltInDrafter
 from specserve.speculation.market import Market
@@ -24,6 +26,8 @@ from specserve_kernels.sampling import Draw
 # For the first choice and each runner-up: the most that it is usually worth, and its worth if nothing is known.
 _CEILINGS, _USUAL = (1.0, 0.35, 0.15), (0.7, 0.11, 0.045)
 _DEMAND_MEMORY = 0.8
+_USUAL_REPLY, _REPLIES_REMEMBERED = 128, 12
+_IDLE_STEPS_BETWEEN_TIMINGS = 200
 
 
 class Candidate(NamedTuple):
@@ -38,6 +42,24 @@ class KvDrafter(BuiltInDrafter):
         self._num_tokens = num_tokens
         # The share of its recent steps in which a sequence had a use for this drafter.
         self._demand: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+        self._reply_lengths = deque([_USUAL_REPLY] * 2, _REPLIES_REMEMBERED)
+        self._idle_steps = 0
+
+    def remember(self, sequence: Sequence) -> None:
+        if sequence.num_generated > 1:
+            self._reply_lengths.append(sequence.num_generated)
+
+    def _rest(self, market: Market) -> None:
+        """In a step without guesses. Now and then it times itself, or one slow measurement would keep it idle."""
+        self._idle_steps += 1
+        pool, runner = self._scheduler.pool, self._runner
+        if self._idle_steps % _IDLE_STEPS_BETWEEN_TIMINGS == 0 and pool.num_available:
+            blocks, stopwatch = [pool.allocate()], runner.backend.stopwatch()
+            runner.forward([Span([0], 0, blocks, 1)])
+            next(runner.logits())
+            stopwatch.stop()
+            pool.release(blocks)
+            market.afterwards.append(lambda: self._cost.rescale(stopwatch.seconds()))
 
     def _skip_filled_blocks(self, sequence: Sequence) -> None:
         """Takes over its KV in blocks that came from the prefix cache or from another choice."""
@@ -64,10 +86,10 @@ class KvDrafter(BuiltInDrafter):
         demand = self._demand[sequence] = is_wanted + _DEMAND_MEMORY * (self._demand.get(sequence, 1) - is_wanted)
         behind = tree.root.position - sequence.drafter_computed
         seconds = behind * (self._cost.per_row + (tree.context - behind / 2) * self._cost.per_pair)
-        remaining = sequence.max_length - tree.context
-        return is_wanted and policy.repays_catching_up(
-            market.prices.of(seconds), demand * gain, tokens, sequence.num_generated, remaining
-        )
+        if not is_wanted or not (market.has_credit or seconds <= SMALL_CATCH_UP * market.prices.target.floor):
+            return False
+        rest = policy.tokens_to_come(sequence.num_generated, sequence.max_length - tree.context, self._reply_lengths)
+        return demand * gain * rest / tokens >= market.prices.of(seconds)
 
     def _catch_up(self, trees: Iterable[Tree], market: Market, slack: int) -> None:
         """Reads all but the newest token of each sequence that is more than `slack` behind that."""

@@ -10,6 +10,7 @@ from specserve.speculation.drafter import BuiltInDrafter
 from specserve.speculation.market import Market
 from specserve.speculation.matching import as_text, confidence_of, ever_longer_matches
 from specserve.speculation.odds import Odds
+from specserve.speculation.prediction import CONVINCING
 from specserve.speculation.tree import Guess, Tree
 
 DEFAULT_SHORTEST = 2
@@ -69,5 +70,6 @@ class PredictionDrafter(BuiltInDrafter):
 
     def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
         for tree in trees:
-            if prediction := tree.sequence.prediction:
+            prediction = tree.sequence.prediction
+            if prediction and (prediction.matched >= CONVINCING or not market.is_pinned):
                 _copy(self.name, odds, tree, prediction.upcoming(tree.max_rows + 1), prediction.matched)

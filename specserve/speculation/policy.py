@@ -10,9 +10,6 @@ from typing import NamedTuple
 from specserve.speculation.costs import Load, StepCost
 
 _LOOKAHEAD = 3
-# Catching up pays off over the rest of a reply, which may well end before its cap.
-_USUAL_REPLY = 128
-PAYBACK_STEPS = 256
 
 
 class Prices(NamedTuple):
@@ -56,10 +53,10 @@ def gain_of_a_round(outlook: Sequence[float], row_price: float, step_price: floa
     return gain, tokens
 
 
-def repays_catching_up(price: float, gain: float, tokens_a_round: float, generated: int, remaining: int) -> bool:
-    """A reply that has been long is expected to go on as long again."""
-    rounds = min(remaining, max(_USUAL_REPLY, generated)) / tokens_a_round
-    return gain * min(rounds, PAYBACK_STEPS) >= price
+def tokens_to_come(generated: int, remaining: int, recent_lengths: Sequence[int]) -> float:
+    """As in the recent replies that got this far. One that has outlasted them is taken to go on as long again."""
+    rests = [length - generated for length in recent_lengths if length > generated]
+    return min(remaining, max(generated, sum(rests) / max(1, len(rests))))
 
 
 def share_a_step(

@@ -75,7 +75,7 @@ def test_num_speculative_tokens_is_a_cap_and_no_pin(make, tiny, tmp_path):
     for rig in (good, bad):
         rig.one([5, 6, 7], **LONG)
     assert longest_draft(good) == 2
-    assert bad.stats().drafts < good.stats().drafts
+    assert bad.stats().drafts < bad.stats().steps / 2
 
 
 def test_a_batch_bound_by_arithmetic_runs_no_drafter_and_it_catches_up_later(make, tiny, monkeypatch):

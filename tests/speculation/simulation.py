@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from types import SimpleNamespace
 
 from specserve.limits import Limits
@@ -26,6 +26,9 @@ class World:
     prompt: int = 60
     reply: int = 150
     is_confidence_telling: bool = True
+    cap: int | None = None  # of a reply, if that is more than it uses
+    requests: int = 8
+    drafter_warm_up: float = 1.0  # how much too slow it was
 
 
 class Machine:
@@ -54,7 +57,7 @@ class Machine:
 
     read = go_on = forward
 
-    def logits(self, is_short):
+    def logits(self, is_short=False):
         yield range(self.outputs), None
 
     def start_sampling(self, logits, vocab, draws):
@@ -74,14 +77,15 @@ def simulate(world, pinned=None):
     machine, scheduler = Machine(world), Scheduler(Limits(1 << 14, 256, 512, 16, 1 << 14))
     # What warm-up would have measured is somewhat off.
     target, own = (replace(cost, floor=cost.floor * 1.1, per_row=cost.per_row * 0.9) for cost in world.costs)
+    own = StepCost(*(term * world.drafter_warm_up for term in astuple(own)))
     drafter = ModelDrafter("model", machine, own, scheduler, 9)
     cap = 32 if pinned is None else pinned
     controller = Controller(scheduler, machine, [drafter], target, 9, cap, pinned is not None)
-    count, machine.verified = max(8, 2 * world.concurrency), defaultdict(list)
+    count, machine.verified = max(world.requests, 2 * world.concurrency), defaultdict(list)
     unsent = [
         Sequence(
             [10 + key] * world.prompt,
-            world.prompt + world.reply,
+            world.prompt + (world.cap or world.reply),
             SamplingRule(key, world.skill[key % len(world.skill)], prompt_length=world.prompt),
         )
         for key in range(count)
@@ -102,7 +106,8 @@ def simulate(world, pinned=None):
             scheduler.advance(work, len(path) - 1)
         controller.observe(drafted, accepted, machine.run(world.costs[0], load))
         for work in step:
-            if len(work.sequence.tokens) == work.sequence.max_length:
+            if work.sequence.num_generated >= world.reply:
+                controller.retire(work.sequence)
                 scheduler.remove(work.sequence)
     machine.speed = count * world.reply / machine.now
     return machine

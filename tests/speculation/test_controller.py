@@ -15,7 +15,7 @@ WORLDS = {
     "a poor drafter": World(CPU, (0.35,)),
     "a near-perfect drafter": World(CPU, (0.95,)),
     "always wrong, and sure of itself": World(CPU, (0.0,), is_confidence_telling=False),
-    "always wrong, on long prompts": World(CPU, (0.0,), prompt=800, is_confidence_telling=False),
+    "always wrong, on long prompts": World(CPU, (0.0,), prompt=800, requests=16, is_confidence_telling=False),
     "good for every other request": World(CPU, (0.85, 0.15), is_confidence_telling=False),
     "long prompts, short replies": World(CPU, prompt=4000, reply=20),
     "a drafter a third as dear": World((StepCost(0.027, 0.005), StepCost(0.009, 0.0016))),
@@ -48,10 +48,29 @@ def test_a_requests_own_history_counts():
     assert min(mean(verified[key]) for key in (0, 2, 4)) > 1.5 * max(mean(verified[key]) for key in (1, 3, 5))
 
 
+def test_it_learns_that_replies_end_long_before_their_cap():
+    world = World(CPU, prompt=1200, reply=4, cap=512, requests=60)
+    assert simulate(world).rows_read < 4 * world.prompt
+
+
+def test_a_slow_warm_up_does_not_leave_a_drafter_idle():
+    assert simulate(World(CPU, drafter_warm_up=12, requests=16)).speed > 1.25 * simulate(World(CPU), 0).speed
+
+
+def test_a_stall_or_a_wasted_catch_up_does_not_stop_the_drafts():
+    account = Account(8.0)
+    for spent in (0.3, 500):
+        account.settle(1.0, spent=spent, invested=20)
+    assert (account.is_solvent, account.has_credit) == (True, False)
+    for _ in range(40):
+        account.settle(1.0, saved=1.3, spent=0.3)
+    assert account.has_credit
+
+
 def test_an_account_bounds_the_loss_whatever_was_won_before():
     account, lost = Account(0.0), 0.0
     for _ in range(500):
-        account.settle(1.0, saved=2.0)
+        account.settle(1.0, saved=5.0, spent=3.0)
     for _ in range(10_000):
         lost += (spent := 3.0 * account.is_solvent)
         account.settle(1.0, spent=spent)

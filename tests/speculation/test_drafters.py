@@ -1,7 +1,6 @@
 """Which drafter an engine gets, and drafters that users write."""
 
 import json
-import logging
 from importlib import resources
 from types import SimpleNamespace
 
@@ -15,7 +14,7 @@ from specserve.speculation.costs import StepCost
 from specserve.speculation.policy import Prices
 from specserve.speculation.short_vocab import ShortVocab
 from tests.support.engines import HI, TINY_KV_BYTES, Rig, SecondThoughts, visible
-from tests.support.tiny_models import byte_level_tokenizer, save_tiny_model
+from tests.support.tiny_models import byte_level_tokenizer, edit_tensors, save_tiny_model
 
 LONG = {"max_tokens": 60, "ignore_eos": True}
 
@@ -39,15 +38,31 @@ def test_the_table_goes_by_shape_and_size(shape, drafter):
     assert known_drafter(SimpleNamespace(folder=folder, shape=read_architecture(folder))) == drafter
 
 
-@pytest.mark.parametrize("fault", ["is not a folder", "their tokenizers differ", "bytes of KV cache"])
+@pytest.mark.parametrize(
+    "fault", ["is not a folder", "their tokenizers differ", "lacks the tensor", "cut the context to 64"]
+)
 def test_a_draft_model_that_cannot_be_had_costs_one_line(tiny, tmp_path, monkeypatch, caplog, fault):
     tokenizer = byte_level_tokenizer("other words " * 9) if "tokenizers" in fault else None
     folder = tmp_path / "absent" if "folder" in fault else save_tiny_model(tmp_path, tokenizer=tokenizer)
     monkeypatch.setattr(startup, "known_drafter", lambda target: str(folder))
-    rig = Rig(tiny, max_model_len=64, kv_cache_memory_bytes=64 * TINY_KV_BYTES)
-    (line,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    if "tensor" in fault:
+        edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
+    rig = Rig(tiny, kv_cache_memory_bytes=(128 if "context" in fault else 1024) * TINY_KV_BYTES)
+    (line,) = [record.getMessage() for record in caplog.records if record.name == startup.__name__]
     assert fault in line
     assert names(rig) == ["prediction", "lookup"]
+
+
+def test_any_failure_of_a_download_is_a_checkpoint_error(tiny, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(startup, "known_drafter", lambda target: "some/drafter")
+    assert names(Rig(tiny)) == ["prediction", "lookup"]
+
+
+def test_a_wrong_prediction_does_not_displace_a_pinned_model(tiny):
+    rig = Rig(tiny, spec_model=tiny, spec_tokens=4)
+    rig.one([5, 6, 7], prediction="x" * 99, **LONG)
+    assert rig.stats().steps < 25
 
 
 def test_self_drafts_from_the_targets_kv_and_keeps_none_of_its_own(smol_135m):
@@ -145,6 +160,8 @@ def test_a_drafter_that_fails_is_dropped_and_the_reply_goes_on(tiny, caplog, mis
         ({"spec_drafter": "no.such:Thing"}, "must be an importable"),
         ({"spec_drafter": "json:JSONDecoder"}, "must be an instance"),
         ({"speculative_config": json.dumps({"method": "dflash"})}, "needs a spec_model"),
+        ({"spec_method": "self", "spec_model": "any"}, "makes its own copy"),
+        ({"speculative_config": {"model": "any", "revision": 5}}, "revision must be a non-empty string"),
     ],
 )
 def test_what_is_no_drafter_is_refused(tiny, settings, message):

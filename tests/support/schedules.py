@@ -65,7 +65,7 @@ def random_rig(rng, model, drafters, vandal, settings):
     method = rng.choice(["none", "ngram", "draft_model", "auto", "auto", "auto", "auto", "self"])
     if method == "self" and (settings.get("quantization") or Checkpoint(model).format):
         method = "auto"
-    settings |= {"spec_method": method, "spec_model": rng.choice([model, *drafters])}
+    settings |= {"spec_method": method, "spec_model": None if method == "self" else rng.choice([model, *drafters])}
     config = EngineConfig(model, **{name: value for name, value in settings.items() if name != "backend"})
     drafter = plan_named_drafter(config, target := ModelPlan.for_target(config))
     token_bytes = target.kv_bytes_per_token() + (drafter.kv_bytes_per_token() if drafter else 0)

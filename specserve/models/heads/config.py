@@ -59,9 +59,8 @@ def read_head_config(folder: Path, kind: str, target: Architecture) -> HeadConfi
         vocab = integer("draft_vocab_size", stated.get("draft_vocab_size") or shape.vocab_size, 1, shape.vocab_size)
         read = _eagle3 if kind == "eagle3" else _dflash
         config = read(stated, HeadConfig(kind, shape, (), vocab), len(target.windows))
-        for tap in config.taps:
-            integer("a tapped layer of the target", tap, 0, len(target.windows) - 1)
-        return config
+        taps = (integer("a tapped layer of the target", tap, 0, len(target.windows) - 1) for tap in config.taps)
+        return replace(config, taps=tuple(taps))
     except (ConfigError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot use {path}: {error}") from error
 
