@@ -12,13 +12,16 @@ from specserve.config import EngineConfig
 from specserve.engine.intake import Intake
 from specserve.engine.messages import Request
 from specserve.engine.startup import start_engine
+from specserve.models.runner import LoadedModel
 from specserve.sampling_params import SamplingParams
 
 
 class EngineTarget:
-    def __init__(self, config: EngineConfig, synthetic_acceptance: float | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, synthetic_acceptance: float | None = None, loaded: LoadedModel | None = None
+    ) -> None:
         self.name = f"{config.model} in process{', random weights' * config.has_dummy_weights}"
-        self.engine = start_engine(config)
+        self.engine = start_engine(config, loaded.backend if loaded else None, loaded=loaded)
         if synthetic_acceptance is not None:
             self.name += f", synthetic acceptance {synthetic_acceptance:g}"
             self.engine.verifier = SyntheticVerifier(self.engine.verifier, synthetic_acceptance)

@@ -2,6 +2,7 @@
 
 For each condition it prints the speed without speculation, and over that the speeds of the controller and of pinned
 lengths. The engines take turns of a quarter of a second, so that a machine whose speed wanders treats them alike.
+They share the target's weights, whose place in memory alone can change a step's time by a tenth.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from specserve.bench.engine_target import EngineTarget
 from specserve.bench.prompt_file import as_chat
 from specserve.bench.workloads import Workload, standard_workload
 from specserve.config import EngineConfig
+from specserve.models.runner import LoadedModel
 from specserve.speculation.kv_drafter import KvDrafter
 
 LONG_CONTEXT = 4000
@@ -83,19 +85,22 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", metavar="CONDITION")
     given = parser.parse_args(arguments)
 
-    def start(method: str, tokens: int | None = None) -> EngineTarget:
+    def start(method: str, tokens: int | None = None, loaded: LoadedModel | None = None) -> EngineTarget:
         settings = {"spec_method": method, "spec_model": given.drafter, "spec_tokens": tokens, "seed": 0}
-        return EngineTarget(EngineConfig.from_settings({"model": given.model, "device": "cpu", **settings}))
+        return EngineTarget(
+            EngineConfig.from_settings({"model": given.model, "device": "cpu", **settings}), None, loaded
+        )
 
     plain, lengths = start("none"), {"controller": None} | {f"pinned {count}": count for count in given.pinned}
-    honest = {name: start("auto", tokens) for name, tokens in lengths.items()}
+    weights = plain.engine.verifier.runner.model
+    honest = {name: start("auto", tokens, weights) for name, tokens in lengths.items()}
     print(f"{'':<16}{'tokens/s':>12}", *(f"{name:>11}" for name in lengths))
     for condition, workload in _conditions(plain.engine.tokenizer).items():
         if given.only and condition not in given.only:
             continue
         targets = {"none": plain, **honest}
         if condition == "wrong drafter":  # and no lookup, whose gains would hide the loss
-            targets |= {name: _misled(start("draft_model", tokens)) for name, tokens in lengths.items()}
+            targets |= {name: _misled(start("draft_model", tokens, weights)) for name, tokens in lengths.items()}
         for _ in range(given.repeats):
             seconds = _race(targets, workload)
             speed = len(workload.prompts) * workload.max_tokens / seconds["none"]

@@ -18,7 +18,7 @@ from specserve.errors import ConfigError
 from specserve.limits import Limits
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.generation_defaults import read_eos_tokens, read_sampling_defaults
-from specserve.models.runner import ModelRunner
+from specserve.models.runner import LoadedModel, ModelRunner
 from specserve.scheduling.scheduler import Scheduler
 from specserve.speculation.calibration import warm_up
 from specserve.speculation.controller import Controller
@@ -34,10 +34,12 @@ def start_engine(
     backend: Backend | None = None,
     drafters: Sequence[Drafter] = (),
     announce: Callable[[EngineInfo], None] = lambda info: None,
+    loaded: LoadedModel | None = None,
 ) -> Engine:
     """`backend` replaces this machine's own, and `drafters` join the configured ones.
 
     `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
+    `loaded` is the target as another engine on that backend holds it, to be shared.
     """
     backend, speculation = backend or make_backend(config), config.speculation
     target = ModelPlan.for_target(config)
@@ -52,7 +54,7 @@ def start_engine(
     if config.has_dummy_weights:
         logger.warning("The weights are random, so replies mean nothing")
 
-    loaded = target.load(backend)
+    loaded = loaded or target.load(backend)
     make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
     if plan:
         try:
