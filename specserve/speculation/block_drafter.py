@@ -14,7 +14,7 @@ from specserve_kernels.batch import Span
 class BlockDrafter(KvDrafter):
     _runner: DFlashRunner
 
-    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
+    def _draft(self, trees: list[Tree], market: Market, odds: Odds) -> bool:
         runner, config = self._runner, self._runner.config
         row_price, spans, chosen, load = market.row_price(len(trees)), [], [], Load()
         asked: list[tuple[Sequence, tuple[int, ...], range]] = []
@@ -34,8 +34,7 @@ class BlockDrafter(KvDrafter):
                     ranks = self._ranks(usual**depth, least, market) if depth < tree.max_rows else range(0)
                     asked.append((sequence, (tree.root.token,) * depth, ranks))
         if not spans:
-            self._rest(market)
-            return
+            return False
         self._catch_up(chosen, market, slack=0)
         stopwatch = runner.backend.stopwatch()
         runner.forward(spans)
@@ -46,6 +45,7 @@ class BlockDrafter(KvDrafter):
             for depth in range(span.num_outputs):  # a place's guesses are the same whatever precedes it
                 candidates = next(by_place)
                 tips = [guess for tip in tips for guess in self._offer(tree, odds, tip, candidates, depth)]
+        return True
 
     def _worth_a_block(self, trees: list[Tree], row_price: float, market: Market, odds: Odds) -> list[Tree]:
         for tree in trees:

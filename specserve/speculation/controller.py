@@ -142,7 +142,7 @@ class Controller:
         return market
 
     def _ask(self, source: _Source, market: Market) -> None:
-        drafter, market.has_credit = source.drafter, source.account.has_credit
+        drafter, market.may_invest = source.drafter, source.account.may_invest
         try:
             drafter.propose([Draft(tree, market, drafter.name, source.odds, self._num_tokens) for tree in market.trees])
         except Exception:

@@ -31,14 +31,13 @@ class _Tip(NamedTuple):
 class ModelDrafter(KvDrafter):
     short_vocab: ShortVocab | None = None
 
-    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
+    def _draft(self, trees: list[Tree], market: Market, odds: Odds) -> bool:
         trees = [tree for tree in trees if tree.context <= self._runner.max_positions]
         outlooks = {tree: odds.outlook(tree.sequence) for tree in trees}
         row_price = market.row_price(len(trees))
         tips = self._first_tips(trees, outlooks, row_price, market)
         if not tips:
-            self._rest(market)
-            return
+            return False
         self._catch_up(
             [tip.tree for tip in tips], market, min(_MOST_UNREAD_IN_A_STEP, self._runner.max_rows // len(tips)) - 1
         )
@@ -58,6 +57,7 @@ class ModelDrafter(KvDrafter):
                 trunks.update((tip.tree, tip) for tip in tips if tip.branch and not tip.branch.parent)
         if self._runner.keeps_guesses:
             market.afterwards.append(partial(self._keep_right_guesses, list(trunks.values())))
+        return True
 
     def _first_tips(
         self, trees: list[Tree], outlooks: dict[Tree, list[float]], row_price: float, market: Market

@@ -3,6 +3,7 @@
 They sample with the target's own rule and noise, so the two agree often at any temperature.
 """
 
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Hashable, Iterable
 from functools import partial
@@ -13,7 +14,6 @@ from specserve.models.runner import ModelRunner
 from specserve.scheduling.scheduler import Scheduler
 from specserve.scheduling.sequence import Sequence
 from specserve.speculation import policy
-from specserve.speculation.account import SMALL_CATCH_UP
 from specserve.speculation.costs import Load, StepCost
 from specserve.speculation.drafter import BuiltInDrafter
 from specserve.speculation.market import Market
@@ -27,7 +27,9 @@ from specserve_kernels.sampling import Draw
 _CEILINGS, _USUAL = (1.0, 0.35, 0.15), (0.7, 0.11, 0.045)
 _DEMAND_MEMORY = 0.8
 _USUAL_REPLY, _REPLIES_REMEMBERED = 128, 12
-_IDLE_STEPS_BETWEEN_TIMINGS = 200
+_IDLE_STRIDE, _IDLE_STEPS_BETWEEN_TIMINGS = 4, 200
+# On catching up. The price is certain and the gain is not, and drafts make a batch's requests end at different times.
+_LEAST_RETURN = 2
 
 
 class Candidate(NamedTuple):
@@ -49,11 +51,22 @@ class KvDrafter(BuiltInDrafter):
         if sequence.num_generated > 1:
             self._reply_lengths.append(sequence.num_generated)
 
-    def _rest(self, market: Market) -> None:
-        """In a step without guesses. Now and then it times itself, or one slow measurement would keep it idle."""
-        self._idle_steps += 1
+    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
+        # Even deciding against a step takes a percent of a small model's, so an idle drafter does that less often.
+        is_due = market.is_pinned or self._idle_steps < 2 * _IDLE_STRIDE or self._idle_steps % _IDLE_STRIDE == 0
+        is_due = is_due or any(tree.sequence not in self._demand for tree in trees)
+        self._idle_steps = 0 if is_due and self._draft(trees, market, odds) else self._idle_steps + 1
+        if self._idle_steps % _IDLE_STEPS_BETWEEN_TIMINGS == _IDLE_STEPS_BETWEEN_TIMINGS - 1:
+            self._time_one_row(market)
+
+    @abstractmethod
+    def _draft(self, trees: list[Tree], market: Market, odds: Odds) -> bool:
+        """Returns whether it ran."""
+
+    def _time_one_row(self, market: Market) -> None:
+        """Or one slow measurement would keep it idle for good."""
         pool, runner = self._scheduler.pool, self._runner
-        if self._idle_steps % _IDLE_STEPS_BETWEEN_TIMINGS == 0 and pool.num_available:
+        if pool.num_available:
             blocks, stopwatch = [pool.allocate()], runner.backend.stopwatch()
             runner.forward([Span([0], 0, blocks, 1)])
             next(runner.logits())
@@ -86,10 +99,10 @@ class KvDrafter(BuiltInDrafter):
         demand = self._demand[sequence] = is_wanted + _DEMAND_MEMORY * (self._demand.get(sequence, 1) - is_wanted)
         behind = tree.root.position - sequence.drafter_computed
         seconds = behind * (self._cost.per_row + (tree.context - behind / 2) * self._cost.per_pair)
-        if not is_wanted or not (market.has_credit or seconds <= SMALL_CATCH_UP * market.prices.target.floor):
+        if not is_wanted or seconds > max(market.may_invest, self._cost.floor):
             return False
         rest = policy.tokens_to_come(sequence.num_generated, sequence.max_length - tree.context, self._reply_lengths)
-        return demand * gain * rest / tokens >= market.prices.of(seconds)
+        return demand * gain * rest / tokens >= _LEAST_RETURN * market.prices.of(seconds)
 
     def _catch_up(self, trees: Iterable[Tree], market: Market, slack: int) -> None:
         """Reads all but the newest token of each sequence that is more than `slack` behind that."""

@@ -17,7 +17,7 @@ class Market:
     trees: list[Tree]
     rows: int  # that the step has without drafts
     max_rows: int
-    has_credit: bool = True  # whether the drafter that is being asked may spend much on catching up
+    may_invest: float = 0.0  # seconds that the drafter which is being asked may spend on catching up with a request
     # What drafters leave for the controller: the time that each spent on catching up, and what to do after the step.
     investments: dict[str, "Stopwatch"] = field(default_factory=dict)
     afterwards: list[Callable[[], None]] = field(default_factory=list)

@@ -19,6 +19,7 @@ WORLDS = {
     "good for every other request": World(CPU, (0.85, 0.15), is_confidence_telling=False),
     "long prompts, short replies": World(CPU, prompt=4000, reply=20),
     "a drafter a third as dear": World((StepCost(0.027, 0.005), StepCost(0.009, 0.0016))),
+    "the same, four requests": World((StepCost(0.032, 0.0045), StepCost(0.008, 0.0013)), concurrency=4, reply=96),
     "a GPU": World(GPU, is_confidence_telling=False),
     "a GPU, 16 requests": World(GPU, concurrency=16, reply=60, is_confidence_telling=False),
     "a GPU, always wrong": World(GPU, (0.0,), is_confidence_telling=False),
@@ -59,12 +60,12 @@ def test_a_slow_warm_up_does_not_leave_a_drafter_idle():
 
 def test_a_stall_or_a_wasted_catch_up_does_not_stop_the_drafts():
     account = Account(8.0)
-    for spent in (0.3, 500):
-        account.settle(1.0, spent=spent, invested=20)
-    assert (account.is_solvent, account.has_credit) == (True, False)
+    account.settle(1.0, spent=0.3, invested=40)
+    account.settle(1.0, spent=500)
+    assert account.is_solvent and account.may_invest < 3
     for _ in range(40):
         account.settle(1.0, saved=1.3, spent=0.3)
-    assert account.has_credit
+    assert account.may_invest > 20
 
 
 def test_an_account_bounds_the_loss_whatever_was_won_before():
