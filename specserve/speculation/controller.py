@@ -131,7 +131,9 @@ class Controller:
 
     def _open_market(self, step: list[Work], candidates: list[Work], plain: Load) -> Market:
         gain = max(1.0, self._plain_seconds / self._actual_seconds)
-        prices = Prices(self._cost, 0.0 if self._pinned else gain * plain.rows / self._cost.seconds(plain))
+        # A draft also delays the sequences that are still reading their prompts.
+        soon = plain.plus(len(step) - plain.rows, 0)
+        prices = Prices(self._cost, 0.0 if self._pinned else gain * soon.rows / self._cost.seconds(soon))
         market = Market(prices, [], sum(work.count for work in step), self._scheduler.limits.max_num_batched_tokens)
         least = 0.0 if self._pinned else max(LEAST_CHANCE, prices.of_row(market.rows))
         for work in candidates if market.rows < market.max_rows and least < 1 else ():
