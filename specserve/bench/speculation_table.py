@@ -2,7 +2,7 @@
 
 For each condition it prints the speed without speculation, and over that the speeds of the controller and of pinned
 lengths. The engines take turns of a quarter of a second, so that a machine whose speed wanders treats them alike.
-They share the target's weights, whose place in memory alone can change a step's time by a tenth.
+They share the target's weights, so that where those lie in memory favours none.
 """
 
 import argparse
