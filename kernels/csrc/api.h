@@ -152,6 +152,7 @@ struct Draw {
   const float* logits;
   const SamplingRule* rule;
   const int32_t* history;  // the `position` tokens before this one; null if the rule has no penalty
+  const uint8_t* allowed;  // a bit for each token, the lowest first; null allows all
   int32_t position;
   int32_t token;     // out
   float confidence;  // out: the token's share of the softmax over the noisy scores

@@ -83,6 +83,8 @@ void sample_row(Draw& draw, int vocab, Scratch& scratch) {
   if (draw.history) apply_penalties(draw, scores, spare);
   if (draw.position < rule.banned_until)
     for (int i = 0; i < rule.num_early_banned; i++) scores[rule.early_banned[i]] = -INFINITE;
+  if (draw.allowed)
+    for (int i = 0; i < vocab; i++) scores[i] = draw.allowed[i / 8] >> i % 8 & 1 ? scores[i] : -INFINITE;
 
   float best = row_max(scores, length);
   if (rule.temperature > 0) {

@@ -58,6 +58,9 @@ def processed_scores(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     scores -= rule.frequency_penalty * counts + rule.presence_penalty * (counts > 0)
     if draw.position < rule.banned_until:
         scores[list(rule.early_banned)] = -torch.inf
+    if draw.allowed is not None:
+        bits = torch.tensor([*draw.allowed])[:, None] >> torch.arange(8) & 1
+        scores[bits.flatten()[: len(scores)] == 0] = -torch.inf
     if rule.temperature == 0:
         return scores
 

@@ -18,13 +18,22 @@ def check_tokens(tokens: Sequence[int], vocab: int) -> None:
         raise ValueError(f"token ids must lie in [0, {vocab}), got {min(tokens)} to {max(tokens)}")
 
 
+def mask_size(vocab: int) -> int:
+    return -(-vocab // 32) * 4
+
+
+def check_mask(allowed: bytes, vocab: int) -> None:
+    if len(allowed) != mask_size(vocab):
+        raise ValueError(f"a mask of {vocab} tokens has {mask_size(vocab)} bytes, got {len(allowed)}")
+
+
 @dataclass(frozen=True, eq=False)
 class SamplingRule:
     """How one sequence turns logits into a token.
 
     In order: bias, the repetition penalty (over prompt and reply), the frequency and presence penalties (over
-    the reply), the early ban, temperature, min-p, top-k, top-p. Tokens that tie at a cut-off all stay. The
-    winner is the argmax of score + noise, with no noise at temperature 0; ties go to the lowest id.
+    the reply), the early ban, a draw's mask, temperature, min-p, top-k, top-p. Tokens that tie at a cut-off all
+    stay. The winner is the argmax of score + noise, with no noise at temperature 0; ties go to the lowest id.
     """
 
     key: int = 0  # 64 bits; selects the noise
@@ -53,6 +62,7 @@ class Draw(NamedTuple):
     committed: Sequence[int]
     drafted: Sequence[int] = ()
     rank: int = 0  # 1 asks for the runner-up, which a drafter offers as a second guess. Top-p may not rule it out.
+    allowed: bytes | None = None  # a bit for each token, the lowest first, in whole words of 32
 
     @property
     def position(self) -> int:

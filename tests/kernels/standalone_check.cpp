@@ -105,7 +105,7 @@ int main() {
   const std::vector<float> flat(999);
   const SamplingRule rule{7, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 0};
   for (int position = 0; position < 8; position++) {
-    Draw draw{flat.data(), &rule, nullptr, position, 0, 0, 0};
+    Draw draw{flat.data(), &rule, nullptr, nullptr, position, 0, 0, 0};
     run(specserve_sample, SampleOp{&draw, 1, 999});
     std::printf("%d ", draw.token);
   }

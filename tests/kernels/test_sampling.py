@@ -7,7 +7,7 @@ from scipy import stats
 
 from specserve_kernels import noise
 from specserve_kernels.reference import ReferenceBackend
-from specserve_kernels.sampling import Draw, Question, SamplingRule
+from specserve_kernels.sampling import Draw, Question, SamplingRule, mask_size
 from tests.kernels.buffers import rows_of
 
 
@@ -30,7 +30,9 @@ def random_draw(rng, row, vocab):
         early_banned=sometimes(range(vocab // 2), ()),
         banned_until=rng.randint(0, 60),
     )
-    return Draw(row, rule, history[:-3], history[-3:])
+    # The last token always stays, since it is never banned early.
+    allowed = (rng.getrandbits(vocab) | 1 << vocab - 1).to_bytes(mask_size(vocab), "little")
+    return Draw(row, rule, history[:-3], history[-3:], allowed=sometimes(allowed, None))
 
 
 @pytest.mark.parametrize("vocab", [3, 61, 1003])

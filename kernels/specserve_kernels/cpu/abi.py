@@ -83,6 +83,7 @@ Draw = _struct(
     logits=c_void_p,
     rule=c_void_p,
     history=c_void_p,
+    allowed=c_void_p,
     position=c_int32,
     token=c_int32,
     confidence=c_float,

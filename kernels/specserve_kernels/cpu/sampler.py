@@ -2,14 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from ctypes import addressof, c_float, c_int32
+from ctypes import addressof, c_char_p, c_float, c_int32, c_void_p, cast
 from weakref import WeakKeyDictionary
 
 from specserve_kernels.batch import Rows
 from specserve_kernels.cpu import abi
 from specserve_kernels.cpu.library import Library, Op
 from specserve_kernels.operands import live_row
-from specserve_kernels.sampling import Choice, Draw, Question, SamplingRule, TokenScore, check_tokens
+from specserve_kernels.sampling import Choice, Draw, Question, SamplingRule, TokenScore, check_mask, check_tokens
 
 
 def _row_address(logits: Rows, row: int) -> int:
@@ -52,6 +52,9 @@ class Sampler:
             entry.logits = _row_address(logits, draw.row)
             entry.rule = addressof(rule.struct)
             entry.position, entry.rank = draw.position, draw.rank
+            if draw.allowed is not None:
+                check_mask(draw.allowed, vocab)
+                entry.allowed = cast(c_char_p(draw.allowed), c_void_p)
             if draw.rule.has_penalties:
                 histories.append(array("i", [*draw.committed, *draw.drafted]))
                 check_tokens(histories[-1], vocab)

@@ -19,13 +19,13 @@ from specserve_kernels.batch import Rows
 from specserve_kernels.cuda.card import Card
 from specserve_kernels.cuda.device_code import sampling as sampling_code
 from specserve_kernels.operands import live_row
-from specserve_kernels.sampling import Choice, Draw, Question, Sampled, SamplingRule, TokenScore, check_tokens
+from specserve_kernels.sampling import Choice, Draw, Question, Sampled, SamplingRule, TokenScore, check_mask, check_tokens
 
 MAX_ROWS = 1 << 16
 # Two steps are in flight at most. In each the target draws once for a row, and a drafter up to three times.
 _RING = 8 * MAX_ROWS
 _LARGEST = torch.finfo(torch.float32).max
-_DRAW, _EDIT = struct.Struct("ifIIfifi"), struct.Struct("8i3f2i")
+_DRAW, _EDIT = struct.Struct("ifIIfifi"), struct.Struct("8i3f3i")
 
 
 class _History:
@@ -65,7 +65,7 @@ class Sampler:
         table, edited = bytearray(), list[Draw]()
         for draw in draws:
             rule, row = draw.rule, live_row(logits, draw.row)
-            if rule.bias or rule.has_penalties or draw.position < rule.banned_until:
+            if rule.bias or rule.has_penalties or draw.position < rule.banned_until or draw.allowed is not None:
                 edited.append(draw)
                 row = -len(edited)
             if rule.temperature == 0:
@@ -104,11 +104,14 @@ class Sampler:
                 shared[key] = listed(biases), listed(committed), listed(rule.early_banned)
             bias_list, committed_list, ban_list = shared[key]
             check_tokens([token for token in draw.drafted if token >= 0], vocab)
+            if draw.allowed is not None:
+                check_mask(draw.allowed, vocab)
             table += _EDIT.pack(
                 *(draw.row, bias_list, len(rule.bias), committed_list, len(draw.committed), listed(draw.drafted)),
                 *(draw.position * rule.has_penalties, rule.prompt_length),
                 *(min(rule.repetition_penalty, _LARGEST), rule.frequency_penalty, rule.presence_penalty),
                 *(ban_list, len(rule.early_banned) * (draw.position < rule.banned_until)),
+                0 if draw.allowed is None else listed(array("i", draw.allowed)),
             )
         size = max(len(draws), len(logits.data)) * logits.width
         adjusted, marks = card.scratch("logits", size, torch.float32), card.scratch("marks", size, torch.int32)

@@ -46,12 +46,16 @@ def _history(lists, committed, num_committed, drafted, length, places, choices):
 
 @triton.jit(do_not_specialize=["vocab"])
 def adjust(edits, lists, choices, logits, adjusted, marks, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Copies a row, with its bias, penalties and bans. `marks` is zero before and after."""
+    """Copies a row, with its mask, bias, penalties and bans. `marks` is zero before and after."""
     own, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    edit, scores, counts = edits + 13 * own, adjusted + own * WIDTH, marks + own * WIDTH
+    edit, scores, counts = edits + 14 * own, adjusted + own * WIDTH, marks + own * WIDTH
     source = logits + tl.load(edit).to(tl.int64) * WIDTH
+    allowed = tl.load(edit + 13)  # 0 for no mask
     for first in range(0, vocab, BLOCK):
-        tl.store(scores + first + lanes, _scores(source, first + lanes, vocab), mask=first + lanes < vocab)
+        ids = first + lanes
+        words = tl.load(lists + allowed + (ids >> 5), mask=(ids < vocab) & (allowed > 0), other=-1)
+        copied = tl.where((words >> (ids & 31) & 1) == 1, _scores(source, ids, vocab), NEVER)
+        tl.store(scores + ids, copied, mask=ids < vocab)
     tl.debug_barrier()
 
     biases, num_biases = lists + tl.load(edit + 1), tl.load(edit + 2)
