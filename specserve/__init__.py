@@ -12,6 +12,7 @@ from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.quantization.record import QuantizeResult
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Draft, Drafter
+from specserve.structured_outputs import StructuredOutputsParams
 from specserve_eval.results import Comparison, GateResult, Verdict
 from specserve_quant.errors import CheckpointError, QuantizationError
 
@@ -38,6 +39,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "Verdict",
     "compare",
     "evaluate",

@@ -1,16 +1,22 @@
 """The engine's settings. Flags, config files and `LLM`'s keywords all arrive here, and are checked here."""
 
-import difflib
-import json
-import os
-import re
-import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from decimal import Decimal
 from typing import Any, Self
 
+from specserve import vllm_settings
 from specserve.errors import ConfigError
+from specserve.setting_checks import (
+    boolean,
+    choice,
+    integer,
+    mapping,
+    number,
+    optional_integer,
+    optional_text,
+    refuse_unknown,
+    text,
+)
 
 MAX_DRAFT_TOKENS = 64
 DEFAULT_DRAFT_CAP = 32
@@ -29,69 +35,6 @@ _SPECULATIVE_KEYS = (
     *("method", "model", "revision", "quantization", "num_speculative_tokens"),
     *("prompt_lookup_min", "prompt_lookup_max", "suffix_decoding_corpus_tokens"),
 )
-# As in vLLM: lower case counts in thousands, upper case in 1024s.
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-
-
-def integer(name: str, value: object, low: int, high: int) -> int:
-    parsed = value
-    if isinstance(value, str) and (match := re.fullmatch(r"(-?\d{1,20}(?:\.\d{1,9})?)([kmgtKMGT]?)", value.strip())):
-        exact = Decimal(match[1]) * _SUFFIXES[match[2]]
-        parsed = int(exact) if match[2] or exact == int(exact) else None
-    if isinstance(parsed, bool) or not isinstance(parsed, int) or not low <= parsed <= high:
-        raise ConfigError(f"{name} must be an integer from {low} to {high}, got {reprlib.repr(value)}")
-    return parsed
-
-
-def number(name: str, value: Any, low: float, high: float) -> float:
-    try:
-        if not isinstance(value, bool) and low <= (parsed := float(value)) <= high:
-            return parsed
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ConfigError(f"{name} must be a number from {low:g} to {high:g}, got {reprlib.repr(value)}")
-
-
-def text(name: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not value:
-        raise ConfigError(f"{name} must be a non-empty string, got {reprlib.repr(value)}")
-    return str(value)
-
-
-def boolean(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be true or false, got {reprlib.repr(value)}")
-    return value
-
-
-def refuse_unknown(what: str, given: Iterable[object], known: Collection[str], listed: str = "") -> None:
-    """`listed` says where to find the known names, if they are too many to show."""
-    for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {close[0]}?" if close else listed or f"supported: {', '.join(known)}"
-            raise ConfigError(f"unsupported {what} {reprlib.repr(name)}; {hint}")
-
-
-def optional_integer(name: str, value: object, low: int, high: int) -> int | None:
-    return None if value is None else integer(name, value, low, high)
-
-
-def choice(name: str, value: object, choices: Collection[str]) -> str:
-    chosen = str(value).strip().lower().removeprefix("torch.")
-    refuse_unknown(name, [chosen], choices)
-    return chosen
-
-
-def _mapping(name: str, value: object) -> dict[str, Any]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{name} is not valid JSON: {error}") from error
-    if value is not None and not isinstance(value, Mapping):
-        raise ConfigError(f"{name} must be a JSON object, got {reprlib.repr(value)}")
-    return {key: entry for key, entry in (value or {}).items() if entry is not None}
 
 
 @dataclass(frozen=True)
@@ -138,6 +81,15 @@ class EngineConfig:
     enforce_eager: bool = False
     load_format: str = "auto"
     spec_drafter: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    download_dir: str | None = None
+    max_parallel_loading_workers: int = 1
+    scheduling_policy: str | None = None  # a server's default is fair; any other engine's is fcfs
+    high_priority_slots: int | None = None
+    enable_chunked_prefill: bool = True
+    swap_space: float = 0.0  # GiB
     speculation: SpeculationConfig = field(init=False)
 
     @classmethod
@@ -146,10 +98,10 @@ class EngineConfig:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        refuse_unknown("setting", settings, cls.setting_names())
+        refuse_unknown("setting", settings, [*cls.setting_names(), *vllm_settings.NAMES])
         if settings.get("model") is None:
             raise ConfigError("no model given: name a hub id or a folder")
-        return cls(**{name: value for name, value in settings.items() if value is not None})
+        return cls(**vllm_settings.translate(settings))
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.setting_names()}
@@ -165,7 +117,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         self.model = text("model", self.model)
-        self.revision = None if self.revision is None else text("revision", self.revision)
+        self.revision = optional_text("revision", self.revision)
         dtype = choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES))
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
         if str(self.max_model_len).lower() in ("auto", "-1"):
@@ -182,18 +134,37 @@ class EngineConfig:
         boolean("quantize_activations", self.quantize_activations)
         kv_cache_dtype = choice("kv_cache_dtype", self.kv_cache_dtype, _KV_CACHE_DTYPES)
         self.kv_cache_dtype = "fp8_e4m3" if kv_cache_dtype == "fp8" else kv_cache_dtype
-        self.speculative_config = _mapping("speculative_config", self.speculative_config)
+        self.speculative_config = mapping("speculative_config", self.speculative_config)
         self.generation_config = choice("generation_config", self.generation_config, ("auto", "vllm"))
-        self.override_generation_config = _mapping("override_generation_config", self.override_generation_config)
+        self.override_generation_config = mapping("override_generation_config", self.override_generation_config)
         self.seed = optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
         self.threads = optional_integer("threads", self.threads, 1, MAX_THREADS)
         self.cpu_isa = None if self.cpu_isa is None else text("cpu_isa", self.cpu_isa).lower()
         self.device = choice("device", self.device, ("auto", "cpu", "cuda"))
         self.gpu_memory_utilization = number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
         boolean("enforce_eager", self.enforce_eager)
-        self.load_format = choice("load_format", self.load_format, ("auto", "dummy"))
-        self.spec_drafter = None if self.spec_drafter is None else text("spec_drafter", self.spec_drafter)
+        self.load_format = choice("load_format", self.load_format, ("auto", "dummy", "safetensors", "pt"))
+        for name in ("spec_drafter", "tokenizer", "chat_template", "download_dir"):
+            setattr(self, name, optional_text(name, getattr(self, name)))
+        self.hf_overrides = mapping("hf_overrides", self.hf_overrides, keeps_nulls=True)
+        for name, value in self.hf_overrides.items():
+            if name in ("quantization_config", "compression_config"):
+                raise ConfigError(f"hf_overrides cannot set {name}; it describes what the files hold")
+            if name in ("rope_scaling", "rope_parameters"):
+                self.hf_overrides[name] = mapping(f"{name} in hf_overrides", value)
+        workers = self.max_parallel_loading_workers
+        self.max_parallel_loading_workers = integer("max_parallel_loading_workers", workers, 1, MAX_THREADS)
+        self._check_scheduling()
         self.speculation = self._resolve_speculation()
+
+    def _check_scheduling(self) -> None:
+        if self.scheduling_policy is not None:
+            self.scheduling_policy = choice("scheduling_policy", self.scheduling_policy, ("fair", "priority", "fcfs"))
+        self.high_priority_slots = optional_integer("high_priority_slots", self.high_priority_slots, 0, 2**14)
+        if self.high_priority_slots and self.scheduling_policy != "priority":
+            raise ConfigError("high_priority_slots needs the scheduling_policy priority")
+        boolean("enable_chunked_prefill", self.enable_chunked_prefill)
+        self.swap_space = number("swap_space", self.swap_space, 0, 2**20)
 
     def _resolve_speculation(self) -> SpeculationConfig:
         """The shorthand settings beat their counterparts in `speculative_config`."""

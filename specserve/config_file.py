@@ -1,5 +1,6 @@
 """Reads `--config`, `--recipe` and `--gate` files: YAML whose keys are the flags' names."""
 
+import io
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,15 @@ from typing import Any
 import yaml
 
 from specserve.errors import ConfigError
+from specserve.vllm_settings import SWITCHES_WITHOUT_EFFECT
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 10
 MAX_DEPTH = 8
+_SWITCHES = (
+    *("enable_prefix_caching", "quantize_activations", "require_gate", "enforce_eager", "enable_chunked_prefill"),
+    *SWITCHES_WITHOUT_EFFECT,
+)
 
 
 def read_config(
@@ -27,14 +33,14 @@ def read_config(
         if len(content) > MAX_BYTES:
             raise ConfigError(f"it is larger than {MAX_BYTES} bytes")
         _check_nesting(content)
-        settings = yaml.load(content, _SettingsLoader) or {}
+        settings = yaml.load(io.BytesIO(content), _SettingsLoader) or {}
         if not isinstance(settings, dict):
             raise ConfigError("it must hold lines of the form 'setting: value'")
         if str(version := settings.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the {kind} {name}: {error}") from error
-    for switch in ("enable_prefix_caching", "quantize_activations", "require_gate", "enforce_eager"):
+    for switch in _SWITCHES:
         if f"no_{switch}" in settings:
             negated = settings.pop(f"no_{switch}")
             settings[switch] = not negated if isinstance(negated, bool) else negated
@@ -43,7 +49,7 @@ def read_config(
 
 def _check_nesting(content: bytes) -> None:
     depth = 0
-    for event in yaml.parse(content):
+    for event in yaml.parse(io.BytesIO(content)):  # from a stream, errors quote no line, which may hold a key
         if isinstance(event, yaml.AliasEvent):  # a few of them can stand for gigabytes
             raise ConfigError("YAML aliases are not supported; write the value out")
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

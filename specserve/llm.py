@@ -1,6 +1,5 @@
 """The engine in the caller's process, behind vLLM's `LLM` interface."""
 
-import logging
 import threading
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
@@ -13,45 +12,21 @@ from specserve.config import EngineConfig
 from specserve.engine.intake import Intake
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.engine.startup import start_engine
-from specserve.errors import ConfigError, RequestError
+from specserve.errors import RequestError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Drafter
 from specserve_kernels.sampling import TokenScore
 
-logger = logging.getLogger(__name__)
-
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-# Keywords of vLLM scripts that cannot change an output and have nothing to act on here.
-_WITHOUT_EFFECT = (
-    "swap_space",
-    "trust_remote_code",
-    "disable_log_stats",
-    "enable_chunked_prefill",
-    "max_logprobs",
-)
-# Those that are supported at one value only.
-_FIXED = {
-    "tensor_parallel_size": 1,
-    "pipeline_parallel_size": 1,
-    "cpu_offload_gb": 0,
-    "tokenizer_mode": "auto",
-    "task": "generate",
-    "runner": "generate",
-}
 
 
 class LLM:
     def __init__(self, model: str, *, drafters: Sequence[Drafter] = (), **settings: Any) -> None:
         """`model` is a hub id or a folder. The settings are the engine flags of `specserve serve`."""
-        if ignored := [name for name in _WITHOUT_EFFECT if settings.pop(name, None) is not None]:
-            logger.info("Without effect here: %s", ", ".join(ignored))
-        for name, only in {**_FIXED, "tokenizer": model}.items():
-            if (value := settings.pop(name, None)) not in (None, only):
-                raise ConfigError(f"{name}={value!r} is not supported")
+        settings.pop("disable_log_stats", None)  # only a server logs them
         config = EngineConfig.from_settings({"model": model, **settings})
         self._engine = start_engine(config, drafters=drafters)
         self._intake = Intake(self._engine.info, self._engine.tokenizer, config.seed)
@@ -78,7 +53,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, through the model's chat template."""
-        options = {
+        options: dict[str, Any] = {
             "chat_template": chat_template,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,

@@ -17,7 +17,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the most likely ones
-    finish_reason: str | None  # "stop" or "length"
+    finish_reason: str | None  # "stop" or "length"; "error" if no token could follow, and then stop_reason says why
     stop_reason: int | str | None  # the stop string or stop token id; None for the model's own end
 
     def finished(self) -> bool:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 from specserve.errors import RequestError
+from specserve.structured_outputs import StructuredOutputsParams
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 1024
+MAX_BAD_WORDS = 1024
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_CHOICES),
@@ -59,6 +61,9 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     # These two change only the speed.
     max_spec_tokens: int | None = None  # drafted tokens in a step; 0 turns speculation off
     prediction: str | None = None  # text that the reply is likely to repeat, but for some edits
@@ -84,6 +89,16 @@ class SamplingParams:
         self.stop_token_ids = list(self.stop_token_ids or ())
         if len(self.stop_token_ids) > MAX_STOP_TOKENS:
             raise RequestError(f"stop_token_ids takes at most {MAX_STOP_TOKENS} ids", "stop_token_ids")
+
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError("structured_outputs must be a StructuredOutputsParams", "structured_outputs")
+        if self.allowed_token_ids is not None and len(self.allowed_token_ids) == 0:
+            raise RequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        words = self.bad_words or []
+        if isinstance(words, str) or len(words) > MAX_BAD_WORDS:
+            raise RequestError(f"bad_words is a list of at most {MAX_BAD_WORDS} strings", "bad_words")
+        if not all(isinstance(word, str) and word.strip() and len(word) <= MAX_STOP_LENGTH for word in words):
+            raise RequestError(f"each of bad_words must be a word of 1 to {MAX_STOP_LENGTH} characters", "bad_words")
 
         if self.logit_bias:
             for bias in self.logit_bias.values():

@@ -1,36 +1,43 @@
 """Which model a candidate is judged against, and with which settings."""
 
 from dataclasses import replace
+from typing import Any
 
 from specserve.config import EngineConfig
 from specserve.errors import GateError
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.sources import Overrides
 from specserve.quantization.plan import weights_digest
 from specserve.quantization.record import RECORD_FILE
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json
 
 # The settings that change a model's numbers, each at the value that leaves the checkpoint as it is.
-LOSSLESS = {"dtype": "auto", "quantization": None, "kv_cache_dtype": "auto", "quantize_activations": True}
+LOSSLESS: dict[str, Any] = {
+    **{"dtype": "auto", "quantization": None, "kv_cache_dtype": "auto", "quantize_activations": True},
+    **{"tokenizer": None, "chat_template": None, "hf_overrides": {}},
+}
 
 
 def as_baseline(config: EngineConfig, model: str, revision: str | None) -> EngineConfig:
     """It takes over the candidate's other settings, which change only speed and memory."""
-    return replace(config, model=model, revision=revision, **LOSSLESS)  # type: ignore[arg-type]
+    return replace(config, model=model, revision=revision, **LOSSLESS)
 
 
 def origin(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig | None:
     """The model that the candidate was made from, if that is known."""
     if not checkpoint.format:
         itself = as_baseline(config, config.model, config.revision)
-        is_changed = config.quantization or (config.dtype, config.kv_cache_dtype) != ("auto", "auto")
-        return itself if is_changed else None
+        # Activations are rounded only where weights are.
+        return itself if replace(config, quantize_activations=True) != itself else None
     if not (path := checkpoint.folder / RECORD_FILE).exists():
         return None
     match read_json(path):
         case {"source": {"model": str(model), "revision": str() | None as revision, "sha256": str(expected)}}:
             try:
-                found = weights_digest(Checkpoint(model, revision))
+                found = weights_digest(
+                    Checkpoint(model, revision, overrides=Overrides(download_dir=config.download_dir))
+                )
             except CheckpointError as error:
                 raise GateError(
                     f"cannot open the model that {config.model} was made from ({error}); give --baseline"

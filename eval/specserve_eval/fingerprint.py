@@ -13,7 +13,6 @@ from specserve.config import EngineConfig
 from specserve.engine.devices import Kernels, choose_kernels
 from specserve.engine.model_plan import ModelPlan
 from specserve.errors import GateError
-from specserve.models.generation_defaults import read_eos_tokens
 from specserve_eval.results import ModelIdentity
 from specserve_quant.folder import read_json
 from specserve_quant.formats import SIDE_FILES
@@ -38,14 +37,16 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
     parts = {
         "weights": digest([*map(_bytes_digest, checkpoint.tensors.files)]),  # an FP8 cache's scales among them
         "config": _settings_digest(folder, ("config.json", *SIDE_FILES)),
-        "tokenizer": _settings_digest(folder, _TOKENIZER_FILES),
+        "tokenizer": _settings_digest(tokenizer.source.folder, _TOKENIZER_FILES),
         "chat_template": digest(tokenizer.transformers.chat_template),
-        "end_tokens": " ".join(map(str, sorted(read_eos_tokens(folder, tokenizer.eos_token_id)))),
+        "end_tokens": " ".join(map(str, sorted(checkpoint.eos_tokens()))),
         "dtype": str(plan.precision.dtype).removeprefix("torch."),
         "quantization_at_load": str(config.quantization) if plan.precision.layers else "none",
         "kv_cache_dtype": str(plan.kv_dtype).removeprefix("torch."),
         "activation_quantization": _activation_quantization(plan, kernels),
     }
+    if config.hf_overrides:
+        parts["hf_overrides"] = json.dumps(config.hf_overrides, sort_keys=True)
     return ModelIdentity(config.model, digest(parts), parts, f"{kernels.device} {kernels.instruction_set}")
 
 

@@ -15,7 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from rich.console import Console
 from rich.progress import track
 
-from specserve.config import EngineConfig, refuse_unknown
+from specserve.config import EngineConfig
 from specserve.engine.engine import Engine
 from specserve.engine.intake import Intake
 from specserve.engine.messages import Request, Update
@@ -23,6 +23,7 @@ from specserve.engine.startup import start_engine
 from specserve.errors import ConfigError
 from specserve.models.tokenizer import Tokenizer
 from specserve.sampling_params import SamplingParams
+from specserve.setting_checks import refuse_unknown
 
 logger = logging.getLogger(__name__)
 

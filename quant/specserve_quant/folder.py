@@ -15,7 +15,11 @@ WORK_FOLDER = ".unfinished"
 
 
 def locate(
-    model: str, revision: str | None = None, vet: Callable[[Path], object] = lambda folder: None, weights: bool = True
+    model: str,
+    revision: str | None = None,
+    vet: Callable[[Path], object] = lambda folder: None,
+    weights: bool = True,
+    download_dir: str | None = None,
 ) -> Path:
     """The folder of a model given by path or hub id. `vet` sees it before any weights are downloaded."""
     folder = Path(model).expanduser()
@@ -27,19 +31,23 @@ def locate(
     if folder.exists() or model.startswith((".", "/", "~")):
         raise CheckpointError(f"{model} is not a folder; give a folder with config.json in it, or a hub id")
 
-    vet(folder := _download(model, revision, _SMALL_FILES))
+    vet(folder := _download(model, revision, _SMALL_FILES, download_dir))
     for pattern in _WEIGHT_FILES if weights else ():
-        folder = _download(model, revision, [pattern])
+        folder = _download(model, revision, [pattern], download_dir)
         if any(folder.glob(pattern)):
             break
     return folder
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(model: str, revision: str | None, patterns: list[str], download_dir: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                model, revision=revision, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
     except Exception as error:  # those of its HTTP client have no common base with its own
         raise CheckpointError(f"{model} is neither a folder nor a model that the hub serves: {error}") from error
 

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server, through its streamed chat route."""
+"""Any OpenAI-compatible server, through its streamed routes."""
 
 import json
 import re
@@ -21,6 +21,10 @@ _SILENCE_LIMIT_SECONDS = 1800
 _ACCEPTED = re.compile(r"^\w+:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 _BY_DRAFTER = r'(?m)^specserve:%s_tokens_total\{drafter="(\w+)",.*,position="(\d+)"\} (\S+)$'
 _SECONDS = r"(?m)^specserve:%s_seconds_total\{.*\} (\S+)$"
+
+
+class RefusedError(BenchError):
+    """The server is too busy, and has said so."""
 
 
 class HttpTarget:
@@ -55,6 +59,12 @@ class HttpTarget:
         except BenchError:
             return False
 
+    def context(self) -> int | None:
+        """The model's longest prompt plus reply, if the server tells."""
+        with self._open("/v1/models") as response:
+            lengths = {card["id"]: card.get("max_model_len") for card in json.load(response)["data"]}
+        return lengths.get(self._model)
+
     def _metrics(self) -> str:
         try:
             with self._open("/metrics") as response:
@@ -64,17 +74,17 @@ class HttpTarget:
 
     def _chat(self, messages: Messages, workload: Workload) -> Timing:
         body = {
-            "model": self._model,
             "messages": messages,
             "max_tokens": workload.max_tokens,
             "temperature": workload.temperature,
-            "stream": True,
-            "stream_options": {"include_usage": True},
         } | ({"ignore_eos": True} if workload.ignore_eos else {})
         if workload.max_spec_tokens is not None:
             body["max_spec_tokens"] = workload.max_spec_tokens
-        timing, usage = Timing(time.perf_counter()), None
-        with self._open("/v1/chat/completions", body) as response:
+        return self.stream("/v1/chat/completions", body, Timing(time.perf_counter()))
+
+    def stream(self, path: str, body: dict[str, Any], timing: Timing) -> Timing:
+        streamed, usage = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}, None
+        with self._open(path, body | streamed) as response:
             for line in response:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
@@ -88,6 +98,7 @@ class HttpTarget:
             if usage is None:
                 raise BenchError(f"{self._root} ended a stream without usage, so its tokens cannot be counted")
             timing.prompt_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         timing.first_token = timing.first_token or timing.finished
         return timing
 
@@ -99,7 +110,8 @@ class HttpTarget:
             with urlopen(request, timeout=_SILENCE_LIMIT_SECONDS) as response:
                 yield response
         except HTTPError as error:
-            raise BenchError(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}") from error
+            kind = RefusedError if error.code in (429, 503) else BenchError
+            raise kind(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}") from error
         except (OSError, HTTPException) as error:
             raise BenchError(f"cannot talk to {url}: {error}") from error
         except (ValueError, LookupError, TypeError) as error:
@@ -120,4 +132,4 @@ def _speculation(metrics: str) -> Speculation:
 
 def _has_output(choice: dict[str, Any]) -> bool:
     """Many servers send the role at once, long before the first token."""
-    return any(value for key, value in (choice.get("delta") or {}).items() if key != "role")
+    return bool(choice.get("text")) or any(value for key, value in (choice.get("delta") or {}).items() if key != "role")

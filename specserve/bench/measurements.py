@@ -22,6 +22,7 @@ class Timing:
     finished: float = 0.0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class Speculation(NamedTuple):

@@ -1,7 +1,9 @@
 """Results as a table or as JSON."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -10,11 +12,14 @@ from rich.text import Text
 
 from specserve.bench.measurements import Result
 
+if TYPE_CHECKING:
+    from specserve.bench.replay import TraceResult
+
 FORMAT_VERSION = 1
 _DEPTHS_SHOWN = 6
 
 
-def as_json(target: str, results: list[Result]) -> str:
+def as_json(target: str, results: Sequence["Result | TraceResult"]) -> str:
     return json.dumps({"version": FORMAT_VERSION, "target": target, "results": [*map(asdict, results)]}, indent=2)
 
 
@@ -35,6 +40,31 @@ def print_table(target: str, results: list[Result]) -> None:
         console.print(_speculation_table(results))
     if not all(result.cache_emptied for result in results):
         console.print("The server has no /reset_prefix_cache: restart it before repeating a workload.")
+
+
+def print_trace(target: str, result: "TraceResult") -> None:
+    caption = "Times in seconds. The prompts are random tokens"
+    table = Table(
+        title=Text(f"{result.trace} on {target}"), caption=caption, box=box.SIMPLE_HEAD, collapse_padding=True
+    )
+    table.add_column("Kind", overflow="fold")
+    headings = "Answered,Refused,Failed,TTFT P50,TTFT P99,Latency P50,Latency P99,Slowest refusal"
+    for heading in headings.split(","):
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+    for kind in result.kinds:
+        times = (kind.ttft_p50, kind.ttft_p99, kind.latency_p50, kind.latency_p99, kind.slowest_refusal)
+        counts = map(str, (kind.answered, kind.refused, kind.failed))
+        table.add_row(Text(kind.kind), *counts, *("" if seconds is None else f"{seconds:.2f}" for seconds in times))
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    console.print(
+        f"{result.requests_per_second:.2f} answers/s and {result.tokens_per_second:.1f} tokens/s over "
+        f"{result.seconds:.0f} seconds; {result.cached_tokens} of {result.prompt_tokens} prompt tokens were cached."
+    )
+    if result.shortened:
+        console.print(f"{result.shortened} requests were shortened to fit the context; lower --length-scale.")
+    if result.first_fault:
+        console.print(f"The first failure: {result.first_fault}")
 
 
 def _speculation_table(results: list[Result]) -> Table:

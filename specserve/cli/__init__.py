@@ -8,12 +8,13 @@ import specserve
 from specserve.cli.bench import bench
 from specserve.cli.compare import compare
 from specserve.cli.evaluate import evaluate
+from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
 from specserve.cli.serve import serve
 from specserve.logs import log_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+app.command(cls=VllmStyleCommand)(serve)
 app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(compare)

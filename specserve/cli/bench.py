@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from specserve.cli.common import plain_failures, read_settings, with_engine_flags
-from specserve.config import number
+from specserve.cli.common import plain_failures, read_settings
+from specserve.cli.flags import with_engine_flags
 from specserve.errors import ConfigError
+from specserve.setting_checks import number
 
 if TYPE_CHECKING:
+    from specserve.bench.http_target import HttpTarget
     from specserve.bench.measurements import Target
 
 logger = logging.getLogger(__name__)
+
+
+def _of_traces(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Traces")
 
 
 @with_engine_flags
@@ -39,6 +45,13 @@ def bench(
     synthetic_acceptance: Annotated[
         float | None, Option(help="Accept each drafted token with this chance, for timing. The report says so.")
     ] = None,
+    trace: Annotated[
+        Path | None, _of_traces("Replay recorded traffic on --url: Azure's CSV or Mooncake's JSONL.")
+    ] = None,
+    length_scale: Annotated[float, _of_traces("Multiplies the lengths of prompts and replies.")] = 1.0,
+    rate: Annotated[float | None, _of_traces("Requests a second, on average. Default: the trace's own times.")] = None,
+    duration: Annotated[float | None, _of_traces("Send for so many seconds. Default: the whole trace.")] = None,
+    high_priority: Annotated[float, _of_traces("The share of the requests that get the priority -1.")] = 0.0,
     json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     **flags: Any,
 ) -> None:
@@ -46,9 +59,27 @@ def bench(
     from specserve.bench import report
     from specserve.bench.measurements import BenchError, measure, measure_beside_plain
     from specserve.bench.prompt_file import read_prompts
+    from specserve.bench.replay import replay
+    from specserve.bench.traces import read_trace, scale
     from specserve.bench.workloads import PROMPT_FILE_MAX_TOKENS, SPEC_BENCH, STANDARD, Workload, standard_workload
 
     with plain_failures(BenchError):
+        if trace is not None:
+            others = (workload, prompts, data_dir, max_tokens, concurrency, versus_plain, synthetic_acceptance)
+            if url is None or any(others):
+                raise ConfigError("--trace needs the --url of a server, and takes no other workload or its settings")
+            scaling = {"length_scale": length_scale, "rate": rate, "duration": duration}
+            for name, value in scaling.items():
+                number(name, 1 if value is None else value, 1e-4, 1e6)
+            arrivals = scale(
+                read_trace(trace)[:requests], length_scale, rate, duration, number("high_priority", high_priority, 0, 1)
+            )
+            server = _server(model, url, api_key, flags)
+            result = replay(server, trace.name, arrivals, temperature)
+            typer.echo(report.as_json(server.name, [result])) if json else report.print_trace(server.name, result)
+            raise typer.Exit(1 if result.first_fault else 0)
+        if rate or duration or high_priority or length_scale != 1:
+            raise ConfigError("--rate, --duration, --length-scale and --high-priority need a --trace")
         names = [name.strip().lower() for given in workload or () for name in given.split(",")]
         names = [part for name in names for part in (SPEC_BENCH if name == "spec_bench" else [name])]
         workloads = [standard_workload(name, data_dir) for name in names or (() if prompts else STANDARD)]
@@ -80,6 +111,10 @@ def _target(model: str | None, url: str | None, api_key: str | None, flags: dict
         from specserve.bench.engine_target import EngineTarget
 
         return EngineTarget(config, acceptance)
+    return _server(model, url, api_key, flags)
+
+
+def _server(model: str | None, url: str, api_key: str | None, flags: dict[str, Any]) -> "HttpTarget":
     if given := [name for name, value in flags.items() if value is not None]:
         raise ConfigError(f"--{given[0].replace('_', '-')} sets up the in-process engine; it cannot act on --url")
     from specserve.bench.http_target import HttpTarget

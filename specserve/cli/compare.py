@@ -6,7 +6,8 @@ import typer
 from typer import Argument, Option
 
 from specserve.cli import gate_flags
-from specserve.cli.common import any_failure_is_an_error, read_settings, with_engine_flags
+from specserve.cli.common import any_failure_is_an_error, read_settings
+from specserve.cli.flags import with_engine_flags
 
 logger = logging.getLogger(__name__)
 

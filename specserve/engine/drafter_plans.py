@@ -21,6 +21,7 @@ from specserve.models.heads.dflash import DFlashRunner
 from specserve.models.heads.eagle3 import Eagle3Runner
 from specserve.models.heads.weights import HeadLoader
 from specserve.models.runner import DRAFTER_LOGIT_ROWS, LoadedModel, ModelRunner, activation_bytes
+from specserve.models.sources import Overrides
 from specserve.models.weights import Precision
 from specserve.scheduling.scheduler import Scheduler
 from specserve.speculation.block_drafter import BlockDrafter
@@ -68,7 +69,8 @@ class DraftModelPlan(DrafterPlan):
         def vet(checkpoint: Checkpoint) -> None:
             checkpoint.check_can_draft_for(target.checkpoint)
 
-        self.label, checkpoint = name, Checkpoint(name, revision, config.has_dummy_weights, vet)
+        overrides = Overrides(download_dir=config.download_dir)
+        self.label, checkpoint = name, Checkpoint(name, revision, config.has_dummy_weights, vet, overrides)
         shape, precision = checkpoint.shape, _precision(config, target)
         head = shape.vocab_size * shape.hidden_size
         self._short_vocab = ShortVocab.of(
@@ -124,7 +126,9 @@ class HeadPlan(DrafterPlan):
     def __init__(self, name: str, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
         self.label, self._head, self._precision = f"the {head.kind} head {name}", head, _precision(config, target)
         self._is_dummy, self._tap_width = config.has_dummy_weights, len(head.taps) * target.checkpoint.shape.hidden_size
-        self._folder = locate(name, config.speculation.revision, weights=not self._is_dummy)
+        self._folder = locate(
+            name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
+        )
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
 
     def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
@@ -164,7 +168,7 @@ def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan |
         return SelfPlan(config, target)
     if (name := speculation.model) is None:
         return None
-    folder = locate(name, speculation.revision, weights=False)
+    folder = locate(name, speculation.revision, weights=False, download_dir=config.download_dir)
     kind = head_kind(read_json(folder / "config.json"))
     if speculation.method in KINDS and kind not in (None, speculation.method):
         raise ConfigError(f"spec_method is {speculation.method}, but {name} is a head of the kind {kind}")

@@ -1,11 +1,15 @@
 """The engine's step. Everything that a step does lives behind one of its four calls."""
 
+import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
 from specserve.engine.reply import Reply
 from specserve.engine.verifier import Verdict, Verification, Verifier
+from specserve.grammar.compiler import Compiler
 from specserve.models.tokenizer import Tokenizer
 from specserve.scheduling.scheduler import Scheduler
 from specserve.scheduling.sequence import Sequence, Work
@@ -29,6 +33,8 @@ class Engine:
     ) -> None:
         self.info, self.tokenizer, self.scheduler = info, tokenizer, scheduler
         self.controller, self.verifier = controller, verifier
+        self.compiler = Compiler(partial(tokenizer.vocabulary, info.eos_tokens))
+        self.on_start: Callable[[set[str]], None] = lambda request_ids: None  # called before their first step
         self._replies: dict[Sequence, Reply] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
         self._ahead: _Flight | None = None
@@ -40,8 +46,9 @@ class Engine:
     def add(self, request: Request) -> None:
         unscored: list[TokenScore | None] = [None] * request.scored_from
         prompt_scores = None if request.params.prompt_logprobs is None else unscored
-        for index in range(request.params.n):
-            reply = Reply(request, index, self.info, self.tokenizer, prompt_scores)
+        for index, tokens in request.choices.items():
+            reply = Reply(request, index, self.info, self.tokenizer, self.compiler, None if tokens else prompt_scores)
+            reply.resume(tokens)
             self._replies[reply.sequence] = reply
             self.scheduler.add(reply.sequence)
 
@@ -56,10 +63,13 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Finishes one step. On a GPU it first starts the next, where that cannot depend on this one's tokens."""
+        started = time.perf_counter()
         current, self._ahead = self._ahead or self._launch(self.scheduler.schedule()), None
         if self.verifier.runner.backend.is_queued:
             self._run_ahead(current)
-        return self._land(current)
+        updates = self._land(current)
+        self._stats.busy_seconds += time.perf_counter() - started
+        return updates
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -68,12 +78,16 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_usage=1 - scheduler.pool.num_available / scheduler.pool.num_blocks,
+            kv_fill=scheduler.kv_fill,
+            swapped_in_tokens=scheduler.swap.num_restored * scheduler.limits.block_size if scheduler.swap else 0,
         )
 
     def _launch(self, step: list[Work]) -> _Flight:
         backend = self.verifier.runner.backend
-        for work in step:
-            self._replies[work.sequence].mark_scheduled()
+        if starting := [reply for work in step if not (reply := self._replies[work.sequence]).has_started]:
+            for reply in starting:
+                reply.has_started = True
+            self.on_start({reply.request.id for reply in starting})
         drafted = self.controller.draft(step)
         verifying = backend.stopwatch()
         verification = self.verifier.start(step)
@@ -82,11 +96,11 @@ class Engine:
 
     def _run_ahead(self, current: _Flight) -> None:
         step = [work for work in current.step if work.sequence in self._replies]
-        if not all(work.has_foreseeable_length for work in step):
+        if not all(work.is_foreseeable for work in step):
             return
         with self.scheduler.presuming(step, current.verification.promises):
             # A preemption would take the blocks that the running step is about to publish.
-            if not self.scheduler.would_preempt and (following := self.scheduler.schedule()):
+            if not self.scheduler.would_preempt and (following := self.scheduler.schedule(may_preempt=False)):
                 self._ahead = self._launch(following)
 
     def _land(self, flight: _Flight) -> list[Update]:

@@ -9,8 +9,9 @@ from specserve.errors import ConfigError
 from specserve.speculation import lookup, matching
 from specserve.speculation.corpus import Corpus
 from specserve.speculation.drafter import Drafter
+from specserve.speculation.tree import FORCED
 
-_BUILT_IN_NAMES = ("prediction", "lookup", "draft_model", "self", "eagle3", "dflash")
+_BUILT_IN_NAMES = ("prediction", "lookup", "draft_model", "self", "eagle3", "dflash", FORCED)
 
 
 def host_drafters(config: EngineConfig, given: Sequence[Drafter], has_model: bool) -> list[Drafter]:

@@ -1,70 +1,59 @@
 """Turns what a caller sent into a request that the engine can run to its end, or says why it cannot."""
 
-import contextlib
-import json
 import random
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from numbers import Integral
 from typing import Any
 
+from specserve.chat.messages import for_template
+from specserve.chat.tool_formats import tool_format
 from specserve.engine.messages import EngineInfo, Request
 from specserve.errors import ContextError, RequestError
+from specserve.grammar.compiler import Compiler
+from specserve.grammar.trial import Trials
+from specserve.grammar.writer import GrammarWriter
 from specserve.models.tokenizer import Tokenizer
 from specserve.sampling_params import SamplingParams
 
 _PIECE_CHARACTERS = 1 << 17
 
 
-def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates expect the content as one string, however the API allows it to be sent."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("each message must be an object with a role", "messages")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list):
-        for part in content:
-            kind = part.get("type") if isinstance(part, Mapping) else None
-            if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-                raise RequestError(f"only text content is supported, got a part of type {kind!r}", "messages")
-        content = "\n".join(part[part["type"]] for part in content)
-    if not isinstance(content, str):
-        raise RequestError("a message's content must be a string or a list of text parts", "messages")
-    flat = {key: value for key, value in message.items() if value is not None}
-    if calls := flat.pop("tool_calls", None):  # templates take even an empty list for a call
-        flat["tool_calls"] = _parse_tool_calls(calls)
-    # Open models were trained on the older name of this role.
-    return {**flat, "role": "system" if message["role"] == "developer" else message["role"], "content": content}
-
-
-def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
-    """The API carries a call's arguments as JSON text; templates expect the object."""
-    try:
-        parsed = [{**call, "function": {**call["function"]}} for call in calls]
-    except (TypeError, KeyError) as error:
-        raise RequestError("tool_calls must be a list of objects, each with a function", "messages") from error
-    for call in parsed:
-        if isinstance(arguments := call["function"].get("arguments"), str):
-            with contextlib.suppress(ValueError, RecursionError):  # a call that was cut off stays text
-                call["function"]["arguments"] = json.loads(arguments or "{}")
-    return parsed
-
-
 class Intake:
-    def __init__(self, info: EngineInfo, tokenizer: Tokenizer, seed: int | None = None) -> None:
+    def __init__(
+        self, info: EngineInfo, tokenizer: Tokenizer, seed: int | None = None, tool_parser: str | None = None
+    ) -> None:
         self.info, self.tokenizer = info, tokenizer
+        self.tool_format = tool_format(tool_parser, tokenizer.template_text)
         self._seeds = random.Random(seed)
+        self._compiler = Compiler(partial(tokenizer.vocabulary, info.eos_tokens))
+        self.trials = Trials(self._compiler)
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        may_call: bool = True,
+        **options: Any,
     ) -> str:
         """The template writes every special token itself, so encode the result without adding any."""
-        if not messages:
-            raise RequestError("messages must not be empty", "messages")
-        return self.tokenizer.render_chat([_flatten(message) for message in messages], variables or {}, **options)
+        template, tools = options.get("chat_template") or self.tokenizer.template_text, options.get("tools") or ()
+        flat = for_template(messages, tools if may_call else (), template, self.tool_format)
+        return self.tokenizer.render_chat(flat, variables or {}, **options)
+
+    def marker_tokens(self, markers: Iterable[str]) -> dict[str, int]:
+        return {marker: token for marker in markers if (token := self.tokenizer.token_of(marker)) is not None}
+
+    def grammar_writer(self, markers: Iterable[str] = (), param: str = "structured_outputs") -> GrammarWriter:
+        if not self.info.eos_tokens:
+            raise RequestError("this model has no end token, so it cannot follow a grammar", param)
+        tokens = self.marker_tokens(markers).items()
+        return GrammarWriter(
+            {text: token for text, token in tokens if self._compiler.tokenizer.is_special_token(token)}
+        )
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         context, what = self.info.limits.max_model_len, "the prediction" if param == "prediction" else "the prompt"
@@ -74,13 +63,17 @@ class Intake:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"{what} is not valid Unicode: {error}", param) from error
-        if len(text) > _PIECE_CHARACTERS:
-            # Tokenizing takes hundreds of bytes a token, so a hopeless text is found out piece by piece.
-            pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
-            for count in accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces):
-                if count > 2 * context:  # cutting adds a few tokens; a nearer miss is counted exactly
-                    raise ContextError(f"{what} has about {count} tokens or more", context, param)
+        if count := self.counts_more_than(text, 2 * context):  # cutting adds tokens; a nearer miss is counted exactly
+            raise ContextError(f"{what} has about {count} tokens or more", context, param)
         return self.tokenizer.encode(text, add_special_tokens)
+
+    def counts_more_than(self, text: str, limit: int) -> int | None:
+        """Tokenizing takes hundreds of bytes a token, so a hopeless text is found out piece by piece."""
+        if len(text) <= _PIECE_CHARACTERS:
+            return None
+        pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+        counts = accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces)
+        return next((count for count in counts if count > limit), None)
 
     def request(
         self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt", scope: bytes = b""
@@ -95,15 +88,35 @@ class Intake:
                 f"the request needs {len(prompt) + wanted} ({len(prompt)} in the prompt and {wanted} for the reply)"
             )
             raise ContextError(demand, context, param)
-        self._check_tokens(prompt, param)
-        self._check_tokens(params.stop_token_ids or (), "stop_token_ids")
-        self._check_tokens(params.logit_bias or (), "logit_bias")
+        self.check_tokens(prompt, param)
+        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
+        self.check_tokens(params.logit_bias or (), "logit_bias")
+        self.check_tokens(params.allowed_token_ids or (), "allowed_token_ids")
         if params.max_tokens is None:
             params.max_tokens = context - len(prompt)
         if params.seed in (None, -1):
             params.seed = self._seeds.getrandbits(64)
         tokens = [int(token) for token in prompt]
-        return Request(uuid.uuid4().hex, tokens, params, prediction=self._prediction(params.prediction), scope=scope)
+        return Request(
+            uuid.uuid4().hex,
+            tokens,
+            params,
+            prediction=self._prediction(params.prediction),
+            scope=scope,
+            grammar=self._grammar(params),
+            bad_words=self._bad_words(params.bad_words or ()),
+        )
+
+    def _grammar(self, params: SamplingParams) -> str | None:
+        if params.structured_outputs is None:
+            return None
+        writer = self.grammar_writer()
+        self.trials.check(grammar := writer.finish(writer.structure(params.structured_outputs)), "structured_outputs")
+        return grammar
+
+    def _bad_words(self, words: Iterable[str]) -> list[list[int]]:
+        spellings = (self.encode(space + word.lstrip(), False, "bad_words") for word in words for space in ("", " "))
+        return [tokens for tokens in spellings if tokens and max(tokens) < self.info.num_tokens]
 
     def _prediction(self, text: str | None) -> list[int] | None:
         if not text:
@@ -113,7 +126,7 @@ class Intake:
             raise ContextError(f"the prediction has {len(tokens)} tokens", context, "prediction")
         return [token for token in tokens if token < self.info.num_tokens]
 
-    def _check_tokens(self, tokens: Iterable[object], param: str) -> None:
+    def check_tokens(self, tokens: Iterable[object], param: str) -> None:
         for token in tokens:
             if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < self.info.num_tokens:
                 limit = self.info.num_tokens - 1

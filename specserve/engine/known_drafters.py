@@ -5,12 +5,11 @@ from importlib import resources
 import yaml
 
 from specserve.models.checkpoint import Checkpoint
-from specserve_quant.folder import read_json
 
 
 def known_drafter(target: Checkpoint) -> str | None:
     table = yaml.safe_load(resources.files("specserve").joinpath("configs", "drafters", "families.yaml").read_bytes())
-    shape, model_type = target.shape, read_json(target.folder / "config.json")["model_type"]
+    shape, model_type = target.shape, target.config["model_type"]
     billions = (shape.layer_parameters + shape.vocab_parameters) / 1e9
     for family in table["families"]:
         if (

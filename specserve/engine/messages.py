@@ -2,11 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import reduce
+from itertools import takewhile
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 from specserve.limits import Limits
+from specserve.models.sources import TokenizerSource
 from specserve.sampling_params import SamplingParams
 from specserve.scheduling.sequence import DraftRow
 from specserve_kernels.sampling import TokenScore
@@ -17,6 +21,8 @@ class EngineInfo:
     """What a front end needs in order to check requests in full."""
 
     folder: Path
+    tokenizer: TokenizerSource
+    device: str
     limits: Limits
     num_tokens: int
     eos_tokens: frozenset[int]
@@ -37,6 +43,16 @@ class Request:
     prediction: list[int] | None = None
     # Requests share cached KV, and draft from each other's text, only within one scope.
     scope: bytes = b""
+    priority: int = 0  # the lower, the sooner
+    grammar: str | None = None  # for llguidance, and tried already
+    bad_words: Sequence[Sequence[int]] = ()
+    shown_tokens: frozenset[int] = frozenset()  # special ones that a parser must find in the text
+    # For a request that has lost its engine: the choices that had not ended, each with the tokens that it had.
+    resumed: dict[int, list[int]] | None = None
+
+    @property
+    def choices(self) -> dict[int, list[int]]:
+        return {index: [] for index in range(self.params.n)} if self.resumed is None else self.resumed
 
 
 @dataclass
@@ -53,7 +69,6 @@ class Update:
     # In a choice's first update only:
     prompt_scores: list[TokenScore | None] | None = None
     num_cached: int = 0
-    queue_seconds: float = 0.0
     # In its last only, if there was a prediction:
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
@@ -92,11 +107,14 @@ class Stats:
     accepted: Counter[tuple[str, int]] = field(default_factory=Counter)
     decode_seconds: float = 0.0  # of drafting and verifying
     plain_decode_seconds: float = 0.0  # an estimate for the same tokens without speculation
-    max_draft_tokens: int = 0
+    busy_seconds: float = 0.0  # in steps
+    swapped_in_tokens: int = 0
 
+    max_draft_tokens: int = 0
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0
+    kv_fill: float = 1.0  # the share of the slots in use that hold a token
 
     @property
     def draft_tokens(self) -> int:
@@ -105,6 +123,10 @@ class Stats:
     @property
     def accepted_tokens(self) -> int:
         return self.accepted.total()
+
+    @property
+    def gain(self) -> float:
+        return self.plain_decode_seconds / self.decode_seconds if self.decode_seconds else 1.0
 
     @property
     def drafted_by_position(self) -> list[int]:
@@ -116,6 +138,24 @@ class Stats:
 
     def copy(self, **changes: Any) -> Self:
         return replace(self, drafted=self.drafted.copy(), accepted=self.accepted.copy(), **changes)
+
+    def after(self, earlier: "Stats") -> Self:
+        """With the counts of the engine that this one has replaced."""
+        counts = takewhile("max_draft_tokens".__ne__, (counter.name for counter in fields(self)))
+        return replace(self, **{name: getattr(self, name) + getattr(earlier, name) for name in counts})
+
+    @classmethod
+    def of_all(cls, engines: Sequence["Stats"]) -> "Stats":
+        """Of engines that run side by side."""
+        total = reduce(Stats.after, engines, cls())
+        if engines:
+            total.max_draft_tokens = max(one.max_draft_tokens for one in engines)
+            total.running, total.waiting = sum(one.running for one in engines), sum(one.waiting for one in engines)
+            total.kv_usage, total.kv_fill = (
+                fmean(one.kv_usage for one in engines),
+                fmean(one.kv_fill for one in engines),
+            )
+        return total
 
     def count_draft(self, draft: Sequence[DraftRow], accepted: Sequence[DraftRow]) -> None:
         self.drafts += 1

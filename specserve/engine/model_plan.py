@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -13,7 +14,9 @@ from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.fp8_cache import Fp8Cache
 from specserve.models.runner import LoadedModel, activation_bytes
+from specserve.models.sources import Overrides
 from specserve.models.weights import DecoderWeights, Precision
+from specserve.record_files import read_text
 from specserve_kernels.ops import Backend
 from specserve_kernels.quantized import FLOAT8
 from specserve_quant.scheme import Scheme, fitting_group_size
@@ -43,23 +46,34 @@ def scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme |
     )
 
 
+def _overrides(config: EngineConfig) -> Overrides:
+    template = config.chat_template
+    if template is not None and "{" not in template:  # as in vLLM, it is a template or the file that holds one
+        template = read_text(Path(template).expanduser())
+        if "{" not in template:
+            raise ConfigError(f"{config.chat_template} holds no Jinja template")
+    return Overrides(config.hf_overrides, config.tokenizer, template, config.download_dir)
+
+
 @dataclass(frozen=True)
 class ModelPlan:
     checkpoint: Checkpoint
     precision: Precision
     kv_dtype: torch.dtype
     is_drafter: bool = False
+    loading_workers: int = 1
 
     @classmethod
     def for_target(cls, config: EngineConfig) -> Self:
-        checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights)
+        checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights, overrides=_overrides(config))
         dtype = checkpoint.dtype(config.dtype)
         scheme = scheme_at_load(config.quantization, checkpoint)
         cache = config.kv_cache_dtype
         if cache == "auto" and checkpoint.format and checkpoint.format.wants_fp8_cache:
             cache = "fp8_e4m3"
         kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
-        return cls(checkpoint, Precision(dtype, scheme, round_activations=config.quantize_activations), kv_dtype)
+        precision = Precision(dtype, scheme, round_activations=config.quantize_activations)
+        return cls(checkpoint, precision, kv_dtype, loading_workers=config.max_parallel_loading_workers)
 
     def __str__(self) -> str:
         layout, scheme = self.checkpoint.format, self.precision.layers
@@ -92,7 +106,7 @@ class ModelPlan:
         return sum(spec.bytes_per_token for spec in self.checkpoint.shape.cache_specs(self.kv_dtype))
 
     def load(self, backend: Backend) -> LoadedModel:
-        weights = self.checkpoint.load_weights(backend, self.precision)
+        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers)
         kv_scales = self._fp8_scales(weights, backend) if self.kv_dtype.itemsize == 1 else None
         return LoadedModel(self.checkpoint.shape, weights, backend, self.kv_dtype, kv_scales, self.is_drafter)
 

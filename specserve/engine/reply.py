@@ -1,11 +1,12 @@
 """The one place where a token is committed. Every rule that ends a reply lives here, drafted or not."""
 
 import hashlib
-import time
 from array import array
 
 from specserve.engine.messages import EngineInfo, Request, Update
 from specserve.engine.text_stream import Detokenizer, StopScanner
+from specserve.grammar.compiler import Compiler
+from specserve.grammar.constraint import Constraint
 from specserve.models.tokenizer import Tokenizer
 from specserve.scheduling.sequence import Sequence
 from specserve.speculation.prediction import Prediction
@@ -34,6 +35,14 @@ def _rule(request: Request, index: int, end_tokens: frozenset[int]) -> SamplingR
     )
 
 
+def _constraint(request: Request, vocab: int, compiler: Compiler, end_tokens: frozenset[int]) -> Constraint | None:
+    params = request.params
+    if not (request.grammar or request.bad_words or params.allowed_token_ids):
+        return None
+    grammar = compiler.matcher(request.grammar) if request.grammar else None
+    return Constraint(vocab, grammar, params.allowed_token_ids, request.bad_words, end_tokens, params.min_tokens)
+
+
 class Reply:
     """One choice of a request, from its arrival to its end."""
 
@@ -43,6 +52,7 @@ class Reply:
         index: int,
         info: EngineInfo,
         tokenizer: Tokenizer,
+        compiler: Compiler,
         prompt_scores: list[TokenScore | None] | None,
     ) -> None:
         params = request.params
@@ -50,11 +60,12 @@ class Reply:
         self.request, self.index = request, index
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         end_tokens = self._stop_tokens | info.eos_tokens
+        constraint = _constraint(request, info.num_tokens, compiler, end_tokens)
         self.sequence = Sequence(
             tokens=list(request.prompt),
             max_length=len(request.prompt) + params.max_tokens,
-            rule=_rule(request, index, end_tokens),
-            end_tokens=self._stop_tokens if params.ignore_eos else end_tokens,
+            rule=_rule(request, index, frozenset() if constraint else end_tokens),  # that sees to min_tokens itself
+            end_tokens=self._stop_tokens if params.ignore_eos and not request.grammar else end_tokens,
             # Without prefix caching, blocks are still shared among the choices of one request.
             cache_salt=request.scope if info.prefix_caching else request.id.encode(),
             num_top_logprobs=params.logprobs,
@@ -62,15 +73,19 @@ class Reply:
             prompt_scores=prompt_scores,
             max_draft_tokens=params.max_spec_tokens,
             prediction=Prediction(request.prediction) if request.prediction else None,
+            constraint=constraint,
+            priority=request.priority,
         )
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
+        skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
-        self._arrived = time.monotonic()
-        self._queue_seconds: float | None = None
+        self.has_started = False
 
-    def mark_scheduled(self) -> None:
-        if self._queue_seconds is None:
-            self._queue_seconds = time.monotonic() - self._arrived
+    def resume(self, tokens: list[int]) -> None:
+        """Goes through the tokens that another engine has committed. Their text has been sent."""
+        sent = Update(self.request.id, self.index)
+        for token in tokens:
+            self._commit_token(token, sent)
 
     def commit(self, tokens: list[int], scores: list[TokenScore]) -> Update:
         """Takes the target's tokens one by one, up to the first that ends the reply."""
@@ -78,8 +93,10 @@ class Reply:
         if sequence.num_generated == 0:
             update.prompt_scores = sequence.prompt_scores
             update.num_cached = sequence.num_cached or 0
-            update.queue_seconds = self._queue_seconds or 0.0
         for token in tokens:
+            if sequence.constraint and (reason := sequence.constraint.dead_end):
+                update.finish_reason, update.stop_reason = "error", reason
+                break
             self._commit_token(token, update)
             if update.finish_reason:
                 break
@@ -97,6 +114,8 @@ class Reply:
         update.tokens.append(token)
         if sequence.prediction:
             sequence.prediction.follow(token)
+        if sequence.constraint:
+            sequence.constraint.advance(token)
         is_end, is_last = token in sequence.end_tokens, len(sequence.tokens) == sequence.max_length
 
         text = ""

@@ -13,12 +13,14 @@ from specserve.engine.known_drafters import known_drafter
 from specserve.engine.memory import MemoryBudget
 from specserve.engine.messages import EngineInfo
 from specserve.engine.model_plan import ModelPlan
+from specserve.engine.swapping import make_swap_space
 from specserve.engine.verifier import Verifier
 from specserve.errors import ConfigError
 from specserve.limits import Limits
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.generation_defaults import read_eos_tokens, read_sampling_defaults
+from specserve.models.generation_defaults import read_sampling_defaults
 from specserve.models.runner import LoadedModel, ModelRunner
+from specserve.scheduling.order import Order
 from specserve.scheduling.scheduler import Scheduler
 from specserve.speculation.calibration import warm_up
 from specserve.speculation.controller import Controller
@@ -47,7 +49,7 @@ def start_engine(
     plan = named or _plan_known_drafter(config, target, backend)
     drafters = host_drafters(config, drafters, has_model=plan is not None)
     checkpoint, budget = target.checkpoint, MemoryBudget(config, target, plan, backend)
-    info = _describe(config, checkpoint, budget.estimate())
+    info = _describe(config, checkpoint, budget.estimate(), backend)
     if not budget.needs_measuring:
         announce(info)
     logger.info("Running %s on %s", target, backend.name)
@@ -69,16 +71,28 @@ def start_engine(
         backend.memory()  # gives back the trial's
         announce(info)
     budget.report(info.limits)
-    runners, scheduler = make_runners(info.limits), Scheduler(info.limits)
+    runners, scheduler = make_runners(info.limits), Scheduler(info.limits, _order(config, info.limits, backend))
     names = ", ".join([drafter.name for drafter in drafters] + ([plan.label] if plan else []))
     length = f"{'always' if speculation.pinned else 'up to'} {speculation.max_tokens} tokens"
     logger.info("Speculation: %s", f"{names}; {length}" if names else "off")
     if plan:
         drafters.append(plan.drafter(runners[1], warm_up(runners[1]), scheduler, info.num_tokens))
+    cost = warm_up(runners[0])
+    if config.swap_space:
+        scheduler.swap = make_swap_space(config.swap_space, runners[0], cost, info.limits)
     controller = Controller(
-        scheduler, backend, drafters, warm_up(runners[0]), info.num_tokens, speculation.max_tokens, speculation.pinned
+        scheduler, backend, drafters, cost, info.num_tokens, speculation.max_tokens, speculation.pinned
     )
     return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(runners[0], info.num_tokens))
+
+
+def _order(config: EngineConfig, limits: Limits, backend: Backend) -> Order:
+    policy, slots, reserved = config.scheduling_policy or "fcfs", limits.max_num_seqs, config.high_priority_slots
+    if reserved is None:
+        reserved = min(-(-slots // 8), slots - 1) if policy == "priority" else 0
+    elif reserved >= slots:
+        raise ConfigError(f"high_priority_slots is {reserved}, which leaves none of the {slots} slots for the others")
+    return Order(policy, config.enable_chunked_prefill, reserved, backend.busy_rows)
 
 
 def _plan_known_drafter(config: EngineConfig, target: ModelPlan, backend: Backend) -> DrafterPlan | None:
@@ -104,16 +118,17 @@ def _say_why_not(drafter: str, error: Exception) -> None:
     logger.warning("Drafting by lookup, without the draft model %s: %s", drafter, str(error).splitlines()[0])
 
 
-def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits) -> EngineInfo:
+def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits, backend: Backend) -> EngineInfo:
     stated_in = checkpoint.folder if config.generation_config == "auto" else None
     defaults = read_sampling_defaults(stated_in, config.override_generation_config)
     logger.info("Sampling defaults: %s", ", ".join(f"{key}={value}" for key, value in defaults.items()) or "OpenAI's")
-    eos_tokens = read_eos_tokens(checkpoint.folder, checkpoint.tokenizer.eos_token_id)
     return EngineInfo(
         folder=checkpoint.folder,
+        tokenizer=checkpoint.tokenizer.source,
+        device=backend.device.type,
         limits=limits,
         num_tokens=checkpoint.num_tokens,
-        eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < checkpoint.num_tokens),
+        eos_tokens=frozenset(token for token in checkpoint.eos_tokens() if 0 <= token < checkpoint.num_tokens),
         sampling_defaults=defaults,
         prefix_caching=config.enable_prefix_caching,
         max_draft_tokens=config.speculation.max_tokens,

@@ -9,9 +9,8 @@ _LONGEST_CHARACTER = 4  # in bytes, so also in tokens
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
-        self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: frozenset[int]) -> None:
+        self._tokenizer, self._skipped = tokenizer, skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt[-_LONGEST_CHARACTER:]:  # a prompt of token ids may end in the middle of a character
             self.add(token)

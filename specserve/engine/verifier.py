@@ -125,7 +125,7 @@ class Verifier:
         for row, (verdict, position, drafted) in enumerate(outputs):
             sequence = verdict.work.sequence
             if len(sequence.tokens) <= position < sequence.max_length:
-                draws.append(Draw(row, sequence.rule, sequence.tokens, drafted))
+                draws.append(Draw(row, sequence.rule, sequence.tokens, drafted, allowed=sequence.mask(drafted)))
             elif position < sequence.prompt_length:
                 questions.append(Question(row, sequence.tokens[position], sequence.num_top_prompt_logprobs))
                 lists.append(verdict.prompt_scores)

@@ -5,13 +5,16 @@ from pathlib import Path
 
 import torch
 
-from specserve.models.architecture import read_architecture
+from specserve.models.architecture import describe_architecture
 from specserve.models.dummy import RandomTensors
+from specserve.models.generation_defaults import read_eos_tokens
+from specserve.models.read_ahead import reading_ahead
+from specserve.models.sources import Overrides, TokenizerSource
 from specserve.models.tokenizer import Tokenizer
 from specserve.models.weights import DecoderWeights, Precision, WeightLoader
 from specserve_kernels.ops import Backend
 from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import locate
+from specserve_quant.folder import locate, read_json
 from specserve_quant.formats import detect_format
 from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import FLOAT_TYPES, TensorReader
@@ -28,25 +31,34 @@ class Checkpoint:
         revision: str | None = None,
         is_dummy: bool = False,
         vet: Callable[["Checkpoint"], None] = lambda checkpoint: None,
+        overrides: Overrides | None = None,
     ) -> None:
         """`vet` sees all but the tensors, before any weights are downloaded."""
-        self.name, self.is_dummy = name, is_dummy
-        self.folder = locate(name, revision, vet=lambda folder: self._describe(folder, vet), weights=not is_dummy)
+        self.name, self.is_dummy, self._overrides = name, is_dummy, overrides or Overrides()
+        cache = self._overrides.download_dir
+        self.folder = locate(name, revision, lambda folder: self._describe(folder, vet), not is_dummy, cache)
         self.tensors = RandomTensors(self.folder, torch.device("cpu")) if is_dummy else TensorReader(self.folder)
 
     def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
-        name, is_dummy = self.name, self.is_dummy
-        self.shape = read_architecture(folder)
+        name, is_dummy, overrides = self.name, self.is_dummy, self._overrides
+        self.config = overrides.applied_to(read_json(folder / "config.json"))
+        self.shape = describe_architecture(self.config, folder / "config.json")
         self.format = detect_format(folder)
         if is_dummy and self.format:
             raise CheckpointError(
                 f"load_format dummy needs an unquantized config, and {name} is {self.format.names[0]}; "
                 "name its original, and set quantization to rtn, int8 or fp8"
             )
-        self.tokenizer = Tokenizer(folder, self.shape.vocab_size if is_dummy else None)
+        if overrides.tokenizer not in (None, name):
+            folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
+        stand_in_size = self.shape.vocab_size if is_dummy else None
+        self.tokenizer = Tokenizer(TokenizerSource(folder, self.config, overrides.chat_template, stand_in_size))
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
         self.num_tokens = min(self.tokenizer.size, self.shape.vocab_size)
         vet(self)
+
+    def eos_tokens(self) -> frozenset[int]:
+        return read_eos_tokens(self.folder, self.tokenizer.eos_token_id, self._overrides.config.get("eos_token_id"))
 
     def dtype(self, requested: str = "auto") -> torch.dtype:
         if requested != "auto":
@@ -64,9 +76,11 @@ class Checkpoint:
         tables = self.shape.vocab_parameters + len(precision.short_vocab) * self.shape.hidden_size
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
 
-    def load_weights(self, backend: Backend, precision: Precision) -> DecoderWeights:
+    def load_weights(self, backend: Backend, precision: Precision, workers: int = 1) -> DecoderWeights:
+        """`workers` bounds the shards that are read at once."""
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors
-        return WeightLoader(tensors, self.format, self.shape, backend, precision).load(self.name)
+        with reading_ahead([] if self.is_dummy else tensors.files[1:], workers - 1):
+            return WeightLoader(tensors, self.format, self.shape, backend, precision).load(self.name)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""

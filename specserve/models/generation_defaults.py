@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specserve.config import refuse_unknown
 from specserve.errors import ConfigError, RequestError
 from specserve.sampling_params import SamplingParams
+from specserve.setting_checks import refuse_unknown
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json
 
@@ -18,9 +18,9 @@ def _generation_config(folder: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def read_eos_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+def read_eos_tokens(folder: Path, tokenizer_eos: int | None, override: Any = None) -> frozenset[int]:
     """Llama 3 and Qwen end a turn with one token and a text with another, and name them in different files."""
-    stated = _generation_config(folder).get("eos_token_id")
+    stated = _generation_config(folder).get("eos_token_id") if override is None else override
     if stated is None:
         stated = read_json(folder / "config.json").get("eos_token_id")
     tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer_eos]

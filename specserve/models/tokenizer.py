@@ -3,15 +3,18 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
+from specserve.grammar.compiler import Vocabulary
 from specserve.models.dummy import stand_in_tokenizer
+from specserve.models.sources import TokenizerSource
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json, transformers_config
 
@@ -27,9 +30,9 @@ def _has_byte_level_decoder(tokenizer: Any) -> bool:
     return decoder is not None and _is_byte_level(json.loads(decoder.__getstate__()))
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, model_config: Mapping[str, Any]) -> Any:
     """transformers' tokenizer, mended where it departs from what the files say."""
-    config = transformers_config(read_json(folder / "config.json"))
+    config = transformers_config(dict(model_config))
     tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     definition, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
     # DeepSeek-LLM names Llama's class over a byte-level tokenizer.json. Some releases of transformers then build
@@ -49,13 +52,15 @@ def _load(folder: Path) -> Any:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, stand_in_size: int | None = None) -> None:
-        """With `stand_in_size`, a folder that has no tokenizer gets a stand-in of that many tokens."""
+    def __init__(self, source: TokenizerSource) -> None:
+        self.source, folder, stand_in_size = source, source.folder, source.stand_in_size
         has_files = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
         if not (has_files or stand_in_size):
             raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json")
         try:
-            self.transformers = stand_in_tokenizer(stand_in_size) if stand_in_size and not has_files else _load(folder)
+            self.transformers = (
+                _load(folder, source.model_config) if has_files else stand_in_tokenizer(stand_in_size or 0)
+            )
         except Exception as error:  # the tokenizers library raises the bare class
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
         self._native = self.transformers.backend_tokenizer
@@ -67,6 +72,29 @@ class Tokenizer:
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         self.size = max(self.vocab().values()) + 1
         self.eos_token_id: int | None = self.transformers.eos_token_id
+        if source.chat_template is not None:
+            self.transformers.chat_template = source.chat_template
+            self._check_template()
+
+    def _check_template(self) -> None:
+        try:
+            self.render_chat([{"role": "user", "content": "Hi"}], {})
+        except RequestError as error:
+            if isinstance(fault := error.__cause__, TemplateSyntaxError):
+                raise CheckpointError(f"line {fault.lineno} of chat_template is not valid Jinja: {fault}") from fault
+
+    @property
+    def template_text(self) -> str:
+        """Of all its chat templates; a model may have a second one for tools."""
+        template = self.transformers.chat_template or ""
+        return template if isinstance(template, str) else "\n".join(template.values())
+
+    def token_of(self, marker: str) -> int | None:
+        token: int | None = self._native.token_to_id(marker)
+        return token if token in self.added_tokens else None
+
+    def vocabulary(self, end_tokens: Iterable[int]) -> Vocabulary:
+        return Vocabulary(self._native.to_str(), self.size, sorted(end_tokens))
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,36 +1,74 @@
-"""Continuous batching, first come first served."""
+"""Continuous batching. Each reply that is decoding gets its row, and prompts share the rest in the order's ranking."""
 
-from collections import deque
+import heapq
+from bisect import insort
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, count
+from operator import attrgetter
 
 from specserve.limits import Limits
 from specserve.scheduling.blocks import BlockPool
+from specserve.scheduling.order import AGEING_PERIOD, Order, size_class
 from specserve.scheduling.sequence import Sequence, Work
+from specserve.scheduling.swap import SwapSpace
+
+_ARRIVAL = attrgetter("arrival")
+
+
+@dataclass
+class _Plan:
+    """A step in the making."""
+
+    rows: int  # that are left
+    trickle: int  # that are left for prompts that are held back
+    may_preempt: bool
+    work: dict[Sequence, Work] = field(default_factory=dict)
+    is_closed: bool = False  # to all who wait
+    is_kept_for_oldest: bool = False  # but for the reserved slots
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, order: Order | None = None) -> None:
+        self.limits, self.order = limits, order or Order()
         self.pool = BlockPool(limits.num_blocks)
-        self.waiting: deque[Sequence] = deque()
+        self.swap: SwapSpace | None = None
+        self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # in order of admission
         self.num_preemptions = 0
+        self._arrivals = count()
+        self._admitted_since_oldest = 0
+        self._admitted_for_age: Sequence | None = None
+        self._owes_a_place = False  # to a newcomer, who could not have it in a step that ran ahead
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.max_length <= self.limits.max_model_len
-        self.waiting.append(sequence)
+        sequence.arrival = next(self._arrivals)
+        sequence.priority *= self.order.policy == "priority"
+        self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self._release(sequence)
+        if self.swap:
+            self.swap.discard(sequence)
 
-    def schedule(self) -> list[Work]:
-        preemptions = self.num_preemptions
-        step = self._continue_running()
-        if self.num_preemptions == preemptions:
-            step += self._admit(self.limits.max_num_batched_tokens - sum(work.count for work in step))
-        return step
+    def schedule(self, may_preempt: bool = True) -> list[Work]:
+        """Without `may_preempt`, `would_preempt` must be false."""
+        plan, self._owes_a_place = (
+            _Plan(self.limits.max_num_batched_tokens, self.order.trickle_rows, may_preempt),
+            False,
+        )
+        if not self.order.chunks_prompts:
+            self._read_prompts(plan)
+        if not plan.work:
+            for sequence in [sequence for sequence in self.running if sequence.is_decoding]:
+                if not sequence.awaits_its_last_token:
+                    self._give(plan, sequence, 1)
+        if self.order.chunks_prompts:
+            self._read_prompts(plan)
+        return list(plan.work.values())
 
     @contextmanager
     def presuming(self, step: list[Work], promises: Mapping[Work, int]) -> Iterator[None]:
@@ -49,8 +87,14 @@ class Scheduler:
 
     @property
     def would_preempt(self) -> bool:
-        missing = (self.limits.blocks_for(len(sequence.tokens)) - len(sequence.blocks) for sequence in self.running)
-        return sum(missing) > self.pool.num_available
+        return self._owes_a_place or self._promised_blocks() > self.pool.num_available
+
+    @property
+    def kv_fill(self) -> float:
+        """The share of the slots in use that hold a token."""
+        size = self.limits.block_size
+        empty = sum(len(sequence.blocks) * size - sequence.computed for sequence in self.running)
+        return 1 - empty / max(1, (self.pool.num_blocks - self.pool.num_available) * size)
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Gives the sequence blocks for `length` tokens, if that takes none from another sequence."""
@@ -71,51 +115,100 @@ class Scheduler:
         sequence, computed = work.sequence, work.end + accepted
         assert sequence.computed <= computed <= len(sequence.tokens)
         sequence.computed = computed
-        full = computed // self.limits.block_size
-        for index in range(sequence.num_published, full):
-            self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
-        sequence.num_published = full
+        self._publish(sequence)
         if work.draft:  # otherwise spare blocks are those of the next step, which is already running
             self.trim(sequence, len(sequence.tokens))
 
-    def _continue_running(self) -> list[Work]:
-        # A sequence is admitted only to a step with rows to spare, so only the last one can be in mid-prompt,
-        # and every sequence that is decoding gets its row first.
-        step: list[Work] = []
-        rows, passed = self.limits.max_num_batched_tokens, 0
-        while len(step) + passed < len(self.running) and rows > 0:
-            sequence = self.running[len(step) + passed]
-            if sequence.awaits_its_last_token:
-                passed += 1
-            elif self.reserve(sequence, len(sequence.tokens)):
-                step.append(Work(sequence, min(sequence.num_needed - sequence.computed, rows)))
-                rows -= step[-1].count
-            else:
-                self._preempt(self.running.pop())
-        return step
-
-    def _admit(self, rows: int) -> list[Work]:
-        step: list[Work] = []
-        deferred: list[Sequence] = []
-        block_size = self.limits.block_size
-        while self.waiting and rows > 0 and len(self.running) < self.limits.max_num_seqs:
-            sequence = self.waiting[0]
-            reusable = sequence.digests(block_size)[: sequence.first_output // block_size]
-            hits = self.pool.find_prefix(reusable)
-            is_next_under_way = len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)])
-            if is_next_under_way or self._is_being_scored(sequence):
-                # Wait for that work instead of doing it twice. This is how choices share their prompt.
-                deferred.append(self.waiting.popleft())
-                continue
-            # A block of headroom for each running sequence, or the newcomer would soon be preempted.
-            needed = self.limits.blocks_for(len(sequence.tokens)) - len(hits) + self.pool.count_cached(hits)
-            if needed + len(self.running) > self.pool.num_available:
+    def _read_prompts(self, plan: _Plan) -> None:
+        order = self.order
+        if order.is_fair and order.chunks_prompts:
+            self._age(plan)
+        readers, waiting = sorted(self._readers(), key=order.rank), self.waiting.copy()
+        may_overtake = order.is_fair and order.chunks_prompts
+        for sequence in heapq.merge(readers, waiting, key=order.rank) if may_overtake else chain(readers, waiting):
+            if plan.rows == 0 or (plan.is_closed and not readers):
                 break
-            self._start(self.waiting.popleft(), hits)
-            step.append(Work(sequence, min(sequence.num_needed - sequence.computed, rows)))
-            rows -= step[-1].count
-        self.waiting.extendleft(reversed(deferred))
-        return step
+            if plan.is_closed and not sequence.blocks:
+                continue
+            is_held_back = order.holds_back(sequence, plan.work)
+            rows = min(plan.rows, plan.trickle) if is_held_back else plan.rows
+            if rows <= 0:
+                plan.is_closed = True
+            elif sequence.blocks or self._admit(plan, sequence):
+                given = self._give(plan, sequence, rows)
+                plan.trickle -= given * is_held_back
+
+    def _age(self, plan: _Plan) -> None:
+        """The ranking can be overtaken without end. So the oldest get some rows, and some admissions, regardless."""
+        readers, rows = self._readers(), min(plan.trickle, -(-plan.rows // 2))
+        is_due = self._admitted_since_oldest >= AGEING_PERIOD - 1 and self._admitted_for_age not in readers
+        if is_due and rows and self.waiting and not plan.is_closed:
+            oldest = min(self.waiting, key=_ARRIVAL)
+            if self._admit(plan, oldest):
+                self._admitted_for_age, self._admitted_since_oldest = oldest, 0
+                plan.trickle -= self._give(plan, oldest, rows)
+                return
+            plan.is_kept_for_oldest, plan.is_closed = plan.is_closed, False
+        if readers and rows:
+            plan.trickle -= self._give(plan, min(readers, key=_ARRIVAL), rows)
+
+    def _readers(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if not sequence.is_decoding]
+
+    def _give(self, plan: _Plan, sequence: Sequence, rows: int) -> int:
+        """Adds up to so many rows to a running sequence's work, and the blocks for them. Returns how many."""
+        work = plan.work.get(sequence) or Work(sequence, 0)
+        rows = min(rows, sequence.num_needed - work.end)
+        while sequence in self.running and not self.reserve(sequence, work.end + rows):
+            self._preempt(plan, max(reversed(self.running), key=attrgetter("priority")), wants_blocks=True)
+            plan.is_closed = True
+        if not sequence.blocks:
+            return 0
+        work.count, plan.rows, plan.work[sequence] = work.count + rows, plan.rows - rows, work
+        return rows
+
+    def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
+        num_urgent = sum(other.priority < 0 for other in self.running)
+        if plan.is_kept_for_oldest and not (sequence.priority < 0 and num_urgent < self.order.reserved_slots):
+            return False
+        reusable = self._reusable(sequence)
+        hits = self.pool.find_prefix(reusable)
+        is_next_under_way = len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)])
+        if is_next_under_way or self._is_being_scored(sequence):
+            return False  # it waits for that work instead of doing it twice. This is how choices share their prompt.
+        while (lacks_blocks := self._lacks_blocks(sequence, hits)) or self._lacks_a_slot(sequence):
+            other = self._who_gives_way(sequence)
+            if other is None or not plan.may_preempt:
+                self._owes_a_place |= other is not None
+                # Behind a paused reply that lacks only a slot, a short request may still get one.
+                plan.is_closed = lacks_blocks or not (self.order.is_fair and sequence.num_generated)
+                return False
+            self._preempt(plan, other, lacks_blocks)
+        self._start(sequence, hits, len(reusable))
+        return True
+
+    def _lacks_blocks(self, sequence: Sequence, hits: list[int]) -> bool:
+        """With a block of headroom for each running sequence, or the newcomer would soon be preempted."""
+        needed = self.limits.blocks_for(len(sequence.tokens)) - len(hits) + self.pool.count_cached(hits)
+        return needed + self._promised_blocks() + len(self.running) > self.pool.num_available
+
+    def _lacks_a_slot(self, sequence: Sequence) -> bool:
+        slots, ordinary = self.limits.max_num_seqs, sum(other.priority >= 0 for other in self.running)
+        return len(self.running) >= slots or (sequence.priority >= 0 and ordinary >= slots - self.order.reserved_slots)
+
+    def _who_gives_way(self, newcomer: Sequence) -> Sequence | None:
+        if not self.order.is_fair:
+            return None
+        may_pause_more = sum(other.num_generated > 0 for other in self.waiting) <= self.limits.max_num_seqs // 4
+        willing = [other for other in self.running if self.order.gives_way(other, newcomer, may_pause_more)]
+        return max(willing, key=lambda other: (other.priority, len(other.tokens) - other.length_at_start), default=None)
+
+    def _promised_blocks(self) -> int:
+        """A prompt takes its blocks as it is read, but is admitted only if all are there."""
+        return sum(self.limits.blocks_for(len(sequence.tokens)) - len(sequence.blocks) for sequence in self.running)
+
+    def _reusable(self, sequence: Sequence) -> list[bytes]:
+        return sequence.digests(self.limits.block_size)[: sequence.first_output // self.limits.block_size]
 
     def _is_being_computed(self, index: int, digest: bytes) -> bool:
         return any(
@@ -126,20 +219,45 @@ class Scheduler:
     def _is_being_scored(self, sequence: Sequence) -> bool:
         return sequence.is_scoring and any(other.prompt_scores is sequence.prompt_scores for other in self.running)
 
-    def _start(self, sequence: Sequence, hits: list[int]) -> None:
+    def _queue(self, sequence: Sequence) -> None:
+        if self.order.is_fair:
+            cached = len(self.pool.find_prefix(self._reusable(sequence))) * self.limits.block_size
+            sequence.size_class = size_class(len(sequence.tokens) - cached)
+        insort(self.waiting, sequence, key=self.order.rank)
+
+    def _start(self, sequence: Sequence, hits: list[int], num_reusable: int) -> None:
         self.pool.share(hits)
-        sequence.blocks = hits
-        sequence.num_published = len(hits)
-        sequence.computed = len(hits) * self.limits.block_size
+        sequence.blocks, sequence.num_published = hits.copy(), len(hits)
+        if self.swap:
+            if (saved := min(self.swap.count(sequence), num_reusable)) > len(hits):
+                self.reserve(sequence, saved * self.limits.block_size)
+                self.swap.restore(sequence, len(hits))
+            self.swap.discard(sequence)
+        sequence.computed = len(sequence.blocks) * self.limits.block_size
+        self._publish(sequence)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.computed
-        self.reserve(sequence, len(sequence.tokens))
+        sequence.length_at_start = len(sequence.tokens)
+        self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._admitted_since_oldest += 1
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """It keeps its tokens and is recomputed later, from whatever of its blocks the cache still holds."""
+    def _publish(self, sequence: Sequence) -> None:
+        full = sequence.computed // self.limits.block_size
+        for index in range(sequence.num_published, full):
+            self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
+        sequence.num_published = full
+
+    def _preempt(self, plan: _Plan, sequence: Sequence, wants_blocks: bool) -> None:
+        """It keeps its tokens, and goes on later from whatever the cache and the swap space still hold."""
+        assert plan.may_preempt
+        if work := plan.work.pop(sequence, None):
+            plan.rows += work.count
+        if self.swap and wants_blocks:
+            self.swap.save(sequence)
+        self.running.remove(sequence)
         self._release(sequence)
-        self.waiting.appendleft(sequence)
+        self._queue(sequence)
         self.num_preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from specserve_kernels.sampling import SamplingRule, TokenScore, is_promise
 
 if TYPE_CHECKING:
+    from specserve.grammar.constraint import Constraint
     from specserve.scheduling.branches import Branch
     from specserve.speculation.prediction import Prediction
 
@@ -30,12 +31,17 @@ class Sequence:
     prompt_scores: list[TokenScore | None] | None = None
     max_draft_tokens: int | None = None
     prediction: "Prediction | None" = None
+    constraint: "Constraint | None" = None
+    priority: int = 0  # the lower, the sooner
 
     computed: int = 0  # tokens whose KV the target holds
     drafter_computed: int = 0  # tokens that the draft model or head has read
     blocks: list[int] = field(default_factory=list)
     num_published: int = 0  # leading blocks already offered to the prefix cache
     num_cached: int | None = None  # prompt tokens found in the cache, once first scheduled
+    arrival: int = 0  # its number in the scheduler
+    size_class: int = 0  # of what it had to compute when it was last queued
+    length_at_start: int = 0  # when it was last admitted
     _digests: list[bytes] = field(default_factory=list)
 
     @property
@@ -56,6 +62,11 @@ class Sequence:
         return self.num_known < len(self.tokens) == self.max_length
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether only the newest token of its reply is not computed."""
+        return self.num_generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
     def is_scoring(self) -> bool:
         return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length
 
@@ -68,6 +79,10 @@ class Sequence:
     def first_output(self) -> int:
         """The first position whose logits are still needed. Cached KV holds none, so a hit must end before it."""
         return len(self.prompt_scores or ()) - 1 if self.is_scoring else len(self.tokens) - 1
+
+    def mask(self, drafted: tuple[int, ...]) -> bytes | None:
+        """The tokens that may follow these drafted ones; None for all."""
+        return self.constraint.mask(drafted) if self.constraint else None
 
     def digests(self, block_size: int) -> list[bytes]:
         """For each full block, a hash of all tokens up to its end. SHA-256, so that no prompt can forge a hit."""
@@ -101,10 +116,15 @@ class Work:
     @property
     def is_decoding(self) -> bool:
         """Whether this step computes just the newest token of a reply. Only then may a draft follow."""
-        return self.sequence.num_generated > 0 and self.sequence.computed == len(self.sequence.tokens) - 1
+        return self.sequence.is_decoding
 
     @property
-    def has_foreseeable_length(self) -> bool:
-        """Whether the sequence's state after this step is known in advance, but for the value of one token."""
+    def is_foreseeable(self) -> bool:
+        """Whether the sequence's state after this step is known in advance, but for the value of one token.
+
+        A constraint needs that value too.
+        """
         sequence = self.sequence
-        return not (self.draft or sequence.is_scoring or len(sequence.tokens) == sequence.max_length)
+        return not (
+            self.draft or sequence.constraint or sequence.is_scoring or len(sequence.tokens) == sequence.max_length
+        )

@@ -3,132 +3,169 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from importlib import metadata, resources
+from typing import TypeVar
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from specserve.errors import ContextError, RequestError
+from specserve.server import openapi, tokenizing
 from specserve.server.api_errors import ApiError
-from specserve.server.calls import Call
+from specserve.server.bodies import Bodies
+from specserve.server.calls import Call, Context, Json
 from specserve.server.chat import ChatCall
+from specserve.server.chat_schemas import ChatBody
 from specserve.server.completions import CompletionCall
-from specserve.server.engine_client import EngineClient
+from specserve.server.gateway import Exchange, Gateway
 from specserve.server.generation import GenerationResponse
-from specserve.server.metrics import CallTimer, Metrics
-from specserve.server.schemas import ChatBody, CompletionBody, GenerationBody
-from specserve.server.settings import ServerConfig
+from specserve.server.response_schemas import ResponsesBody
+from specserve.server.responses import ResponseCall
+from specserve.server.schemas import Body, CompletionBody, Invocation
+from specserve.server.served_model import ServedModel
+from specserve.server.service import Service
 
-if TYPE_CHECKING:
-    from specserve.engine.intake import Intake
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
-MAX_BODY_BYTES = 8 << 20
-
-Body = TypeVar("Body", bound=GenerationBody)
-
-
-@dataclass
-class Service:
-    config: ServerConfig
-    model_names: list[str]
-    engine: EngineClient
-    metrics: Metrics
-    intake: "Intake | None" = None  # set once the engine is warm
-
-    def require_ready(self) -> "Intake":
-        if self.engine.gone.done():
-            raise ApiError(503, self.engine.gone.result())
-        if self.intake is None:
-            raise ApiError(503, "the model is still loading")
-        if (stalled := self.engine.seconds_stalled()) > self.config.stall_timeout:
-            raise ApiError(503, f"the engine has not finished a step for {stalled:.0f} seconds")
-        return self.intake
-
-    def require_model(self, name: str) -> None:
-        if name not in self.model_names:
-            message = f"The model {name[:200]!r} does not exist. This server has {self.model_names[0]!r}."
-            raise ApiError(404, message, "model", "model_not_found")
-
-    async def generate(
-        self, request: Request, body_type: type[Body], make_call: Callable[[Body, "Intake", str, str], Call]
-    ) -> Response:
-        arrived, intake = time.monotonic(), self.require_ready()
-        content = await _read_body(request)
-
-        def check_in_full() -> Call:
-            body = body_type.parse(content)
-            self.require_model(body.model or self.model_names[0])
-            return make_call(body, intake, self.model_names[0], request.headers.get("authorization", ""))
-
-        call = await asyncio.to_thread(check_in_full)
-        capacity = intake.info.limits.max_num_seqs + self.config.max_waiting_requests
-        return GenerationResponse(call, self.engine, CallTimer(self.metrics, call.requests, arrived), capacity)
+_VERSION = metadata.version("specserve")
+_OPEN_PATHS = ("/health", "/ready", "/dashboard")
+_LACKING = {
+    "embeddings": ("/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank"),
+    "LoRA adapters": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    "images": ("/v1/images",),
+    "audio routes": ("/v1/audio", "/v1/realtime"),
+    "Anthropic's messages": ("/v1/messages",),
+    "stored responses": ("/v1/responses/", "/v1/conversations"),
+}
+_PAGE_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
 
 
-async def _read_body(request: Request) -> bytes:
-    content = bytearray()
-    async for piece in request.stream():
-        content += piece
-        if len(content) > MAX_BODY_BYTES:
-            raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes")
-    return bytes(content)
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    lacking = next((feature for feature, paths in _LACKING.items() if path.startswith(paths)), None)
+    message = f"{lacking} are not supported" if lacking else f"{error.detail}: {request.method} {path[:200]}"
+    response = ApiError(error.status_code, message).response()
+    response.headers.update(error.headers or {})
+    return response
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        error = ApiError(
-            400, str(error), error.param, "context_length_exceeded" if isinstance(error, ContextError) else None
-        )
-    elif isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    elif isinstance(error, ClientDisconnect):
-        error = ApiError(400, "the body was cut short")
-    return (error if isinstance(error, ApiError) else ApiError(500, "internal error; see the server's log")).response()
+def _model_routes(service: Service) -> APIRouter:
+    router, bodies, created = APIRouter(), Bodies(service.config.client_timeout), int(time.time())
+
+    async def check(request: Request, kind: type[B], use: Callable[[B, Context], T]) -> tuple[T, ServedModel]:
+        exchange = Exchange.of(request.scope)
+        service.check_is_open()
+        exchange.caller.count_request()
+        async with bodies.reading(request) as content:
+            body = await asyncio.to_thread(kind.parse, content)
+            exchange.model = model = service.model(body.model, body.user)
+            priority = exchange.caller.priority(body.priority) if model.has_priorities else 0
+            context = Context(
+                model.intake, model.name, model.config, exchange.caller.scope, priority, model.fingerprint
+            )
+            result = await asyncio.to_thread(use, body, context)
+            if isinstance(result, Call):
+                await bodies.try_grammar(result)
+        service.check_is_open()
+        return result, model
+
+    def add_generation(path: str, kind: type[B], make_call: Callable[[B, Context], Call], summary: str) -> None:
+        @router.post(path, summary=summary, openapi_extra=openapi.takes(kind, streams=True))
+        async def generate(request: Request) -> Response:
+            return GenerationResponse(*await check(request, kind, make_call))
+
+    def invoke(body: Invocation, context: Context) -> Call:
+        fields = body.model_dump(exclude_unset=True)
+        if "messages" in fields:
+            return ChatCall(ChatBody.of(fields), context)
+        return CompletionCall(CompletionBody.of(fields), context)
+
+    add_generation("/v1/chat/completions", ChatBody, ChatCall, "Answer a conversation")
+    add_generation("/v1/completions", CompletionBody, CompletionCall, "Continue a prompt")
+    add_generation("/v1/responses", ResponsesBody, ResponseCall.of, "Create a response, which is not stored")
+    add_generation("/invocations", Invocation, invoke, "A chat or a completion, for SageMaker")
+
+    @router.post("/tokenize", openapi_extra=openapi.takes(tokenizing.TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        return JSONResponse((await check(request, tokenizing.TokenizeBody, tokenizing.tokenize))[0])
+
+    @router.post("/detokenize", openapi_extra=openapi.takes(tokenizing.DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        return JSONResponse((await check(request, tokenizing.DetokenizeBody, tokenizing.detokenize))[0])
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        length = service.model(name).intake.info.limits.max_model_len
+        card = {"id": name or service.names[0], "object": "model", "created": created}
+        return card | {"owned_by": "specserve", "max_model_len": length}
+
+    @router.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [await model(name) for name in service.names]}
+
+    return router
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _answer_error)
-    created = int(time.time())
+def _operating_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    page = resources.files("specserve.server").joinpath("dashboard.html").read_bytes()
 
-    def model_card(name: str) -> dict[str, Any]:
-        length = service.require_ready().info.limits.max_model_len
-        return {"id": name, "object": "model", "created": created, "owned_by": "specserve", "max_model_len": length}
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await service.generate(request, ChatBody, ChatCall)
-
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await service.generate(request, CompletionBody, CompletionCall)
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card(name) for name in service.model_names]}
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        service.require_model(name)
-        return model_card(name)
-
-    @app.get("/health")
+    @router.get("/health", response_class=Response)
+    @router.get("/ping", response_class=Response)
+    @router.post("/ping", response_class=Response)
     async def health() -> Response:
-        service.require_ready()
+        service.check_health()
         return Response()
 
-    @app.get("/metrics")
+    @router.get("/ready", response_class=Response)
+    async def ready() -> Response:
+        service.check_is_open()
+        return await health()
+
+    @router.get("/load")
+    async def load() -> dict[str, int]:
+        return {"server_load": len(service.tickets())}
+
+    @router.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": _VERSION}
+
+    @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.post("/reset_prefix_cache")
+    @router.post("/reset_prefix_cache", response_class=Response)
     async def reset_prefix_cache() -> Response:
-        service.require_ready()
-        service.engine.reset_prefix_cache()
+        service.reset_prefix_cache()
         return Response()
 
+    @router.get("/dashboard", response_class=HTMLResponse)
+    async def dashboard() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @router.get("/dashboard/data", include_in_schema=False)
+    async def dashboard_data() -> Response:
+        return JSONResponse(service.dashboard(), headers={"Cache-Control": "no-store"})
+
+    return router
+
+
+def create_app(service: Service, admin: APIRouter | None = None) -> FastAPI:
+    """The routes of `admin` check a key of their own."""
+    app = FastAPI(title="specserve", version=_VERSION, docs_url=None, redoc_url=None, redirect_slashes=False)
+    for router in (_model_routes(service), _operating_routes(service), *([admin] if admin else [])):
+        app.include_router(router)
+    open_paths = (*_OPEN_PATHS, *["/metrics"] * service.config.public_metrics)
+
+    def is_open(path: str) -> bool:
+        return path in open_paths or (admin is not None and path.startswith(f"{admin.prefix}/"))
+
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(Gateway, service.keys, is_open, service.record)
+    openapi.complete(app, is_open if service.keys else lambda path: True)
     return app

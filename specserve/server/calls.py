@@ -6,12 +6,16 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from specserve.chat.reply_form import ReplyForm
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
 from specserve.sampling_params import SamplingParams
+from specserve.server.api_errors import ApiError
 from specserve.server.schemas import GenerationBody
+from specserve.server.settings import ServerConfig
 from specserve_kernels.sampling import TokenScore
 
 if TYPE_CHECKING:
@@ -28,24 +32,59 @@ def finite(logprob: float) -> float:
     return logprob if logprob > -9999 else -9999.0
 
 
+@dataclass(frozen=True)
+class Context:
+    """What a call depends on beside its body."""
+
+    intake: "Intake"
+    model_name: str
+    config: ServerConfig = field(default_factory=ServerConfig)
+    scope: str = ""
+    priority: int = 0
+    fingerprint: str | None = None
+
+
 class Call(ABC):
     ID_PREFIX: str
     OBJECT: str
     CHUNK_OBJECT: str
+    STREAM_END = b"data: [DONE]\n\n"
 
-    def __init__(self, body: GenerationBody, intake: "Intake", model_name: str, api_key: str = "") -> None:
-        self._scope = hashlib.sha256(json.dumps([api_key, body.cache_salt]).encode()).digest()
+    def __init__(self, body: GenerationBody, context: Context, form: ReplyForm | None = None) -> None:
+        intake, options = context.intake, body.stream_options
+        self._scope = hashlib.sha256(json.dumps([context.scope, body.cache_salt]).encode()).digest()
+        structure, param = body.structure()
+        self._form = form = replace(form or ReplyForm(), structure=structure)
+        self._grammar_param = param = "tools" if form.must_call else param
+        self._grammar = form.grammar(intake.grammar_writer(form.markers, param), param) if form.needs_grammar else None
+        self._priority = context.priority
         self.stream = bool(body.stream)
         self.requests: list[Request] = []
         self._intake, self._tokenizer = intake, intake.tokenizer
         self._fields = body.sampling_fields()
         self._lists_prompt_logprobs = body.prompt_logprobs is not None
         self._lists_token_ids = bool(body.return_token_ids)
-        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._streams_usage = bool(options and options.include_usage)
+        self._always_streams_usage = bool(options and options.include_usage and options.continuous_usage_stats)
+        self._header = {
+            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": context.model_name,
+        }
+        if context.fingerprint:
+            self._header["system_fingerprint"] = context.fingerprint
         self._numbers: dict[str, int] = {}
         self._begun: set[int] = set()
         self._prompt_tokens = self._generated = self._cached = self._predicted = self._mispredicted = 0
+
+    @property
+    def has_untried_grammar(self) -> bool:
+        return self._grammar is not None and not self._intake.trials.has_passed(self._grammar)
+
+    def try_grammar(self) -> None:
+        """Before the call runs. It may take seconds."""
+        if self._grammar:
+            self._intake.trials.check(self._grammar, self._grammar_param)
 
     def whole(self, updates: list[Update]) -> Json:
         """The reply that is not streamed: the same updates, joined."""
@@ -60,13 +99,17 @@ class Call(ABC):
         index, is_first = self._take(update)
         additions = self._additions(update, is_first)
         for choice in self._chunk_choices(update, is_first, bool(additions)):
-            usage = {"usage": None} if self._streams_usage else {}
+            usage = {"usage": self._usage() if self._always_streams_usage else None} if self._streams_usage else {}
             yield self._chunk([{"index": index, **choice, **additions}]) | usage
             additions = {}
 
     def last_chunks(self) -> Iterator[Json]:
         if self._streams_usage:
             yield self._chunk([]) | {"usage": self._usage()}
+
+    def failure(self, error: ApiError) -> Json:
+        """The event that ends a stream which cannot go on."""
+        return error.body()
 
     @abstractmethod
     def _whole_choice(self, update: Update) -> Json: ...
@@ -85,6 +128,8 @@ class Call(ABC):
             max_tokens = max(1, settings.get("min_tokens", 0), min(settings["max_tokens"], room))
         settings["max_tokens"] = max_tokens
         request = self._intake.request(prompt, SamplingParams(**settings), param, self._scope)
+        shown = frozenset(self._intake.marker_tokens(self._form.markers).values())
+        request = replace(request, priority=self._priority, grammar=self._grammar, shown_tokens=shown)
         self._count_against_limits(request, param)
         self._numbers[request.id] = len(self.requests)
         self.requests.append(request)
@@ -117,13 +162,17 @@ class Call(ABC):
 
     def _usage(self) -> Json:
         prompt = sum(len(request.prompt) for request in self.requests)
-        details = {"accepted_prediction_tokens": self._predicted, "rejected_prediction_tokens": self._mispredicted}
+        details = self._token_details()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,
             "total_tokens": prompt + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
-        } | ({"completion_tokens_details": details} if "prediction" in self._fields else {})
+        } | ({"completion_tokens_details": details} if details else {})
+
+    def _token_details(self) -> Json:
+        counts = {"accepted_prediction_tokens": self._predicted, "rejected_prediction_tokens": self._mispredicted}
+        return counts if "prediction" in self._fields else {}
 
     def _additions(self, update: Update, is_first: bool) -> Json:
         """vLLM's extra fields of a choice, where they were asked for."""
@@ -142,6 +191,5 @@ class Call(ABC):
             for token, logprob, rank in score.ranked()
         }
 
-    @staticmethod
-    def _ending(update: Update) -> Json:
+    def _ending(self, update: Update) -> Json:
         return {"finish_reason": update.finish_reason, "stop_reason": update.stop_reason}

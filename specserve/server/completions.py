@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
-from specserve.server.calls import Call, Json, finite
+from specserve.server.calls import Call, Context, Json, finite
 from specserve.server.schemas import CompletionBody
 from specserve_kernels.sampling import TokenScore
-
-if TYPE_CHECKING:
-    from specserve.engine.intake import Intake
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES_PER_CALL = 2048
@@ -25,8 +21,8 @@ def _characters(raw: bytes) -> int:
 class CompletionCall(Call):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionBody, intake: "Intake", model_name: str, api_key: str = "") -> None:
-        super().__init__(body, intake, model_name, api_key)
+    def __init__(self, body: CompletionBody, context: Context) -> None:
+        super().__init__(body, context)
         prompts = body.prompts()
         if len(prompts) * max(1, body.n or 1) > MAX_CHOICES_PER_CALL:
             raise RequestError(f"the number of prompts times n may be at most {MAX_CHOICES_PER_CALL}", "prompt")
@@ -36,7 +32,7 @@ class CompletionCall(Call):
         self._skipped = frozenset() if body.skip_special_tokens is False else self._tokenizer.special_tokens
         self._prompt_texts: list[str] = []
         for prompt in prompts:
-            tokens = intake.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
+            tokens = context.intake.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
             self._add_request(tokens, "prompt", body.max_tokens, DEFAULT_MAX_TOKENS, logprobs=body.logprobs)
             self._prompt_texts.append(prompt if isinstance(prompt, str) else self._tokenizer.decode(tokens))
         self._offsets: dict[tuple[str, int], int] = {}  # of each choice's next token, within prompt and reply

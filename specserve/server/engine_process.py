@@ -2,31 +2,63 @@
 
 import contextlib
 import os
-import signal
-import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
+from specserve.children import connection_to_parent
 from specserve.config import EngineConfig
 from specserve.engine.messages import Request
 from specserve.errors import ConfigError
 from specserve.logs import log_to_stderr
 from specserve.server.garbage import long_lived_objects
-from specserve.server.wire import Cancel, Report, ResetPrefixCache, StartupFailure, Warm
+from specserve.server.wire import Cancel, Command, Report, ResetPrefixCache, Started, StartupFailure, Warm
 from specserve_quant.errors import CheckpointError
 
-Command = list[Request] | Cancel | ResetPrefixCache
+if TYPE_CHECKING:
+    from specserve.engine.engine import Engine
+
+# A request by itself is one whose grammar has been compiled.
+Commands = SimpleQueue[Command | Request]
 
 
-def _listen(connection: Connection, commands: SimpleQueue[Command]) -> None:
+def _listen(connection: Connection, commands: Commands) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             commands.put(connection.recv())
     os._exit(0)  # at once, even in the middle of a load or a step: nobody is left to serve
 
 
-def _serve(connection: Connection, config: EngineConfig, commands: SimpleQueue[Command]) -> None:
+def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None:
+    compiler, compiling = ThreadPoolExecutor(1), set[str]()
+
+    def compile_beside_the_steps(request: Request) -> None:
+        compiling.add(request.id)
+        compiler.submit(engine.compiler.matcher, str(request.grammar)).add_done_callback(
+            lambda _: commands.put(request)
+        )
+
+    engine.on_start = lambda request_ids: connection.send(Started(request_ids))
+    while True:
+        for command in [commands.get() for _ in range(commands.qsize() or engine.is_idle)]:
+            if isinstance(command, Cancel):
+                compiling -= command.request_ids
+                engine.cancel(command.request_ids)
+            elif isinstance(command, ResetPrefixCache):
+                engine.forget_earlier_requests()
+            elif isinstance(command, list):
+                for request in command:
+                    (compile_beside_the_steps if request.grammar else engine.add)(request)
+            elif command.id in compiling:
+                compiling.remove(command.id)
+                engine.add(command)
+        updates = [] if engine.is_idle else engine.step()
+        connection.send(Report(updates, engine.stats()))
+
+
+def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     try:
         with long_lived_objects():
             from specserve.engine.startup import start_engine
@@ -34,35 +66,19 @@ def _serve(connection: Connection, config: EngineConfig, commands: SimpleQueue[C
             engine = start_engine(config, announce=connection.send)
     except (ConfigError, CheckpointError) as error:
         connection.send(StartupFailure(str(error)))
-        return
-    connection.send(Warm())
-
-    seen = 0
-    while True:
-        due = [commands.get() for _ in range(commands.qsize() or engine.is_idle)]
-        for command in due:
-            if isinstance(command, Cancel):
-                engine.cancel(command.request_ids)
-            elif isinstance(command, ResetPrefixCache):
-                engine.forget_earlier_requests()
-            else:
-                for request in command:
-                    engine.add(request)
-        seen += len(due)
-        updates = [] if engine.is_idle else engine.step()
-        connection.send(Report(updates, engine.stats(), seen))
+        return None
+    memory = engine.verifier.runner.backend.memory()
+    connection.send(Warm(memory.total - memory.free if memory else 0))
+    return engine
 
 
 def main() -> None:
-    # A terminal or a service manager signals the whole group. The API process drains first, then ends this one.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    log_to_stderr()
-    connection = Connection(int(sys.argv[1]))
-    config = connection.recv()
-    commands: SimpleQueue[Command] = SimpleQueue()
+    connection, commands = connection_to_parent(), Commands()
+    config, log_format = connection.recv()
+    log_to_stderr(log_format)
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
-    _serve(connection, config, commands)
+    if engine := _start(connection, config):
+        _serve(connection, engine, commands)
 
 
 if __name__ == "__main__":

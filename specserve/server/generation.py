@@ -2,18 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from specserve.engine.messages import Update
 from specserve.server.api_errors import ApiError
 from specserve.server.calls import Call, Json
-from specserve.server.engine_client import EngineClient, EngineGoneError
-from specserve.server.metrics import CallTimer
+from specserve.server.gateway import Exchange
+from specserve.server.served_model import ServedModel
+from specserve.server.tickets import Ticket
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_SCORES_WORTH_A_THREAD = 64
 
 
 def _dump(value: Json) -> bytes:
@@ -22,7 +24,10 @@ def _dump(value: Json) -> bytes:
 
 
 def _events(values: Iterable[Json]) -> bytes:
-    return b"".join(b"data: " + _dump(value) + b"\n\n" for value in values)
+    return b"".join(
+        (f"event: {value['type']}\n".encode() if "type" in value else b"") + b"data: " + _dump(value) + b"\n\n"
+        for value in values
+    )
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -31,48 +36,54 @@ async def _hang_up(receive: Receive) -> None:
 
 
 class GenerationResponse(Response):
-    def __init__(self, call: Call, engine: EngineClient, timer: CallTimer, max_open_choices: int) -> None:
+    def __init__(self, call: Call, model: ServedModel) -> None:
         super().__init__()
-        self._call, self._engine, self._timer, self._max_open_choices = call, engine, timer, max_open_choices
+        self._call, self._model = call, model
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Here, with no await before the choices are counted, so that a burst cannot slip past the limit.
-        if self._engine.open_choices >= self._max_open_choices:
-            raise ApiError(429, "the queue is full; try again shortly", code="rate_limit_exceeded")
-        with self._engine.generate(self._call.requests) as updates:
-            reply = self._stream(updates, send) if self._call.stream else self._whole(updates, scope, receive, send)
-            tasks = [asyncio.create_task(reply), asyncio.create_task(_hang_up(receive))]
+        exchange = Exchange.of(scope)
+        ticket, rate = Ticket(self._call.requests, exchange.arrived), exchange.caller.tokens
+        # Here, with no await before the call is counted, so that a burst cannot slip past a limit.
+        exchange.caller.check_tokens()
+        with self._model.running(ticket):
+            exchange.ticket = ticket
+            rate.spend(ticket.prompt_tokens)
+            ticket.watchers.append(lambda update: rate.spend(len(update.tokens)))
+            reply = asyncio.create_task(self._stream(ticket, send) if self._call.stream else self._whole(ticket, send))
+            hang_up = asyncio.create_task(_hang_up(receive))
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([reply, hang_up], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                for task in tasks:
-                    task.cancel()
-            for task in done:
-                task.result()
+                reply.cancel()
+                hang_up.cancel()
+                if not ticket.started:
+                    rate.spend(-ticket.prompt_tokens)
+        if not reply.done():
+            raise ClientDisconnect
+        reply.result()
 
-    async def _whole(self, updates: AsyncIterator[Update], scope: Scope, receive: Receive, send: Send) -> None:
-        collected = []
-        try:
-            async for update in updates:
-                self._timer.record(update)
-                collected.append(update)
-        except EngineGoneError as error:
-            raise ApiError(503, str(error)) from error
+    async def _whole(self, ticket: Ticket, send: Send) -> None:
+        updates = [update async for update in ticket.updates()]
         # In a thread: a long reply's logprobs take a while to write out.
-        content = await asyncio.to_thread(lambda: _dump(self._call.whole(collected)))
-        await Response(content, media_type="application/json")(scope, receive, send)
+        content = await asyncio.to_thread(lambda: _dump(self._call.whole(updates)))
+        headers = Response(content, media_type="application/json").raw_headers
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": content})
 
-    async def _stream(self, updates: AsyncIterator[Update], send: Send) -> None:
+    async def _stream(self, ticket: Ticket, send: Send) -> None:
+        await ticket.wait_for_start()  # so that a call which never leaves the queue gets a status that says so
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        call = self._call
         try:
-            async for update in updates:
-                self._timer.record(update)
-                chunks = self._call.chunks(update)
-                events = await asyncio.to_thread(_events, chunks) if update.prompt_scores else _events(chunks)
+            async for update in ticket.updates():
+                is_large = update.prompt_scores or len(update.scores) > _SCORES_WORTH_A_THREAD
+                events = (
+                    await asyncio.to_thread(_events, call.chunks(update)) if is_large else _events(call.chunks(update))
+                )
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                 await asyncio.sleep(0)  # with a backlog nothing above waits, and the other streams would starve
-            ending = _events(self._call.last_chunks())
-        except EngineGoneError as error:
-            ending = _events([ApiError(503, str(error)).body()])
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+        except ApiError as error:
+            await send({"type": "http.response.body", "body": _events([call.failure(error)]) + call.STREAM_END})
+            raise
+        await send({"type": "http.response.body", "body": _events(call.last_chunks()) + call.STREAM_END})

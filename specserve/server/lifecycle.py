@@ -1,20 +1,25 @@
-"""Starts the two processes, and ends them together."""
+"""Opens the port, runs a service behind it, and drains it at a signal."""
 
 import asyncio
-import importlib
+import ipaddress
 import logging
-import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
+from fastapi import APIRouter
 
 from specserve.config import EngineConfig
 from specserve.errors import ConfigError
-from specserve.server.app import Service, create_app
-from specserve.server.engine_client import EngineClient, EngineGoneError
-from specserve.server.garbage import long_lived_objects
-from specserve.server.metrics import GateStatus, Metrics
+from specserve.logs import log_to_stderr
+from specserve.server.api_errors import ApiError
+from specserve.server.app import create_app
+from specserve.server.metrics import GateStatus
+from specserve.server.service import Service, shutting_down
 from specserve.server.settings import ServerConfig
+from specserve.server.single_engine import SingleEngine
+from specserve.server.tasks import first_failure
 
 logger = logging.getLogger(__name__)
 
@@ -22,75 +27,82 @@ _SECONDS_TO_SEND_ERRORS = 2
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
-    """Runs until a signal. Raises EngineGoneError if the engine cannot start, or dies."""
-    names = config.model_names(engine_config.model)
-    try:  # first of all, so that a busy port is not found out after the model has loaded
+    """Runs until a signal. Raises EngineGoneError if the engine cannot start, or cannot be replaced."""
+    run_service(SingleEngine(engine_config, config, gate))
+
+
+def run_service(service: Service, admin: APIRouter | None = None) -> None:
+    log_to_stderr(service.config.log_format, "uvicorn")
+    # First of all, so that a busy port is not found out after the model has loaded.
+    with _listen(service.config) as listener:
+        asyncio.run(_DrainingServer(service, admin).run_on(listener))
+
+
+def _listen(config: ServerConfig) -> socket.socket:
+    try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         listener = socket.create_server((config.host, config.port), family=family)
     except OSError as error:
         raise ConfigError(f"cannot listen on {config.host}:{config.port}: {error}") from error
-    # Inherited by each connection. Without it, a token's chunk can wait for the client to acknowledge the last.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with listener:
-        asyncio.run(_run(engine_config, config, names, Metrics(names[0], gate), listener))
+    # Each connection inherits these.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_NODELAY, 1),  # or a token's chunk can wait for the client to acknowledge the last
+        # The kernel drops a client that takes no data for this long, or that has vanished while it waits.
+        (socket.TCP_USER_TIMEOUT, 1000 * config.client_timeout),
+        (socket.TCP_KEEPIDLE, -(-config.client_timeout // 2)),
+        (socket.TCP_KEEPINTVL, -(-config.client_timeout // 6)),
+    ):
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    return listener
 
 
 class _DrainingServer(uvicorn.Server):
-    """At the deadline it ends the engine, so that open requests get an error and not just a closed socket."""
+    """The port stays open while it drains, so that probes and late requests hear why."""
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._deadline = service, service.config.shutdown_timeout
-        last_resort = self._deadline + _SECONDS_TO_SEND_ERRORS
-        app = create_app(service)
-        super().__init__(
-            uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=last_resort)
+    def __init__(self, service: Service, admin: APIRouter | None) -> None:
+        self._service, self._deadline = service, float("inf")
+        config = uvicorn.Config(
+            create_app(service, admin),
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=_SECONDS_TO_SEND_ERRORS,
         )
-        self.engine_failure: str | None = None
+        super().__init__(config)
 
-    def stop(self, *_: object) -> None:
-        self.should_exit = True
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal does not wait."""
+        service = self._service
+        self._deadline = time.monotonic() + (0 if service.is_draining else service.config.shutdown_timeout)
+        service.is_draining = True
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        engine = self._service.engine
-        self.engine_failure = engine.gone.result() if engine.gone.done() else None
-        asyncio.get_running_loop().call_later(self._deadline, engine.close)
-        await super().shutdown(sockets)
+    async def run_on(self, listener: socket.socket) -> None:
+        service = self._service
+        serving = asyncio.create_task(self.serve([listener]))
+        working = asyncio.create_task(first_failure(service.run(), service.keep_history(), self._announce(listener)))
+        while not (working.done() or serving.done() or self._is_drained()):
+            await asyncio.wait([working, serving], timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
+        failure = working.exception() if working.done() else None
+        service.is_draining = self.should_exit = True
+        for ticket in service.tickets():
+            ticket.fail(ApiError(503, str(failure), code="engine_failed") if failure else shutting_down())
+        await asyncio.wait([serving])
+        working.cancel()
+        await asyncio.wait([working])
+        serving.result()
+        if failure:
+            raise failure
 
+    def _is_drained(self) -> bool:
+        return self._service.is_draining and (not self._service.tickets() or time.monotonic() >= self._deadline)
 
-async def _run(
-    engine_config: EngineConfig, config: ServerConfig, names: list[str], metrics: Metrics, listener: socket.socket
-) -> None:
-    engine = EngineClient(engine_config, metrics.record_report)
-    try:
-        service = Service(config, names, engine, metrics)
-        server = _DrainingServer(service)
-        # uvicorn raises a signal again once it has drained. By default that would end us before the engine.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, server.stop)
-        opening = asyncio.create_task(_open_for_requests(service, engine_config, listener))
-        opening.add_done_callback(lambda task: server.stop() if task.cancelled() or task.exception() else None)
-        engine.gone.add_done_callback(server.stop)
-        await server.serve([listener])
-        if server.engine_failure:
-            raise EngineGoneError(server.engine_failure)
-        if opening.done():
-            opening.result()
-    finally:
-        engine.close()
-
-
-async def _open_for_requests(service: Service, engine_config: EngineConfig, listener: socket.socket) -> None:
-    host, port = listener.getsockname()[:2]
-    # transformers takes seconds to import and a tokenizer to load. Both happen while the engine starts.
-    with long_lived_objects():
-        await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
-        from specserve.engine.intake import Intake
-        from specserve.models.tokenizer import Tokenizer
-
-        info = await service.engine.described
-        stand_in_size = info.num_tokens if engine_config.has_dummy_weights else None
-        tokenizer = await asyncio.to_thread(Tokenizer, info.folder, stand_in_size)
-    await service.engine.warm
-    service.metrics.describe_engine(info)
-    service.intake = Intake(info, tokenizer, engine_config.seed)
-    logger.info("Serving %s at http://%s:%d/v1", service.model_names[0], f"[{host}]" if ":" in host else host, port)
+    async def _announce(self, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        if not (self._service.keys or ipaddress.ip_address(host).is_loopback):
+            logger.warning("No API key is set, so anyone who reaches this port can use the model")
+        await self._service.has_opened.wait()
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        logger.info("Serving %s at %s/v1, with a dashboard at %s/dashboard", self._service.names[0], address, address)

@@ -1,25 +1,26 @@
-"""The bodies of the two generation routes: OpenAI's fields, and vLLM's additions."""
+"""What the bodies share, and that of a completion: OpenAI's fields, and vLLM's additions."""
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specserve.errors import RequestError
 from specserve.sampling_params import MAX_LOGPROBS
+from specserve.server.keys import PRIORITY_RANGE
+from specserve.structured_outputs import StructuredOutputsParams
 
 # Fields that would change the reply and that we do not implement, each with the values that ask for nothing.
 # Ignoring one would pass off an unconstrained reply as a success. Other unknown fields are ignored, as in vLLM.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
     "suffix": ("",),
-    "bad_words": ([],),
     "use_beam_search": (False,),
     **dict.fromkeys(["audio", "web_search_options", "moderation", "prompt_embeds", "chat_template"], ()),
-    **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "thinking_token_budget"], ()),
-    **dict.fromkeys(["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["truncate_prompt_tokens", "thinking_token_budget", "lora_request"], ()),
 }
 
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -27,6 +28,26 @@ NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(BaseModel):
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    definition: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
 
 
 class TextPart(BaseModel):
@@ -64,33 +85,88 @@ class SamplingFields(BaseModel):
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     max_spec_tokens: int | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
 
 
-class GenerationBody(SamplingFields):
+class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
     model: str | None = None
+    user: str | None = None
+    priority: Annotated[int, Field(ge=PRIORITY_RANGE[0], le=PRIORITY_RANGE[1])] | None = None
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        try:
+            return cls._checked(cls.model_validate_json, content.decode("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise RequestError(f"the body is not UTF-8: {error}") from error
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        return cls._checked(cls.model_validate, fields)
+
+    @classmethod
+    def _checked(cls, validate: Callable[[Any], Self], given: object) -> Self:
+        try:
+            body = validate(given)
+        except ValidationError as error:
+            # Of a union's arms, the one that got furthest. Their names in a location mean nothing to a client.
+            faults = error.errors(include_input=False)
+            fault = max(
+                (one for one in faults if one["loc"][:1] == faults[0]["loc"][:1]), key=lambda one: len(one["loc"])
+            )
+            path = [str(part)[:64] for part in fault["loc"] if not re.fullmatch(r"str|[A-Z]\w+|.*\[.*", str(part))]
+            raise RequestError(f"{'.'.join(path) or 'the body'}: {fault['msg']}", path[0] if path else None) from error
+        body.check()
+        return body
+
+    def check(self) -> None:
+        """What types alone cannot."""
+
+
+class Invocation(Body):
+    """That of a chat if it has messages, else that of a completion."""
+
+
+class GenerationBody(SamplingFields, Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     best_of: int | None = None
     return_token_ids: bool | None = None
     prediction: Prediction | None = None
     cache_salt: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # Older names, of vLLM's.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        try:
-            body = cls.model_validate_json(content.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise RequestError(f"the body is not UTF-8: {error}") from error
-        except ValidationError as error:
-            fault = error.errors(include_input=False)[0]
-            field = str(fault["loc"][0]) if fault["loc"] else None
-            # Past the field, a location also names the arms of unions, which mean nothing to a client.
-            path = ".".join(str(part) for part in fault["loc"] if part not in ("str", "list[str]", "list[TextPart]"))
-            raise RequestError(f"{path or 'the body'}: {fault['msg']}", field) from error
-        body.check()
-        return body
+    def structure(self) -> tuple[StructuredOutputsParams | None, str]:
+        """The form that the reply must have, and the field that asks for it."""
+        asked: dict[str, dict[str, Any]] = {
+            f"guided_{kind}": {kind: value}
+            for kind in ("json", "regex", "choice", "grammar")
+            if (value := getattr(self, f"guided_{kind}")) is not None
+        }
+        if self.structured_outputs:
+            asked["structured_outputs"] = self.structured_outputs.model_dump(by_alias=True)
+        if (form := self.response_format) and form.type != "text":
+            if form.type == "json_schema" and form.json_schema is None:
+                raise RequestError("response_format needs a json_schema", "response_format")
+            schema = form.json_schema.definition if form.json_schema and form.type == "json_schema" else None
+            asked["response_format"] = {"json_object": True} if schema is None else {"json": schema}
+        if len(asked) > 1:
+            raise RequestError(f"only one of {' and '.join(asked)} may be given", min(asked))
+        for param, fields in asked.items():
+            try:
+                return StructuredOutputsParams(**fields), param
+            except RequestError as error:
+                raise RequestError(str(error).replace("structured_outputs", param), param) from error
+        return None, "tools"
 
     def check(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -120,32 +196,3 @@ class CompletionBody(GenerationBody):
         if not all(isinstance(one, str | list) for one in prompts):
             raise RequestError("prompt must be a string, a list of token ids, or a list of either", "prompt")
         return prompts
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Any = None
-
-
-class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(fail_fast=True)]
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    logprobs: bool | None = None
-    top_logprobs: NumLogprobs | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Any = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    def check(self) -> None:
-        super().check()
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.tool_choice != "none" and (self.tools or self.tool_choice not in (None, "auto")):
-            raise RequestError('tool calls are not supported; tools are accepted only with tool_choice "none"', "tools")
-        if (self.model_extra or {}).get("echo"):
-            raise RequestError("echo is not supported in a chat", "echo")

@@ -1,9 +1,12 @@
 """The settings of `specserve serve` that do not concern the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from specserve.config import boolean, integer, text
+from specserve.chat.reasoning import REASONING_PARSERS
+from specserve.chat.tool_formats import TOOL_PARSERS
 from specserve.errors import ConfigError
+from specserve.setting_checks import boolean, choice, integer, mapping, optional_text, text
 
 MAX_REASON_CHARACTERS = 500
 
@@ -19,6 +22,16 @@ class ServerConfig:
     require_gate: bool | None = None
     gate_record: str | None = None
     override_gate: str | None = None
+    queue_timeout: int = 300
+    client_timeout: int = 60
+    api_key: str | list[str] | None = field(default=None, repr=False)
+    api_key_file: str | None = None
+    public_metrics: bool = False
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    log_format: str = "text"
+    disable_log_stats: bool = False
 
     def __post_init__(self) -> None:
         self.host = text("host", self.host)
@@ -27,7 +40,17 @@ class ServerConfig:
         self.stall_timeout = integer("stall_timeout", self.stall_timeout, 1, 86400)
         self.shutdown_timeout = integer("shutdown_timeout", self.shutdown_timeout, 0, 86400)
         self.require_gate = None if self.require_gate is None else boolean("require_gate", self.require_gate)
-        self.gate_record = None if self.gate_record is None else text("gate_record", self.gate_record)
+        self.gate_record = optional_text("gate_record", self.gate_record)
+        self.queue_timeout = integer("queue_timeout", self.queue_timeout, 1, 86400)
+        self.client_timeout = integer("client_timeout", self.client_timeout, 1, 3600)
+        self.api_key_file = optional_text("api_key_file", self.api_key_file)
+        boolean("public_metrics", self.public_metrics)
+        boolean("disable_log_stats", self.disable_log_stats)
+        for name, choices in (("tool_call_parser", TOOL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, choice(name, value, choices))
+        self.default_chat_template_kwargs = mapping("default_chat_template_kwargs", self.default_chat_template_kwargs)
+        self.log_format = choice("log_format", self.log_format, ("text", "json"))
         if self.override_gate is not None:
             self.override_gate = text("override_gate", self.override_gate).strip()
             if not (0 < len(self.override_gate) <= MAX_REASON_CHARACTERS and self.override_gate.isprintable()):

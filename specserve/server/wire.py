@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specserve.engine.messages import Stats, Update
+from specserve.engine.messages import EngineInfo, Request, Stats, Update
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,14 @@ class ResetPrefixCache:
 
 @dataclass(frozen=True)
 class Warm:
-    pass
+    device_bytes: int  # of a GPU's memory that is in use; it does not change afterwards
+
+
+@dataclass(frozen=True)
+class Started:
+    """Sent before these requests' first step."""
+
+    request_ids: set[str]
 
 
 @dataclass(frozen=True)
@@ -31,4 +38,7 @@ class Report:
 
     updates: list[Update]
     stats: Stats
-    commands_seen: int
+
+
+Command = list[Request] | Cancel | ResetPrefixCache
+Message = EngineInfo | Warm | StartupFailure | Started | Report

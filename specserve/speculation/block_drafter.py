@@ -13,6 +13,7 @@ from specserve_kernels.batch import Span
 
 class BlockDrafter(KvDrafter):
     _runner: DFlashRunner
+    _knows_paths = False
 
     def _draft(self, trees: list[Tree], market: Market, odds: Odds) -> bool:
         runner, config = self._runner, self._runner.config

@@ -111,6 +111,8 @@ class ModelDrafter(KvDrafter):
             runner.go_on(spans, [tip.parent_row for tip in tips])
         else:
             runner.forward(spans)
+        if any(tip.tree.sequence.constraint for tip in tips):  # it may allow only rare tokens
+            short = None
         if short and not short.pays([(tip.tree.sequence, tip.guess.chance) for tip in tips], self._cost, market.prices):
             short = None
         asked = [

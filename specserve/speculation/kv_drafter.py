@@ -39,6 +39,8 @@ class Candidate(NamedTuple):
 
 
 class KvDrafter(BuiltInDrafter):
+    _knows_paths = True  # whether it has chosen a guess's ancestors when it samples that guess
+
     def __init__(self, name: str, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> None:
         self.name, self._runner, self._cost, self._scheduler = name, runner, cost, scheduler
         self._num_tokens = num_tokens
@@ -133,14 +135,23 @@ class KvDrafter(BuiltInDrafter):
     ) -> list[list[Candidate]]:
         """For each output row of the last step: its sequence, the guesses before it, and the ranks wanted."""
         backend, chosen = self._runner.backend, list[list[Candidate]]([] for _ in asked)
+        # To learn tokens and confidences, a device has to wait for the host. Only a grammar is worth that.
+        gives_promises = backend.is_queued and not any(sequence.constraint for sequence, _, _ in asked)
         for rows, logits in self._runner.logits(is_short):
             draws = [
-                Draw(row, sequence.rule, sequence.tokens, drafted, rank)
+                Draw(
+                    row,
+                    sequence.rule,
+                    sequence.tokens,
+                    drafted,
+                    rank,
+                    sequence.mask(drafted) if self._knows_paths else None,
+                )
                 for row, (sequence, drafted, ranks) in enumerate(asked[rows.start : rows.stop])
                 for rank in ranks
             ]
             sampled = backend.start_sampling(logits, self._num_tokens, draws)
-            if backend.is_queued:  # to learn the confidence, the device would have to wait for the host
+            if gives_promises:
                 for draw, promise in zip(draws, sampled.tokens, strict=True):
                     chosen[rows[draw.row]].append(Candidate(promise, draw.rank, _USUAL[draw.rank]))
                 continue

@@ -8,6 +8,7 @@ from specserve.speculation.odds import Estimate, Odds
 from specserve.speculation.policy import Prices
 
 MAX_OFFERS = 512
+FORCED = "grammar"  # stands for a drafter, where only one token is allowed
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +21,7 @@ class Guess:
     chance: float = 1.0  # that it and all its ancestors are right
     drafter: str = ""  # the one that was surest of it
     children: list["Guess"] = field(default_factory=list)
+    path: tuple[int, ...] = ()  # the drafted tokens up to and with its own; only where the reply is constrained
 
     def reassess(self, share: float, parent: "Guess") -> None:
         self.share, self.chance = share, share * parent.chance
@@ -44,6 +46,7 @@ class Tree:
         # The target adds a token of its own after the draft, so the last token of a reply is never drafted.
         self.last_position = min(self.root.position + max_rows, self.sequence.max_length - 2)
         self._offers: list[tuple[Guess, Guess, Estimate]] = []  # parents before their children
+        self._add_forced(self.root)
 
     def offer(
         self,
@@ -65,16 +68,20 @@ class Tree:
         estimate = odds.estimate(self.sequence, confidence, (kind, rank, bool(twin), is_disputed), rank > 0)
         if len(self._offers) >= MAX_OFFERS or parent.position >= self.last_position:
             return None, estimate
-        if twin and twin.drafter == drafter:
+        if twin and twin.drafter in (drafter, FORCED):
             return twin, estimate
+        constraint = self.sequence.constraint
+        if constraint and (token in self.sequence.end_tokens or not constraint.allows(parent.path, token)):
+            return None, estimate
 
-        guess = twin or Guess(token, parent.position + 1, 0.0, 0.0)
+        guess = twin or Guess(token, parent.position + 1, 0.0, 0.0, path=(*parent.path, token) if constraint else ())
         self._offers.append((parent, guess, estimate))
         share = min(estimate.chance, 1 - sum(child.share for child in others if child.drafter == drafter))
         if not twin and share * parent.chance < self.least_chance:
             return None, estimate
         if not twin:
             parent.children.append(guess)
+            self._add_forced(guess)
         if share > guess.share or not twin:
             guess.drafter = drafter if is_surest else guess.drafter
             guess.reassess(max(share, 0.0), parent)
@@ -83,6 +90,14 @@ class Tree:
                 child.reassess(1 - guess.share, parent)
         return guess, estimate
 
+    def _add_forced(self, guess: Guess) -> None:
+        while (constraint := self.sequence.constraint) and guess.position < self.last_position:
+            token = constraint.forced(guess.path)
+            if token is None or token in self.sequence.end_tokens:
+                return
+            guess.children.append(Guess(token, guess.position + 1, 1.0, guess.chance, FORCED, [], (*guess.path, token)))
+            guess = guess.children[0]
+
     def first_rows(self) -> list[Guess]:
         """The guesses that follow the last token, the likeliest first."""
         parents = [self.root] if self.last_known is self.root else [self.root, *self.last_known.children]
@@ -90,7 +105,7 @@ class Tree:
 
     def valued(self, prices: Prices) -> list[tuple[float, Guess]]:
         """Its best guesses in falling order, parents first, each with its chance less the price of its attention."""
-        if not self._offers:
+        if not (self._offers or self.root.children):
             return []
         on_line, off_line = prices.of_attention(self.context), prices.of_attention(self.context, starts_branch=True)
         valued, families = [], [(1.0, self.first_rows())]
@@ -107,6 +122,8 @@ class Tree:
         right, tokens = {self.root, self.last_known}, self.sequence.tokens
         guessed = resolve([guess.token for _, guess, _ in self._offers])
         for (parent, guess, estimate), token in zip(self._offers, guessed, strict=True):
+            if self.sequence.constraint and parent.path == tuple(tokens[self.context : parent.position + 1]):
+                right.add(parent)  # forced tokens are not among the offers
             if parent in right and guess.position < len(tokens):
                 estimate.learn(token == tokens[guess.position])
                 if token == tokens[guess.position]:

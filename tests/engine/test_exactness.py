@@ -11,7 +11,7 @@ from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import save_tiny_model
 
 SCHEDULES = 80
-DRAFTERS = {"custom", "prediction", "lookup", "draft_model", "self", "eagle3", "dflash"}
+DRAFTERS = {"custom", "prediction", "lookup", "draft_model", "self", "eagle3", "dflash", "grammar"}
 
 
 @pytest.fixture(scope="module")

@@ -14,14 +14,10 @@ from specserve_eval.reports import html, junit, markdown, tables
 from specserve_eval.results import ChangedAnswer
 from specserve_eval.variant_names import read_variant
 from tests.gate.conftest import run
+from tests.support.browsers import QUIET_BROWSER, needs_browser
 from tests.support.tiny_models import edit_tensors, linked_copy
 
 HOSTILE = '</td><script>document.title = "run"</script><img src=x onerror="alert(1)"> | [a](b) @all \x01 {{ 7 * 7 }}'
-_QUIET_BROWSER = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 
 
 @pytest.fixture(scope="module")
@@ -115,13 +111,13 @@ def test_names_stay_text_in_markdown_and_xml(comparison):
         )
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@needs_browser
 def test_the_report_in_a_browser(comparison, tmp_path):
     first = replace(comparison.variants[0], changed=[ChangedAnswer(HOSTILE, HOSTILE, "x" * 5000, "fine", HOSTILE, -1)])
     path = tmp_path / "report.html"
     path.write_text(html.of_comparison(replace(comparison, variants=[first, *comparison.variants[1:]])))
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_QUIET_BROWSER).new_page()
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_BROWSER).new_page()
         fetched, complaints = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("console", complaints.append)

@@ -2,16 +2,28 @@
 
 import json
 import socket
+from functools import reduce
 
 import pytest
 
-from specserve.server.app import MAX_BODY_BYTES
+from specserve.server.bodies import MAX_BODY_BYTES
 from tests.support.engines import HI, LOOP
 from tests.support.servers import MODEL_NAME, wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {CHAT: {"model": MODEL_NAME, "messages": HI}, COMPLETIONS: {"model": MODEL_NAME, "prompt": LOOP}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {}}}
+
+BAD_SCHEMAS = [
+    {"type": "strng"},
+    {"type": "string", "pattern": "("},
+    {"$ref": "#"},
+    {"$ref": "http://127.0.0.1:1/schema"},
+    {"type": "array", "uniqueItems": True},
+    {"const": float("nan")},
+    {"description": "x" * 300_000},
+    reduce(lambda inner, _: {"items": inner}, range(70), {}),
+]
 
 BAD_ANYWHERE = {
     "temperature": [-1, 2.5, "hot", float("nan")],
@@ -30,8 +42,17 @@ BAD_ANYWHERE = {
     "min_tokens": [-1],
     "prompt_logprobs": [21, -1],
     "best_of": [3],
-    "response_format": [{"type": "json_object"}, {"type": "json_schema", "json_schema": {"schema": {"type": "strng"}}}],
+    "response_format": [
+        {"type": "json_schema"},
+        {"type": "structural_tag"},
+        *({"type": "json_schema", "json_schema": {"schema": schema}} for schema in BAD_SCHEMAS),
+    ],
+    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"choice": []}, {"grammar": "root ::= ("}, {"x": 1}],
     "guided_regex": ["("],
+    "allowed_token_ids": [[], [49152]],
+    "bad_words": [[""], ["a"] * 1025],
+    "priority": ["high", 2**63],
+    "thinking_token_budget": [5],
 }
 BAD = {
     CHAT: BAD_ANYWHERE
@@ -50,7 +71,14 @@ BAD = {
         ],
         "max_completion_tokens": [0],
         "top_logprobs": [2, 21],
-        "tools": [[TOOL]],
+        "tools": [
+            [TOOL, TOOL],
+            [{"type": "web_search"}],
+            [{"type": "function", "function": {"name": 'a"b'}}],
+            [{"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}],
+            [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"required": 5}}}],
+        ],
+        "tool_choice": ["required", "always", TOOL, {"type": "custom"}],
         "chat_template": ["{{ 1 }}"],
         "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, {"tokenize": True}],
     },
@@ -117,7 +145,8 @@ def test_a_small_body_cannot_ask_for_a_huge_reply(server):
 
 
 def test_an_unknown_route_or_method(server):
-    refusal(server.http.post("/v1/embeddings"), 404)
+    for path, feature in [("embeddings", "embeddings"), ("load_lora_adapter", "LoRA"), ("images/edits", "images")]:
+        assert feature in refusal(server.http.post(f"/v1/{path}"), 404)["message"]
     refusal(server.http.get(CHAT), 405)
 
 
@@ -127,6 +156,7 @@ def test_bad_requests_leave_a_live_stream_alone(server):
     text = next(stream).choices[0].text
     for prompt in BAD[COMPLETIONS]["prompt"]:
         refusal(post(server, COMPLETIONS, prompt=prompt))
+    refusal(post(server, COMPLETIONS, guided_json={"type": "strng"}))
     text += "".join(chunk.choices[0].text for chunk in stream)
     assert text == server.client.completions.create(**fields).choices[0].text
 

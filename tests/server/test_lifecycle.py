@@ -3,21 +3,15 @@
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 
-import openai
 import psutil
-import pytest
 
 from tests.support.engines import HI, Rig
 from tests.support.servers import MODEL_NAME, running_server, wait_until
-from tests.support.tiny_models import edit_json, linked_copy, save_tiny_model
+from tests.support.tiny_models import edit_json, linked_copy
 
 SHORT = {"model": MODEL_NAME, "prompt": "the fox", "max_tokens": 3}
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("endless"), max_position_embeddings=2**17)
 
 
 def start_stream(server, max_tokens=100_000):
@@ -67,7 +61,7 @@ def test_a_server_from_a_config_file(tiny, tmp_path):
         assert rig.engine.tokenizer.decode(prompt).endswith("assistant: [f Oslo]</s><s>tool: 42</s><s>me:")
 
 
-def test_a_full_queue_answers_429_at_once_and_a_stall_shows_in_health(tiny):
+def test_a_full_queue_answers_429_at_once_and_a_stalled_engine_is_replaced(tiny):
     limits = ["--max-num-seqs", 1, "--max-waiting-requests", 4, "--stall-timeout", 3, "--shutdown-timeout", 1]
     with running_server(tiny, *limits) as server, ThreadPoolExecutor(20) as pool:
         engine = server.engine_process()
@@ -78,14 +72,16 @@ def test_a_full_queue_answers_429_at_once_and_a_stall_shows_in_health(tiny):
             refused = [next(posts).result() for _ in range(15)]
             assert {(reply.status_code, reply.headers["retry-after"]) for reply in refused} == {(429, "1")}
             wait_until(lambda: server.health() == 503, 10)
+            wait_until(lambda: has_ended(engine), 10)
         finally:
-            engine.resume()
+            with suppress(psutil.NoSuchProcess):
+                engine.resume()
         assert [post.result().status_code for post in posts] == [200] * 5
         assert server.health() == 200
 
-        engine.suspend()
+        (engine := server.engine_process()).suspend()
         stuck = pool.submit(server.http.post, "/v1/completions", json=SHORT)
-        wait_until(lambda: server.health() == 503, 10)
+        wait_until(lambda: server.http.get("/load").json()["server_load"])
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(10) == 0
         assert has_ended(engine)
@@ -93,23 +89,21 @@ def test_a_full_queue_answers_429_at_once_and_a_stall_shows_in_health(tiny):
         assert "Traceback" not in server.log()
 
 
-def test_sigterm_to_both_processes_lets_a_stream_finish(endless):
+def test_sigterm_to_all_processes_lets_a_stream_finish(endless):
     with running_server(endless, "--shutdown-timeout", 60) as server:
-        engine, stream = server.engine_process(), start_stream(server, 2000)
-        engine.terminate()
-        server.process.terminate()
+        server.http.post("/v1/completions", json=SHORT | {"guided_regex": "a"})
+        engine, stream = server.engine_process(), start_stream(server, 3000)
+        children = psutil.Process(server.process.pid).children()
+        engine.suspend()
+        for process in (*children, server.process):
+            process.terminate()
+        wait_until(lambda: server.http.get("/ready").status_code == 503)
+        assert server.http.post("/v1/completions", json=SHORT).json()["error"]["code"] == "shutting_down"
+        assert server.health() == 200
+        engine.resume()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(30) == 0
-        assert has_ended(engine)
-
-
-def test_a_dead_engine_fails_open_streams_and_ends_the_server(endless):
-    with running_server(endless) as server:
-        stream = start_stream(server)
-        server.engine_process().kill()
-        with pytest.raises(openai.APIError, match="engine process ended"):
-            list(stream)
-        assert server.process.wait(30) != 0
+        assert [*map(has_ended, children)] == [True, True]
 
 
 def test_the_engine_does_not_outlive_a_killed_server(tiny):

@@ -13,6 +13,7 @@ from specserve.models.architecture import read_architecture
 from specserve.speculation.costs import StepCost
 from specserve.speculation.policy import Prices
 from specserve.speculation.short_vocab import ShortVocab
+from specserve_quant.folder import read_json
 from tests.support.engines import HI, TINY_KV_BYTES, Rig, SecondThoughts, visible
 from tests.support.tiny_models import byte_level_tokenizer, edit_tensors, save_tiny_model
 
@@ -35,7 +36,10 @@ def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m
 )
 def test_the_table_goes_by_shape_and_size(shape, drafter):
     folder = resources.files("specserve") / "configs" / "shapes" / shape
-    assert known_drafter(SimpleNamespace(folder=folder, shape=read_architecture(folder))) == drafter
+    assert (
+        known_drafter(SimpleNamespace(config=read_json(folder / "config.json"), shape=read_architecture(folder)))
+        == drafter
+    )
 
 
 @pytest.mark.parametrize(

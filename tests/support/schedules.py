@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from specserve import Drafter
+from specserve import Drafter, StructuredOutputsParams
 from specserve.config import EngineConfig
 from specserve.engine.drafter_plans import plan_named_drafter
 from specserve.engine.messages import join_updates
@@ -12,6 +12,16 @@ from specserve.engine.model_plan import ModelPlan
 from specserve.engine.reply import _rule
 from specserve.models.checkpoint import Checkpoint
 from tests.support.engines import Rig, audit_blocks, visible
+
+CONSTRAINTS = [
+    {"structured_outputs": StructuredOutputsParams(regex="([a-z]{1,3} quick (brown|blue) é)+")},
+    {
+        "structured_outputs": StructuredOutputsParams(
+            json={"items": {"enum": ["lazy dog", 1]}, "type": "array", "minItems": 5}
+        )
+    },
+    {"allowed_token_ids": [2, 70, 71, 72], "bad_words": ["de", "fff"]},
+]
 
 
 class Vandal(Drafter):
@@ -52,6 +62,7 @@ def random_request(rng, rig, stems):
         ignore_eos=True,
         prompt_logprobs=rng.randint(0, 2),
         max_spec_tokens=rng.choice([0, 2, 9]),
+        **rng.choice(CONSTRAINTS),
     )
     max_tokens = rng.randint(0, 45)
     params |= sometimes(min_tokens=rng.randint(0, max_tokens))
@@ -79,9 +90,26 @@ def random_rig(rng, model, drafters, vandal, settings):
         max_num_batched_tokens=rng.choice([1, 5, 16, 33, 256]),
         kv_cache_memory_bytes=rng.choice([128, 160, 224, 2048]) * token_bytes,
         enable_prefix_caching=rng.random() < 0.8,
+        scheduling_policy=rng.choice(["fcfs", "fair", "priority"]),
+        enable_chunked_prefill=rng.random() < 0.85,
+        swap_space=rng.choice([0, 1e-5, 1e-2]),
         **settings,
     )
+    if swap := rig.engine.scheduler.swap:
+        swap._mover.is_cheaper_than_computing = lambda blocks: True
     return rig.with_free_rows() if rng.random() < 0.8 else rig
+
+
+def _resume(rig, request, updates):
+    """As after a crash, with nothing but the committed tokens. Returns how many those are."""
+    choices = request.choices
+    for update in (update for update in updates if update.request_id == request.id):
+        choices[update.index] += update.tokens
+        if update.finish_reason:
+            del choices[update.index]
+    rig.engine.cancel({request.id})
+    rig.engine.add(replace(request, resumed=choices))
+    return sum(map(len, choices.values()))
 
 
 def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, **settings):
@@ -94,8 +122,9 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
         rig = random_rig(rng, model, drafters, vandal, settings | {"backend": make_backend()})
         moved = rig.count_moves()
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
-        requests = [random_request(rng, rig, stems) for _ in range(10)]
-        requests += [rig.intake.request(request.prompt, request.params) for request in requests[:2]]  # cache hits
+        plain = models[model]  # its intake has tried the grammars already
+        requests = [replace(random_request(rng, plain, stems), priority=rng.randint(-1, 1)) for _ in range(10)]
+        requests += [plain.intake.request(request.prompt, request.params) for request in requests[:2]]  # cache hits
         expected = {}
         for number, request in enumerate(requests):
             models[model].engine.forget_earlier_requests()
@@ -113,6 +142,8 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
             if rng.random() < 0.01 and (victim := rng.choice(requests)) not in unsent:
                 cancelled.add(victim.id)
                 rig.engine.cancel({victim.id})
+            if rng.random() < 0.01 and (victim := rng.choice(requests)) not in unsent and victim.id not in cancelled:
+                seen["resumed"] += _resume(rig, victim, updates)
             if rng.random() < 0.01:
                 rig.engine.forget_earlier_requests()
 
@@ -133,6 +164,7 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
             preempted=totals.preemptions,
             cancelled=len(cancelled),
             moved=len(moved),
+            swapped=totals.swapped_in_tokens,
         )
         seen.update(drafter for drafter, _ in totals.drafted.elements())
     return seen

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -34,7 +34,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         command = [sys.executable, "-m", "specserve", "serve", "--port", self.port, "--served-model-name", MODEL_NAME]
         self.process = subprocess.Popen([*map(str, [*command, *arguments])], stdout=log, stderr=log)
-        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.http = httpx.Client(base_url=self.url, timeout=120, headers={"Authorization": "Bearer unused"})
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def log(self):
@@ -48,15 +48,19 @@ class Server:
             return None
 
     def engine_process(self):
-        (child,) = psutil.Process(self.process.pid).children(recursive=True)
-        return child
+        """None between one engine and the next."""
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "specserve.server.engine_process" in child.cmdline():
+                    return child
+        return None
 
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name):
-        values = [sample.value for sample in self.samples() if sample.name == f"vllm:{name}"]
+        values = [sample.value for sample in self.samples() if sample.name in (name, f"vllm:{name}")]
         assert values, f"no metric {name}"
         return sum(values)
 

@@ -19,7 +19,16 @@ from specserve_kernels.batch import Rows
 from specserve_kernels.cuda.card import Card
 from specserve_kernels.cuda.device_code import sampling as sampling_code
 from specserve_kernels.operands import live_row
-from specserve_kernels.sampling import Choice, Draw, Question, Sampled, SamplingRule, TokenScore, check_mask, check_tokens
+from specserve_kernels.sampling import (
+    Choice,
+    Draw,
+    Question,
+    Sampled,
+    SamplingRule,
+    TokenScore,
+    check_mask,
+    check_tokens,
+)
 
 MAX_ROWS = 1 << 16
 # Two steps are in flight at most. In each the target draws once for a row, and a drafter up to three times.

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specserve.config import boolean, integer
 from specserve.errors import ConfigError
 from specserve.models.architecture import Architecture, describe_architecture
+from specserve.setting_checks import boolean, integer
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json
 

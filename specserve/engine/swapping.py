@@ -1,0 +1,59 @@
+"""Copies a model's blocks to host memory and back."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import torch
+
+from specserve import host
+from specserve.limits import Limits, size_text
+from specserve.models.runner import ModelRunner
+from specserve.scheduling.swap import SwapSpace
+from specserve.speculation.costs import StepCost
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_BLOCKS = 16
+
+
+class HostMover:
+    """Only the target's state moves. A drafter catches up by itself, if that pays."""
+
+    def __init__(self, runner: ModelRunner, cost: StepCost, limits: Limits) -> None:
+        tensors = [cache.data for cache in runner.caches]
+        if runner.features:
+            tensors.append(runner.features.rows.data[: runner.features.first_spare])
+        self._pools = [tensor.view(limits.num_blocks, -1).view(torch.uint8) for tensor in tensors]
+        self._cost, self._block_size = cost, limits.block_size
+        self.block_bytes = sum(pool.shape[1] for pool in self._pools)
+        many = min(_TRIAL_BLOCKS, limits.num_blocks)
+        self._fixed_seconds, for_many = (min(self._round_trip(count) for _ in range(2)) for count in (1, many))
+        self._block_seconds = max(0.0, for_many - self._fixed_seconds) / many
+
+    def is_cheaper_than_computing(self, num_blocks: int) -> bool:
+        computing = num_blocks * self._block_size * self._cost.per_row
+        return self._fixed_seconds + num_blocks * self._block_seconds < computing
+
+    def save(self, blocks: Sequence[int]) -> list[torch.Tensor]:
+        index = torch.tensor(blocks, device=self._pools[0].device)
+        return [pool.index_select(0, index).cpu() for pool in self._pools]
+
+    def restore(self, saved: list[torch.Tensor], first: int, blocks: Sequence[int]) -> None:
+        index = torch.tensor(blocks, device=self._pools[0].device)
+        for pool, copy in zip(self._pools, saved, strict=True):
+            pool.index_copy_(0, index, copy[first : first + len(blocks)].to(pool.device))
+
+    def _round_trip(self, count: int) -> float:
+        started = time.perf_counter()
+        self.restore(self.save(range(count)), 0, range(count))
+        return time.perf_counter() - started
+
+
+def make_swap_space(gibibytes: float, runner: ModelRunner, cost: StepCost, limits: Limits) -> SwapSpace:
+    mover = HostMover(runner, cost, limits)
+    # A CPU's pool takes its memory only as it fills.
+    untouched = limits.num_blocks * mover.block_bytes if runner.backend.device.type == "cpu" else 0
+    size = min(int(gibibytes * 2**30), max(0, host.available_memory() - untouched) // 2)
+    logger.info("Swap space: up to %s of host memory", size_text(size))
+    return SwapSpace(mover, size // mover.block_bytes)

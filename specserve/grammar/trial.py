@@ -1,0 +1,71 @@
+"""Tries each new grammar in a process of its own, since a bad one can take long to compile, or crash the library."""
+
+import contextlib
+import hashlib
+import signal
+import threading
+import weakref
+
+from specserve.children import Child, connection_to_parent
+from specserve.errors import RequestError
+from specserve.grammar.compiler import Compiler, error_of
+
+SECONDS = 5
+_REMEMBERED = 4096
+
+
+def _digest(grammar: str) -> bytes:
+    return hashlib.sha256(grammar.encode()).digest()
+
+
+class Trials:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler, self._lock = compiler, threading.Lock()
+        self._child: Child | None = None
+        self._passed: set[bytes] = set()
+
+    def has_passed(self, grammar: str) -> bool:
+        return _digest(grammar) in self._passed
+
+    def check(self, grammar: str, param: str) -> None:
+        with self._lock:
+            if self.has_passed(grammar):
+                return
+            if fault := self._try(grammar):
+                raise RequestError(f"{param} cannot be compiled: {fault}", param)
+            if len(self._passed) == _REMEMBERED:
+                self._passed.clear()
+            self._passed.add(_digest(grammar))
+
+    def _try(self, grammar: str) -> str:
+        if self._child is None or self._child.process.poll() is not None:
+            self._child = Child(__name__, (self._compiler.vocabulary(), SECONDS))
+            self._stop = weakref.finalize(self, self._child.kill)
+        try:
+            self._child.connection.send(grammar)
+            return str(self._child.connection.recv())
+        except (EOFError, OSError):
+            is_slow = self._child.process.wait() == -signal.SIGALRM
+            self._stop()
+            return f"it takes more than {SECONDS} seconds" if is_slow else "it is too complex"
+
+
+def main() -> None:
+    connection = connection_to_parent()
+    with contextlib.suppress(EOFError, OSError):
+        vocabulary, seconds = connection.recv()
+        compiler = Compiler(lambda: vocabulary)
+        try:
+            _, unusable = compiler.tokenizer, ""
+        except ValueError as error:
+            unusable = f"this model's tokenizer cannot follow a grammar: {error}"
+        while True:
+            grammar = connection.recv()
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            fault = unusable or error_of(compiler.matcher(grammar))
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            connection.send(fault)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Who goes first, who is held back, and who gives way. Pure rules; the scheduler applies them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from specserve.scheduling.sequence import Sequence
+
+AGEING_PERIOD = 4  # one admission in this many goes to the sequence that has waited longest
+LONG_REPLY = 128
+_LONG_PROMPT_CLASS = 2
+_TURN = 16  # tokens that a sequence gains, once admitted, before it can be asked to give way
+
+
+def size_class(tokens: int) -> int:
+    """0 up to 256 tokens, 1 up to 1,024, and so on."""
+    return max(0, (tokens - 1).bit_length() - 7) // 2
+
+
+@dataclass(frozen=True)
+class Order:
+    policy: str = "fcfs"
+    chunks_prompts: bool = True  # otherwise nothing else runs while a prompt is read
+    reserved_slots: int = 0  # for priorities below 0
+    trickle_rows: int = 12  # in a step, for all the prompts that are held back
+
+    @property
+    def is_fair(self) -> bool:
+        return self.policy != "fcfs"
+
+    def rank(self, sequence: Sequence) -> tuple[int, int, int]:
+        return sequence.priority, sequence.size_class * self.is_fair, sequence.arrival
+
+    def holds_back(self, reader: Sequence, others: Iterable[Sequence]) -> bool:
+        """Whether a long step for this prompt would delay a sequence that should not wait for it."""
+        if not (self.is_fair and self.chunks_prompts):
+            return False
+        is_long = reader.size_class >= _LONG_PROMPT_CLASS
+        return any(
+            other.priority < reader.priority or (is_long and other.priority == reader.priority and _is_short(other))
+            for other in others
+        )
+
+    def gives_way(self, running: Sequence, newcomer: Sequence, may_pause_more: bool) -> bool:
+        gained = len(running.tokens) - running.length_at_start
+        if not self.is_fair or gained < _TURN or running.priority != newcomer.priority:
+            return gained >= _TURN and running.priority > newcomer.priority
+        if newcomer.size_class > 0 or running.num_generated < LONG_REPLY:
+            return False
+        # Long replies take turns, or one that was paused for another long one would wait for its end.
+        return gained >= LONG_REPLY if newcomer.num_generated else may_pause_more
+
+
+def _is_short(sequence: Sequence) -> bool:
+    return sequence.size_class < _LONG_PROMPT_CLASS and sequence.num_generated < LONG_REPLY

@@ -1,0 +1,137 @@
+"""What stands behind the routes. `specserve serve` has one model on one engine."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from specserve.engine.messages import Stats
+from specserve.logs import with_fields
+from specserve.server.api_errors import ApiError
+from specserve.server.gateway import Exchange
+from specserve.server.history import History
+from specserve.server.keys import KeyRing
+from specserve.server.metrics import Metrics
+from specserve.server.served_model import ServedModel
+from specserve.server.settings import ServerConfig
+from specserve.server.tickets import Ticket
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOG_LINES = 10
+_LOGGED = ("tokens_per_second", "prompt_tokens_per_second", "running", "waiting", "kv_usage", "acceptance")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down", code="shutting_down")
+
+
+def still_loading() -> ApiError:
+    return ApiError(503, "the model is still loading", code="loading")
+
+
+class Service(Collector, ABC):
+    def __init__(self, config: ServerConfig, names: list[str]) -> None:
+        self.config, self.names, self.keys, self.history = config, names, KeyRing(config), History()
+        self.has_opened, self.is_draining = asyncio.Event(), False
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Brings the models up and keeps them so, until it is cancelled or fails."""
+
+    @property
+    @abstractmethod
+    def models(self) -> Sequence[ServedModel]:
+        """Those that have come up."""
+
+    @property
+    @abstractmethod
+    def metrics(self) -> Sequence[Metrics]: ...
+
+    @abstractmethod
+    def choose(self, name: str, user: str | None) -> ServedModel:
+        """For a name among `names`."""
+
+    @abstractmethod
+    def check_health(self) -> None: ...
+
+    @abstractmethod
+    def reset_prefix_cache(self) -> None: ...
+
+    @abstractmethod
+    def device_bytes(self) -> int: ...
+
+    def model(self, name: str | None, user: str | None = None) -> ServedModel:
+        if name and name not in self.names:
+            message = f"The model {name[:200]!r} does not exist. This server has {self.names[0]!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return self.choose(name or self.names[0], user)
+
+    def check_is_open(self) -> None:
+        if self.is_draining:
+            raise shutting_down()
+
+    def tickets(self) -> list[Ticket]:
+        return [ticket for model in self.models for ticket in model.waitlist.tickets]
+
+    def record(self, exchange: Exchange) -> None:
+        if not exchange.is_probe:
+            metrics = exchange.model.metrics if exchange.model else self.metrics[0]
+            metrics.count_request(exchange.route, exchange.method, exchange.status, exchange.code)
+            self.history.record(exchange)
+
+    def dashboard(self) -> dict[str, Any]:
+        try:
+            self.check_health()
+            self.check_is_open()
+            state = None
+        except ApiError as error:
+            state = str(error)
+        facts = {"models": self.names, "trouble": state, "device_bytes": self.device_bytes()}
+        return facts | {"points": list(self.history.points), "slowest": self.history.slowest()}
+
+    def render_metrics(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for metrics in self.metrics for family in metrics.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        yield from families.values()
+        for name, value, text in (
+            ("memory_bytes", _resident_bytes(), "Resident, of the server's processes."),
+            ("device_memory_bytes", self.device_bytes(), "In use on the GPU."),
+        ):
+            gauge = GaugeMetricFamily(f"specserve:{name}", text, labels=["model_name", "engine"])
+            gauge.add_metric([self.names[0], "0"], value)
+            yield gauge
+
+    async def keep_history(self) -> None:
+        while True:
+            for _ in range(_SECONDS_BETWEEN_LOG_LINES):
+                await asyncio.sleep(1)
+                self.history.sample(
+                    Stats.of_all([one.stats for one in self.metrics]), self.tickets(), _resident_bytes()
+                )
+            point = self.history.points[-1]
+            if point["busy"] and not self.config.disable_log_stats:
+                figures = {name: round(value, 2) for name in _LOGGED if (value := point[name]) is not None}
+                logger.info("Engine", extra=with_fields(**figures))
+
+
+def _resident_bytes() -> int:
+    total, own = 0, psutil.Process()
+    for process in (own, *own.children()):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total

@@ -1,0 +1,90 @@
+"""The service of `specserve serve`."""
+
+import asyncio
+import importlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from specserve.config import EngineConfig
+from specserve.engine.messages import EngineInfo
+from specserve.server.api_errors import ApiError
+from specserve.server.garbage import long_lived_objects
+from specserve.server.metrics import GateStatus, Metrics
+from specserve.server.served_model import ServedModel
+from specserve.server.service import Service, still_loading
+from specserve.server.settings import ServerConfig
+from specserve.server.supervisor import Supervisor
+from specserve.server.tasks import first_failure
+
+if TYPE_CHECKING:
+    from specserve.engine.intake import Intake
+
+
+def for_serving(config: EngineConfig) -> EngineConfig:
+    return replace(config, scheduling_policy=config.scheduling_policy or "fair")
+
+
+def make_intake(info: EngineInfo, config: EngineConfig, server: ServerConfig) -> "Intake":
+    from specserve.engine.intake import Intake
+    from specserve.models.tokenizer import Tokenizer
+
+    return Intake(info, Tokenizer(info.tokenizer), config.seed, server.tool_call_parser)
+
+
+class SingleEngine(Service):
+    def __init__(self, engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
+        super().__init__(config, config.model_names(engine_config.model))
+        self._engine_config, self._metrics = for_serving(engine_config), Metrics(self.names[0], gate)
+        self._supervisor: Supervisor | None = None
+        self._model: ServedModel | None = None
+
+    async def run(self) -> None:
+        self._supervisor = supervisor = Supervisor(self._engine_config, self.config)
+        supervisor.on_stats = self._metrics.record_stats
+        await first_failure(supervisor.run(), self._open(supervisor))
+
+    async def _open(self, supervisor: Supervisor) -> None:
+        # transformers takes seconds to import and a tokenizer to load. Both happen while the engine starts.
+        with long_lived_objects():
+            await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
+            info = await asyncio.shield(supervisor.link.described)
+            intake = await asyncio.to_thread(make_intake, info, self._engine_config, self.config)
+        await supervisor.warm.wait()
+        self._metrics.describe_engine(info)
+        has_priorities = self._engine_config.scheduling_policy == "priority"
+        self._model = model = ServedModel(
+            self.names[0], self.config, intake, supervisor, self._metrics, has_priorities, info.limits.max_num_seqs
+        )
+
+        def on_restart() -> None:
+            model.metrics.count_restart()
+            model.waitlist.forget_pause()
+
+        supervisor.on_start, supervisor.on_restart = model.waitlist.start, on_restart
+        self.has_opened.set()
+
+    @property
+    def models(self) -> Sequence[ServedModel]:
+        return [self._model] if self._model else []
+
+    @property
+    def metrics(self) -> Sequence[Metrics]:
+        return [self._metrics]
+
+    def choose(self, name: str, user: str | None) -> ServedModel:
+        if self._model is None:
+            raise still_loading()
+        return self._model
+
+    def check_health(self) -> None:
+        self.model(None)
+        if self._supervisor and (trouble := self._supervisor.trouble):
+            raise ApiError(503, f"{trouble}; a new one is starting", code="restarting")
+
+    def reset_prefix_cache(self) -> None:
+        if self._supervisor:
+            self._supervisor.reset_prefix_cache()
+
+    def device_bytes(self) -> int:
+        return self._supervisor.device_bytes if self._supervisor else 0

@@ -1,0 +1,13 @@
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+async def first_failure(*work: Coroutine[Any, Any, None]) -> None:
+    """Runs all to their ends. If one fails, it cancels the others and raises that one's error as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in work:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,111 @@
+"""An engine that dies is replaced, and no client can tell."""
+
+import asyncio
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from specserve.config import EngineConfig
+from specserve.engine.messages import Stats, Update
+from specserve.server import supervisor
+from specserve.server.settings import ServerConfig
+from specserve.server.tickets import GUILTY_AFTER, Ticket
+from specserve.server.wire import Report, Started, Warm
+from tests.support.engines import Rig
+from tests.support.servers import MODEL_NAME, running_server, wait_until
+
+LONG = {"prompt": "the fox", "max_tokens": 1500, "temperature": 1, "seed": 1, "logprobs": 1}
+CALLS = [
+    LONG | {"extra_body": {"ignore_eos": True}},
+    LONG | {"n": 2, "echo": True, "stop": ["the water!"], "extra_body": {"ignore_eos": True}},
+    LONG | {"extra_body": {"guided_regex": "([a-z]{1,4}é ){900}"}},
+]
+
+
+def test_streams_go_on_with_the_same_bytes_until_the_weights_change(endless, tmp_path):
+    def read(fields):
+        chunks = [chunk.choices[0] for chunk in create(stream=True, **fields)]
+        return [
+            ("".join(one.text for one in own), [logprob for one in own for logprob in one.logprobs.token_logprobs])
+            for own in ([one for one in chunks if one.index == index] for index in range(fields.get("n", 1)))
+        ]
+
+    def create(**fields):
+        return server.client.completions.create(model=MODEL_NAME, **fields)
+
+    def generated():
+        return server.metric("generation_tokens_total")
+
+    model = shutil.copytree(endless, tmp_path / "model")
+    with running_server(model, "--max-model-len", 8192) as server, ThreadPoolExecutor(4) as pool:
+        expected = list(pool.map(read, CALLS))
+        total = generated()
+        streams, whole = pool.map(read, CALLS), pool.submit(create, **CALLS[0])
+        for kills in (1, 2):
+            wait_until(lambda kills=kills: generated() > total + 400 * kills)
+            server.engine_process().kill()
+            wait_until(lambda: server.health() == 503)
+            wait_until(lambda: server.health() == 200)
+        assert list(streams) == expected
+        assert whole.result().choices[0].text == expected[0][0][0]
+        assert server.metric("specserve:engine_restarts_total") == 2
+        assert "replays=2" in server.log()
+        wait_until(server.is_idle)
+
+        stream = create(stream=True, **CALLS[0] | {"max_tokens": 8000})
+        os.utime(model / "model.safetensors")
+        server.engine_process().kill()
+        with pytest.raises(openai.APIError, match="have changed"):
+            list(stream)
+        assert server.process.wait(30) == 2
+
+
+def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeypatch):
+    rig, links = Rig(tiny), []
+    tickets = [Ticket([rig.request([token])], 0) for token in (5, 13, 6)]
+
+    class Link:
+        """Dies in any step that holds the token 13."""
+
+        def __init__(self, config, log_format, hear):
+            self.hear, self.requests, self.described = hear, [], SimpleNamespace(result=lambda: rig.engine.info)
+            self.close = self.expect_report = lambda: None
+            links.append(self)
+
+        async def warm_up(self):
+            return Warm(0)
+
+        def send(self, requests):
+            self.requests += requests
+
+        async def watch(self, timeout):
+            while not any(request.prompt == [13] for request in self.requests):
+                step, self.requests = self.requests, []
+                self.hear(Started({request.id for request in step}))
+                self.hear(Report([Update(request.id, 0, [7], "x", finish_reason="stop") for request in step], Stats()))
+                await asyncio.sleep(0)
+            self.hear(Started({request.id for request in self.requests}))
+            return "it died"
+
+    async def run():
+        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig())
+        for ticket in tickets:
+            boss.submit(ticket)
+        running = asyncio.create_task(boss.run())
+        async with asyncio.timeout(10):
+            while any(ticket.open_choices for ticket in tickets):
+                await asyncio.sleep(0)
+        running.cancel()
+
+    monkeypatch.setattr(supervisor, "EngineLink", Link)
+    asyncio.run(run())
+    assert [(ticket.generated_tokens, ticket.error and ticket.error.status) for ticket in tickets] == [
+        (1, None),
+        (0, 500),
+        (1, None),
+    ]
+    assert len(links) == GUILTY_AFTER + 1

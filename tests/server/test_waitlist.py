@@ -1,0 +1,62 @@
+"""Who is refused, and when."""
+
+import asyncio
+
+import pytest
+
+from specserve import SamplingParams
+from specserve.engine.messages import Request, Update
+from specserve.server.api_errors import ApiError
+from specserve.server.tickets import Ticket
+from specserve.server.waitlist import Waitlist
+
+
+def in_a_loop(test):
+    return lambda: asyncio.run(test())
+
+
+def enter(waitlist, priority=0):
+    waitlist.enter(ticket := Ticket([Request("id", [1], SamplingParams(), priority=priority)], 0), slots=1)
+    return ticket
+
+
+@in_a_loop
+async def test_a_full_queue_sheds_the_latest_of_the_lowest_priority():
+    waitlist = Waitlist(3, 60)
+    waitlist.start(running := enter(waitlist, 9))
+    tickets = [running, *(enter(waitlist, priority) for priority in (5, 5, 0))]
+    with pytest.raises(ApiError, match="full"):
+        enter(waitlist, 5)
+    enter(waitlist, -1)
+    assert [ticket.error and ticket.error.status for ticket in tickets] == [None, None, 429, None]
+
+
+@in_a_loop
+async def test_only_a_call_that_has_not_started_expires():
+    waitlist = Waitlist(9, 0.05)
+    waitlist.start(running := enter(waitlist))
+    with pytest.raises(ApiError, match="waited") as expiry:
+        await enter(waitlist).wait_for_start()
+    assert (expiry.value.response().headers["retry-after"], expiry.value.status, running.error) == ("1", 503, None)
+
+
+@in_a_loop
+async def test_a_call_that_would_wait_too_long_is_refused_at_the_door():
+    waitlist = Waitlist(1000, 30)
+    for _ in range(8):  # each took two seconds to start
+        (ticket := enter(waitlist)).queued -= 2
+        waitlist._last_start = 0
+        waitlist.start(ticket)
+    for _ in range(5):
+        enter(waitlist)
+    with pytest.raises(ApiError, match="10 seconds long"):
+        enter(waitlist)
+    assert enter(waitlist, -1).error is None
+
+
+@in_a_loop
+async def test_what_a_slow_client_has_not_read_is_one_update():
+    ticket = enter(Waitlist(1, 60))
+    for token in range(1000):
+        ticket.deliver(Update("id", 0, [token], "a", finish_reason="length" if token == 999 else None))
+    assert [(update.tokens, update.text) async for update in ticket.updates()] == [([*range(1000)], "a" * 1000)]
