@@ -15,6 +15,8 @@ from specserve.scheduling.sequence import Sequence, Work
 from specserve.scheduling.swap import SwapSpace
 
 _ARRIVAL = attrgetter("arrival")
+# A newcomer waits for the step that is running. So for some steps after an urgent one, other prompts take few rows.
+_ALERT_STEPS, _ALERT_TRICKLES = 512, 4
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in order of admission
         self.num_preemptions = 0
         self._arrivals = count()
-        self._admitted_since_oldest = 0
+        self._admitted_since_oldest = self._alert_steps = 0
         self._admitted_for_age: Sequence | None = None
         self._owes_a_place = False  # to a newcomer, who could not have it in a step that ran ahead
 
@@ -46,6 +48,8 @@ class Scheduler:
         assert sequence.max_length <= self.limits.max_model_len
         sequence.arrival = next(self._arrivals)
         sequence.priority *= self.order.policy == "priority"
+        if sequence.priority < 0:
+            self._alert_steps = _ALERT_STEPS
         self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -60,6 +64,7 @@ class Scheduler:
             _Plan(self.limits.max_num_batched_tokens, self.order.trickle_rows, may_preempt),
             False,
         )
+        self._alert_steps -= 1
         if not self.order.chunks_prompts:
             self._read_prompts(plan)
         if not plan.work:
@@ -132,6 +137,9 @@ class Scheduler:
                 continue
             is_held_back = order.holds_back(sequence, plan.work)
             rows = min(plan.rows, plan.trickle) if is_held_back else plan.rows
+            if may_overtake and self._alert_steps > 0 and sequence.priority >= 0:
+                read = sum(work.count for work in plan.work.values() if not work.is_decoding)
+                rows = min(rows, _ALERT_TRICKLES * order.trickle_rows - read)
             if rows <= 0:
                 plan.is_closed = True
             elif sequence.blocks or self._admit(plan, sequence):

@@ -3,14 +3,32 @@
 import asyncio
 import time
 from collections import deque
+from statistics import fmean
 
 from specserve.server.api_errors import ApiError
 from specserve.server.tickets import Ticket
 
 # A call waits at most for the age of the oldest plus the time to clear the queue. Both stay below this.
-_SHARE_OF_DEADLINE = 1 / 3
+_SHARE_OF_DEADLINE = 1 / 4
 _GAPS_KEPT, _GAPS_NEEDED = 64, 8
 _LONGEST_RETRY = 60
+
+
+class _Pace:
+    """How fast the queue moves for one class of priority, which is what the higher ones leave of it."""
+
+    def __init__(self) -> None:
+        self._gaps = deque[float](maxlen=_GAPS_KEPT)
+        self.last_start = 0.0
+
+    def note(self, ticket: Ticket) -> None:
+        self._gaps.append(ticket.started - max(self.last_start, ticket.queued))
+        self.last_start = ticket.started
+
+    def seconds_a_call(self) -> float:
+        """It believes a slowing at once, and a quickening only in time."""
+        gaps = list(self._gaps)
+        return max(fmean(gaps), fmean(gaps[-_GAPS_NEEDED:])) if len(gaps) >= _GAPS_NEEDED else 0.0
 
 
 class Waitlist:
@@ -18,8 +36,7 @@ class Waitlist:
         self._max_waiting, self._timeout = max_waiting, timeout
         self.tickets: dict[Ticket, None] = {}  # in order of arrival
         self._deadlines: dict[Ticket, asyncio.TimerHandle] = {}  # of those that have not started
-        self._gaps = deque[float](maxlen=_GAPS_KEPT)  # seconds that the queue took for each start
-        self._last_start = 0.0
+        self._paces = [_Pace() for _ in ("high", "normal", "low")]
 
     @property
     def num_waiting(self) -> int:
@@ -29,7 +46,7 @@ class Waitlist:
         """`slots` is the number of choices that can run at once."""
         waiting = [other for other in self._deadlines if not other.error]
         ahead = [other for other in waiting if other.priority <= ticket.priority]
-        gap = sum(self._gaps) / len(self._gaps) if len(self._gaps) >= _GAPS_NEEDED else 0.0
+        gap = self._pace(ticket).seconds_a_call()
         wait = max(gap * len(ahead), time.monotonic() - ahead[0].queued) if ahead else 0.0
         retry = min(_LONGEST_RETRY, max(1.0, gap * len(ahead) / 2))
         if wait > self._timeout * _SHARE_OF_DEADLINE:
@@ -47,8 +64,7 @@ class Waitlist:
         ticket.start()
         if deadline := self._deadlines.pop(ticket, None):
             deadline.cancel()
-            self._gaps.append(ticket.started - max(self._last_start, ticket.queued))
-            self._last_start = ticket.started
+            self._pace(ticket).note(ticket)
 
     def leave(self, ticket: Ticket) -> None:
         del self.tickets[ticket]
@@ -57,4 +73,8 @@ class Waitlist:
 
     def forget_pause(self) -> None:
         """Time without an engine says nothing about how fast the queue moves."""
-        self._last_start = time.monotonic()
+        for pace in self._paces:
+            pace.last_start = time.monotonic()
+
+    def _pace(self, ticket: Ticket) -> _Pace:
+        return self._paces[(ticket.priority >= 0) + (ticket.priority > 0)]

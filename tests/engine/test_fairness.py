@@ -82,6 +82,14 @@ def test_slots_are_kept_for_high_priority_which_also_takes_blocks_from_low(model
         assert (desk.ended[-1], desk.stats().preemptions) == (urgent, preemptions)
 
 
+def test_steps_stay_short_while_urgent_requests_are_about(model):
+    desk = Desk(model, "priority")
+    desk.rows_until(desk.send(20, 1, -1))
+    desk.send(4000, 1)
+    desk.work(2)
+    assert desk.stats().rows == 20 + 2 * 48
+
+
 def test_a_prompt_takes_its_blocks_as_it_is_read(model):
     desk = Desk(model, "fair")
     desk.send(4000, 1)

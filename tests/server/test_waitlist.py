@@ -42,10 +42,10 @@ async def test_only_a_call_that_has_not_started_expires():
 
 @in_a_loop
 async def test_a_call_that_would_wait_too_long_is_refused_at_the_door():
-    waitlist = Waitlist(1000, 30)
+    waitlist = Waitlist(1000, 39)
     for _ in range(8):  # each took two seconds to start
         (ticket := enter(waitlist)).queued -= 2
-        waitlist._last_start = 0
+        waitlist._pace(ticket).last_start = 0
         waitlist.start(ticket)
     for _ in range(5):
         enter(waitlist)
