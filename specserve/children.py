@@ -7,14 +7,25 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 
+def command(module: str, descriptor: int) -> list[str]:
+    # -P, or a folder named specserve in the working directory would be imported in place of the package.
+    return [sys.executable, "-P", "-m", module, str(descriptor)]
+
+
 class Child:
     def __init__(self, module: str, first_message: object) -> None:
         self.connection, theirs = Pipe()
-        # -P, or a folder named specserve in the working directory would be imported in place of the package.
-        command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
-        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            command(module, theirs.fileno()), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
+        )
         theirs.close()
         self.connection.send(first_message)
+
+    def interrupt(self) -> None:
+        self.process.kill()
+
+    def ending(self) -> str:
+        return f"the engine process ended with status {self.process.wait()}"
 
     def kill(self) -> None:
         """A child holds nothing that is worth a clean exit, and it may be stuck."""

@@ -40,6 +40,11 @@ def read_config(
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the {kind} {name}: {error}") from error
+    return with_plain_switches(settings)
+
+
+def with_plain_switches(settings: dict[str, Any]) -> dict[str, Any]:
+    """`no-x: true` becomes `x: false`."""
     for switch in _SWITCHES:
         if f"no_{switch}" in settings:
             negated = settings.pop(f"no_{switch}")
@@ -61,12 +66,18 @@ class _SettingsLoader(yaml.SafeLoader):
     """Spells keys one way, and refuses a repeated one, which YAML would silently overwrite."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = {}
+        return self._entries(node, keeps_names=False)
+
+    def _entries(self, node: yaml.MappingNode, keeps_names: bool) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise ConfigError(f"line {key.start_mark.line + 1} has a key that is not a name")
-            name = key.value.strip().lstrip("-").lower().replace("-", "_")
+            name = key.value.strip() if keeps_names else key.value.strip().lstrip("-").lower().replace("-", "_")
             if name in mapping:
                 raise ConfigError(f"line {key.start_mark.line + 1} sets {key.value} a second time")
-            mapping[name] = self.construct_object(value, deep=True)
+            if name in ("models", "variants") and isinstance(value, yaml.MappingNode) and not keeps_names:
+                mapping[name] = self._entries(value, keeps_names=True)  # these keys are the user's own names
+            else:
+                mapping[name] = self.construct_object(value, deep=True)
         return mapping

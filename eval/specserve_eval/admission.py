@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 class Admission:
     folder: Path  # that was checked
     plan: str | None  # the id of the plan that passed; None if the gate was overridden
+    identity: ModelIdentity
 
 
 def admit(config: EngineConfig, record: str | None, override_reason: str | None) -> Admission:
@@ -39,11 +40,11 @@ def admit(config: EngineConfig, record: str | None, override_reason: str | None)
                 'or serve without evidence by --override-gate "REASON"'
             ) from refusal
         logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
-        return Admission(plan.checkpoint.folder, None)
+        return Admission(plan.checkpoint.folder, None, identity)
     _tell(run, runs, identity, config.max_model_len or plan.checkpoint.shape.rope.max_positions)
     if override_reason is not None:
         logger.info("The override %r is not needed", override_reason)
-    return Admission(plan.checkpoint.folder, run["plan"]["id"])
+    return Admission(plan.checkpoint.folder, run["plan"]["id"], identity)
 
 
 def _is_against_itself(run: Run) -> bool:

@@ -7,9 +7,11 @@ import typer
 import specserve
 from specserve.cli.bench import bench
 from specserve.cli.compare import compare
+from specserve.cli.deploy import deploy
 from specserve.cli.evaluate import evaluate
 from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
+from specserve.cli.rollout import rollout
 from specserve.cli.serve import serve
 from specserve.logs import log_to_stderr
 
@@ -19,6 +21,8 @@ app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(bench)
+app.command()(deploy)
+app.add_typer(rollout, name="rollout")
 
 
 def _show_version(asked: bool) -> None:

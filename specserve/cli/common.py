@@ -3,33 +3,22 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import Any
 
 import typer
 
-from specserve import vllm_settings
 from specserve.config import EngineConfig
 from specserve.config_file import read_config
 from specserve.errors import ConfigError, GateError, RequestError
 from specserve.logs import log_to_stderr
-from specserve.server.settings import ServerConfig
-from specserve.setting_checks import refuse_unknown
+from specserve.server.settings import ServerConfig, split_settings
 from specserve_quant.errors import CheckpointError
 
 
 def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     given = {name: value for name, value in flags.items() if value is not None}
     stored = read_config(given.pop("config")) if "config" in given else {}
-    server_names = [setting.name for setting in fields(ServerConfig)]
-    refuse_unknown(
-        "setting in the config file", stored, [*EngineConfig.setting_names(), *server_names, *vllm_settings.NAMES]
-    )
-    settings = {name: value for name, value in stored.items() if value is not None} | given
-    server = ServerConfig(**{name: settings.pop(name) for name in server_names if name in settings})
-    if server.log_format != "text":
-        log_to_stderr(server.log_format)
-    return EngineConfig.from_settings(settings), server
+    return split_settings(stored | given, "the config file", lambda server: log_to_stderr(server.log_format))
 
 
 @contextmanager

@@ -65,9 +65,7 @@ def _model_routes(service: Service) -> APIRouter:
             body = await asyncio.to_thread(kind.parse, content)
             exchange.model = model = service.model(body.model, body.user)
             priority = exchange.caller.priority(body.priority) if model.has_priorities else 0
-            context = Context(
-                model.intake, model.name, model.config, exchange.caller.scope, priority, model.fingerprint
-            )
+            context = Context(model.intake, model.name, model.config, exchange.caller.scope, priority)
             result = await asyncio.to_thread(use, body, context)
             if isinstance(result, Call):
                 await bodies.try_grammar(result)

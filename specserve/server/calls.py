@@ -41,7 +41,6 @@ class Context:
     config: ServerConfig = field(default_factory=ServerConfig)
     scope: str = ""
     priority: int = 0
-    fingerprint: str | None = None
 
 
 class Call(ABC):
@@ -71,8 +70,6 @@ class Call(ABC):
             "created": int(time.time()),
             "model": context.model_name,
         }
-        if context.fingerprint:
-            self._header["system_fingerprint"] = context.fingerprint
         self._numbers: dict[str, int] = {}
         self._begun: set[int] = set()
         self._prompt_tokens = self._generated = self._cached = self._predicted = self._mispredicted = 0
@@ -85,6 +82,10 @@ class Call(ABC):
         """Before the call runs. It may take seconds."""
         if self._grammar:
             self._intake.trials.check(self._grammar, self._grammar_param)
+
+    def answered_by(self, fingerprint: str | None) -> None:
+        if fingerprint:
+            self._header["system_fingerprint"] = fingerprint
 
     def whole(self, updates: list[Update]) -> Json:
         """The reply that is not streamed: the same updates, joined."""

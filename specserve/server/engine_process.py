@@ -72,9 +72,8 @@ def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     return engine
 
 
-def main() -> None:
-    connection, commands = connection_to_parent(), Commands()
-    config, log_format = connection.recv()
+def run(connection: Connection, config: EngineConfig, log_format: str) -> None:
+    commands = Commands()
     log_to_stderr(log_format)
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
     if engine := _start(connection, config):
@@ -82,4 +81,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parent = connection_to_parent()
+    run(parent, *parent.recv())

@@ -64,6 +64,7 @@ class GenerationResponse(Response):
 
     async def _whole(self, ticket: Ticket, send: Send) -> None:
         updates = [update async for update in ticket.updates()]
+        self._call.answered_by(ticket.fingerprint)
         # In a thread: a long reply's logprobs take a while to write out.
         content = await asyncio.to_thread(lambda: _dump(self._call.whole(updates)))
         headers = Response(content, media_type="application/json").raw_headers
@@ -76,6 +77,7 @@ class GenerationResponse(Response):
         call = self._call
         try:
             async for update in ticket.updates():
+                call.answered_by(ticket.fingerprint)
                 is_large = update.prompt_scores or len(update.scores) > _SCORES_WORTH_A_THREAD
                 events = (
                     await asyncio.to_thread(_events, call.chunks(update)) if is_large else _events(call.chunks(update))

@@ -73,7 +73,7 @@ class Metrics(Collector):
     """Of one model. `engine` tells apart those of the same name."""
 
     def __init__(self, model_name: str, gate: GateStatus, engine: str = "0") -> None:
-        self._labels, self._gate = [model_name, engine], gate
+        self._labels, self.gate = [model_name, engine], gate
         self.stats = Stats()
         self._info: EngineInfo | None = None
         self._finished = Counter(
@@ -169,8 +169,8 @@ class Metrics(Collector):
         lora.add_metric([*self._labels, "0", "", ""], time.time())
         yield lora
         for name, label, value, text in (
-            ("passed", "plan", self._gate.passed_plan, "1 if the model serves on a PASS of the gate."),
-            ("overridden", "reason", self._gate.override_reason, "1 if it serves by --override-gate, without one."),
+            ("passed", "plan", self.gate.passed_plan, "1 if the model serves on a PASS of the gate."),
+            ("overridden", "reason", self.gate.override_reason, "1 if it serves by --override-gate, without one."),
         ):
             gauge = GaugeMetricFamily(f"specserve:gate_{name}", text, labels=[*_LABELS, label])
             gauge.add_metric([*self._labels, value or ""], value is not None)

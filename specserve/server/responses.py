@@ -48,7 +48,11 @@ class ResponseCall(ChatCall):
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
-        } | ({"system_fingerprint": context.fingerprint} if context.fingerprint else {})
+        }
+
+    def answered_by(self, fingerprint: str | None) -> None:
+        if fingerprint:
+            self._response["system_fingerprint"] = fingerprint
 
     def whole(self, updates: list[Update]) -> Json:
         first, *later = updates

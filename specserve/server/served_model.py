@@ -30,7 +30,6 @@ class ServedModel:
     metrics: Metrics
     has_priorities: bool
     slots: int  # choices that can run at once
-    fingerprint: str | None = None
     waitlist: Waitlist = field(init=False)
 
     def __post_init__(self) -> None:
@@ -40,10 +39,12 @@ class ServedModel:
     def running(self, ticket: Ticket) -> Iterator[None]:
         """Leaving the block cancels whatever has not finished."""
         self.waitlist.enter(ticket, self.slots)
+        ticket.on_start = self.waitlist.start
         ticket.watchers.append(self.metrics.timer(ticket))
         self.engines.submit(ticket)
         try:
             yield
         finally:
+            ticket.is_withdrawn = True
             self.engines.withdraw(ticket)
             self.waitlist.leave(ticket)

@@ -1,12 +1,15 @@
 """The settings of `specserve serve` that do not concern the engine."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from specserve import vllm_settings
 from specserve.chat.reasoning import REASONING_PARSERS
 from specserve.chat.tool_formats import TOOL_PARSERS
+from specserve.config import EngineConfig
 from specserve.errors import ConfigError
-from specserve.setting_checks import boolean, choice, integer, mapping, optional_text, text
+from specserve.setting_checks import boolean, choice, integer, mapping, optional_text, refuse_unknown, text
 
 MAX_REASON_CHARACTERS = 500
 
@@ -66,3 +69,13 @@ class ServerConfig:
         """The names that requests may use. Replies carry the first."""
         names = self.served_model_name or model
         return [text("served_model_name", name) for name in (names if isinstance(names, list) else [names])]
+
+
+def split_settings(
+    settings: Mapping[str, Any], where: str, on_server: Callable[[ServerConfig], None] = lambda server: None
+) -> tuple[EngineConfig, ServerConfig]:
+    """`on_server` is called before the engine's settings are read, which may log."""
+    own = [setting.name for setting in fields(ServerConfig)]
+    refuse_unknown(f"setting in {where}", settings, [*EngineConfig.setting_names(), *own, *vllm_settings.NAMES])
+    on_server(server := ServerConfig(**{name: settings[name] for name in own if settings.get(name) is not None}))
+    return EngineConfig.from_settings({name: value for name, value in settings.items() if name not in own}), server

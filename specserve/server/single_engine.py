@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from specserve.config import EngineConfig
 from specserve.engine.messages import EngineInfo
 from specserve.server.api_errors import ApiError
+from specserve.server.dispatcher import Dispatcher, Station
 from specserve.server.garbage import long_lived_objects
 from specserve.server.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
@@ -36,12 +37,12 @@ class SingleEngine(Service):
     def __init__(self, engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
         super().__init__(config, config.model_names(engine_config.model))
         self._engine_config, self._metrics = for_serving(engine_config), Metrics(self.names[0], gate)
+        self._dispatcher = Dispatcher[Station](self._metrics.record_stats)
         self._supervisor: Supervisor | None = None
         self._model: ServedModel | None = None
 
     async def run(self) -> None:
-        self._supervisor = supervisor = Supervisor(self._engine_config, self.config)
-        supervisor.on_stats = self._metrics.record_stats
+        self._supervisor = supervisor = Supervisor(self._engine_config, self.config, self._dispatcher)
         await first_failure(supervisor.run(), self._open(supervisor))
 
     async def _open(self, supervisor: Supervisor) -> None:
@@ -54,14 +55,20 @@ class SingleEngine(Service):
         self._metrics.describe_engine(info)
         has_priorities = self._engine_config.scheduling_policy == "priority"
         self._model = model = ServedModel(
-            self.names[0], self.config, intake, supervisor, self._metrics, has_priorities, info.limits.max_num_seqs
+            self.names[0],
+            self.config,
+            intake,
+            self._dispatcher,
+            self._metrics,
+            has_priorities,
+            info.limits.max_num_seqs,
         )
 
         def on_restart() -> None:
             model.metrics.count_restart()
             model.waitlist.forget_pause()
 
-        supervisor.on_start, supervisor.on_restart = model.waitlist.start, on_restart
+        supervisor.on_restart = on_restart
         self.has_opened.set()
 
     @property
@@ -83,8 +90,7 @@ class SingleEngine(Service):
             raise ApiError(503, f"{trouble}; a new one is starting", code="restarting")
 
     def reset_prefix_cache(self) -> None:
-        if self._supervisor:
-            self._supervisor.reset_prefix_cache()
+        self._dispatcher.reset_prefix_cache()
 
     def device_bytes(self) -> int:
         return self._supervisor.device_bytes if self._supervisor else 0

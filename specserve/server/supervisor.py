@@ -1,4 +1,4 @@
-"""Keeps an engine running, and replays on a new one the calls that a dead one leaves."""
+"""Keeps an engine running on this machine."""
 
 import asyncio
 import logging
@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from specserve.children import Child
 from specserve.config import EngineConfig
-from specserve.engine.messages import EngineInfo, Stats
+from specserve.engine.messages import EngineInfo
+from specserve.server.dispatcher import Dispatcher, Station
 from specserve.server.engine_link import EngineGoneError, EngineLink
 from specserve.server.settings import ServerConfig
-from specserve.server.tickets import Ticket
-from specserve.server.wire import Cancel, Report, ResetPrefixCache, Started
 
 logger = logging.getLogger(__name__)
 
@@ -38,20 +38,20 @@ def _stamps(folder: Path) -> list[tuple[str, int, int]]:
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig, server: ServerConfig) -> None:
-        self._config, self._server = config, server
-        self.link = EngineLink(config, server.log_format, self._hear)
-        self.on_start: Callable[[Ticket], None] = Ticket.start
-        self.on_stats: Callable[[Stats], None] = lambda stats: None
+    def __init__(self, config: EngineConfig, server: ServerConfig, dispatcher: Dispatcher[Station]) -> None:
+        self._config, self._server, self._dispatcher = config, server, dispatcher
+        self._launch(config)
         self.on_restart: Callable[[], None] = lambda: None
         self.warm = asyncio.Event()
-        self.trouble: str | None = None  # from an engine's end until the next has finished a step
         self.device_bytes = 0
-        self._stats = self._earlier_stats = Stats()
-        self._is_up = False
-        self._unsent: dict[Ticket, None] = {}
-        self._sent: dict[Ticket, bool] = {}  # with whether this engine has started it
-        self._owners: dict[str, Ticket] = {}
+        self._last_end: str | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the last engine ended, until the next has finished a step or has nothing to replay."""
+        is_well = any(station.stats.steps or not station.sent for station in self._dispatcher.stations)
+        self._last_end = None if is_well else self._last_end
+        return self._last_end
 
     async def run(self) -> None:
         """Until it is cancelled. Raises EngineGoneError if an engine cannot start."""
@@ -63,77 +63,27 @@ class Supervisor:
             patience = max(self._server.stall_timeout, _PATIENCE * (time.monotonic() - began))
             self.warm.set()
             while True:
-                self._is_up = True
-                self._dispatch()
-                self._take_back(await self.link.watch(self._server.stall_timeout))
+                self._dispatcher.attach(station := Station(self.link))
+                self._last_end = reason = await self.link.watch(self._server.stall_timeout)
+                logger.error("Restarting the engine, with %d requests to replay: %s", len(station.sent), reason)
+                self._dispatcher.detach(station)
                 await self._start_again(config, patience)
                 if _stamps(info.folder) != stamps:
-                    raise EngineGoneError(f"{self.trouble}, and the files in {info.folder} have changed since it began")
+                    raise EngineGoneError(f"{reason}, and the files in {info.folder} have changed since it began")
                 self.on_restart()
-                self.trouble = self.trouble if self._unsent else None
         finally:
-            self.link.close()
+            self._child.kill()
 
-    def submit(self, ticket: Ticket) -> None:
-        self._owners.update({request.id: ticket for request in ticket.requests})
-        self._unsent[ticket] = None
-        self._dispatch()
-
-    def withdraw(self, ticket: Ticket) -> None:
-        for request in ticket.requests:
-            del self._owners[request.id]
-        self._unsent.pop(ticket, None)
-        if self._sent.pop(ticket, None) is not None:
-            self.link.send(Cancel({request.id for request in ticket.requests}))
-        self._dispatch()
-
-    def reset_prefix_cache(self) -> None:
-        if self._is_up:
-            self.link.send(ResetPrefixCache())
-
-    def _dispatch(self) -> None:
-        """A suspect runs alone until it gains a token, so that only the guilty are blamed further."""
-        if not (self._is_up and self._unsent) or any(ticket.is_suspect for ticket in self._sent):
-            return
-        for ticket in [ticket for ticket in self._unsent if ticket.is_suspect][:1] or list(self._unsent):
-            del self._unsent[ticket]
-            self._sent[ticket] = False
-            self.link.send(ticket.remaining())
-
-    def _hear(self, news: Started | Report) -> None:
-        if isinstance(news, Started):
-            for ticket in map(self._owners.get, news.request_ids):
-                if ticket in self._sent:
-                    self._sent[ticket] = True
-                    self.on_start(ticket)
-            return
-        self.trouble, self._stats = None, news.stats
-        self.on_stats(news.stats.after(self._earlier_stats))
-        for update in news.updates:
-            if (ticket := self._owners.get(update.request_id)) in self._sent:
-                ticket.deliver(update)
-                if not (ticket.open_choices or ticket.error):
-                    del self._sent[ticket]
-        if self._sent:
-            self.link.expect_report()
-        self._dispatch()
-
-    def _take_back(self, reason: str) -> None:
-        logger.error("Restarting the engine, with %d requests to replay: %s", len(self._sent), reason)
-        self._is_up, self.trouble = False, reason
-        self._stats, self._earlier_stats = Stats(), self._stats.after(self._earlier_stats)
-        self.on_stats(replace(self._earlier_stats, running=0, waiting=len(self._sent), kv_usage=0.0))
-        for ticket in [ticket for ticket, has_started in self._sent.items() if has_started] or self._sent:
-            ticket.lose_engine()
-        self._unsent = {ticket: None for ticket in (*self._sent, *self._unsent) if not ticket.error}
-        self._sent = {}
+    def _launch(self, config: EngineConfig) -> None:
+        self._child = Child("specserve.server.engine_process", (config, self._server.log_format))
+        self.link = EngineLink(self._child)
 
     async def _start_again(self, config: EngineConfig, patience: float) -> None:
         last = "it did not come up"
         try:
             async with asyncio.timeout(patience):
                 while True:
-                    self.link = EngineLink(config, self._server.log_format, self._hear)
+                    self._launch(config)
                     try:
                         await self.link.warm_up()
                         return
@@ -141,4 +91,4 @@ class Supervisor:
                         logger.error("The new engine did not start: %s", last := str(error))
                         await asyncio.sleep(1)
         except TimeoutError:
-            raise EngineGoneError(f"{self.trouble}, and no other started in {patience:.0f} seconds: {last}") from None
+            raise EngineGoneError(f"{self._last_end}, and no other started in {patience:.0f} seconds: {last}") from None

@@ -3,7 +3,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 
-async def first_failure(*work: Coroutine[Any, Any, None]) -> None:
+async def first_failure(*work: Coroutine[Any, Any, object]) -> None:
     """Runs all to their ends. If one fails, it cancels the others and raises that one's error as it is."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -23,6 +23,9 @@ class Ticket:
         self.started = self.first_token = self.last_token = 0.0
         self.generated_tokens = self.cached_tokens = self.replays = 0
         self.error: ApiError | None = None
+        self.is_withdrawn = False
+        self.on_start: Callable[[Ticket], None] = Ticket.start
+        self.fingerprint: str | None = None  # of the variant that answers
         self.watchers: list[Callable[[Update], None]] = []  # they see each update as it comes, and keep none
         self._committed = {(request.id, index): list[int]() for request in requests for index in request.choices}
         self._backlog: dict[tuple[str, int], Update] = {}

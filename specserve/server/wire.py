@@ -21,6 +21,16 @@ class Warm:
 
 
 @dataclass(frozen=True)
+class Credentials:
+    """What a replica is about to serve."""
+
+    fingerprint: str
+    backend: str
+    passed_plan: str | None
+    pid: int
+
+
+@dataclass(frozen=True)
 class Started:
     """Sent before these requests' first step."""
 
@@ -41,4 +51,4 @@ class Report:
 
 
 Command = list[Request] | Cancel | ResetPrefixCache
-Message = EngineInfo | Warm | StartupFailure | Started | Report
+Message = Credentials | EngineInfo | Warm | StartupFailure | Started | Report

@@ -12,6 +12,7 @@ import pytest
 from specserve.config import EngineConfig
 from specserve.engine.messages import Stats, Update
 from specserve.server import supervisor
+from specserve.server.dispatcher import Dispatcher
 from specserve.server.settings import ServerConfig
 from specserve.server.tickets import GUILTY_AFTER, Ticket
 from specserve.server.wire import Report, Started, Warm
@@ -71,9 +72,9 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
     class Link:
         """Dies in any step that holds the token 13."""
 
-        def __init__(self, config, log_format, hear):
-            self.hear, self.requests, self.described = hear, [], SimpleNamespace(result=lambda: rig.engine.info)
-            self.close = self.expect_report = lambda: None
+        def __init__(self, child):
+            self.requests, self.described = [], SimpleNamespace(result=lambda: rig.engine.info)
+            self.expect_report = lambda: None
             links.append(self)
 
         async def warm_up(self):
@@ -85,16 +86,18 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
         async def watch(self, timeout):
             while not any(request.prompt == [13] for request in self.requests):
                 step, self.requests = self.requests, []
-                self.hear(Started({request.id for request in step}))
-                self.hear(Report([Update(request.id, 0, [7], "x", finish_reason="stop") for request in step], Stats()))
+                self.on_news(Started({request.id for request in step}))
+                self.on_news(
+                    Report([Update(request.id, 0, [7], "x", finish_reason="stop") for request in step], Stats())
+                )
                 await asyncio.sleep(0)
-            self.hear(Started({request.id for request in self.requests}))
+            self.on_news(Started({request.id for request in self.requests}))
             return "it died"
 
     async def run():
-        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig())
+        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig(), dispatcher := Dispatcher(lambda stats: None))
         for ticket in tickets:
-            boss.submit(ticket)
+            dispatcher.submit(ticket)
         running = asyncio.create_task(boss.run())
         async with asyncio.timeout(10):
             while any(ticket.open_choices for ticket in tickets):
@@ -102,6 +105,7 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
         running.cancel()
 
     monkeypatch.setattr(supervisor, "EngineLink", Link)
+    monkeypatch.setattr(supervisor, "Child", lambda *_: SimpleNamespace(kill=lambda: None))
     asyncio.run(run())
     assert [(ticket.generated_tokens, ticket.error and ticket.error.status) for ticket in tickets] == [
         (1, None),

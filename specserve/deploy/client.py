@@ -1,0 +1,35 @@
+"""Talks to a running deployment's admin routes."""
+
+import json
+import os
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from specserve.errors import ConfigError
+
+ADMIN_KEY_VARIABLE = "SPECSERVE_ADMIN_KEY"
+
+
+def ask(url: str, order: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The status of all models, after the order has been carried out."""
+    if not url.lower().startswith(("http://", "https://")):
+        raise ConfigError(f"the URL must start with http:// or https://, got {url!r}")
+    key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ConfigError(f"set {ADMIN_KEY_VARIABLE} to the key that the deployment was started with")
+    request = Request(
+        f"{url.rstrip('/').removesuffix('/v1')}/admin/rollouts", json.dumps(order).encode() if order else None
+    )
+    request.add_unredirected_header("Authorization", f"Bearer {key}")
+    try:
+        try:
+            with urlopen(request, timeout=None if order else 30) as response:
+                status: dict[str, Any] = json.load(response)
+                return status
+        except HTTPError as error:
+            message = "this is not a `specserve deploy`" if error.code == 404 else json.load(error)["error"]["message"]
+    except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"cannot talk to {url}: {error}") from error
+    raise ConfigError(message)

@@ -1,0 +1,64 @@
+"""A replica's engine process. It checks the gate itself, on the bytes and the device that it is about to use."""
+
+import os
+import threading
+from dataclasses import dataclass, replace
+
+from specserve.children import connection_to_parent
+from specserve.config import EngineConfig
+from specserve.errors import ConfigError, GateError
+from specserve.logs import log_to_stderr
+from specserve.server import engine_process
+from specserve.server.garbage import long_lived_objects
+from specserve.server.wire import Credentials, StartupFailure
+from specserve_quant.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Orders:
+    config: EngineConfig
+    log_format: str
+    is_gated: bool
+    gate_record: str | None
+    override_gate: str | None
+
+
+def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
+    from specserve.engine.model_plan import ModelPlan
+    from specserve_eval.admission import admit
+    from specserve_eval.fingerprint import identify
+
+    config = orders.config
+    if orders.is_gated:
+        admission = admit(config, orders.gate_record, orders.override_gate)
+        folder, identity, plan = admission.folder, admission.identity, admission.plan
+    elif config.has_dummy_weights:
+        return config, Credentials("dummy", "", None, os.getpid())
+    else:
+        target = ModelPlan.for_target(config)
+        folder, identity, plan = target.checkpoint.folder, identify(config, target), None
+    return replace(config, model=str(folder)), Credentials(identity.fingerprint, identity.backend, plan, os.getpid())
+
+
+def _end_with_the_replica() -> None:
+    os.read(0, 1)  # the replica holds the other end
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_the_replica, daemon=True).start()
+    front = connection_to_parent()
+    orders = front.recv()
+    log_to_stderr(orders.log_format)
+    try:
+        with long_lived_objects():
+            config, credentials = _check(orders)
+    except (ConfigError, CheckpointError, GateError) as error:
+        front.send(StartupFailure(str(error)))
+        return
+    front.send(credentials)
+    engine_process.run(front, config, orders.log_format)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""What the manifests hand to specserve is what it takes."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from specserve.cli import app
+from specserve.deploy.deploy_file import read_deploy_file
+from specserve.server import lifecycle
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+def by_kind(text):
+    return {document["kind"]: document for document in yaml.safe_load_all(text)}
+
+
+@pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
+def test_the_chart_renders_a_command_that_starts(tmp_path, monkeypatch):
+    chart, extras = (
+        DEPLOY / "helm/specserve",
+        "keda.enabled=true,serviceMonitor.enabled=true,apiKeySecret=k,cacheClaim=c",
+    )
+    subprocess.run(["helm", "lint", "--strict", chart], check=True)
+    made = by_kind(subprocess.check_output(["helm", "template", "llm", chart, "--set", extras]))
+    assert made.keys() == {"ConfigMap", "Service", "Deployment", "ScaledObject", "ServiceMonitor"}
+    (config := tmp_path / "serve.yaml").write_text(made["ConfigMap"]["data"]["serve.yaml"])
+    (container,), received = made["Deployment"]["spec"]["template"]["spec"]["containers"], []
+    monkeypatch.setattr(lifecycle, "serve", lambda *configs: received.extend(configs))
+    CliRunner().invoke(app, [str(config) if word.endswith(config.name) else word for word in container["args"]])
+    assert (received[1].port, received[1].shutdown_timeout) == (container["ports"][0]["containerPort"], 60)
+
+
+def test_the_deploy_file_of_the_ray_cluster_is_valid(tmp_path):
+    made = by_kind((DEPLOY / "kuberay/specserve.yaml").read_text())
+    (path := tmp_path / "deploy.yaml").write_text(made["ConfigMap"]["data"]["deploy.yaml"])
+    (entry,), _ = read_deploy_file(str(path), {})
+    assert entry.autoscaling.most < made["RayCluster"]["spec"]["workerGroupSpecs"][0]["maxReplicas"]

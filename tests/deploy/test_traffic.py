@@ -1,0 +1,147 @@
+"""Rollouts, splits and shadows, on replicas that are stand-ins."""
+
+import asyncio
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from specserve import ConfigError, SamplingParams
+from specserve.deploy.deploy_file import Exposure, read_deploy_file
+from specserve.deploy.judge import Sample
+from specserve.deploy.routing import Replica
+from specserve.deploy.state import StateFile
+from specserve.deploy.traffic import Traffic
+from specserve.engine.messages import Request, Stats, Update
+from specserve.server.served_model import ServedModel
+from specserve.server.tickets import Ticket
+from specserve.server.wire import Report
+
+USERS = [f"user {number}" for number in range(2000)]
+CANARY = {"model": "new", "override_gate": "a hurry"}
+
+
+class Fleet:
+    async def launch(self, variant):
+        info, tokenizer = SimpleNamespace(limits=SimpleNamespace(max_model_len=99)), SimpleNamespace(vocab=dict)
+        variant.model = ServedModel(
+            "chat", variant.config, SimpleNamespace(info=info, tokenizer=tokenizer), variant, variant.metrics, False, 9
+        )
+        variant.metrics.gate = SimpleNamespace(passed_plan=None, override_reason=variant.config.override_gate)
+        variant.fingerprint = variant.label
+        variant.attach(Replica(SimpleNamespace(send=lambda command: None, expect_report=lambda: None)))
+        variant.opened.set_result(None)
+
+    def dismiss(self, variant):
+        pass
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Each call is a start of the deployment, on the same state."""
+
+    def run(story, model="old"):
+        async def tell():
+            (tmp_path / "d.yaml").write_text(f"models: {{chat: {{model: {model}, rollout: {{step-seconds: 0}}}}}}")
+            (entry,), _ = read_deploy_file(str(tmp_path / "d.yaml"), {})
+            await (traffic := Traffic(entry, StateFile(tmp_path / "state.json"), Fleet())).open()
+            await story(traffic)
+            return {variant.label: variant.exposure for variant in (traffic.stable, *traffic.others)}, traffic.events
+
+        return asyncio.run(tell())
+
+    return run
+
+
+async def nothing(traffic):
+    pass
+
+
+def observe(traffic, canary):
+    for variant, sample in ((traffic.stable, Sample(0.1, 1, 20)), (traffic.challenger, canary)):
+        for _ in range(50):
+            variant.evidence.add(sample)
+    traffic.review()
+
+
+def call():
+    return Ticket([Request("id", [1], SamplingParams())], time.monotonic())
+
+
+def answer(variant, tokens, finish_reason="stop"):
+    (replica,) = variant.stations
+    replica.link.on_news(Report([Update(next(iter(replica.owners)), 0, tokens, finish_reason=finish_reason)], Stats()))
+
+
+def test_users_stay_with_the_canary_as_it_grows_and_each_step_survives_a_restart(run):
+    def on_canary(traffic):
+        return {user for user in USERS if traffic.choose(user) is traffic.challenger}
+
+    async def start(traffic):
+        await traffic.start(None, CANARY, Exposure("rollout"))
+        first = on_canary(traffic)
+        observe(traffic, Sample(0.1, 1, 20))
+        assert first < on_canary(traffic)
+        assert (len(first), len(on_canary(traffic))) == (pytest.approx(200, abs=45), pytest.approx(500, abs=65))
+
+    async def finish(traffic):
+        for _ in range(2):
+            observe(traffic, Sample(0.1, 1, 20))
+
+    run(start)
+    variants, events = run(nothing)
+    assert (variants["new"], events[0]["reason"]) == (("rollout", 25), "gate overridden: a hurry")
+    run(finish)
+    assert list(run(nothing)[0]) == ["new"]
+    assert list(run(nothing, model="newer")[0]) == ["newer"]
+    run(lambda traffic: traffic.undo_promotion("no"))
+    assert list(run(nothing)[0]) == ["old"]
+
+
+def test_a_slow_canary_is_rolled_back_and_only_begun_replies_stay_on_it(run):
+    async def story(traffic):
+        await traffic.start(None, CANARY, Exposure("rollout"))
+        with pytest.raises(ConfigError, match="already has new"):
+            await traffic.start(None, CANARY, Exposure("rollout"))
+        canary, begun, waiting = traffic.challenger, call(), call()
+        with canary.model.running(begun), canary.model.running(waiting):
+            answer(canary, [5], None)
+            observe(traffic, Sample(0.1, 9, 20))
+            traffic.tick()
+            assert (begun.fingerprint, waiting.fingerprint) == ("new", "old")
+            begun.last_token -= 60  # it is stuck
+            traffic.tick()
+            assert list(traffic.stable.stations[0].sent) == [waiting, begun]
+        assert not traffic.stable.stations[0].sent
+
+    variants, events = run(story)
+    assert (list(variants), events[-1]["event"], "latency" in events[-1]["reason"]) == (["old"], "rolled back", True)
+
+
+def test_a_split_stays_where_it_is_and_needs_a_warm_replica(run):
+    async def story(traffic):
+        await traffic.start("b", CANARY, Exposure("split", 40))
+        observe(traffic, Sample(0.1, 9, 20))
+        assert Counter(traffic.choose(user).label for user in USERS)["b"] == pytest.approx(800, abs=70)
+        traffic.challenger.stations.clear()
+        assert {traffic.choose(user).label for user in USERS} == {"old"}
+
+    assert run(story)[0]["b"] == ("split", 40)
+
+
+def test_a_shadow_answers_nobody_and_is_compared(run):
+    async def story(traffic):
+        await traffic.start(None, CANARY, Exposure("shadow", 100))
+        assert {traffic.choose(user).label for user in USERS} == {"old"}
+        for shadowed in ([1, 2, 3, 4], [1, 9]):
+            with traffic.stable.model.running(ticket := call()):
+                await asyncio.sleep(0)
+                answer(traffic.challenger, shadowed)
+                answer(traffic.stable, [1, 2, 3, 4])
+                assert [update.tokens async for update in ticket.updates()] == [[1, 2, 3, 4]]
+            await asyncio.sleep(0.01)
+        figures = traffic.challenger.evidence.figures()
+        assert (figures["shadowed"], figures["identical"], figures["common_start"]) == (2, 0.5, 0.625)
+
+    run(story)
