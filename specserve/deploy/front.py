@@ -38,9 +38,9 @@ _TICK_SECONDS, _TICKS_A_REVIEW = 0.25, 4
 
 
 def _join(address: str | None) -> "Cluster":
-    # Ray reads these when it is imported. The second keeps a cluster on loopback.
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address is None:
+    # Ray reads these when it is imported. Its signal handler would abort at SIGTERM, in place of a drain.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1")
+    if address is None:  # keeps the cluster on loopback
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     from specserve.deploy.on_ray import Cluster
 
@@ -69,7 +69,7 @@ class Front(Service):
         finally:
             for variant in self._pools.values():
                 variant.close()
-            await self._on_ray(lambda: joining.exception() or joining.result().close())
+            await self._on_ray(lambda: None if joining.exception() else joining.result().close())
 
     def traffic(self, name: str) -> Traffic:
         self.check_health()
