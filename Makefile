@@ -33,13 +33,15 @@ $(HEAD_ORACLES)/.installed: $(ORACLE_VENV)/.installed
 serve: $(INSTALLED)
 	$(BIN)/specserve serve --config configs/smollm2.yaml $(ARGS)
 
+# Torch gets one thread in each worker, because its idle ones spin.
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # On a machine with an NVIDIA GPU.
 gpu: $(INSTALLED)
 	SPECSERVE_TEST_GPU=1 $(BIN)/pytest tests/cuda
-	$(BIN)/python -m specserve.bench.step_table $(addprefix configs/shapes/,llama-3.1-8b llama-3.2-1b llama-3.1-8b-eagle3)
+	$(BIN)/python -m specserve.bench.step_table $(addprefix configs/shapes/,llama-3.1-8b llama-3.2-1b llama-3.1-8b-eagle3) \
+		--mixture configs/shapes/qwen3-30b-a3b
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

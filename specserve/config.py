@@ -22,6 +22,8 @@ MAX_DRAFT_TOKENS = 64
 DEFAULT_DRAFT_CAP = 32
 DEFAULT_CORPUS_TOKENS = 1 << 18
 MAX_THREADS = 1024
+MAX_RANKS = 64
+MIN_KV_BUDGET = 32
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _KV_CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -90,6 +92,9 @@ class EngineConfig:
     high_priority_slots: int | None = None
     enable_chunked_prefill: bool = True
     swap_space: float = 0.0  # GiB
+    tensor_parallel_size: int = 1
+    kv_compression: str | None = None
+    kv_budget: int | None = None
     speculation: SpeculationConfig = field(init=False)
 
     @classmethod
@@ -154,7 +159,9 @@ class EngineConfig:
                 self.hf_overrides[name] = mapping(f"{name} in hf_overrides", value)
         workers = self.max_parallel_loading_workers
         self.max_parallel_loading_workers = integer("max_parallel_loading_workers", workers, 1, MAX_THREADS)
+        self.tensor_parallel_size = integer("tensor_parallel_size", self.tensor_parallel_size, 1, MAX_RANKS)
         self._check_scheduling()
+        self._check_compression()
         self.speculation = self._resolve_speculation()
 
     def _check_scheduling(self) -> None:
@@ -165,6 +172,15 @@ class EngineConfig:
             raise ConfigError("high_priority_slots needs the scheduling_policy priority")
         boolean("enable_chunked_prefill", self.enable_chunked_prefill)
         self.swap_space = number("swap_space", self.swap_space, 0, 2**20)
+
+    def _check_compression(self) -> None:
+        self.kv_budget = optional_integer("kv_budget", self.kv_budget, MIN_KV_BUDGET, 2**24)
+        if self.kv_compression is None and self.kv_budget:
+            raise ConfigError("kv_budget needs a kv_compression: snapkv, h2o or recent")
+        method = choice("kv_compression", self.kv_compression or "none", ("snapkv", "h2o", "recent", "none"))
+        self.kv_compression, self.kv_budget = (None, None) if method == "none" else (method, self.kv_budget)
+        if self.kv_compression and not self.kv_budget:
+            raise ConfigError("kv_compression needs a kv_budget, in tokens")
 
     def _resolve_speculation(self) -> SpeculationConfig:
         """The shorthand settings beat their counterparts in `speculative_config`."""

@@ -40,6 +40,12 @@ def log_to_stderr(style: str = "text", *others: str) -> None:
         logger.propagate = False
 
 
+def current_format() -> str | None:
+    """For a child process to log alike. None if the log is left to the user's program."""
+    kinds = {type(handler.formatter) for handler in logging.getLogger(LOGGERS[0]).handlers}
+    return "json" if _JsonFormatter in kinds else "text" if _TextFormatter in kinds else None
+
+
 @contextmanager
 def without_start_up_log() -> Iterator[None]:
     """For an engine that is only a step of other work. Warnings still show."""

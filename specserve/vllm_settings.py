@@ -27,7 +27,6 @@ LACKING: dict[str, tuple[Any, str]] = {
     "limit_mm_per_prompt": (None, "images and audio"),
     "task": ("generate", "embeddings and scores"),
     "runner": ("generate", "embeddings and scores"),
-    "tensor_parallel_size": (1, "several GPUs for one model"),
     "pipeline_parallel_size": (1, "pipelines of GPUs"),
     "cpu_offload_gb": (0, "weights in host memory beside a GPU"),
     "tokenizer_mode": ("auto", "other kinds of tokenizer"),

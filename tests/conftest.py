@@ -12,6 +12,16 @@ from tests.support.tiny_models import save_tiny_model
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share their fixtures, and those of the kernels share a build, so each set has one worker."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(
+            pytest.mark.xdist_group(folder if folder in ("kernels", "quant") else f"{folder}-{item.path.stem}")
+        )
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return str(save_tiny_model(tmp_path_factory.mktemp("tiny")))

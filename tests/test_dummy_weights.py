@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from specserve import LLM, CheckpointError, SamplingParams
-from specserve.bench import step_table
+from specserve.bench import memory_table, step_table
 from specserve.bench.synthetic import SyntheticVerifier
 from specserve.cli import app
-from specserve.models.architecture import read_architecture
+from specserve.models.families import read_architecture
 from tests.support.engines import HI, Rig
 from tests.support.servers import MODEL_NAME, running_server
 from tests.support.tiny_models import edit_json
@@ -71,14 +71,22 @@ def test_the_step_table_has_every_figure(shape, tiny_heads, capsys, monkeypatch)
     monkeypatch.setattr(step_table, "CONTEXT", 40)
     monkeypatch.setattr(step_table, "_REPLY", 8)
     monkeypatch.setattr(step_table, "_typical", lambda measure: measure())
-    step_table.main([shape, shape, tiny_heads[0]])
+    step_table.main([shape, shape, tiny_heads[0], "--mixture", shape])
     heading, *lines = capsys.readouterr().out.splitlines()
     assert "random weights" in heading
-    assert len(lines) == 9 + 15
+    assert len(lines) == 10 + 15
     assert all(float(line.split()[-1]) > 0 for line in lines)
 
 
-@pytest.mark.parametrize(("name", "billions"), [("llama-3.1-8b", 8.03), ("llama-3.2-1b", 1.24)])
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("llama-3.1-8b", 8.03), ("llama-3.2-1b", 1.24), ("llama-3.1-70b", 70.55), ("qwen3-30b-a3b", 30.52)],
+)
 def test_the_bundled_shapes_have_their_models_sizes(name, billions):
     shape = read_architecture(Path(__file__).parents[1] / "configs" / "shapes" / name)
     assert round((shape.layer_parameters + shape.vocab_parameters) / 1e9, 2) == billions
+
+
+def test_the_memory_plan_of_a_70b_model(capsys):
+    memory_table.main([str(Path(__file__).parents[1] / "configs" / "shapes" / "llama-3.1-70b")])
+    assert "| 16-bit | 1 | 131.4 | 320 | does not fit |\n| 16-bit | 2 | 65.7 | 160 | " in capsys.readouterr().out

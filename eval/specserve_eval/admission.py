@@ -104,9 +104,18 @@ def _eval_command(config: EngineConfig, plan: ModelPlan, record: str | None, run
         command += map(str, runs[-1]["flags"])
     elif not (plan.checkpoint.folder / QUANTIZATION_RECORD).exists():
         command += ["--baseline", "ORIGINAL_MODEL"]
-    for name in ("revision", "dtype", "quantization", "kv_cache_dtype", "tokenizer", "chat_template"):
+    for name in (
+        "revision",
+        "dtype",
+        "quantization",
+        "kv_cache_dtype",
+        "tokenizer",
+        "chat_template",
+        "kv_compression",
+        "kv_budget",
+    ):
         if (value := getattr(config, name)) not in (None, "auto"):
-            command += [f"--{name.replace('_', '-')}", value]
+            command += [f"--{name.replace('_', '-')}", str(value)]
     command += ["--hf-overrides", json.dumps(config.hf_overrides)] if config.hf_overrides else []
     command += [] if config.quantize_activations else ["--no-quantize-activations"]
     return command + (["--record", record] if record else [])

@@ -15,7 +15,7 @@ from specserve_quant.folder import read_json
 # The settings that change a model's numbers, each at the value that leaves the checkpoint as it is.
 LOSSLESS: dict[str, Any] = {
     **{"dtype": "auto", "quantization": None, "kv_cache_dtype": "auto", "quantize_activations": True},
-    **{"tokenizer": None, "chat_template": None, "hf_overrides": {}},
+    **{"tokenizer": None, "chat_template": None, "hf_overrides": {}, "kv_compression": None, "kv_budget": None},
 }
 
 

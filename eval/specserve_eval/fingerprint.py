@@ -19,7 +19,7 @@ from specserve_quant.formats import SIDE_FILES
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("special_tokens_map.json", "added_tokens.json", "qwen.tiktoken"),
 )
 _HASHED = ("weights", "config", "tokenizer", "chat_template")
 
@@ -47,6 +47,8 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
     }
     if config.hf_overrides:
         parts["hf_overrides"] = json.dumps(config.hf_overrides, sort_keys=True)
+    if config.kv_compression:
+        parts["kv_compression"] = f"{config.kv_compression} to {config.kv_budget} tokens"
     return ModelIdentity(config.model, digest(parts), parts, f"{kernels.device} {kernels.instruction_set}")
 
 

@@ -35,6 +35,10 @@ def _bundled() -> dict[str, list[str]]:
     return texts
 
 
+def passages() -> list[str]:
+    return _bundled()["passages"]
+
+
 def write_answers(subject: Subject, count: int, context: int) -> list[Answer]:
     """Sampled, since greedy text is too sure of itself to show a change. All models draw the same noise."""
     prompts = [_prompt(subject, request)[-context // 2 :] for request in _bundled()["prompts"][:count]]
@@ -51,12 +55,11 @@ def write_answers(subject: Subject, count: int, context: int) -> list[Answer]:
 
 
 def documents(baseline: Subject, answers: Sequence[Answer], long_tokens: int, context: int) -> list[Document]:
-    passages = [_known_tokens(baseline, text)[:context] for text in _bundled()["passages"]]
-    found = [Document("passage", tokens, 1) for tokens in passages]
+    found = [Document("passage", _known_tokens(baseline, text)[:context], 1) for text in passages()]
     found += [Document("answer", answer.prompt + answer.tokens, len(answer.prompt)) for answer in answers]
     # A fault of the KV cache shows far into a text, and most where the text returns to its own beginning.
     length = min(long_tokens, context)
-    pieces = [*_bundled()["passages"], *(answer.text for answer in answers)]
+    pieces = [*passages(), *(answer.text for answer in answers)]
     for index in range(_LONG_DOCUMENTS):
         own = chain(pieces[index::_LONG_DOCUMENTS], pieces[index + 1 :: _LONG_DOCUMENTS])
         body = list(islice(cycle(_known_tokens(baseline, "\n\n".join(own))), length - length // 8))

@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import Any, Self
 
 from specserve.errors import GateError
-from specserve_eval import statistics
+from specserve_eval import guard_text, statistics
 from specserve_eval.fingerprint import digest
 from specserve_eval.rule import Rule
-from specserve_eval.settings import GateSettings
+from specserve_eval.settings import GateSettings, TaskSpec
 from specserve_eval.statistics import EARLY_ALPHA, FINAL_ALPHA
 from specserve_eval.subject import Item, Subject
-from specserve_eval.tasks import load_tasks
+from specserve_eval.tasks import load_tasks, retrieval
 from specserve_eval.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ DEFAULT_CONTEXT = 8192
 # An optional task on which the baseline has not beaten chance by then is not worth more time.
 _OPTIONAL_TASK_ITEMS = 200
 _TYPICAL_FLIP_RATE = 0.1
+_BUDGETS_IN_A_TEXT = 4  # or the gate might never see a token evicted
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,28 @@ class Plan:
 
     @classmethod
     def make(cls, settings: GateSettings, subjects: Sequence[Subject]) -> Self:
-        first = subjects[0]
-        specs = [*settings.tasks, *settings.optional_tasks]
-        tasks = load_tasks(specs, settings.data_dir, first.tokenizer.has_chat_template)
+        first, budget = subjects[0], max(subject.config.kv_budget or 0 for subject in subjects)
+        settings = replace(
+            settings, long_document_tokens=max(settings.long_document_tokens, _BUDGETS_IN_A_TEXT * budget)
+        )
         wanted = max(DEFAULT_CONTEXT, settings.long_document_tokens)
         context = first.config.max_model_len or min(wanted, *(subject.positions for subject in subjects))
+        specs = [*settings.tasks, *settings.optional_tasks]
+        # Short items cannot show what a lossy cache forgets.
+        has_lossy_cache = budget or any(subject.plan.kv_dtype.itemsize == 1 for subject in subjects)
+        length = min(settings.long_document_tokens, context)
+        if (
+            has_lossy_cache
+            and length >= retrieval.SHORTEST
+            and all(spec.name.lower() != retrieval.NAME for spec in specs)
+        ):
+            specs.append(TaskSpec(retrieval.NAME))
+        tasks = load_tasks(
+            specs,
+            settings.data_dir,
+            first.tokenizer.has_chat_template,
+            lambda: retrieval.load(guard_text.passages(), first.tokenizer, length),
+        )
         for subject in subjects:
             subject.prepare(context, any(task.has_choices for task in tasks))
         return cls(settings, tasks, tasks[len(settings.tasks) :], context)

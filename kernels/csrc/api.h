@@ -51,7 +51,7 @@ struct Batch {
   int32_t table_width;
 };
 
-// For each block and head: keys as [head_dim, block_size], then values as [block_size, head_dim].
+// For each block and head: keys as [key_dim, block_size], then values as [block_size, head_dim].
 // Loads may run one vector past the last block, so the allocation must be that much longer.
 struct KvCache {
   uint8_t* data;
@@ -61,6 +61,11 @@ struct KvCache {
   int32_t head_dim;
   int32_t window;  // keys that a query sees, itself included; 0 for all
   const float* scales;  // [2, heads]: a stored key, then value, times this is the real one; null for 1
+  // For a latent cache, the width of a key; a query is then as wide as a key and a value, and meets both. Otherwise 0.
+  int32_t rope_dim;
+
+  int key_dim() const { return rope_dim ? rope_dim : head_dim; }
+  int query_dim() const { return rope_dim + head_dim; }
 };
 
 struct PackOp {
@@ -77,6 +82,9 @@ struct EmbedOp {
   Weight table;
   Index tokens;
   Rows out;
+  int32_t first_token;  // the table holds these; any other token gets zeros
+  int32_t end_token;
+  float scale;
 };
 
 struct SelectOp {
@@ -92,6 +100,7 @@ struct PlaceOp {
   const int32_t* columns;  // [x.width]: the column of `out` for each; null for a run from `first_column`
   int32_t first_column;
   Rows out;
+  int32_t accumulates;
 };
 
 struct CopySlotsOp {
@@ -100,7 +109,7 @@ struct CopySlotsOp {
   Index targets;
 };
 
-// What becomes of a result y: out = y, out += y, or out = silu(out) * y.
+// What becomes of a result y: out = y, out += y, or out = activation(out) * y.
 enum Finish : int32_t { STORE = 0, ADD = 1, GATE = 2 };
 
 struct LinearOp {
@@ -111,15 +120,47 @@ struct LinearOp {
   int32_t first_column;  // of `out`
   int32_t columns;
   Finish finish;
+  int32_t gelu;  // in place of SiLU
+};
+
+// A pair is a row and one of its experts, numbered row * top_k + the place of that choice.
+struct Routes {
+  int32_t* choices;  // [pairs]; null where each row takes all experts in order
+  float* shares;     // [pairs]
+  int32_t experts;
+  int32_t top_k;
+};
+
+struct RouteOp {
+  Rows logits;
+  Routes routes;  // out
+  int32_t normalizes;
+  float scale;
+};
+
+struct ExpertLinearOp {
+  Rows x;  // an input for each row, or for each pair
+  Norm norm;
+  const Weight* weights;  // [experts]
+  Routes routes;
+  Rows out;  // a result for each pair
+};
+
+struct MixOp {
+  Rows x;  // a result for each pair
+  Routes routes;
+  Rows out;
+  int32_t accumulates;
 };
 
 struct RopeOp {
   Rows qkv;
   Batch batch;
   KvCache cache;
-  const float* table;  // [positions, head_dim]: cosines, then sines
+  const float* table;  // [positions, key_dim]: cosines, then sines
   Norm query_norm;
   Norm key_norm;
+  Norm value_norm;
 };
 
 struct AttentionOp {
@@ -128,6 +169,19 @@ struct AttentionOp {
   KvCache cache;
   Rows out;
   int32_t sees_later_rows;  // of its own sequence
+  float scale;              // of the scores
+};
+
+// For a batch of one sequence. Weights are summed as integers, so neither chunks nor threads can change a total.
+constexpr float WHOLE_WEIGHT = 1 << 30;
+
+struct WeighKeysOp {
+  Rows qkv;
+  Batch batch;
+  KvCache cache;
+  int64_t* totals;  // [heads, capacity]
+  int32_t capacity;
+  float scale;
 };
 
 struct SamplingRule {
@@ -201,7 +255,11 @@ EXPORT void specserve_select(Runtime* runtime, const void* op);
 EXPORT void specserve_place(Runtime* runtime, const void* op);
 EXPORT void specserve_copy_slots(Runtime* runtime, const void* op);
 EXPORT void specserve_linear(Runtime* runtime, const void* op);
+EXPORT void specserve_route(Runtime* runtime, const void* op);
+EXPORT void specserve_expert_linear(Runtime* runtime, const void* op);
+EXPORT void specserve_mix(Runtime* runtime, const void* op);
 EXPORT void specserve_rope(Runtime* runtime, const void* op);
 EXPORT void specserve_attention(Runtime* runtime, const void* op);
+EXPORT void specserve_weigh_keys(Runtime* runtime, const void* op);
 EXPORT void specserve_sample(Runtime* runtime, const void* op);
 EXPORT void specserve_score(Runtime* runtime, const void* op);

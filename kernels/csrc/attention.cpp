@@ -32,8 +32,23 @@ INLINE void prefetch_bytes(const void* start, size_t bytes) {
 template <class Element>
 class HeadAttention {
  public:
-  HeadAttention(const KvCache& cache, int head, const int32_t* blocks)
-      : cache_(cache, head), blocks_(blocks), block_shift_(__builtin_ctz(cache.block_size)) {}
+  HeadAttention(const KvCache& cache, int head, const int32_t* blocks, float scale)
+      : cache_(cache, head),
+        blocks_(blocks),
+        block_shift_(__builtin_ctz(cache.block_size)),
+        is_latent_(cache.rope_dim),
+        scale_(cache_.key_scale * Element::READ_SCALE * scale) {}
+
+  // Adds each query's weights to the totals of the positions.
+  template <int QUERIES>
+  void weigh(const Query* queries, int64_t* totals) const {
+    score<QUERIES>(queries);
+    for (int q = 0; q < QUERIES; q++) {
+      const float sum = softmax(queries[q]), factor = WHOLE_WEIGHT / sum;
+      if (!(sum >= 1)) continue;  // NaN
+      for (int at = queries[q].begin; at < queries[q].end; at++) totals[at] += int32_t(queries[q].scores[at] * factor);
+    }
+  }
 
   // Queries come in order of position. Leaves the attention output in each query's `sums`.
   template <int QUERIES>
@@ -73,12 +88,12 @@ class HeadAttention {
         const int position = std::min(first + v * strip, last_strip);
         const int next = std::min(position + VECTORS * strip, last_strip);
         keys[v] = cache_.keys(block_at(position)) + offset_at(position);
-        ahead[v] = cache_.keys(block_at(next)) + offset_at(next) * cache_.head_dim;
+        ahead[v] = cache_.keys(block_at(next)) + offset_at(next) * cache_.key_dim;
       }
       // Blocks are scattered, so the hardware cannot guess the next one.
-      UNROLL for (int v = 0; v < VECTORS; v++) prefetch_bytes(ahead[v], strip * cache_.head_dim * sizeof(Stored));
+      UNROLL for (int v = 0; v < VECTORS; v++) prefetch_bytes(ahead[v], strip * cache_.key_dim * sizeof(Stored));
       F32 sums[QUERIES][VECTORS] = {};
-      for (int d = 0; d < cache_.head_dim; d++) {
+      for (int d = 0; d < cache_.key_dim; d++) {
         F32 key[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) key[v] = Element::read(keys[v] + d * stride);
         UNROLL for (int q = 0; q < QUERIES; q++) {
@@ -89,6 +104,38 @@ class HeadAttention {
       UNROLL for (int q = 0; q < QUERIES; q++)
         UNROLL for (int v = 0; v < VECTORS; v++) store(queries[q].scores + first + v * strip, sums[q][v]);
     }
+    if (is_latent_) score_values<QUERIES>(queries);
+  }
+
+  // A latent value is also the larger part of its key. Two at a time halve the loads of the queries.
+  template <int QUERIES>
+  void score_values(const Query* queries) const {
+    const int head_dim = cache_.head_dim, end = queries[QUERIES - 1].end;
+    const float ratio = cache_.value_scale / cache_.key_scale;
+    for (int first = queries[0].begin; first < end; first += 2) {
+      const Stored* values[2];
+      UNROLL for (int v = 0; v < 2; v++) {
+        const int position = std::min(first + v, end - 1);
+        values[v] = cache_.values(block_at(position)) + offset_at(position) * head_dim;
+      }
+      F32 sums[QUERIES][2] = {};
+      const auto add = [&](int d, int count) __attribute__((always_inline)) {
+        F32 value[2];
+        UNROLL for (int v = 0; v < 2; v++) {
+          const F32 whole = Element::read(values[v] + d);
+          value[v] = count == LANES ? whole : load_up_to(reinterpret_cast<const float*>(&whole), count);
+        }
+        UNROLL for (int q = 0; q < QUERIES; q++) {
+          const F32 query = load_up_to(queries[q].vector + cache_.key_dim + d, count);
+          UNROLL for (int v = 0; v < 2; v++) sums[q][v] = madd(query, value[v], sums[q][v]);
+        }
+      };
+      int d = 0;
+      for (; d + LANES <= head_dim; d += LANES) add(d, LANES);
+      if (d < head_dim) add(d, head_dim - d);
+      UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < 2; v++) queries[q].scores[first + v] += ratio * sum_lanes(sums[q][v]);
+    }
   }
 
   // Turns scores into unnormalized weights and returns their sum.
@@ -97,8 +144,7 @@ class HeadAttention {
     float* scores = query.scores + first;
     std::fill(scores, query.scores + query.begin, -INFINITE);
     std::fill(query.scores + query.end, scores + length, -INFINITE);
-    const float scale = cache_.key_scale * Element::READ_SCALE / std::sqrt(float(cache_.head_dim));
-    return exponentiate(scores, length, row_max(scores, length), scale, scores);
+    return exponentiate(scores, length, row_max(scores, length), scale_, scores);
   }
 
   // Adds the weighted values of [begin, end) to the sums, in stretches that stay in L1 across the dimensions.
@@ -107,7 +153,7 @@ class HeadAttention {
     for (int first = begin; first < end;) {
       const int count = std::min(end - first, cache_.block_size - offset_at(first));
       const int ahead = first + 2 * cache_.block_size;
-      if (ahead < end) prefetch_bytes(cache_.values(block_at(ahead)), cache_.page * sizeof(Stored));
+      if (ahead < end) prefetch_bytes(cache_.values(block_at(ahead)), cache_.block_size * cache_.head_dim * sizeof(Stored));
       const Stored* values = cache_.values(block_at(first)) + offset_at(first) * cache_.head_dim;
       mix_dimensions<QUERIES, vectors_for(QUERIES)>(queries, values, first, count, 0);
       first += count;
@@ -138,6 +184,8 @@ class HeadAttention {
   const HeadCache<Element> cache_;
   const int32_t* const blocks_;
   const int block_shift_;
+  const bool is_latent_;
+  const float scale_;
 };
 
 template <class Element, int... BELOW>
@@ -150,6 +198,10 @@ struct Task {
   int sequence, kv_head, first_query, queries;
 };
 
+int floats_for_scores(int end) { return round_up(end, LANES) + (MAX_VECTORS + 1) * LANES; }
+
+int first_visible(const KvCache& cache, int position) { return cache.window ? std::max(0, position + 1 - cache.window) : 0; }
+
 template <class Element>
 void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scratch) {
   static constexpr auto KERNELS = attend_kernels<Element>(std::make_integer_sequence<int, MAX_QUERIES>{});
@@ -157,7 +209,7 @@ void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scrat
   const int last_row = op.batch.row_starts[task.sequence + 1] - 1;
   const auto end_of = [&](int row) { return op.batch.positions[op.sees_later_rows ? last_row : row] + 1; };
   const int longest = end_of(first_row + (task.first_query + task.queries - 1) / group);
-  const int score_floats = round_up(longest, LANES) + (MAX_VECTORS + 1) * LANES;
+  const int score_floats = floats_for_scores(longest);
   const size_t query_floats = score_floats + round_up(head_dim, LANES);
   float* memory = scratch.take<float>(task.queries * query_floats);
 
@@ -165,17 +217,54 @@ void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scrat
   float* outputs[MAX_QUERIES];
   for (int q = 0; q < task.queries; q++, memory += query_floats) {
     const size_t row = first_row + (task.first_query + q) / group;
-    const int column = (task.kv_head * group + (task.first_query + q) % group) * head_dim;
-    const int begin = op.cache.window ? std::max(0, op.batch.positions[row] + 1 - op.cache.window) : 0;
-    queries[q] = {op.qkv.data + row * op.qkv.width + column, memory, memory + score_floats, begin, end_of(row)};
-    outputs[q] = op.out.data + row * op.out.width + column;
+    const int head = task.kv_head * group + (task.first_query + q) % group;
+    const float* vector = op.qkv.data + row * op.qkv.width + head * op.cache.query_dim();
+    queries[q] = {vector, memory, memory + score_floats, first_visible(op.cache, op.batch.positions[row]), end_of(row)};
+    outputs[q] = op.out.data + row * op.out.width + head * head_dim;
   }
   const int32_t* blocks = op.batch.block_table + size_t(task.sequence) * op.batch.table_width;
-  (HeadAttention<Element>(op.cache, task.kv_head, blocks).*KERNELS[task.queries - 1])(queries);
+  (HeadAttention<Element>(op.cache, task.kv_head, blocks, op.scale).*KERNELS[task.queries - 1])(queries);
   for (int q = 0; q < task.queries; q++) std::copy_n(queries[q].sums, head_dim, outputs[q]);
 }
 
+// Takes every `parts`th run of queries of one KV head.
+template <class Element>
+void weigh_part(const WeighKeysOp& op, int kv_head, int part, int parts, Scratch& scratch) {
+  const KvCache& cache = op.cache;
+  const int group = (op.qkv.width / cache.heads - cache.key_dim() - cache.head_dim) / cache.query_dim();
+  const int count = *op.qkv.count * group, end = op.batch.positions[*op.qkv.count - 1] + 1;
+  const int score_floats = floats_for_scores(end);
+  int64_t* totals = scratch.take<int64_t>(end + MAX_QUERIES * score_floats / 2);
+  std::fill_n(totals, end, 0);
+  const HeadAttention<Element> attention(cache, kv_head, op.batch.block_table, op.scale);
+  for (int first = part * MAX_QUERIES; first < count; first += parts * MAX_QUERIES) {
+    Query queries[MAX_QUERIES];
+    const int taken = std::min(MAX_QUERIES, count - first);
+    for (int q = 0; q < taken; q++) {
+      const size_t row = (first + q) / group;
+      const int head = kv_head * group + (first + q) % group, position = op.batch.positions[row];
+      float* scores = reinterpret_cast<float*>(totals + end) + q * score_floats;
+      const float* vector = op.qkv.data + row * op.qkv.width + head * cache.query_dim();
+      queries[q] = {vector, scores, nullptr, first_visible(cache, position), position + 1};
+    }
+    if (taken == MAX_QUERIES) attention.template weigh<MAX_QUERIES>(queries, totals);
+    else for (int q = 0; q < taken; q++) attention.template weigh<1>(queries + q, totals);
+  }
+  int64_t* shared = op.totals + size_t(kv_head) * op.capacity;
+  for (int at = 0; at < end; at++) __atomic_fetch_add(shared + at, totals[at], __ATOMIC_RELAXED);
+}
+
 }  // namespace
+
+void specserve_weigh_keys(Runtime* runtime, const void* arguments) {
+  const auto& op = *static_cast<const WeighKeysOp*>(arguments);
+  const int parts = *op.qkv.count ? runtime->pool.size() : 0;
+  with_element(op.cache.type, [&](auto element) {
+    runtime->pool.for_each(op.cache.heads * parts, [&](int task, int thread) {
+      weigh_part<decltype(element)>(op, task / parts, task % parts, parts, runtime->own[thread]);
+    });
+  });
+}
 
 void specserve_attention(Runtime* runtime, const void* arguments) {
   const auto& op = *static_cast<const AttentionOp*>(arguments);

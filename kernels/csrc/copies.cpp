@@ -23,6 +23,7 @@ void specserve_place(Runtime* runtime, const void* arguments) {
     }
     float* out = op.out.data + size_t(op.rows ? op.rows[row] : row) * op.out.width;
     if (op.columns) for (int i = 0; i < width; i++) out[op.columns[i]] = x[i];
+    else if (op.accumulates) for (int i = 0; i < width; i++) out[op.first_column + i] += x[i];
     else std::copy_n(x, width, out + op.first_column);
   });
 }
@@ -37,7 +38,7 @@ void specserve_copy_slots(Runtime* runtime, const void* arguments) {
         const int from = op.sources.values[i], to = op.targets.values[i];
         const auto* key = cache.keys(from / size) + from % size;
         auto* copy = cache.keys(to / size) + to % size;
-        for (int d = 0; d < head_dim; d++) copy[d * size] = key[d * size];
+        for (int d = 0; d < cache.key_dim; d++) copy[d * size] = key[d * size];
         std::copy_n(cache.values(from / size) + from % size * head_dim, head_dim, cache.values(to / size) + to % size * head_dim);
       }
     });

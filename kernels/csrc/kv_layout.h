@@ -10,18 +10,18 @@ struct HeadCache {
   HeadCache(const KvCache& cache, int head)
       : block_size(cache.block_size),
         head_dim(cache.head_dim),
-        page(block_size * head_dim),
-        block_stride(size_t(2) * cache.heads * page),
-        base(reinterpret_cast<Stored*>(cache.data) + size_t(2) * head * page),
+        key_dim(cache.key_dim()),
+        block_stride(size_t(cache.heads) * block_size * (key_dim + head_dim)),
+        base(reinterpret_cast<Stored*>(cache.data) + head * (block_stride / cache.heads)),
         key_scale(cache.scales ? cache.scales[head] : 1),
         value_scale(cache.scales ? cache.scales[cache.heads + head] : 1) {}
 
-  Stored* keys(int block) const { return base + block * block_stride; }  // [head_dim, block_size]
-  Stored* values(int block) const { return keys(block) + page; }         // [block_size, head_dim]
+  Stored* keys(int block) const { return base + block * block_stride; }           // [key_dim, block_size]
+  Stored* values(int block) const { return keys(block) + key_dim * block_size; }  // [block_size, head_dim]
 
   const int block_size;
   const int head_dim;
-  const int page;
+  const int key_dim;
   const size_t block_stride;
   Stored* const base;
   const float key_scale;

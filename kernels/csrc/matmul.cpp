@@ -3,6 +3,7 @@
 // Each output is one chain of multiply-adds over its inputs, in order. Tiles, groups and threads decide only
 // when a link of the chain is computed, so they cannot change a bit.
 #include <algorithm>
+#include <numeric>
 
 #include "runtime.h"
 #include "tile.h"
@@ -16,48 +17,33 @@ constexpr size_t RESIDENT_BYTES = 192 << 10;
 // Past it, this many panels share each block of activations before the next is fetched.
 constexpr int GROUP_PANELS = 8;
 
+// Which rows a matmul takes: the first `count`, or some pairs of a row and an expert.
+struct Picks {
+  int count;
+  const int32_t* pairs = nullptr;
+  int pairs_per_input = 1;
+
+  size_t output(int row) const { return pairs ? pairs[row] : row; }
+  size_t input(int row) const { return pairs ? pairs[row] / pairs_per_input : row; }
+};
+
+// All rows must be encoded before any panel is multiplied.
 template <class Format>
 class Matmul {
  public:
-  Matmul(Runtime& runtime, const LinearOp& op)
-      : runtime_(runtime), op_(op), layout_(op.weight), rows_(*op.x.count), block_segments_(K_BLOCK / layout_.segment) {
-    const size_t row_blocks = size_t(layout_.blocks) * rows_;
-    words_ = runtime.shared.take<Word>(row_blocks * (ROW_WORDS + block_segments_ * sizeof(Segment) / sizeof(Word)));
-    segments_ = reinterpret_cast<Segment*>(words_ + row_blocks * ROW_WORDS);
-  }
+  Matmul(const LinearOp& op, const Picks& picks, uint8_t* memory)
+      : op_(op),
+        picks_(picks),
+        layout_(op.weight),
+        rows_(picks.count),
+        block_segments_(K_BLOCK / layout_.segment),
+        words_(reinterpret_cast<Word*>(memory)),
+        segments_(reinterpret_cast<Segment*>(words_ + size_t(layout_.blocks) * rows_ * ROW_WORDS)) {}
 
-  void run() {
-    if (rows_ == 0) return;
-    runtime_.pool.for_each(rows_, [this](int row, int thread) { encode_row(row, runtime_.own[thread]); });
-    runtime_.pool.for_ranges(op_.weight.panels, [this](int begin, int end, int thread) {
-      const size_t activation_bytes = size_t(rows_) * layout_.inputs / Format::K_STEP * sizeof(Word);
-      const int group = activation_bytes <= RESIDENT_BYTES ? 1 : GROUP_PANELS;
-      const int pass_rows = round_up(ceil_div(rows_, ceil_div(rows_, PASS_ROWS)), TILE_ROWS);
-      float* sums = runtime_.own[thread].template take<float>(group * pass_rows * PANEL);
-      for (int panel = begin; panel < end; panel += group)
-        for (int row = 0; row < rows_; row += pass_rows)
-          multiply_group(panel, std::min(group, end - panel), row, std::min(pass_rows, rows_ - row), sums);
-    });
-  }
-
- private:
-  using Word = typename Format::Word;
-  static constexpr int ROW_WORDS = Tile<Format>::ROW_WORDS;
-  static constexpr auto KERNELS = tile_kernels<Format>(std::make_integer_sequence<int, TILE_ROWS>{});
-
-  // The row as the weights meet it: normalized, in their order, and padded.
-  const float* arrange_row(int row, Scratch& scratch) const {
-    const int width = op_.x.width;
-    const float* x = op_.x.data + size_t(row) * width;
-    if (!op_.norm.weight && !op_.weight.order && width == layout_.inputs) return x;
-    float* arranged = scratch.take<float>(2 * layout_.inputs);
-    float* normalized = op_.weight.order ? arranged + layout_.inputs : arranged;
-    if (op_.norm.weight) rms_norm(x, op_.norm.weight, op_.norm.eps, width, normalized);
-    else std::copy_n(x, width, normalized);
-    if (op_.weight.order)
-      for (int k = 0; k < width; k++) arranged[k] = normalized[op_.weight.order[k]];
-    std::fill(arranged + width, arranged + layout_.inputs, 0.0f);
-    return arranged;
+  static size_t memory_bytes(const Weight& weight, int rows) {
+    const Layout<Format> layout(weight);
+    const size_t row_bytes = layout.blocks * (ROW_WORDS * sizeof(Word) + K_BLOCK / layout.segment * sizeof(Segment));
+    return (rows * row_bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
   }
 
   void encode_row(int row, Scratch& scratch) const {
@@ -74,6 +60,36 @@ class Matmul {
         Format::encode(x + first, count, words);
       }
     }
+  }
+
+  void multiply_panels(int begin, int end, Scratch& scratch) const {
+    const size_t activation_bytes = size_t(rows_) * layout_.inputs / Format::K_STEP * sizeof(Word);
+    const int group = activation_bytes <= RESIDENT_BYTES ? 1 : GROUP_PANELS;
+    const int pass_rows = round_up(ceil_div(rows_, ceil_div(rows_, PASS_ROWS)), TILE_ROWS);
+    float* sums = scratch.take<float>(group * pass_rows * PANEL);
+    for (int panel = begin; panel < end; panel += group)
+      for (int row = 0; row < rows_; row += pass_rows)
+        multiply_group(panel, std::min(group, end - panel), row, std::min(pass_rows, rows_ - row), sums);
+  }
+
+ private:
+  using Word = typename Format::Word;
+  static constexpr int ROW_WORDS = Tile<Format>::ROW_WORDS;
+  static constexpr auto KERNELS = tile_kernels<Format>(std::make_integer_sequence<int, TILE_ROWS>{});
+
+  // The row as the weights meet it: normalized, in their order, and padded.
+  const float* arrange_row(int row, Scratch& scratch) const {
+    const int width = op_.x.width;
+    const float* x = op_.x.data + picks_.input(row) * width;
+    if (!op_.norm.weight && !op_.weight.order && width == layout_.inputs) return x;
+    float* arranged = scratch.take<float>(2 * layout_.inputs);
+    float* normalized = op_.weight.order ? arranged + layout_.inputs : arranged;
+    if (op_.norm.weight) rms_norm(x, op_.norm.weight, op_.norm.eps, width, normalized);
+    else std::copy_n(x, width, normalized);
+    if (op_.weight.order)
+      for (int k = 0; k < width; k++) arranged[k] = normalized[op_.weight.order[k]];
+    std::fill(arranged + width, arranged + layout_.inputs, 0.0f);
+    return arranged;
   }
 
   void multiply_group(int first_panel, int panels, int first_row, int rows, float* sums) const {
@@ -125,30 +141,87 @@ class Matmul {
       left += load<F32>(op_.weight.bias + panel * PANEL);
       right += load<F32>(op_.weight.bias + panel * PANEL + LANES);
     }
+    const auto activate = [&](F32 gate) { return op_.gelu ? gelu(gate) : silu(gate); };
     const auto put = [&](int column, F32 value) {
-      float* out = op_.out.data + size_t(row) * op_.out.width + op_.first_column + column;
+      float* out = op_.out.data + picks_.output(row) * op_.out.width + op_.first_column + column;
       const int count = op_.columns - column;
       if (op_.finish == ADD) value += load_up_to(out, count);
-      if (op_.finish == GATE) value *= silu(load_up_to(out, count));
+      if (op_.finish == GATE) value *= activate(load_up_to(out, count));
       store_up_to(out, value, count);
     };
-    if (op_.weight.gated) return put(panel * LANES, silu(left) * right);
+    if (op_.weight.gated) return put(panel * LANES, activate(left) * right);
     put(panel * PANEL, left);
     put(panel * PANEL + LANES, right);
   }
 
-  Runtime& runtime_;
   const LinearOp& op_;
+  const Picks picks_;
   const Layout<Format> layout_;
   const int rows_;
   const int block_segments_;
-  Word* words_;        // [blocks, rows, ROW_WORDS]
-  Segment* segments_;  // [segments, rows]
+  Word* const words_;        // [blocks, rows, ROW_WORDS]
+  Segment* const segments_;  // [segments, rows]
+};
+
+struct ExpertJob {
+  LinearOp op;
+  Picks picks;
+  size_t memory_offset;
+
+  template <class Visitor>
+  void with_matmul(uint8_t* memory, Visitor visit) const {
+    with_format(op.weight, [&](auto format) { visit(Matmul<decltype(format)>(op, picks, memory + memory_offset)); });
+  }
 };
 
 }  // namespace
 
 void specserve_linear(Runtime* runtime, const void* arguments) {
   const auto& op = *static_cast<const LinearOp*>(arguments);
-  with_format(op.weight, [&](auto format) { Matmul<decltype(format)>(*runtime, op).run(); });
+  const int rows = *op.x.count;
+  if (rows == 0) return;
+  with_format(op.weight, [&](auto format) {
+    using Kind = Matmul<decltype(format)>;
+    const Kind matmul(op, {rows}, runtime->shared.take<uint8_t>(Kind::memory_bytes(op.weight, rows)));
+    runtime->pool.for_each(rows, [&](int row, int thread) { matmul.encode_row(row, runtime->own[thread]); });
+    runtime->pool.for_ranges(op.weight.panels, [&](int begin, int end, int thread) {
+      matmul.multiply_panels(begin, end, runtime->own[thread]);
+    });
+  });
+}
+
+// Each expert that was chosen is read once, for all its rows. The threads share the panels of all of them as one job.
+void specserve_expert_linear(Runtime* runtime, const void* arguments) {
+  const auto& op = *static_cast<const ExpertLinearOp*>(arguments);
+  const int top_k = op.routes.top_k, count = *op.x.count * top_k, panels = op.weights[0].panels;
+  const auto expert_of = [&](int pair) { return op.routes.choices ? op.routes.choices[pair] : pair % top_k; };
+  std::vector<int32_t> starts(op.routes.experts + 1), pairs(count), job_of(count);
+  for (int pair = 0; pair < count; pair++) starts[expert_of(pair) + 1]++;
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<int32_t> filled = starts;
+  for (int pair = 0; pair < count; pair++) pairs[filled[expert_of(pair)]++] = pair;
+
+  const Rows x{op.x.data, nullptr, op.weights[0].inputs}, out{op.out.data, nullptr, op.out.width / top_k};
+  std::vector<ExpertJob> jobs;
+  size_t bytes = 0;
+  for (int expert = 0; expert < op.routes.experts; expert++) {
+    const Weight& weight = op.weights[expert];
+    const Picks picks{starts[expert + 1] - starts[expert], pairs.data() + starts[expert], top_k * x.width / op.x.width};
+    if (picks.count == 0) continue;
+    std::fill_n(&job_of[starts[expert]], picks.count, jobs.size());
+    jobs.push_back({{x, op.norm, weight, out, 0, out.width, STORE, 0}, picks, bytes});
+    bytes += with_format(weight, [&](auto format) { return Matmul<decltype(format)>::memory_bytes(weight, picks.count); });
+  }
+
+  uint8_t* memory = runtime->shared.take<uint8_t>(bytes);
+  runtime->pool.for_each(count, [&](int place, int thread) {
+    const ExpertJob& job = jobs[job_of[place]];
+    job.with_matmul(memory, [&](const auto& matmul) { matmul.encode_row(&pairs[place] - job.picks.pairs, runtime->own[thread]); });
+  });
+  runtime->pool.for_ranges(jobs.size() * panels, [&](int begin, int end, int thread) {
+    for (int job = begin / panels; job * panels < end; job++)
+      jobs[job].with_matmul(memory, [&](const auto& matmul) {
+        matmul.multiply_panels(std::max(0, begin - job * panels), std::min(panels, end - job * panels), runtime->own[thread]);
+      });
+  });
 }

@@ -82,11 +82,13 @@ void specserve_embed(Runtime* runtime, const void* arguments) {
   with_format(op.table, [&](auto format) {
     const Layout<decltype(format)> layout(op.table);
     runtime->pool.for_each(*op.tokens.count, [&](int row, int) {
-      const int token = op.tokens.values[row];
+      const int token = op.tokens.values[row] - op.first_token;
       float* out = op.out.data + size_t(row) * op.out.width;
+      if (token < 0 || token >= op.end_token - op.first_token) return std::fill(out, out + op.out.width, 0.0f);
       for (int first = 0; first < op.table.inputs; first += K_BLOCK)
         unpack_column(layout, op.table.data + layout.offset(token / PANEL, first / K_BLOCK),
                       std::min(K_BLOCK, op.table.inputs - first), token % PANEL, out + first);
+      for (int i = 0; i < op.out.width; i++) out[i] *= op.scale;
     });
   });
 }

@@ -29,19 +29,22 @@ void write_strided(const float* from, int count, float scale, typename Element::
 
 template <class Element>
 void rope_row(const RopeOp& op, int row) {
-  const int head_dim = op.cache.head_dim, kv_width = op.cache.heads * head_dim;
+  const int head_dim = op.cache.head_dim, key_dim = op.cache.key_dim();
   const int block = op.batch.slots[row] / op.cache.block_size, offset = op.batch.slots[row] % op.cache.block_size;
-  const float* angles = op.table + size_t(op.batch.positions[row]) * head_dim;
+  const float* angles = op.table + size_t(op.batch.positions[row]) * key_dim;
   float* queries = op.qkv.data + size_t(row) * op.qkv.width;
-  float* keys = queries + op.qkv.width - 2 * kv_width;
+  float* values = queries + op.qkv.width - op.cache.heads * head_dim;
+  float* keys = values - op.cache.heads * key_dim;
 
-  for (float* query = queries; query < keys; query += head_dim) norm_and_rotate(query, head_dim, op.query_norm, angles);
+  for (float* query = queries; query < keys; query += op.cache.query_dim())
+    norm_and_rotate(query, key_dim, op.query_norm, angles);
   for (int head = 0; head < op.cache.heads; head++) {
     const HeadCache<Element> cache(op.cache, head);
-    float* key = keys + head * head_dim;
-    norm_and_rotate(key, head_dim, op.key_norm, angles);
-    write_strided<Element>(key, head_dim, cache.key_scale, cache.keys(block) + offset, cache.block_size);
-    write_strided<Element>(key + kv_width, head_dim, cache.value_scale, cache.values(block) + offset * head_dim, 1);
+    float *key = keys + head * key_dim, *value = values + head * head_dim;
+    norm_and_rotate(key, key_dim, op.key_norm, angles);
+    if (op.value_norm.weight) rms_norm(value, op.value_norm.weight, op.value_norm.eps, head_dim, value);
+    write_strided<Element>(key, key_dim, cache.key_scale, cache.keys(block) + offset, cache.block_size);
+    write_strided<Element>(value, head_dim, cache.value_scale, cache.values(block) + offset * head_dim, 1);
   }
 }
 

@@ -44,6 +44,9 @@ INLINE F32 log(F32 x) {
 
 INLINE F32 silu(F32 x) { return x / (1.0f + exp(-x)); }
 
+// The form with tanh, which is a sigmoid of twice the argument.
+INLINE F32 gelu(F32 x) { return x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x))); }
+
 // `out` may be `x`.
 inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
   F32 squares{};

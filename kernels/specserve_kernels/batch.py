@@ -62,6 +62,12 @@ class Span:
     num_outputs: int  # how many of the last rows need logits
     # For a branch of a tree: (from, to) for each slot before `start` that its own first block must be given.
     copies: Sequence[tuple[int, int]] = ()
+    evicted: int = 0  # tokens before `start` that compression has dropped, so that the others have closed ranks
+
+    @property
+    def places(self) -> range:
+        """Where its rows lie in its blocks."""
+        return range(self.start - self.evicted, self.start - self.evicted + len(self.tokens))
 
 
 class Batch(ABC):
@@ -77,35 +83,36 @@ class Batch(ABC):
         for span in spans:
             tokens += span.tokens
             outputs += range(len(tokens) - span.num_outputs, len(tokens))
-        self._place(spans)
+        self.place(spans)
         self.tokens.set(tokens)
         self.outputs.set(outputs)
 
     @abstractmethod
-    def _place(self, spans: Sequence[Span]) -> None:
+    def place(self, spans: Sequence[Span]) -> None:
         """Fills the tables that say where each row stands in its sequence and in the cache."""
 
 
 class HostBatch(Batch):
     def __init__(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> None:
         super().__init__(Index(max_rows), Index(max_rows), block_size)
-        self.positions = _int32(max_rows)
+        self.positions, self.places = _int32(max_rows), _int32(max_rows)
         self.slots = _int32(max_rows)  # block * block_size + offset
         self.num_sequences = _int32(1)
         self.row_starts = _int32(max_sequences + 1)
         self.block_table = _int32(max_sequences, max_blocks)
-        tensors = (self.positions, self.slots, self.num_sequences, self.row_starts, self.block_table)
+        tensors = (self.positions, self.places, self.slots, self.num_sequences, self.row_starts, self.block_table)
         self._arrays = [tensor.numpy() for tensor in tensors]
 
-    def _place(self, spans: Sequence[Span]) -> None:
-        positions, slots, num_sequences, row_starts, block_table = self._arrays
+    def place(self, spans: Sequence[Span]) -> None:
+        positions, places, slots, num_sequences, row_starts, block_table = self._arrays
         rows = slice(0, 0)
         for sequence, span in enumerate(spans):
             rows = slice(rows.stop, rows.stop + len(span.tokens))
             row_starts[sequence + 1] = rows.stop
             block_table[sequence, : len(span.blocks)] = span.blocks
             positions[rows] = range(span.start, span.start + len(span.tokens))
-            block_index, offset = np.divmod(positions[rows], self.block_size)
+            places[rows] = positions[rows] - span.evicted
+            block_index, offset = np.divmod(places[rows], self.block_size)
             # Indexing only this span's blocks turns a missing block into an error, not a write to a stale one.
             slots[rows] = block_table[sequence, : len(span.blocks)][block_index] * self.block_size + offset
         num_sequences[0] = len(spans)

@@ -3,6 +3,7 @@
 import torch
 
 from specserve_kernels.batch import Index, Rows
+from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Routes
 
 
 def expect(what: str, actual: object, expected: object) -> None:
@@ -24,13 +25,33 @@ def expect_floats(what: str, tensor: torch.Tensor, width: int, device: torch.dev
     )
 
 
-def expect_place(x: Rows, out: Rows, columns: int | torch.Tensor, rows: Index | None) -> None:
+def expect_place(x: Rows, out: Rows, columns: int | torch.Tensor, rows: Index | None, accumulate: bool) -> None:
     if rows is None:
         expect_rows(out, out.width, x.index)
     if isinstance(columns, torch.Tensor):
         expect("the shape and type of the columns", (columns.shape, columns.dtype), ((x.width,), torch.int32))
+        expect("accumulating into listed columns", accumulate, False)
     elif not 0 <= columns <= out.width - x.width:
         raise ValueError(f"{x.width} columns from column {columns} on do not fit in {out.width}")
+
+
+def expect_pairs(x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None) -> int:
+    """Returns the pairs of a row."""
+    top_k = routes.top_k if routes else weights.count
+    expect("the number of experts", routes.experts if routes else top_k, weights.count)
+    expect_rows(x, weights.inputs * (1 if x.width == weights.inputs else top_k), routes.index if routes else x.index)
+    expect_rows(out, weights.outputs * top_k, x.index)
+    if norm:
+        expect_floats("a norm", norm.weight, weights.inputs, x.data.device)
+    return top_k
+
+
+def expect_totals(totals: torch.Tensor, spec: CacheSpec) -> None:
+    expect(
+        "the heads, type and density of the totals",
+        (len(totals), totals.dtype, totals.is_contiguous()),
+        (spec.heads, torch.int64, True),
+    )
 
 
 def live_row(logits: Rows, row: int) -> int:

@@ -29,6 +29,27 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class ExpertWeights(Weight):
+    """Several weights of one shape. Its sizes are those of one, and its bytes those of all."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The experts of each row. A pair is a row and one of its experts."""
+
+    index: Index
+    experts: int
+    choices: torch.Tensor  # [capacity, top_k], int32, the likeliest first
+    shares: torch.Tensor  # [capacity, top_k], FP32
+
+    @property
+    def top_k(self) -> int:
+        return self.choices.shape[1]
+
+
+@dataclass(frozen=True)
 class Norm:
     """An RMS norm."""
 
@@ -38,9 +59,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    table: torch.Tensor  # [positions, head_dim], FP32: cosines, then sines
+    table: torch.Tensor  # [positions, key_dim], FP32: cosines, then sines
     query_norm: Norm | None = None  # over each head, before the rotation
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -52,10 +74,37 @@ class CacheSpec:
     dtype: torch.dtype
     window: int | None = None  # keys that a query sees up to its own, which counts
     is_causal: bool = True  # otherwise a query also sees the later rows of its span
+    # A latent cache has keys of only this width. A query is then a key and a value wide, and meets both.
+    rope_dim: int = 0
+    stated_scale: float | None = None
+
+    @property
+    def key_dim(self) -> int:
+        return self.rope_dim or self.head_dim
+
+    @property
+    def query_dim(self) -> int:
+        return self.rope_dim + self.head_dim
+
+    @property
+    def scale(self) -> float:
+        """Of the scores."""
+        return self.stated_scale or self.head_dim**-0.5
+
+    @property
+    def width(self) -> int:
+        """Of a token's keys and values. A row of `qkv` is the queries, then the keys, then the values."""
+        return self.heads * (self.key_dim + self.head_dim)
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * self.head_dim * self.dtype.itemsize
+        return self.width * self.dtype.itemsize
+
+    def query_heads(self, qkv_width: int) -> int:
+        heads, rest = divmod(qkv_width - self.width, self.query_dim)
+        if rest or heads <= 0 or heads % self.heads:
+            raise ValueError(f"a row of {qkv_width} does not hold whole groups of queries for {self}")
+        return heads
 
 
 @dataclass(frozen=True)
@@ -87,6 +136,9 @@ class Stopwatch:
         return self._stopped - self._started
 
 
+WHOLE_WEIGHT = 1 << 30  # of a query's attention, as `weigh_keys` counts it
+
+
 class Backend(ABC):
     name: str
     device = torch.device("cpu")  # where norms and rope tables must lie
@@ -113,6 +165,10 @@ class Backend(ABC):
     def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
         return HostBatch(max_rows, max_sequences, max_blocks, block_size)
 
+    def routes(self, index: Index, experts: int, top_k: int) -> Routes:
+        choices = torch.zeros(len(index.values), top_k, dtype=torch.int32)
+        return Routes(index, experts, choices, choices.float())
+
     @abstractmethod
     def pack(
         self,
@@ -124,17 +180,25 @@ class Backend(ABC):
     ) -> Weight:
         """Stacks matrices of shape [outputs, inputs]. Plain ones are stored as `dtype`, quantized ones as they are.
 
-        A gated weight has two parts, gate and up, and yields silu(gate) * up. `round_activations` allows a
+        A gated weight has two parts, gate and up, and yields activation(gate) * up. `round_activations` allows a
         backend to round the activations that meet a quantized part.
         """
+
+    @abstractmethod
+    def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
+        """Raises ValueError for weights that are stored too differently to share a kernel."""
 
     @abstractmethod
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         """Its scales start at 1, and may be set until the first step."""
 
     @abstractmethod
+    def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
+        """The stored keys and values, each as [blocks, heads, block size, width]."""
+
     def kv_peaks(self, cache: KvCache) -> torch.Tensor:
         """[2, heads]: the largest magnitude among the stored keys, then values."""
+        return torch.stack([view.float().abs().amax(dim=(0, 2, 3)) for view in self.kv_views(cache)]).cpu()
 
     @abstractmethod
     def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
@@ -143,9 +207,17 @@ class Backend(ABC):
         None of them may have more rows than `rows`, which is still empty.
         """
 
+    def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
+        """A layer op made of torch's own. `act` is told how many rows to cover, which may be more than are live."""
+        act(len(rows))
+
+    def settled(self, tokens: Index) -> torch.Tensor:
+        """Within `in_torch`: the tokens where `embed` reads them, with their promises kept."""
+        return tokens.values
+
     @abstractmethod
-    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
-        """out = table[tokens], for a table of one part: plain, or of 8-bit integers."""
+    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+        """out = scale * table[tokens - first_token], or 0 outside it. The table is plain, or of 8-bit integers."""
 
     @abstractmethod
     def select(self, x: Rows, rows: Index, out: Rows) -> None:
@@ -153,17 +225,45 @@ class Backend(ABC):
 
     @abstractmethod
     def place(
-        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+        self,
+        x: Rows,
+        out: Rows,
+        columns: int | torch.Tensor = 0,
+        rows: Index | None = None,
+        norm: Norm | None = None,
+        accumulate: bool = False,
     ) -> None:
-        """out[rows, columns] = norm(x). `columns` is the first of a run, or all of them as int32 on the device."""
+        """out[rows, columns] = norm(x). `columns` is the first of a run, or all of them as int32 on the device.
+
+        Only a run can `accumulate`.
+        """
 
     @abstractmethod
     def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
         """Copies keys and values between slots, of which none is in both lists. They may be longer than a step."""
 
     @abstractmethod
-    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
-        """out = norm(x) @ weight.T + bias, gated if the weight is, and added to `out` if `accumulate`."""
+    def linear(
+        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+    ) -> None:
+        """out = norm(x) @ weight.T + bias, added to `out` if `accumulate`. A gate is SiLU, or GELU's tanh form."""
+
+    @abstractmethod
+    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+        """Takes the likeliest experts, the lowest on a tie. Shares are `scale` times the softmax over them, or all."""
+
+    @abstractmethod
+    def expert_linear(
+        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+    ) -> None:
+        """`linear` for each pair. A row of `out` holds its pairs side by side, and one of `x` those or a single input.
+
+        Without `routes`, each row takes all the experts in order.
+        """
+
+    @abstractmethod
+    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+        """out = the sum of a row's pairs in `x`, each times its share."""
 
     @abstractmethod
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
@@ -172,6 +272,13 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
         """All keys and values come from the cache, this step's too."""
+
+    @abstractmethod
+    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+        """Adds the attention that each key gets from a batch of one span to `totals`: [KV heads, slots], int64.
+
+        Integer sums have no order, so it does not matter how the rows are cut into batches.
+        """
 
     @abstractmethod
     def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:

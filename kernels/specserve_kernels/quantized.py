@@ -1,7 +1,7 @@
 """A quantized matrix as it passes from a checkpoint or a quantizer to a backend: unpacked, whatever its format."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,6 +24,9 @@ class QuantizedMatrix:
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
+
+    def __getitem__(self, outputs: slice) -> "QuantizedMatrix":
+        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], zeros=self.zeros[outputs])
 
     @property
     def is_float(self) -> bool:

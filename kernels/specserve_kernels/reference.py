@@ -1,13 +1,13 @@
 """Every op in plain torch: slow, obvious, and the measure of the other backends. Not row-invariant."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from specserve_kernels import noise
 from specserve_kernels.batch import Batch, HostBatch, Index, Rows
-from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
+from specserve_kernels.ops import WHOLE_WEIGHT, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 
@@ -36,14 +36,53 @@ class DenseWeight(Weight):
     bias: torch.Tensor | None
 
 
+@dataclass(frozen=True)
+class _DenseExperts(ExpertWeights):
+    weights: Sequence[Weight]
+
+
+def _multiply(x: torch.Tensor, weight: Weight, gelu: bool = False) -> torch.Tensor:
+    assert isinstance(weight, DenseWeight)
+    result = torch.cat([part.times(x) for part in weight.parts], dim=1)
+    if weight.bias is not None:
+        result += weight.bias
+    if not weight.gated:
+        return result
+    gate, up = result.chunk(2, dim=1)
+    return (torch.nn.functional.gelu(gate, approximate="tanh") if gelu else torch.nn.functional.silu(gate)) * up
+
+
 def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
 
 
 def _split_heads(qkv: Rows, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
-    """Views of the queries, keys and values, each [rows, heads, head_dim]."""
-    heads = qkv.live.unflatten(1, (-1, spec.head_dim))
-    return tuple(heads.split([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
+    """Views of the queries, keys and values, each [rows, heads, width]."""
+    shapes = (spec.query_heads(qkv.width), spec.query_dim), (spec.heads, spec.key_dim), (spec.heads, spec.head_dim)
+    parts = qkv.live.split([heads * width for heads, width in shapes], dim=1)
+    return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
+
+
+def _attend(qkv: Rows, batch: Batch, cache: KvCache) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """For each span: its rows, their weights as [heads, rows, keys], and the values as [keys, heads, head_dim]."""
+    assert isinstance(batch, HostBatch)
+    spec = cache.spec
+    queries = _split_heads(qkv, spec)[0]
+    for sequence in range(int(batch.num_sequences)):
+        rows = slice(*batch.row_starts[sequence : sequence + 2].tolist())
+        places = batch.places[rows, None]
+        context = torch.arange(int(places[-1]) + 1)
+        entries = cache.data[batch.block_table[sequence, context // cache.block_size], context % cache.block_size]
+        keys, values = (
+            (part * scales[:, None]).repeat_interleave(queries.shape[1] // spec.heads, dim=1)
+            for part, scales in zip(entries.float().tensor_split([spec.key_dim], dim=2), cache.scales, strict=True)
+        )
+        if spec.rope_dim:
+            keys = torch.cat([keys, values], dim=2)
+        last_seen = places if spec.is_causal else places[-1]
+        visible = (context <= last_seen) & (context > places - (spec.window or len(context)))
+        scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * spec.scale
+        yield rows, scores.masked_fill(~visible, -torch.inf).softmax(dim=-1), values
 
 
 def processed_scores(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
@@ -95,72 +134,94 @@ class ReferenceBackend(Backend):
         rows, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
         return DenseWeight(inputs, rows // (1 + gated), gated, 4 * rows * inputs, dense, bias)
 
+    def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
+        one, count = weights[0], len(weights)
+        return _DenseExperts(one.inputs, one.outputs, one.gated, count * one.nbytes, count, weights)
+
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
-        shape = (num_blocks, block_size, 2, spec.heads, spec.head_dim)
+        shape = (num_blocks, block_size, spec.heads, spec.key_dim + spec.head_dim)
         return KvCache(spec, block_size, torch.zeros(shape, dtype=spec.dtype), torch.ones(2, spec.heads))
 
-    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
-        return cache.data.float().abs().amax(dim=(0, 1, 4))
+    def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = cache.data.transpose(1, 2).tensor_split([cache.spec.key_dim], dim=3)
+        return keys, values
 
     def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
         return step
 
-    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
+    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, DenseWeight)
-        out.live.copy_(table.parts[0].matrix[tokens.live])
+        own = tokens.live - first_token
+        nearest = own.clamp(0, table.outputs - 1)
+        out.live.copy_(table.parts[0].matrix[nearest] * (scale * (own == nearest))[:, None])
 
     def select(self, x: Rows, rows: Index, out: Rows) -> None:
         out.live.copy_(x.data[rows.live])
 
     def place(
-        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+        self,
+        x: Rows,
+        out: Rows,
+        columns: int | torch.Tensor = 0,
+        rows: Index | None = None,
+        norm: Norm | None = None,
+        accumulate: bool = False,
     ) -> None:
         targets = torch.arange(len(x.index)) if rows is None else rows.live
         listed = torch.arange(columns, columns + x.width) if isinstance(columns, int) else columns
-        out.data[targets[:, None], listed] = _normalize(x.live, norm)
+        out.data.index_put_((targets[:, None].long(), listed.long()), _normalize(x.live, norm), accumulate)
 
     def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
         slots = cache.data.flatten(0, 1)
         slots[targets.live] = slots[sources.live]
 
-    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
-        assert isinstance(weight, DenseWeight)
-        result = torch.cat([part.times(_normalize(x.live, norm)) for part in weight.parts], dim=1)
-        if weight.bias is not None:
-            result += weight.bias
-        if weight.gated:
-            gate, up = result.chunk(2, dim=1)
-            result = torch.nn.functional.silu(gate) * up
+    def linear(
+        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+    ) -> None:
+        result = _multiply(_normalize(x.live, norm), weight, gelu)
+        out.live.copy_(out.live + result if accumulate else result)
+
+    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+        ranked, rows = logits.live.softmax(dim=1).sort(descending=True, stable=True), len(logits.index)
+        shares = ranked.values[:, : routes.top_k]
+        routes.choices[:rows] = ranked.indices[:, : routes.top_k]
+        routes.shares[:rows] = scale * (shares / shares.sum(dim=1, keepdim=True) if normalizes else shares)
+
+    def expert_linear(
+        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+    ) -> None:
+        assert isinstance(weights, _DenseExperts)
+        rows = len(x.index)
+        choices = routes.choices[:rows] if routes else torch.arange(weights.count).expand(rows, -1)
+        inputs = _normalize(x.live.unflatten(1, (-1, weights.inputs)), norm).expand(*choices.shape, -1)
+        for expert, weight in enumerate(weights.weights):
+            out.live.unflatten(1, (-1, weights.outputs))[choices == expert] = _multiply(
+                inputs[choices == expert], weight
+            )
+
+    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+        result = torch.einsum("rk,rkw->rw", routes.shares[: len(x.index)], x.live.unflatten(1, (-1, out.width)))
         out.live.copy_(out.live + result if accumulate else result)
 
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
         assert isinstance(batch, HostBatch)
-        rows = len(batch.tokens)
-        queries, keys, values = _split_heads(qkv, cache.spec)
+        rows, spec = len(batch.tokens), cache.spec
+        queries, keys, values = _split_heads(qkv, spec)
         cos, sin = rope.table[batch.positions[:rows], None].chunk(2, dim=-1)
-        for heads, norm in ((queries, rope.query_norm), (keys, rope.key_norm)):
+        for heads, norm in ((queries[..., : spec.key_dim], rope.query_norm), (keys, rope.key_norm)):
             low, high = _normalize(heads, norm).chunk(2, dim=-1)
             heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        limit = torch.finfo(cache.spec.dtype).max
-        entries = (torch.stack([keys, values], dim=1) / cache.scales[..., None]).clamp(-limit, limit)
-        cache.data.flatten(0, 1)[batch.slots[:rows]] = entries.to(cache.spec.dtype)
+        limit, (key_scales, value_scales) = torch.finfo(spec.dtype).max, cache.scales[..., None]
+        entries = torch.cat([keys / key_scales, _normalize(values, rope.value_norm) / value_scales], dim=2)
+        cache.data.flatten(0, 1)[batch.slots[:rows]] = entries.clamp(-limit, limit).to(spec.dtype)
 
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
-        assert isinstance(batch, HostBatch)
-        spec = cache.spec
-        queries = _split_heads(qkv, spec)[0]
-        for sequence in range(int(batch.num_sequences)):
-            rows = slice(*batch.row_starts[sequence : sequence + 2].tolist())
-            positions = batch.positions[rows, None]
-            context = torch.arange(int(positions[-1]) + 1)
-            entries = cache.data[batch.block_table[sequence, context // cache.block_size], context % cache.block_size]
-            entries = entries.float() * cache.scales[..., None]
-            keys, values = entries.repeat_interleave(queries.shape[1] // spec.heads, dim=2).unbind(dim=1)
-            last_seen = positions if spec.is_causal else positions[-1]
-            visible = (context <= last_seen) & (context > positions - (spec.window or len(context)))
-            scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / spec.head_dim**0.5
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+        for rows, weights, values in _attend(qkv, batch, cache):
             out.data[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+        ((_, weights, values),) = _attend(qkv, batch, cache)
+        totals[:, : len(values)] += (weights * WHOLE_WEIGHT).long().view(cache.spec.heads, -1, len(values)).sum(dim=1)
 
     def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         choices = []

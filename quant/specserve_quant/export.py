@@ -16,6 +16,7 @@ SHARD_BYTES = 1_500_000_000
 _COMPANIONS = (
     *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+    *("*.tiktoken", "*processor_config.json"),
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from specserve_quant.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Most repositories hold the weights several times over. The first form that is there is taken.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
 # Where a quantization keeps its progress, within its output folder.

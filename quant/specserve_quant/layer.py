@@ -10,8 +10,12 @@ from accelerate import init_empty_weights
 from accelerate.utils import set_module_tensor_to_device
 from torch import nn
 
-from specserve_quant.layer_shape import ATTENTION_NORM, DOWN, GATE, KEY, MLP_NORM, OUTPUT, QUERY, UP, VALUE, LayerShape
+from specserve_quant import layer_shape as parts
+from specserve_quant.layer_shape import LayerShape, MlpNames
+from specserve_quant.naming import Naming
 from specserve_quant.tensors import TensorReader
+
+Heads = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class Layer(nn.Module):
@@ -21,57 +25,125 @@ class Layer(nn.Module):
         """Holds no weights until `load`."""
         super().__init__()
         self.shape, self._rope_table = shape, rope_table
-        self.self_attn, self.mlp = nn.Module(), nn.Module()
-        norms = dict.fromkeys((ATTENTION_NORM, MLP_NORM), shape.hidden_size)
-        norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm") * shape.qk_norm, shape.head_dim)
+        router = {parts.ROUTER: (shape.hidden_size, shape.experts.count, False)} if shape.experts else {}
         with init_empty_weights():
-            for name, matrix in shape.matrices.items():
-                self.set_submodule(name, nn.Linear(*matrix, device="meta"))
-            for name, width in norms.items():
-                self.set_submodule(name, nn.RMSNorm(width, shape.norm_eps))
+            for name, matrix in {**shape.matrices, **router}.items():
+                self._put(name, nn.Linear(*matrix, device="meta"))
+            for name, norm in shape.norms.items():
+                self._put(name, nn.RMSNorm(*norm))
         self.requires_grad_(False)
 
-    def check(self, tensors: TensorReader, prefix: str) -> dict[str, torch.Tensor]:
+    def _put(self, name: str, module: nn.Module) -> None:
+        parent: nn.Module = self
+        *path, last = name.split(".")
+        for step in path:
+            if not hasattr(parent, step):
+                parent.add_module(step, nn.Module())
+            parent = parent.get_submodule(step)
+        parent.add_module(last, module)
+
+    def check(self, tensors: TensorReader, prefix: str, naming: Naming) -> dict[str, torch.Tensor]:
         """The layer's tensors as they are stored. Nothing is read from the disk until they are used."""
-        return {name: tensors.read(f"{prefix}.{name}", *empty.shape) for name, empty in self.named_parameters()}
+        stored = {}
+        for name, empty in self.named_parameters():
+            module, _, kind = name.rpartition(".")
+            is_matrix = module in self.shape.matrices
+            holder, rows, own = naming.holder(self.shape, module) if is_matrix else (module, len(empty), slice(None))
+            stored[name] = tensors.read(f"{naming(f'{prefix}.{holder}')}.{kind}", rows, *empty.shape[1:])[own]
+        return stored
 
     def load(self, stored: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in stored.items():
             set_module_tensor_to_device(self, name, self._rope_table.device, tensor.to(torch.float32, copy=True))
+        for name in self.shape.norms:
+            self.weight(name).add_(self.shape.norm_offset)
+
+    def weight(self, name: str) -> torch.Tensor:
+        return self.get_parameter(f"{name}.weight")
 
     def run(self, name: str, x: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = self.get_submodule(name)(x)
         return result
 
-    def heads(self, normed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Rotated queries, rotated keys and values, each [windows, heads, positions, head_dim]."""
+    def run_norm(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        """Passes `x` through if the layer has no such norm."""
+        return self.run(name, x) if name in self.shape.norms else x
+
+    def low_query(self, normed: torch.Tensor) -> torch.Tensor:
+        return self.run(parts.LOW_QUERY_NORM, self.run(parts.QUERY_DOWN, normed))
+
+    def latent(self, normed: torch.Tensor) -> torch.Tensor:
+        assert self.shape.latent
+        return self.run(parts.LATENT_NORM, self.run(parts.LATENT_DOWN, normed)[..., : self.shape.latent.rank])
+
+    def heads(self, normed: torch.Tensor) -> Heads:
+        """Rotated queries, rotated keys and values, each [windows, heads, positions, width]."""
+        if self.shape.latent:
+            return self._latent_heads(normed, self.shape.latent)
         queries, keys, values = (
-            self.run(name, normed).unflatten(-1, (-1, self.shape.head_dim)).transpose(1, 2)
-            for name in (QUERY, KEY, VALUE)
+            _by_head(self.run(name, normed), self.shape.head_dim) for name in self.shape.attention_readers
         )
-        if self.shape.qk_norm:
-            queries, keys = self.run("self_attn.q_norm", queries), self.run("self_attn.k_norm", keys)
-        return self._rotate(queries), self._rotate(keys), values
+        queries, keys = self.run_norm(parts.QUERY_NORM, queries), self.run_norm(parts.KEY_NORM, keys)
+        return self._rotate(*queries.chunk(2, dim=-1)), self._rotate(*keys.chunk(2, dim=-1)), values
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         length, window, mask = queries.shape[2], self.shape.window, None
         if window and window < length:
             mask = torch.ones(length, length, dtype=torch.bool, device=queries.device).tril().triu(1 - window)
         attended = nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
+            queries, keys, values, mask, is_causal=mask is None, scale=self.shape.score_scale, enable_gqa=True
         )
         return attended.transpose(1, 2).flatten(2)
 
-    def activate(self, normed: torch.Tensor) -> torch.Tensor:
-        return nn.functional.silu(self.run(GATE, normed), inplace=True).mul_(self.run(UP, normed))
+    def activate(self, names: MlpNames, normed: torch.Tensor) -> torch.Tensor:
+        gate = self.run(names.gate, normed)
+        gate = (
+            nn.functional.gelu(gate, approximate="tanh") if self.shape.gelu else nn.functional.silu(gate, inplace=True)
+        )
+        return gate.mul_(self.run(names.up, normed))
+
+    def mixture(self, normed: torch.Tensor) -> torch.Tensor:
+        """What the routed experts add to the stream."""
+        experts, tokens = self.shape.experts, normed.flatten(0, 1)
+        assert experts
+        shares, choices = self.run(parts.ROUTER, tokens).softmax(dim=1).topk(experts.top_k)
+        shares = experts.scale * (shares / shares.sum(dim=1, keepdim=True) if experts.normalizes else shares)
+        total = torch.zeros_like(tokens)
+        for expert, names in enumerate(experts.names):
+            rows, places = (choices == expert).nonzero(as_tuple=True)
+            total[rows] += self.run(names.down, self.activate(names, tokens[rows])) * shares[rows, places, None]
+        return total.view_as(normed)
 
     def after_attention(self, stream: torch.Tensor) -> torch.Tensor:
-        return stream + self.run(OUTPUT, self.attend(*self.heads(self.run(ATTENTION_NORM, stream))))
+        attended = self.attend(*self.heads(self.run(parts.ATTENTION_NORM, stream)))
+        return stream + self.run_norm(parts.ATTENTION_OUTPUT_NORM, self.run(parts.OUTPUT, attended))
 
     def after_mlp(self, stream: torch.Tensor) -> torch.Tensor:
-        return stream + self.run(DOWN, self.activate(self.run(MLP_NORM, stream)))
+        normed, names = self.run(parts.MLP_NORM, stream), self.shape.mlp
+        if self.shape.experts:
+            stream = stream + self.mixture(normed)
+        if names:
+            stream = stream + self.run_norm(parts.MLP_OUTPUT_NORM, self.run(names.down, self.activate(names, normed)))
+        return stream
 
-    def _rotate(self, heads: torch.Tensor) -> torch.Tensor:
-        cos, sin = self._rope_table[: heads.shape[2]].chunk(2, dim=-1)
-        low, high = heads.chunk(2, dim=-1)
+    def _latent_heads(self, normed: torch.Tensor, latent: parts.Latent) -> Heads:
+        plain = latent.plain_dim
+        queries = (
+            self.run(parts.QUERY_UP, self.low_query(normed)) if latent.query_rank else self.run(parts.QUERY, normed)
+        )
+        queries = _by_head(queries, plain + latent.rope_dim)
+        expanded = _by_head(self.run(parts.LATENT_UP, self.latent(normed)), plain + self.shape.head_dim)
+        shared = self.run(parts.LATENT_DOWN, normed)[:, None, :, latent.rank :].expand(*queries.shape[:3], -1)
+        queries, keys = (
+            torch.cat([heads[..., :plain], self._rotate(pairs[..., ::2], pairs[..., 1::2])], dim=-1)
+            for heads, pairs in ((queries, queries[..., plain:]), (expanded, shared))
+        )
+        return queries, keys, expanded[..., plain:]
+
+    def _rotate(self, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+        cos, sin = self._rope_table[: low.shape[2]].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _by_head(x: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.unflatten(x, -1, (-1, width)).transpose(1, 2)

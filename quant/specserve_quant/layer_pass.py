@@ -1,16 +1,16 @@
 """Quantizes one layer, matrix after matrix, while it carries the activations of two models through it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import torch
 
-from specserve_kernels.quantized import QuantizedMatrix
-from specserve_quant.layer import Layer
-from specserve_quant.layer_shape import ATTENTION_NORM, DOWN, GATE, KEY, MLP_NORM, OUTPUT, QUERY, UP, VALUE
-from specserve_quant.methods.hessian import Hessian
-from specserve_quant.methods.solver import Method, Solver, aim_at_original, fitting_damping
-from specserve_quant.scheme import Scheme, round_to_nearest
+from specserve_quant import layer_shape as parts
+from specserve_quant.expert_pass import quantize_experts
+from specserve_quant.layer_shape import ATTENTION_NORM, MLP_NORM, OUTPUT, VALUE
+from specserve_quant.ledger import LayerResult, Ledger
+from specserve_quant.methods.hessian import Hessian, hessian_of
+from specserve_quant.methods.solver import aim_at_original
 
 # Activations rest in host memory, and visit the device a batch at a time.
 Batches = list[torch.Tensor]
@@ -24,55 +24,54 @@ class Streams:
     original: Batches  # of the held-out batch alone, unless the method corrects drift
 
 
-@dataclass
-class LayerResult:
-    plain: dict[str, torch.Tensor]  # by the tensor's name within the layer, in its stored type
-    matrices: dict[str, QuantizedMatrix] = field(default_factory=dict)
-    kv_peaks: tuple[float, float] = (0.0, 0.0)
-    raised_damping: float | None = None  # the most that a singular Hessian needed
-    error: float = 0.0  # of the layer's output on the held-out text, relative to the original's
-
-
 class LayerPass:
-    """The layer keeps running on unscaled inputs; scales are folded only into the tensors that are stored."""
-
-    def __init__(
-        self,
-        layer: Layer,
-        stored: dict[str, torch.Tensor],
-        scheme: Scheme | None,
-        method: Method,
-        damping: float | None,
-    ) -> None:
-        self._layer, self._scheme, self._method, self._damping = layer, scheme, method, damping
-        self._result = LayerResult(dict(stored))
-        self._tokens = 0
-        layer.load(stored)
-        self._device = self._weight(QUERY).device
-        self._value_scales = torch.ones(layer.shape.matrices[VALUE].outputs, device=self._device)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._layer, self._method = ledger, ledger.layer, ledger.method
+        self._device, self._tokens = ledger.layer.weight(OUTPUT).device, 0
 
     def run(self, streams: Streams) -> tuple[LayerResult, Streams]:
-        layer, peaks = self._layer, []
+        layer, result = self._layer, self._ledger.result
         self._tokens = sum(batch.shape[:2].numel() for batch in streams.quantized[:-1])
+        midway = self._map(layer.after_attention, streams.original)
+        wanted = self._map(layer.after_mlp, midway)
+        stream = self._mlp(self._attention(streams, midway), midway, wanted)
+        # By token, or the few whose activations are a hundred times larger would be all that it shows.
+        errors = (stream[-1] - wanted[-1]).norm(dim=-1) / wanted[-1].norm(dim=-1).clamp(min=1e-30)
+        result.error = float(errors.mean())
+        return result, Streams(stream, wanted)
+
+    def _attention(self, streams: Streams, wanted: Batches) -> Batches:
+        layer, latent, peaks = self._layer, self._layer.shape.latent, []
 
         def attend(normed: torch.Tensor) -> torch.Tensor:
             queries, keys, values = layer.heads(normed)
-            peaks.append(torch.stack([heads.abs().amax(dim=(0, 2)).flatten() for heads in (keys, values)]))
+            cached = (keys[..., latent.plain_dim :], layer.latent(normed)[:, None]) if latent else (keys, values)
+            peaks.append([heads.abs().amax(dim=(0, 2)).flatten() for heads in cached])
             return layer.attend(queries, keys, values)
 
-        midway = self._map(layer.after_attention, streams.original)
-        wanted = self._map(layer.after_mlp, midway)
-        inputs = self._through_norm(ATTENTION_NORM, (QUERY, KEY, VALUE), streams.quantized, streams.original)
-        stream = self._into_stream(OUTPUT, VALUE, self._map(attend, inputs), streams.quantized, midway)
-        inputs = self._through_norm(MLP_NORM, (GATE, UP), stream, midway)
-        stream = self._into_stream(DOWN, UP, self._map(layer.activate, inputs), stream, wanted)
+        inputs = self._through_norm(ATTENTION_NORM, layer.shape.attention_readers, streams.quantized, streams.original)
+        if latent:
+            self._solve_alone(parts.LATENT_UP, parts.LATENT_NORM, self._map(layer.latent, inputs))
+        if latent and latent.query_rank:
+            self._solve_alone(parts.QUERY_UP, parts.LOW_QUERY_NORM, self._map(layer.low_query, inputs))
+        attended, source = self._map(attend, inputs), None if latent else VALUE
+        stream = self._into_stream(OUTPUT, source, parts.ATTENTION_OUTPUT_NORM, attended, streams.quantized, wanted)
+        keys, values = (torch.stack(kind).amax(dim=0) for kind in zip(*peaks, strict=True))
+        values = values / self._ledger.folded.get(source or parts.LATENT_NORM, 1.0)
+        self._ledger.result.kv_peaks = float(keys.max()), float(values.max())
+        return stream
 
-        keys, values = torch.stack(peaks).amax(dim=0)
-        self._result.kv_peaks = float(keys.max()), float((values / self._value_scales).max())
-        # By token, or the few whose activations are a hundred times larger would be all that it shows.
-        errors = (stream[-1] - wanted[-1]).norm(dim=-1) / wanted[-1].norm(dim=-1).clamp(min=1e-30)
-        self._result.error = float(errors.mean())
-        return self._result, Streams(stream, wanted)
+    def _mlp(self, stream: Batches, original: Batches, wanted: Batches) -> Batches:
+        layer = self._layer
+        if layer.shape.experts:
+            normed = self._map(lambda x: layer.run(MLP_NORM, x).flatten(0, 1), stream[:-1])
+            quantize_experts(self._ledger, torch.cat(normed or [torch.empty(0)]))
+            return self._map(layer.after_mlp, stream)
+        names = parts.DENSE
+        inputs = self._map(
+            lambda x: layer.activate(names, x), self._through_norm(MLP_NORM, names[:2], stream, original)
+        )
+        return self._into_stream(names.down, names.up, parts.MLP_OUTPUT_NORM, inputs, stream, wanted)
 
     def _map(self, function: Callable[..., torch.Tensor], *streams: Batches) -> Batches:
         return [function(*(x.to(self._device) for x in batch)).cpu() for batch in zip(*streams, strict=True)]
@@ -82,32 +81,38 @@ class LayerPass:
         for batch in zip(*(stream[:-1] for stream in streams), strict=True):
             yield [x.to(self._device).flatten(0, 1) for x in batch]
 
-    def _weight(self, name: str) -> torch.Tensor:
-        return self._layer.get_parameter(f"{name}.weight")
+    def _hessian(self, inputs: Batches) -> torch.Tensor:
+        return hessian_of(x for (x,) in self._calibration(inputs))
+
+    def _solve_alone(self, name: str, source: str | None, inputs: Batches) -> None:
+        if self._method.is_calibrated:
+            self._ledger.solve([name], source, self._layer.weight(name), self._hessian(inputs), self._tokens)
+        else:
+            self._ledger.round([name])
 
     def _through_norm(self, norm: str, names: Sequence[str], stream: Batches, original: Batches) -> Batches:
         """Quantizes the matrices that read the stream, and returns their inputs."""
         inputs = self._map(lambda x: self._layer.run(norm, x), stream)
         if not self._method.is_calibrated:
-            self._round(names)
+            self._ledger.round(names)
             return inputs
-        weight = torch.cat([self._weight(name) for name in names])
-        hessian = Hessian(weight.shape[1], self._device)
-        for (x,) in self._calibration(inputs):
-            hessian.add(x)
-        moments = hessian.total()
+        weight, moments = self._ledger.stacked(names), self._hessian(inputs)
         if self._method.corrects_drift:
             drift = torch.zeros_like(moments)
             for x, before_norm in self._calibration(inputs, original):
                 drift.addmm_((self._layer.run(norm, before_norm) - x).T, x)
             weight = aim_at_original(weight, moments, weight @ drift, self._tokens)
-        self._solve(names, norm, weight, moments)
+        self._ledger.solve(names, norm, weight, moments, self._tokens)
         return inputs
 
-    def _into_stream(self, name: str, source: str, inputs: Batches, stream: Batches, wanted: Batches) -> Batches:
+    def _into_stream(
+        self, name: str, source: str | None, output_norm: str, inputs: Batches, stream: Batches, wanted: Batches
+    ) -> Batches:
         """Quantizes a matrix that adds to the stream, and returns the new stream."""
-        if self._method.is_calibrated:
-            weight = self._weight(name)
+        layer = self._layer
+        # Behind a norm of its own, the stream is not linear in it.
+        if self._method.is_calibrated and output_norm not in layer.shape.norms:
+            weight = layer.weight(name)
             hessian, drift = Hessian(weight.shape[1], self._device), torch.zeros_like(weight)
             for x, before, *after in self._calibration(inputs, stream, *[wanted] * self._method.corrects_drift):
                 # Later layers see the stream through a norm, so an error counts relative to its token's size.
@@ -120,61 +125,7 @@ class LayerPass:
             moments = hessian.total()
             if self._method.corrects_drift:
                 weight = aim_at_original(weight, moments, drift, self._tokens)
-            self._solve([name], source, weight, moments)
+            self._ledger.solve([name], source, weight, moments, self._tokens)
         else:
-            self._round([name])
-        return self._map(lambda x, before: before + self._layer.run(name, x), inputs, stream)
-
-    def _round(self, names: Sequence[str]) -> None:
-        for name in names if self._scheme else ():
-            assert self._scheme
-            self._keep(name, round_to_nearest(self._weight(name), self._scheme), 1.0)
-
-    def _solve(self, names: Sequence[str], source: str, weight: torch.Tensor, hessian: torch.Tensor) -> None:
-        assert self._scheme
-        rows = [len(self._weight(name)) for name in names]
-        damping = fitting_damping(len(hessian), self._tokens) if self._damping is None else self._damping
-        solver = Solver(weight, hessian, self._scheme, self._method, damping)
-        if solver.raised_damping:
-            self._result.raised_damping = max(self._result.raised_damping or 0, solver.raised_damping)
-        scales: torch.Tensor | float = 1.0
-        if self._method.scales_inputs:
-            sources = self._sources(source)
-            scales = self._fold(source, solver.search_scales(sources, rows))[sources]
-            solver.rescale(scales)
-        matrix = solver.solve()
-        parts = (tensor.split(rows) for tensor in (matrix.codes, matrix.scales, matrix.zeros))
-        for name, *part in zip(names, *parts, strict=True):
-            self._keep(name, self._scheme.matrix(*part), scales)
-
-    def _keep(self, name: str, matrix: QuantizedMatrix, input_scales: torch.Tensor | float) -> None:
-        self._weight(name).copy_(matrix.dequantize() / input_scales)
-        self._result.matrices[name] = matrix
-        del self._result.plain[f"{name}.weight"]
-
-    def _sources(self, source: str) -> torch.Tensor:
-        """For each input of the next matrix, the output of `source` that it is proportional to."""
-        outputs = torch.arange(len(self._weight(source)), device=self._device)
-        if source != VALUE:
-            return outputs
-        shape = self._layer.shape
-        group = shape.matrices[QUERY].outputs // len(outputs)
-        return outputs.view(-1, shape.head_dim).repeat_interleave(group, dim=0).flatten()
-
-    def _fold(self, source: str, scales: torch.Tensor) -> torch.Tensor:
-        """Divides the stored outputs of `source` by `scales`. Returns the scales that rounding left in effect."""
-        plain, matrices = self._result.plain, self._result.matrices
-        if source not in matrices:
-            before = self._weight(source)
-            after = plain[f"{source}.weight"] = (before / scales).to(plain[f"{source}.weight"].dtype)
-            effective = before / after
-            return effective.where(effective.isfinite() & (effective > 0), scales)
-        assert self._scheme
-        matrices[source] = replace(
-            matrices[source], scales=self._scheme.storable(matrices[source].scales / scales[:, None])
-        )
-        if (bias := f"{source}.bias") in plain:
-            plain[bias] = (self._layer.get_parameter(bias) / scales).to(plain[bias].dtype)
-        if source == VALUE:
-            self._value_scales = scales
-        return scales
+            self._solve_alone(name, source, inputs)
+        return self._map(lambda x, before: before + layer.run_norm(output_norm, layer.run(name, x)), inputs, stream)

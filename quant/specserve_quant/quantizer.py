@@ -10,14 +10,15 @@ from specserve_kernels.quantized import FLOAT8
 from specserve_quant.errors import QuantizationError
 from specserve_quant.formats import WRITERS, compressed_tensors
 from specserve_quant.layer import Layer
-from specserve_quant.layer_pass import LayerPass, LayerResult, Streams
-from specserve_quant.layer_shape import LayerShape
+from specserve_quant.layer_pass import LayerPass, Streams
+from specserve_quant.layer_shape import ATTENTION_NORM, KEY, QUERY, ROUTER, VALUE, LayerShape
+from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.solver import Method
+from specserve_quant.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, HEAD, Naming
 from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import TensorReader
 from specserve_quant.workspace import Workspace
 
-EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 _LOGIT_ROWS = 256
 _HEAD_ROWS = 8192
@@ -29,7 +30,9 @@ class Job:
     layers: Sequence[LayerShape]
     vocab_size: int
     tied_head: bool
-    rope_table: torch.Tensor  # on the device to work on
+    embedding_scale: float
+    naming: Naming
+    rope_tables: Sequence[torch.Tensor]  # for each layer, on the device to work on
     method: Method
     scheme: Scheme | None  # None leaves the weights as they are
     format: str
@@ -47,14 +50,17 @@ class Quantizer:
     def __init__(self, job: Job) -> None:
         """Checks every tensor now, so that none can end the run hours in."""
         self._job, tensors = job, job.tensors
+        self._device = job.rope_tables[0].device
         for index, shape in enumerate(job.layers):
-            Layer(shape, job.rope_table).check(tensors, f"model.layers.{index}")
+            Layer(shape, job.rope_tables[index]).check(tensors, f"model.layers.{index}", job.naming)
         self._hidden = hidden = job.layers[0].hidden_size
-        self._embedding = HEAD if job.tied_head and EMBEDDING not in tensors else EMBEDDING
-        self._head = HEAD if HEAD in tensors or not job.tied_head else EMBEDDING
+        embedding, self._final_norm, head = (f"{job.naming(name)}.weight" for name in (EMBEDDING, FINAL_NORM, HEAD))
+        self._embedding = head if job.tied_head and embedding not in tensors else embedding
+        self._head = head if head in tensors or not job.tied_head else embedding
         for name in (self._embedding, self._head):
             tensors.read(name, job.vocab_size, hidden)
-        tensors.read(FINAL_NORM, hidden)
+        tensors.read(self._final_norm, hidden)
+        tensors.unread.difference_update(job.naming.foreign_in(tensors))
         tensors.refuse_unread()
         for name in tensors:
             if not all(extreme.isfinite() for extreme in tensors.view(name).aminmax()):
@@ -68,13 +74,16 @@ class Quantizer:
         )
         yield from reports
         for index in range(len(reports), len(job.layers)):
-            layer, prefix = Layer(job.layers[index], job.rope_table), f"model.layers.{index}"
-            stored = layer.check(job.tensors, prefix)
+            layer, prefix = Layer(job.layers[index], job.rope_tables[index]), f"model.layers.{index}"
+            stored = layer.check(job.tensors, prefix, job.naming)
+            layer.load(stored)
             try:
-                result, streams = LayerPass(layer, stored, job.scheme, job.method, job.damping).run(streams)
+                result, streams = LayerPass(Ledger(layer, stored, job.scheme, job.method, job.damping)).run(streams)
             except QuantizationError as error:
                 raise QuantizationError(f"cannot quantize {prefix}: {error}") from error
-            workspace.save(f"layer-{index}", {f"{prefix}.{name}": tensor for name, tensor in self._stored(result)})
+            workspace.save(
+                f"layer-{index}", {job.naming(f"{prefix}.{name}"): tensor for name, tensor in self._stored(result)}
+            )
             reports.append(LayerReport(result.error, result.raised_damping))
             batches = {
                 f"{kind}.{at}": batch for kind, stream in vars(streams).items() for at, batch in enumerate(stream)
@@ -87,12 +96,13 @@ class Quantizer:
 
     def divergence(self, workspace: Workspace) -> float:
         """After `run`: the mean KL of the quantized model from the original on the held-out text, in nats."""
-        job, device = self._job, self._job.rope_table.device
+        job, device = self._job, self._device
         streams, _ = self._resume(workspace)
-        norm, head = job.tensors.view(FINAL_NORM).to(device, torch.float32), job.tensors.view(self._head)
+        norm, head = job.tensors.view(self._final_norm).to(device, torch.float32), job.tensors.view(self._head)
+        norm, eps = norm + job.layers[0].norm_offset, job.layers[0].norms[ATTENTION_NORM].eps
 
         def logprobs(stream: torch.Tensor) -> torch.Tensor:
-            x = torch.nn.functional.rms_norm(stream.to(device), [self._hidden], norm, job.layers[0].norm_eps)
+            x = torch.nn.functional.rms_norm(stream.to(device), [self._hidden], norm, eps)
             return torch.cat([x @ rows.to(device, x.dtype).T for rows in head.split(_HEAD_ROWS)], dim=1).log_softmax(1)
 
         original, quantized = (stream[-1].flatten(0, 1) for stream in (streams.original, streams.quantized))
@@ -104,23 +114,32 @@ class Quantizer:
 
     def tensors(self, workspace: Workspace) -> Iterator[tuple[str, torch.Tensor]]:
         """After `run`: the whole checkpoint."""
-        source = self._job.tensors
-        yield EMBEDDING, source.view(self._embedding)
+        source, naming = self._job.tensors, self._job.naming
+        yield f"{naming(EMBEDDING)}.weight", source.view(self._embedding)
         for index in range(len(self._job.layers)):
             yield from workspace.load(f"layer-{index}")[0].items()
-        yield FINAL_NORM, source.view(FINAL_NORM)
+        yield from ((name, source.view(name)) for name in (self._final_norm, *naming.foreign_in(source)))
         if not (self._job.tied_head and torch.equal(source.view(self._head), source.view(self._embedding))):
-            yield HEAD, source.view(HEAD)
+            yield self._head, source.view(self._head)
 
     def config(self) -> dict[str, Any]:
         job = self._job
         config = WRITERS[job.format].config(job.scheme) if job.scheme else compressed_tensors.config(None)
+        routers = [
+            job.naming(f"model.layers.{index}.{ROUTER}") for index, shape in enumerate(job.layers) if shape.experts
+        ]
+        if plain := [*routers, *job.naming.foreign]:
+            config |= WRITERS[job.format].skipping([job.naming(HEAD), *plain])
         return config | ({"kv_cache_scheme": compressed_tensors.KV_CACHE_SCHEME} if job.calibrates_kv else {})
 
     def _embed(self, calibration: torch.Tensor, held_out: torch.Tensor) -> Streams:
         table = self._job.tensors.view(self._embedding)
-        windows = max(1, _BATCH_TOKENS[self._job.rope_table.device.type] // max(1, calibration.shape[1]))
-        batches = [table[tokens].float() for tokens in (*calibration.split(windows), held_out) if len(tokens)]
+        windows = max(1, _BATCH_TOKENS[self._device.type] // max(1, calibration.shape[1]))
+        batches = [
+            table[tokens].float() * self._job.embedding_scale
+            for tokens in (*calibration.split(windows), held_out)
+            if len(tokens)
+        ]
         original = batches if self._job.method.corrects_drift else batches[-1:]
         return Streams(batches, [batch.clone() for batch in original])
 
@@ -134,6 +153,8 @@ class Quantizer:
 
     def _stored(self, result: LayerResult) -> Iterator[tuple[str, torch.Tensor]]:
         job = self._job
+        if job.naming.fuses_qkv:
+            _fuse_qkv(result)
         yield from result.plain.items()
         for name, matrix in result.matrices.items():
             assert job.scheme
@@ -143,3 +164,17 @@ class Quantizer:
         if job.calibrates_kv:
             for kind, peak in zip("kv", result.kv_peaks, strict=True):
                 yield f"self_attn.{kind}_scale", torch.tensor([max(peak, 1e-6) / torch.finfo(FLOAT8).max])
+
+
+def _fuse_qkv(result: LayerResult) -> None:
+    for kind in ("weight", "bias"):
+        if f"{QUERY}.{kind}" in result.plain:
+            result.plain[f"{FUSED_QKV}.{kind}"] = torch.cat(
+                [result.plain.pop(f"{name}.{kind}").cpu() for name in (QUERY, KEY, VALUE)]
+            )
+    if QUERY in result.matrices:
+        parts = [result.matrices.pop(name) for name in (QUERY, KEY, VALUE)]
+        codes, scales, zeros = map(
+            torch.cat, zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
+        )
+        result.matrices[FUSED_QKV] = replace(parts[0], codes=codes, scales=scales, zeros=zeros)

@@ -12,7 +12,7 @@ from specserve.config import EngineConfig
 from specserve.engine.intake import Intake
 from specserve.engine.messages import Request
 from specserve.engine.startup import start_engine
-from specserve.models.runner import LoadedModel
+from specserve.models.loaded import LoadedModel
 from specserve.sampling_params import SamplingParams
 
 

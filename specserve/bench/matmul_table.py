@@ -10,7 +10,7 @@ import torch
 
 from specserve.config import EngineConfig
 from specserve.engine.devices import make_backend
-from specserve.models.architecture import read_architecture
+from specserve.models.families import read_architecture
 from specserve_kernels.batch import Index, Rows
 from specserve_kernels.ops import Backend, Weight
 from specserve_quant.scheme import Scheme, fitting_group_size, round_to_nearest
@@ -54,7 +54,7 @@ def _by_torch(inputs: list[torch.Tensor], matrices: list[torch.Tensor]) -> None:
 def matmul_figures(model: str) -> Iterator[tuple[str, float]]:
     gc.collect()
     shape, backend = read_architecture(Path(model)), make_backend(EngineConfig(model))
-    hidden, queries, mlp = shape.input_widths
+    hidden, queries, mlp = shape.hidden_size, shape.heads * shape.head_dim, shape.mlp_size
     sizes = [
         (queries + 2 * shape.kv_heads * shape.head_dim, hidden),
         (hidden, queries),

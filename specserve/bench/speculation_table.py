@@ -15,7 +15,7 @@ from specserve.bench.engine_target import EngineTarget
 from specserve.bench.prompt_file import as_chat
 from specserve.bench.workloads import Workload, standard_workload
 from specserve.config import EngineConfig
-from specserve.models.runner import LoadedModel
+from specserve.models.loaded import LoadedModel
 from specserve.speculation.kv_drafter import KvDrafter
 
 LONG_CONTEXT = 4000

@@ -118,11 +118,20 @@ def _head_round(target: str, head: str | None) -> Iterator[Figure]:
         yield f"BF16 round, EAGLE-3, {HEAD_STEPS} draft steps", (HEAD_STEPS + 1) * a_token
 
 
+def _mixture(model: str | None) -> Iterator[Figure]:
+    if model:
+        subject = _Subject(model)
+        shape = subject.engine.verifier.runner.model.shape
+        label = f"BF16 step, 1 request, {2e-9 * shape.active_parameters:.2f} GB of active weights"
+        yield label, _typical(lambda: subject.milliseconds_a_token(1, _REPLY))
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
     parser.add_argument("drafter")
     parser.add_argument("head", nargs="?")
+    parser.add_argument("--mixture", help="A further model, with experts.")
     given = parser.parse_args(arguments)
     drafted = {"spec_method": "draft_model", "spec_model": given.drafter}
     for part in (
@@ -132,6 +141,7 @@ def main(arguments: list[str] | None = None) -> None:
         _one_request(f"BF16 token, drafted, synthetic acceptance {ACCEPTANCE}", given.target, ACCEPTANCE, **drafted),
         _head_round(given.target, given.head),
         matmul_figures(given.target),
+        _mixture(given.mixture),
     ):
         for label, milliseconds in part:
             print(f"{label:<52}{milliseconds:>12.3f}", flush=True)

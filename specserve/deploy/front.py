@@ -85,7 +85,7 @@ class Front(Service):
         wants_gpu = config.device == "cuda" or (config.device == "auto" and self._cluster.has_gpus)
         cpus, gpus = (
             (config.threads or 0) if entry.cpus is None else entry.cpus,
-            wants_gpu if entry.gpus is None else entry.gpus,
+            wants_gpu * config.tensor_parallel_size if entry.gpus is None else entry.gpus,
         )
         most = entry.autoscaling.most + entry.autoscaling.warm_spares
         self._pools[variant.pool] = variant

@@ -29,6 +29,8 @@ def choose_kernels(config: EngineConfig) -> Kernels:
             return Kernels("cpu", instruction_set(config.cpu_isa))
         except ValueError as error:
             raise ConfigError(f"cpu_isa: {error}") from error
+    if config.tensor_parallel_size > (count := torch.cuda.device_count()):
+        raise ConfigError(f"tensor_parallel_size is {config.tensor_parallel_size}, but torch sees only {count} GPUs")
     card = Card.current()
     if card.architecture < OLDEST_ARCHITECTURE:
         raise ConfigError(
@@ -40,10 +42,13 @@ def choose_kernels(config: EngineConfig) -> Kernels:
     return Kernels("cuda", f"sm_{card.architecture}", card.has_fp8)
 
 
-def make_backend(config: EngineConfig) -> Backend:
+def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
     kernels = choose_kernels(config)
     if kernels.device == "cpu":
-        return CpuBackend(config.threads or host.usable_cores(), library_path(kernels.instruction_set))
+        threads = max(1, (config.threads or host.usable_cores()) // config.tensor_parallel_size)
+        return CpuBackend(threads, library_path(kernels.instruction_set))
+    if config.tensor_parallel_size > 1:
+        torch.cuda.set_device(rank)
     import triton
 
     from specserve_kernels.cuda.backend import CudaBackend

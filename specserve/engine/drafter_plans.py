@@ -20,7 +20,8 @@ from specserve.models.heads.config import KINDS, HeadConfig, head_kind, read_hea
 from specserve.models.heads.dflash import DFlashRunner
 from specserve.models.heads.eagle3 import Eagle3Runner
 from specserve.models.heads.weights import HeadLoader
-from specserve.models.runner import DRAFTER_LOGIT_ROWS, LoadedModel, ModelRunner, activation_bytes
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import DRAFTER_LOGIT_ROWS, ModelRunner, activation_bytes
 from specserve.models.sources import Overrides
 from specserve.models.weights import Precision
 from specserve.scheduling.scheduler import Scheduler
@@ -105,21 +106,25 @@ class SelfPlan(DrafterPlan):
         if target.checkpoint.format or config.quantization:
             raise ConfigError(f"spec_method self drafts for an unquantized model, and this is {target}")
         precision = Precision(target.precision.dtype, scheme_at_load("rtn", target.checkpoint), _INT8)
-        self._model = replace(target, precision=precision)
+        self._model = replace(target, precision=precision, is_drafter=True, ranks=1, windows=None)
+        self._shares_kv = target.ranks == 1  # one rank holds only some of the target's heads
 
     def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
         return self._model.fixed_bytes(max_rows, DRAFTER_LOGIT_ROWS)
 
     def kv_bytes_per_token(self) -> int:
-        return 0
+        return 0 if self._shares_kv else self._model.kv_bytes_per_token()
 
     def load(self, target: LoadedModel) -> MakeRunners:
+        if not self._shares_kv:
+            model = self._model.load(target.backend)
+            return lambda limits: [ModelRunner(target, limits), ModelRunner(model, limits)]
         weights = self._model.checkpoint.load_weights(target.backend, self._model.precision)
         copy = replace(target, weights=weights, is_drafter=True)
-        return lambda limits: [own := ModelRunner(target, limits), ModelRunner(copy, limits, caches=own.caches)]
+        return lambda limits: [own := ModelRunner(target, limits), ModelRunner(copy, limits, pool=own.pool)]
 
     def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
-        return SelfDrafter("self", runner, cost, scheduler, num_tokens)
+        return (SelfDrafter if self._shares_kv else ModelDrafter)("self", runner, cost, scheduler, num_tokens)
 
 
 class HeadPlan(DrafterPlan):
@@ -129,6 +134,7 @@ class HeadPlan(DrafterPlan):
         self._folder = locate(
             name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
         )
+        self._target = target
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
 
     def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
@@ -147,7 +153,12 @@ class HeadPlan(DrafterPlan):
 
     def load(self, target: LoadedModel) -> MakeRunners:
         tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
-        head = HeadLoader(tensors, self._head, target, self._precision).load_head()
+        lender = target
+        if target.team.size > 1:  # what it borrows of embedding and head must be whole
+            lender = replace(
+                target, weights=self._target.checkpoint.loader(target.backend, self._target.precision).load_ends()
+            )
+        head = HeadLoader(tensors, self._head, lender, self._precision).load_head()
         logger.info("Weights of %s, with those that it shares: %s", self.label, size_text(head.model.weights.nbytes))
 
         def make_runners(limits: Limits) -> list[ModelRunner]:

@@ -1,26 +1,39 @@
 """Whole distributions over the vocabulary, for comparing one model with another."""
 
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator
+from collections.abc import Sequence as Tokens
 
 import torch
 
 from specserve.engine.engine import Engine
+from specserve.scheduling.sequence import Sequence
 from specserve_kernels.batch import Span
+from specserve_kernels.sampling import SamplingRule
 
 
-def next_token_logits(engine: Engine, tokens: Sequence[int], first: int = 0) -> Iterator[torch.Tensor]:
-    """The logits that follow each of `tokens[first:]`, as a request would meet them, a few rows at a time.
+def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> Iterator[torch.Tensor]:
+    """The logits that follow each of `tokens[first:]`, as a reply from there on would meet them, a few rows at a time.
 
     The engine must stay idle until the last slice, and each slice lasts until the next.
     """
-    runner, pool = engine.verifier.runner, engine.scheduler.pool
+    runner, scheduler, length = engine.verifier.runner, engine.scheduler, len(tokens)
     assert engine.is_idle
-    blocks = [pool.allocate() for _ in range(engine.info.limits.blocks_for(len(tokens)))]
+    sequence = Sequence(
+        [*tokens],
+        length,
+        SamplingRule(prompt_length=length),
+        cache_salt=secrets.token_bytes(16),
+        context_length=first + 1,
+    )
+    scheduler.add(sequence)
     try:
-        for start in range(0, len(tokens), runner.max_rows):
-            chunk = tokens[start : start + runner.max_rows]
-            runner.forward([Span(chunk, start, blocks, max(0, len(chunk) - max(0, first - start)))])
+        while sequence.computed < length:
+            (work,) = scheduler.schedule()
+            start, outputs = sequence.computed, max(0, work.end - max(first, sequence.computed))
+            runner.forward([Span(tokens[start : work.end], start, sequence.blocks, outputs, (), sequence.evicted)])
             for _, logits in runner.logits():
                 yield logits.live.cpu()
+            scheduler.advance(work)
     finally:
-        pool.release(blocks)
+        scheduler.remove(sequence)

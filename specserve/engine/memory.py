@@ -23,11 +23,15 @@ GPU_RESERVE = 256 << 20
 
 class MemoryBudget:
     def __init__(self, config: EngineConfig, target: ModelPlan, drafter: DrafterPlan | None, backend: Backend) -> None:
-        models: Sequence[ModelPlan | DrafterPlan] = [target, drafter] if drafter else [target]
-        self._config, self._models, self._backend = config, models, backend
+        self._at_start = memory = backend.memory()
+        # Ranks on a CPU share its memory. Of several GPUs, the first holds the most.
+        models: Sequence[ModelPlan | DrafterPlan] = [
+            *[target] * (1 if memory else target.ranks),
+            *filter(None, [drafter]),
+        ]
+        self._config, self._models, self._backend, self._windows = config, models, backend, target.windows
         self._bytes_per_token = sum(model.kv_bytes_per_token() for model in models)
         self._positions = target.checkpoint.shape.rope.max_positions
-        self._at_start = memory = backend.memory()
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
             self._allowed, self._source = host.available_memory(), "are free"
@@ -60,11 +64,10 @@ class MemoryBudget:
         return replace(fitted, max_model_len=min(fitted.max_model_len, estimated.max_model_len))
 
     def report(self, limits: Limits) -> None:
-        tokens = limits.num_blocks * limits.block_size
         logger.info(
             "KV cache: %s for %d tokens; max_model_len %d, max_num_seqs %d, max_num_batched_tokens %d",
-            size_text(tokens * self._bytes_per_token),
-            tokens,
+            size_text(limits.num_blocks * limits.block_size * self._bytes_per_token),
+            limits.longest_sequence,
             limits.max_model_len,
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
@@ -79,7 +82,9 @@ class MemoryBudget:
             raise ConfigError(
                 f"weights and buffers need {size_text(fixed)} of memory, but {size_text(self._allowed)} {self._source}"
             )
-        return fit_limits(self._config, self._positions, self._bytes_per_token, self._allowed - fixed, self._defaults)
+        return fit_limits(
+            self._config, self._positions, self._bytes_per_token, self._allowed - fixed, self._defaults, self._windows
+        )
 
 
 def _run_widest_step(runner: ModelRunner) -> None:

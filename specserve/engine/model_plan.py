@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,11 +11,15 @@ import torch
 from specserve import sample_text
 from specserve.config import EngineConfig
 from specserve.errors import ConfigError
+from specserve.limits import Windows
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.fp8_cache import Fp8Cache
-from specserve.models.runner import LoadedModel, activation_bytes
+from specserve.models.kv_pool import paged_windows
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import activation_bytes
 from specserve.models.sources import Overrides
-from specserve.models.weights import DecoderWeights, Precision
+from specserve.models.team import Team
+from specserve.models.weights import Precision
 from specserve.record_files import read_text
 from specserve_kernels.ops import Backend
 from specserve_kernels.quantized import FLOAT8
@@ -62,10 +66,19 @@ class ModelPlan:
     kv_dtype: torch.dtype
     is_drafter: bool = False
     loading_workers: int = 1
+    ranks: int = 1
+    windows: Windows | None = None
 
     @classmethod
     def for_target(cls, config: EngineConfig) -> Self:
-        checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights, overrides=_overrides(config))
+        ranks = config.tensor_parallel_size
+
+        def vet(checkpoint: Checkpoint) -> None:
+            if ranks not in (sizes := checkpoint.shape.parallel_sizes):
+                listed = ", ".join(map(str, sizes))
+                raise ConfigError(f"tensor_parallel_size {ranks} does not divide {checkpoint.name}; these do: {listed}")
+
+        checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights, vet, _overrides(config))
         dtype = checkpoint.dtype(config.dtype)
         scheme = scheme_at_load(config.quantization, checkpoint)
         cache = config.kv_cache_dtype
@@ -73,7 +86,9 @@ class ModelPlan:
             cache = "fp8_e4m3"
         kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
         precision = Precision(dtype, scheme, round_activations=config.quantize_activations)
-        return cls(checkpoint, precision, kv_dtype, loading_workers=config.max_parallel_loading_workers)
+        # Compression moves tokens between blocks, and bounds the sliding layers too.
+        windows = None if config.kv_compression else paged_windows(checkpoint.shape)
+        return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows)
 
     def __str__(self) -> str:
         layout, scheme = self.checkpoint.format, self.precision.layers
@@ -99,22 +114,29 @@ class ModelPlan:
         return (tensors.view(name).dtype for name in (tensors if self.checkpoint.format else ()))
 
     def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
-        buffers = activation_bytes(self.checkpoint.shape, max_rows, min(max_rows, logit_rows))
-        return self.checkpoint.weight_bytes(self.precision) + buffers
+        """On one rank. Shares and what is gathered of them take about twice the buffers."""
+        buffers = activation_bytes(self.checkpoint.shape, max_rows, min(max_rows, logit_rows) * min(2, self.ranks))
+        return self.checkpoint.weight_bytes(self.precision) // self.ranks + buffers * min(2, self.ranks)
 
     def kv_bytes_per_token(self) -> int:
-        return sum(spec.bytes_per_token for spec in self.checkpoint.shape.cache_specs(self.kv_dtype))
+        """Of a page, on one rank."""
+        specs = self.checkpoint.shape.cache_specs(self.kv_dtype, self.ranks)
+        return sum(spec.bytes_per_token for spec in specs if not (self.windows and spec.window))
 
-    def load(self, backend: Backend) -> LoadedModel:
-        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers)
-        kv_scales = self._fp8_scales(weights, backend) if self.kv_dtype.itemsize == 1 else None
-        return LoadedModel(self.checkpoint.shape, weights, backend, self.kv_dtype, kv_scales, self.is_drafter)
+    def load(self, backend: Backend, team: Team | None = None) -> LoadedModel:
+        team = team or Team()
+        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, team)
+        team.meet()
+        model = LoadedModel(
+            self.checkpoint.shape, weights, backend, self.kv_dtype, None, self.is_drafter, team, self.windows
+        )
+        return replace(model, kv_scales=self._fp8_scales(model)) if self.kv_dtype.itemsize == 1 else model
 
-    def _fp8_scales(self, weights: DecoderWeights, backend: Backend) -> torch.Tensor:
+    def _fp8_scales(self, model: LoadedModel) -> torch.Tensor:
         checkpoint = self.checkpoint
         text = checkpoint.tokenizer.encode(sample_text.read().held_out[0], add_special_tokens=True)
         tokens = [token for token in text if token < checkpoint.num_tokens]
-        scales, divergence = Fp8Cache(checkpoint.shape, weights, backend, self.kv_dtype, tokens).calibrate()
+        scales, divergence = Fp8Cache(model, tokens).calibrate()
         logger.info("FP8 KV of %s: KL %.4f from an exact cache, on a sample text", checkpoint.name, divergence)
         if not (self.is_drafter or checkpoint.is_dummy or divergence <= MAX_FP8_CACHE_KL):
             raise ConfigError(

@@ -75,6 +75,8 @@ class Reply:
             prediction=Prediction(request.prediction) if request.prediction else None,
             constraint=constraint,
             priority=request.priority,
+            # Tokens that are only scored stand for a reply, so compression meets them as it would meet that.
+            context_length=len(request.prompt) if params.max_tokens or prompt_scores is None else request.scored_from,
         )
         skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
         self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)

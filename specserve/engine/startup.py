@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from specserve.config import EngineConfig
+from specserve.engine.compression import RunnerCompressor
 from specserve.engine.devices import make_backend
 from specserve.engine.drafter_plans import DrafterPlan, DraftModelPlan, MakeRunners, plan_named_drafter
 from specserve.engine.engine import Engine
@@ -13,13 +14,16 @@ from specserve.engine.known_drafters import known_drafter
 from specserve.engine.memory import MemoryBudget
 from specserve.engine.messages import EngineInfo
 from specserve.engine.model_plan import ModelPlan
+from specserve.engine.ranks import Leader
 from specserve.engine.swapping import make_swap_space
 from specserve.engine.verifier import Verifier
 from specserve.errors import ConfigError
 from specserve.limits import Limits
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.generation_defaults import read_sampling_defaults
-from specserve.models.runner import LoadedModel, ModelRunner
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import ModelRunner
+from specserve.scheduling.compression import Evictions
 from specserve.scheduling.order import Order
 from specserve.scheduling.scheduler import Scheduler
 from specserve.speculation.calibration import warm_up
@@ -56,7 +60,7 @@ def start_engine(
     if config.has_dummy_weights:
         logger.warning("The weights are random, so replies mean nothing")
 
-    loaded = loaded or target.load(backend)
+    loaded = loaded or _load(config, target, backend)
     make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
     if plan:
         try:
@@ -72,6 +76,10 @@ def start_engine(
         announce(info)
     budget.report(info.limits)
     runners, scheduler = make_runners(info.limits), Scheduler(info.limits, _order(config, info.limits, backend))
+    runners[0].pool.window_pages = scheduler.pool.window_pages
+    if compression := info.limits.compression:
+        logger.info("KV compression: %s, to %d tokens. It is lossy", compression.method, compression.budget)
+        scheduler.evictions = Evictions(info.limits, scheduler.pool, RunnerCompressor(compression, *runners))
     names = ", ".join([drafter.name for drafter in drafters] + ([plan.label] if plan else []))
     length = f"{'always' if speculation.pinned else 'up to'} {speculation.max_tokens} tokens"
     logger.info("Speculation: %s", f"{names}; {length}" if names else "off")
@@ -84,6 +92,19 @@ def start_engine(
         scheduler, backend, drafters, cost, info.num_tokens, speculation.max_tokens, speculation.pinned
     )
     return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(runners[0], info.num_tokens))
+
+
+def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedModel:
+    if target.ranks == 1:
+        return target.load(backend)
+    leader = Leader(config, target, backend.device)
+    try:
+        loaded = target.load(backend, leader)
+    except BaseException:
+        leader.dismiss()
+        raise
+    leader.is_obeyed = True
+    return loaded
 
 
 def _order(config: EngineConfig, limits: Limits, backend: Backend) -> Order:

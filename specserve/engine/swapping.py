@@ -2,9 +2,6 @@
 
 import logging
 import time
-from collections.abc import Sequence
-
-import torch
 
 from specserve import host
 from specserve.limits import Limits, size_text
@@ -21,12 +18,9 @@ class HostMover:
     """Only the target's state moves. A drafter catches up by itself, if that pays."""
 
     def __init__(self, runner: ModelRunner, cost: StepCost, limits: Limits) -> None:
-        tensors = [cache.data for cache in runner.caches]
-        if runner.features:
-            tensors.append(runner.features.rows.data[: runner.features.first_spare])
-        self._pools = [tensor.view(limits.num_blocks, -1).view(torch.uint8) for tensor in tensors]
+        self.save, self.restore, self.discard = runner.pool.save, runner.pool.restore, runner.pool.discard
         self._cost, self._block_size = cost, limits.block_size
-        self.block_bytes = sum(pool.shape[1] for pool in self._pools)
+        self.block_bytes = runner.pool.block_bytes * runner.team.size
         many = min(_TRIAL_BLOCKS, limits.num_blocks)
         self._fixed_seconds, for_many = (min(self._round_trip(count) for _ in range(2)) for count in (1, many))
         self._block_seconds = max(0.0, for_many - self._fixed_seconds) / many
@@ -35,22 +29,18 @@ class HostMover:
         computing = num_blocks * self._block_size * self._cost.per_row
         return self._fixed_seconds + num_blocks * self._block_seconds < computing
 
-    def save(self, blocks: Sequence[int]) -> list[torch.Tensor]:
-        index = torch.tensor(blocks, device=self._pools[0].device)
-        return [pool.index_select(0, index).cpu() for pool in self._pools]
-
-    def restore(self, saved: list[torch.Tensor], first: int, blocks: Sequence[int]) -> None:
-        index = torch.tensor(blocks, device=self._pools[0].device)
-        for pool, copy in zip(self._pools, saved, strict=True):
-            pool.index_copy_(0, index, copy[first : first + len(blocks)].to(pool.device))
-
     def _round_trip(self, count: int) -> float:
         started = time.perf_counter()
-        self.restore(self.save(range(count)), 0, range(count))
+        self.save(0, range(count))
+        self.restore(0, 0, range(count))
+        self.discard(0)
         return time.perf_counter() - started
 
 
-def make_swap_space(gibibytes: float, runner: ModelRunner, cost: StepCost, limits: Limits) -> SwapSpace:
+def make_swap_space(gibibytes: float, runner: ModelRunner, cost: StepCost, limits: Limits) -> SwapSpace | None:
+    if limits.windows:
+        logger.warning("swap_space has no effect on a model whose sliding windows free their blocks")
+        return None
     mover = HostMover(runner, cost, limits)
     # A CPU's pool takes its memory only as it fills.
     untouched = limits.num_blocks * mover.block_bytes if runner.backend.device.type == "cpu" else 0

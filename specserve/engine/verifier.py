@@ -61,10 +61,12 @@ def _spans(work: Work, num_outputs: int) -> Iterator[Span]:
     sequence = work.sequence
     trunk = [row.token for row in work.draft if row.branch.parent is None]
     tokens = sequence.tokens[sequence.computed : work.end] + trunk
-    yield Span(tokens, sequence.computed, sequence.blocks, num_outputs - len(work.draft) + len(trunk))
+    yield Span(
+        tokens, sequence.computed, sequence.blocks, num_outputs - len(work.draft) + len(trunk), (), sequence.evicted
+    )
     for branch, rows in groupby(work.draft[len(trunk) :], lambda row: row.branch):
         tokens = [row.token for row in rows]
-        yield Span(tokens, branch.start, branch.blocks, len(tokens), branch.copies())
+        yield Span(tokens, branch.start, branch.blocks, len(tokens), branch.copies(), sequence.evicted)
 
 
 class Verifier:
@@ -107,7 +109,8 @@ class Verifier:
         for verdict in verdicts:
             for _, _, position, branch, _ in verdict.accepted:
                 if branch.parent:
-                    home = verdict.work.sequence.blocks[position // size] * size + position % size
+                    index, offset = divmod(position - branch.evicted, size)
+                    home = verdict.work.sequence.blocks[index] * size + offset
                     pairs.append((branch.slot(position), home))
         self.runner.move(pairs)
 

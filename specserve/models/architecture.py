@@ -1,33 +1,17 @@
-"""Reads config.json into the shape of a decoder, and refuses by name whatever we would run wrongly."""
+"""The shape of a decoder, whatever its family."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 import torch
 
-from specserve.models.rope import RopeSpec, read_rope
+from specserve.models.rope import RopeSpec
 from specserve_kernels.ops import CacheSpec
-from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json, transformers_config
-from specserve_quant.layer_shape import DOWN, GATE, KEY, OUTPUT, QUERY, UP, VALUE, LayerShape, MatrixShape
+from specserve_quant import layer_shape as parts
+from specserve_quant.layer_shape import Experts, Latent, LayerShape, MatrixShape, MlpNames, NormShape
+from specserve_quant.naming import Naming
 
-ARCHITECTURES = {
-    "LlamaForCausalLM": "llama",
-    "MistralForCausalLM": "mistral",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-}
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-)
+_LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
 
 
 @dataclass(frozen=True)
@@ -37,23 +21,46 @@ class Architecture:
     mlp_size: int
     heads: int
     kv_heads: int
-    head_dim: int
+    head_dim: int  # of a value
     windows: tuple[int | None, ...]  # for each layer, its sliding window
     norm_eps: float
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
     tied_head: bool
     rope: RopeSpec
     dtype: torch.dtype | None  # as the config states it
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    output_norms: bool = False
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    score_scale: float | None = None
+    gelu: bool = False
+    window_rope: RopeSpec | None = None  # where layers with a window have their own
+    latent: Latent | None = None
+    experts: Experts | None = None
+    dense_layers: frozenset[int] = frozenset()  # that have no experts all the same
     non_causal_layers: frozenset[int] = frozenset()
+    namings: tuple[Naming, ...] = (Naming(),)  # that its files may follow
+
+    @cached_property
+    def layers(self) -> list[LayerShape]:
+        kinds = [
+            (window, None if layer in self.dense_layers else self.experts) for layer, window in enumerate(self.windows)
+        ]
+        shapes = {kind: self._layer(*kind) for kind in set(kinds)}
+        return [shapes[kind] for kind in kinds]
+
+    @cached_property
+    def layer_parameters(self) -> int:
+        """Of the matrices of all layers; norms, biases and routers are negligible."""
+        return sum(matrix.inputs * matrix.outputs for layer in self.layers for matrix in layer.matrices.values())
 
     @property
-    def layer_parameters(self) -> int:
-        """Of the matrices of all layers; norms and biases are negligible."""
-        layer = (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size) * self.hidden_size
-        return len(self.windows) * layer
+    def active_parameters(self) -> int:
+        """Those that one token multiplies, the head's among them."""
+        idle = sum((one.count - one.top_k) * 3 * one.size for layer in self.layers if (one := layer.experts))
+        return self.layer_parameters + (self.vocab_size - idle) * self.hidden_size
 
     @property
     def vocab_parameters(self) -> int:
@@ -61,87 +68,73 @@ class Architecture:
 
     @property
     def input_widths(self) -> list[int]:
-        """Of a layer's matrices."""
-        return [self.hidden_size, self.heads * self.head_dim, self.mlp_size]
+        """Of the layers' matrices."""
+        return sorted({matrix.inputs for layer in self.layers for matrix in layer.matrices.values()})
 
-    def layer_shapes(self) -> list[LayerShape]:
-        hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        matrices = {
-            QUERY: MatrixShape(hidden, queries, self.qkv_bias),
-            KEY: MatrixShape(hidden, keys, self.qkv_bias),
-            VALUE: MatrixShape(hidden, keys, self.qkv_bias),
-            OUTPUT: MatrixShape(queries, hidden, self.output_bias),
-            GATE: MatrixShape(hidden, self.mlp_size, self.mlp_bias),
-            UP: MatrixShape(hidden, self.mlp_size, self.mlp_bias),
-            DOWN: MatrixShape(self.mlp_size, hidden, self.mlp_bias),
-        }
-        return [LayerShape(matrices, self.head_dim, self.norm_eps, self.qk_norm, window) for window in self.windows]
-
-    def cache_specs(self, dtype: torch.dtype) -> list[CacheSpec]:
+    @property
+    def parallel_sizes(self) -> list[int]:
+        """The numbers of ranks that can share it. Where KV heads are fewer than ranks, each is held by several."""
+        widths = {self.hidden_size, self.heads}
+        widths |= {matrix.outputs for layer in self.layers for name, matrix in layer.matrices.items() if "mlp" in name}
         return [
-            CacheSpec(self.kv_heads, self.head_dim, dtype, window, layer not in self.non_causal_layers)
+            size
+            for size in range(1, self.heads + 1)
+            if not any(width % size for width in widths) and max(size, self.kv_heads) % min(size, self.kv_heads) == 0
+        ]
+
+    def rope_of(self, layer: int) -> RopeSpec:
+        return self.window_rope if self.window_rope and self.windows[layer] else self.rope
+
+    def cache_specs(self, dtype: torch.dtype, ranks: int = 1) -> list[CacheSpec]:
+        """On each of so many ranks."""
+        heads, latent = max(1, self.kv_heads // ranks), self.latent
+        width, rope_dim = (latent.rank, latent.rope_dim) if latent else (self.head_dim, 0)
+        return [
+            CacheSpec(heads, width, dtype, window, layer not in self.non_causal_layers, rope_dim, self.score_scale)
             for layer, window in enumerate(self.windows)
         ]
 
+    def _layer(self, window: int | None, experts: Experts | None) -> LayerShape:
+        matrices, norms = self._latent_attention(self.latent) if self.latent else self._attention()
+        matrices[parts.OUTPUT] = MatrixShape(self.heads * self.head_dim, self.hidden_size, self.output_bias)
+        if experts is None:
+            matrices |= self._mlp(parts.DENSE, self.mlp_size, self.mlp_bias)
+        else:
+            for names in experts.names:
+                matrices |= self._mlp(names, experts.size, False)
+            matrices |= self._mlp(parts.SHARED, experts.shared_size, self.mlp_bias) if experts.shared_size else {}
+        on_stream = [parts.ATTENTION_NORM, parts.MLP_NORM]
+        on_stream += [parts.ATTENTION_OUTPUT_NORM, parts.MLP_OUTPUT_NORM] * self.output_norms
+        norms |= dict.fromkeys(on_stream, NormShape(self.hidden_size, self.norm_eps))
+        return LayerShape(
+            matrices, norms, self.head_dim, window, self.score_scale, self.latent, experts, self.gelu, self.norm_offset
+        )
 
-def read_architecture(folder: Path) -> Architecture:
-    path = folder / "config.json"
-    return describe_architecture(read_json(path), path)
+    def _attention(self) -> tuple[dict[str, MatrixShape], dict[str, NormShape]]:
+        heads = {parts.QUERY: self.heads, parts.KEY: self.kv_heads, parts.VALUE: self.kv_heads}
+        return (
+            {
+                name: MatrixShape(self.hidden_size, count * self.head_dim, self.qkv_bias)
+                for name, count in heads.items()
+            },
+            dict.fromkeys([parts.QUERY_NORM, parts.KEY_NORM] * self.qk_norm, NormShape(self.head_dim, self.norm_eps)),
+        )
 
+    def _latent_attention(self, latent: Latent) -> tuple[dict[str, MatrixShape], dict[str, NormShape]]:
+        hidden, queries = self.hidden_size, self.heads * (latent.plain_dim + latent.rope_dim)
+        matrices = {
+            parts.LATENT_DOWN: MatrixShape(hidden, latent.rank + latent.rope_dim, self.qkv_bias),
+            parts.LATENT_UP: MatrixShape(latent.rank, self.heads * (latent.plain_dim + self.head_dim), False),
+        }
+        norms = {parts.LATENT_NORM: NormShape(latent.rank, _LATENT_NORM_EPS)}
+        if latent.query_rank is None:
+            matrices[parts.QUERY] = MatrixShape(hidden, queries, False)
+        else:
+            matrices[parts.QUERY_DOWN] = MatrixShape(hidden, latent.query_rank, self.qkv_bias)
+            matrices[parts.QUERY_UP] = MatrixShape(latent.query_rank, queries, False)
+            norms[parts.LOW_QUERY_NORM] = NormShape(latent.query_rank, _LATENT_NORM_EPS)
+        return matrices, norms
 
-def describe_architecture(stated: dict[str, Any], path: Path) -> Architecture:
-    try:
-        _refuse_unsupported(stated)
-        return _describe(transformers_config(stated))
-    except Exception as error:  # transformers' validators raise many kinds
-        raise CheckpointError(f"cannot use {path}: {error}") from error
-
-
-def _refuse_unsupported(stated: dict[str, Any]) -> None:
-    supported = ", ".join(ARCHITECTURES)
-    for name in stated.get("architectures") or ():
-        if name not in ARCHITECTURES:
-            raise ValueError(f"the architecture {name} is not supported; supported: {supported}")
-    if stated.get("model_type") not in ARCHITECTURES.values():
-        raise ValueError(f"model_type {stated.get('model_type')!r} is not supported; supported: {supported}")
-    if stated.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"hidden_act {stated['hidden_act']!r} is not supported; supported: silu")
-    for name in _SIZES:
-        if (size := stated.get(name)) is not None and not (isinstance(size, int) and size > 0):
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")
-    if stated.get("dual_chunk_attention_config"):
-        raise ValueError("dual_chunk_attention_config is not supported")
-
-
-def _windows(config: Any) -> tuple[int | None, ...]:
-    window = None if config.model_type == "llama" else config.sliding_window
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise ValueError(f"layer_types has {kind!r}, which is not supported")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def _describe(config: Any) -> Architecture:
-    family, heads = config.model_type, config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if heads % config.num_key_value_heads:
-        raise ValueError(f"num_key_value_heads ({config.num_key_value_heads}) must divide the {heads} heads")
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    return Architecture(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        heads=heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        windows=_windows(config),
-        norm_eps=config.rms_norm_eps,
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
-        tied_head=config.tie_word_embeddings,
-        rope=read_rope(config, head_dim),
-        dtype=config.dtype,
-    )
+    def _mlp(self, names: MlpNames, size: int, has_bias: bool) -> dict[str, MatrixShape]:
+        rising = MatrixShape(self.hidden_size, size, has_bias)
+        return {names.gate: rising, names.up: rising, names.down: MatrixShape(size, self.hidden_size, has_bias)}

@@ -5,17 +5,20 @@ from pathlib import Path
 
 import torch
 
-from specserve.models.architecture import describe_architecture
 from specserve.models.dummy import RandomTensors
+from specserve.models.families import describe_architecture
 from specserve.models.generation_defaults import read_eos_tokens
+from specserve.models.loader import WeightLoader
 from specserve.models.read_ahead import reading_ahead
 from specserve.models.sources import Overrides, TokenizerSource
+from specserve.models.team import Team
 from specserve.models.tokenizer import Tokenizer
-from specserve.models.weights import DecoderWeights, Precision, WeightLoader
+from specserve.models.weights import DecoderWeights, Precision
 from specserve_kernels.ops import Backend
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import locate, read_json
 from specserve_quant.formats import detect_format
+from specserve_quant.naming import FINAL_NORM, Naming
 from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import FLOAT_TYPES, TensorReader
 
@@ -38,6 +41,8 @@ class Checkpoint:
         cache = self._overrides.download_dir
         self.folder = locate(name, revision, lambda folder: self._describe(folder, vet), not is_dummy, cache)
         self.tensors = RandomTensors(self.folder, torch.device("cpu")) if is_dummy else TensorReader(self.folder)
+        found = (naming for naming in self.shape.namings if f"{naming(FINAL_NORM)}.weight" in self.tensors)
+        self.naming = Naming() if is_dummy else next(found, self.shape.namings[0])
 
     def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
         name, is_dummy, overrides = self.name, self.is_dummy, self._overrides
@@ -66,7 +71,7 @@ class Checkpoint:
             return dtype
         if self.shape.dtype in FLOAT_TYPES:
             return self.shape.dtype
-        return self.tensors.read("model.norm.weight", self.shape.hidden_size).dtype
+        return self.tensors.read(f"{self.naming(FINAL_NORM)}.weight", self.shape.hidden_size).dtype
 
     def weight_bytes(self, precision: Precision) -> int:
         """An estimate of what `load_weights` takes."""
@@ -76,11 +81,16 @@ class Checkpoint:
         tables = self.shape.vocab_parameters + len(precision.short_vocab) * self.shape.hidden_size
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
 
-    def load_weights(self, backend: Backend, precision: Precision, workers: int = 1) -> DecoderWeights:
-        """`workers` bounds the shards that are read at once."""
+    def load_weights(
+        self, backend: Backend, precision: Precision, workers: int = 1, team: Team | None = None
+    ) -> DecoderWeights:
+        """`workers` bounds the files that are read at once."""
+        with reading_ahead([] if self.is_dummy else self.tensors.files[1:], workers - 1):
+            return self.loader(backend, precision, team).load(self.name)
+
+    def loader(self, backend: Backend, precision: Precision, team: Team | None = None) -> WeightLoader:
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors
-        with reading_ahead([] if self.is_dummy else tensors.files[1:], workers - 1):
-            return WeightLoader(tensors, self.format, self.shape, backend, precision).load(self.name)
+        return WeightLoader(tensors, self.format, self.shape, backend, precision, self.naming, team)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""

@@ -1,69 +1,99 @@
-"""The forward pass of the Llama family, written once against the op interface."""
+"""The forward pass of every family, written once against the op interface."""
+
+from collections.abc import Sequence
 
 import torch
 
-from specserve.models.architecture import Architecture
 from specserve.models.features import FeatureStore
-from specserve.models.slots import SlotCopies
-from specserve.models.weights import DecoderWeights, LayerWeights
-from specserve_kernels.batch import Batch, Rows
-from specserve_kernels.ops import Backend, KvCache, Norm, Rope
+from specserve.models.kv_pool import Table
+from specserve.models.loaded import LoadedModel
+from specserve.models.weights import LatentWeights, LayerWeights
+from specserve.models.workspace import Workspace
+from specserve_kernels.batch import Rows
+from specserve_kernels.ops import KvCache, Norm, Rope
 
 
 class Decoder:
     def __init__(
-        self,
-        shape: Architecture,
-        weights: DecoderWeights,
-        backend: Backend,
-        batch: Batch,
-        caches: list[KvCache],
-        max_positions: int,
+        self, model: LoadedModel, caches: Sequence[KvCache], tables: Sequence[Table], max_positions: int
     ) -> None:
-        self._weights, self._ops, self._batch, self._caches = weights, backend, batch, caches
-        self._rope_table = shape.rope.table(max_positions).to(backend.device)
-        self._qkv = backend.rows(batch.tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, weights.dtype)
-        # The residual stream sums every layer's output, so it alone needs FP32.
-        kinds = list(zip(shape.input_widths, (torch.float32, weights.dtype, weights.dtype), strict=True))
-        self._all_rows = [backend.rows(batch.tokens, *kind) for kind in kinds]
-        self._output_rows = [backend.rows(batch.outputs, *kind) for kind in kinds]
+        """There is a cache and a table for each layer."""
+        self._shape, self._weights, self._ops = shape, weights, ops = model.shape, model.weights, model.backend
+        self._caches, self._tables, self._batch = caches, tables, tables[0].batch
+        self._ropes = {
+            rope: rope.table(max_positions).to(ops.device) for rope in filter(None, (shape.rope, shape.window_rope))
+        }
+        self._all, self._outputs = (
+            Workspace(ops, rows, model.team, weights.dtype) for rows in (self._batch.tokens, self._batch.outputs)
+        )
+        # The residual stream sums every layer's output, so it needs FP32.
+        self._stream = self._all.rows("stream", shape.hidden_size, torch.float32)
+        self.features = self._outputs.rows("stream", shape.hidden_size, torch.float32)  # the last layer's output
 
-    @property
-    def features(self) -> Rows:
-        """After `forward`, the last layer's output for each of the batch's output rows."""
-        return self._output_rows[0]
-
-    def forward(self, copies: SlotCopies | None = None, store: FeatureStore | None = None) -> None:
-        """With `copies`, each branch of a tree has its ancestors' keys and values in its own blocks when it attends."""
-        ops, batch, layers = self._ops, self._batch, self._weights.layers
-        stream, attended, activated = self._all_rows
+    def forward(
+        self, has_branches: bool = False, store: FeatureStore | None = None, totals: torch.Tensor | None = None
+    ) -> None:
+        """With `totals`, as [layers, KV heads, slots], it adds up the attention that each key gets."""
+        ops, stream, layers, own = self._ops, self._stream, self._weights.layers, self._all
         first_input = self._begin(stream)
-        for number, (layer, cache) in enumerate(zip(layers, self._caches, strict=True)):
+        for number, (layer, cache, (batch, copies)) in enumerate(zip(layers, self._caches, self._tables, strict=True)):
             if store:
                 store.tap(number, stream)
-            self._project_and_cache(stream if number else first_input, layer.attention_norm, layer, cache)
-            if copies:
+            qkv = self._project_and_cache(stream if number else first_input, layer.attention_norm, number)
+            if has_branches:  # so each has its ancestors' keys and values in its own blocks when it attends
                 ops.copy_slots(cache, *copies)
-            ops.attention(self._qkv, batch, cache, attended)
+            if totals is not None:
+                ops.weigh_keys(qkv, batch, cache, totals[number])
+            attended = own.rows("attended", cache.spec.query_heads(qkv.width) * cache.spec.head_dim)
+            ops.attention(qkv, batch, cache, attended)
             if layer is not layers[-1]:
-                self._finish_layer(layer, stream, attended, activated)
+                self._finish_layer(layer, own, stream, attended)
         # Once the last layer's keys and values are cached, a row that needs no logits has nothing left to give.
-        ops.select(stream, batch.outputs, self._output_rows[0])
-        ops.select(attended, batch.outputs, self._output_rows[1])
-        self._finish_layer(layers[-1], *self._output_rows)
+        ops.select(stream, self._batch.outputs, self.features)
+        ops.select(attended, self._batch.outputs, picked := self._outputs.rows("attended", attended.width))
+        self._finish_layer(layers[-1], self._outputs, self.features, picked)
 
     def _begin(self, stream: Rows) -> Rows:
         """Fills the residual stream, and returns what the first layer attends from."""
-        self._ops.embed(self._weights.embedding, self._batch.tokens, stream)
+        self._all.embed(self._weights.embedding, stream, self._shape.embedding_scale)
         return stream
 
-    def _project_and_cache(self, x: Rows, norm: Norm | None, layer: LayerWeights, cache: KvCache) -> None:
-        self._ops.linear(x, layer.qkv, self._qkv, norm=norm)
-        self._ops.rope_and_cache(
-            self._qkv, Rope(self._rope_table, layer.query_norm, layer.key_norm), self._batch, cache
-        )
+    def _project_and_cache(self, x: Rows, norm: Norm | None, number: int) -> Rows:
+        layer, table = self._weights.layers[number], self._ropes[self._shape.rope_of(number)]
+        if isinstance(layer.qkv, LatentWeights):
+            qkv, rope = self._latent_qkv(x, norm, layer.qkv), Rope(table, value_norm=layer.qkv.latent_norm)
+        else:
+            qkv, rope = self._all.linear("qkv", x, layer.qkv, norm), Rope(table, layer.query_norm, layer.key_norm)
+        self._ops.rope_and_cache(qkv, rope, self._tables[number].batch, self._caches[number])
+        return qkv
 
-    def _finish_layer(self, layer: LayerWeights, stream: Rows, attended: Rows, activated: Rows) -> None:
-        self._ops.linear(attended, layer.output, stream, accumulate=True)
-        self._ops.linear(stream, layer.gate_up, activated, norm=layer.mlp_norm)
-        self._ops.linear(activated, layer.down, stream, accumulate=True)
+    def _latent_qkv(self, x: Rows, norm: Norm | None, weights: LatentWeights) -> Rows:
+        own = self._all
+        latent = own.linear("latent", x, weights.latent, norm)
+        if weights.query_down:
+            x, norm = own.linear("low query", x, weights.query_down, norm), weights.query_norm
+        queries = own.expert_linear(
+            "latent queries", own.linear("queries", x, weights.query, norm), weights.into_latent
+        )
+        qkv = own.rows("qkv", queries.width + latent.width)
+        self._ops.place(queries, qkv)
+        self._ops.place(latent, qkv, weights.latent_columns)
+        return qkv
+
+    def _finish_layer(self, layer: LayerWeights, own: Workspace, stream: Rows, attended: Rows) -> None:
+        if isinstance(layer.qkv, LatentWeights):
+            attended = own.expert_linear("values", attended, layer.qkv.out_of_latent)
+        own.add_linear(own.whole("attended", attended), layer.output, stream, layer.attention_output_norm)
+
+        mlp, mixture, experts, norm = layer.mlp, layer.mixture, self._shape.experts, layer.mlp_norm
+        if mlp:  # before the experts add to the stream
+            activated = own.whole(
+                "activated", own.linear("activated", stream, mlp.gate_up, norm, gelu=self._shape.gelu)
+            )
+        if mixture and experts:
+            routes, logits = own.routes(experts), own.linear("router", stream, mixture.router, norm, torch.float32)
+            self._ops.route(logits, routes, experts.normalizes, experts.scale)
+            pairs = own.whole("pairs", own.expert_linear("pairs", stream, mixture.gate_up, routes, norm), experts.top_k)
+            own.add_mixture(own.expert_linear("results", pairs, mixture.down, routes), routes, stream)
+        if mlp:
+            own.add_linear(activated, mlp.down, stream, layer.mlp_output_norm)

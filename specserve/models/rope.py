@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RopeSpec:
     frequencies: torch.Tensor  # [head_dim / 2]
     amplitude: float
@@ -23,8 +23,8 @@ class RopeSpec:
         return torch.cat([(wave(angles) * self.amplitude).float() for wave in (torch.cos, torch.sin)], dim=1)
 
 
-def read_rope(config: Any, head_dim: int) -> RopeSpec:
-    parameters = config.rope_parameters
+def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> RopeSpec:
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type")
     if kind not in ROPE_TYPES:
         raise ValueError(f"the rope type {kind!r} is not supported; supported: {', '.join(ROPE_TYPES)}")
@@ -42,5 +42,5 @@ def read_rope(config: Any, head_dim: int) -> RopeSpec:
         positions = int(positions * parameters["factor"])
     elif kind == "yarn" and parameters.get("factor"):
         positions = max(positions, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
-    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     return RopeSpec(frequencies.float(), amplitude, positions)

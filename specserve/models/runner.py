@@ -1,83 +1,74 @@
 """A loaded model with its KV pool and its recorded steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
-from specserve.limits import MAX_BRANCHES, Limits
+from specserve.limits import MAX_BRANCHES, Compression, Limits
 from specserve.models.architecture import Architecture
 from specserve.models.decoder import Decoder
+from specserve.models.eviction import Evictor
 from specserve.models.features import FeatureStore, Fusion
+from specserve.models.kv_pool import KvPool, Pairs, Table
+from specserve.models.loaded import LoadedModel
 from specserve.models.slots import SlotCopies
-from specserve.models.weights import DecoderWeights, Head
+from specserve.models.team import Member, on_every_rank
+from specserve.models.weights import Head
+from specserve.models.workspace import Workspace
 from specserve_kernels.batch import Rows, Span
-from specserve_kernels.ops import Backend, KvCache
 
 DRAFTER_LOGIT_ROWS = 64
 
 
 def activation_bytes(shape: Architecture, max_rows: int, logit_rows: int) -> int:
-    """An upper bound on a runner's buffers and the kernels' copy of the widest of them."""
-    row = 2 * shape.hidden_size + 3 * shape.mlp_size + (3 * shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    """About a runner's buffers and the kernels' copy of the widest of them, in FP32."""
+    spec, experts = shape.cache_specs(torch.float32)[0], shape.experts
+    row = 2 * shape.hidden_size + 3 * shape.mlp_size + 3 * shape.heads * spec.query_dim + spec.width
+    row += 3 * (experts.top_k * (experts.size + shape.hidden_size) + experts.shared_size) if experts else 0
     return 4 * (max_rows * row + logit_rows * (shape.vocab_size + shape.hidden_size))
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    shape: Architecture
-    weights: DecoderWeights
-    backend: Backend
-    kv_dtype: torch.dtype
-    kv_scales: torch.Tensor | None = None  # [layers, 2, KV heads], for an FP8 cache
-    is_drafter: bool = False
-
-    def make_caches(self, limits: Limits) -> list[KvCache]:
-        specs = self.shape.cache_specs(self.kv_dtype)
-        caches = [self.backend.kv_cache(spec, limits.num_blocks, limits.block_size) for spec in specs]
-        if self.kv_scales is not None:
-            for cache, scales in zip(caches, self.kv_scales, strict=True):
-                cache.scales.copy_(scales)
-        return caches
-
-
-class ModelRunner:
+class ModelRunner(Member):
     # Recorded steps never refer to the runner: a cycle would keep a dropped one's memory.
 
     lag = 0  # how many positions before a token its keys and values lie
     keeps_guesses = True  # whether the keys and values of a guess that was right are those of the token
 
     def __init__(
-        self, model: LoadedModel, limits: Limits, fusion: Fusion | None = None, caches: list[KvCache] | None = None
+        self, model: LoadedModel, limits: Limits, fusion: Fusion | None = None, pool: KvPool | None = None
     ) -> None:
-        """With `fusion` it keeps its features for a draft head. With `caches` it works in those of another model."""
+        """With `fusion` it keeps its features for a draft head. With `pool` it works in that of another model."""
+        if model.team.is_obeyed:
+            model.team.tell(None, "", (limits,))
+        super().__init__(model.team)
         self.model, self.backend = model, model.backend
         backend, weights = model.backend, model.weights
-        self.weight_bytes = weights.nbytes
+        self.weight_bytes = weights.nbytes  # on this rank
         self.max_rows, self.block_size = limits.max_num_batched_tokens, limits.block_size
         self.max_positions = min(limits.max_model_len, model.shape.rope.max_positions)
-        max_spans = min(self.max_rows, limits.max_num_seqs + MAX_BRANCHES)
-        self._batch = backend.batch(self.max_rows, max_spans, limits.blocks_for(limits.max_model_len), self.block_size)
-        self._copies = SlotCopies(*(backend.index(MAX_BRANCHES * self.block_size) for _ in range(2)))
-        self.caches = caches or model.make_caches(limits)
-        self.features = FeatureStore(fusion, backend, limits, self._batch.tokens, self._copies) if fusion else None
-        self._decoder = decoder = self._make_decoder()
-        self._forward = backend.capture(partial(decoder.forward, None, self.features), self._batch.tokens)
-        self._branching = backend.capture(partial(decoder.forward, self._copies, self.features), self._batch.tokens)
+        self.pool = pool or KvPool(model, limits)
+        self.caches, self._tables = self.pool.caches, self._make_tables(limits)
+        self._batch, copies = self._tables[0]
+        self.features = FeatureStore(fusion, backend, limits, self._batch.tokens, copies) if fusion else None
+        if self.features:
+            self.pool.swap_along(self.features.rows.data[: self.features.first_spare])
+        self._decoder = decoder = self._make_decoder(
+            model, self.caches, [self._tables[group] for group in self.pool.groups], self.max_positions
+        )
+        self._forward = backend.capture(partial(decoder.forward, False, self.features), self._batch.tokens)
+        self._branching = backend.capture(partial(decoder.forward, True, self.features), self._batch.tokens)
         self._move = None if model.is_drafter else self._record_move()
+        self.evictor = self._make_evictor(limits.compression) if limits.compression and not model.is_drafter else None
 
         self._logit_rows = min(DRAFTER_LOGIT_ROWS if model.is_drafter else backend.logit_rows, self.max_rows)
         self._slice = backend.index(self._logit_rows)
         self._heads = [self._record_head(head) for head in (weights.head, weights.short_head) if head]
 
     def forward(self, spans: Sequence[Span]) -> None:
-        self._load(spans)
-        if self.features:
-            self.features.load(spans)
-        if copies := [pair for span in spans for pair in span.copies]:
-            self._copies.set(copies)
-        (self._branching if copies else self._forward)()
+        assert all(span.start + len(span.tokens) <= self.max_positions for span in spans)
+        self._run_layers(self.pool.spans_by_group(spans))
 
     def read(self, spans: Sequence[Span]) -> None:
         """Caches committed tokens, for no logits."""
@@ -89,50 +80,93 @@ class ModelRunner:
 
     def logits(self, is_short: bool = False) -> Iterator[tuple[range, Rows]]:
         """The last forward's output rows in slices: their numbers, and logits that last until the next slice."""
-        outputs, (run, logits) = range(len(self._batch.outputs)), self._heads[is_short]
+        outputs = range(len(self._batch.outputs))
         for first in outputs[:: self._logit_rows]:
             rows = outputs[first : first + self._logit_rows]
-            self._slice.set(rows)
-            run()
-            yield rows, logits
+            yield rows, self._run_head(rows, is_short)
 
-    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
+    def move(self, pairs: Pairs) -> None:
         """Copies all that is kept for a token, from each slot to another."""
+        for first in range(0, len(pairs), capacity := MAX_BRANCHES * self.block_size):
+            self._run_move(self.pool.pairs_by_group(pairs[first : first + capacity]))
+
+    @on_every_rank
+    def _run_layers(self, by_group: Sequence[Sequence[Span]]) -> None:
+        self._batch.load(by_group[0])
+        if self.features:
+            self.features.load(by_group[0])
+        has_branches = any(span.copies for span in by_group[0])
+        for (batch, copies), spans in zip(self._tables, by_group, strict=True):
+            if batch is not self._batch:
+                batch.place(spans)
+            if has_branches:
+                copies.set([pair for span in spans for pair in span.copies])
+        (self._branching if has_branches else self._forward)()
+
+    @on_every_rank
+    def _run_head(self, rows: range, is_short: bool) -> Rows:
+        run, logits = self._heads[is_short]
+        self._slice.set(rows)
+        run()
+        return logits
+
+    @on_every_rank
+    def _run_move(self, by_group: Sequence[Pairs]) -> None:
         assert self._move
-        for first in range(0, len(pairs), capacity := len(self._copies.sources.values)):
-            self._copies.set(pairs[first : first + capacity])
-            self._move()
+        for table, pairs in zip(self._tables, by_group, strict=True):
+            table.copies.set(pairs)
+        self._move()
 
-    def _load(self, spans: Sequence[Span]) -> None:
-        assert all(span.start + len(span.tokens) <= self.max_positions for span in spans)
-        self._batch.load(spans)
+    def _make_decoder(self, *parts: Any) -> Decoder:
+        return Decoder(*parts)
 
-    def _make_decoder(self) -> Decoder:
-        return Decoder(self.model.shape, self.model.weights, self.backend, self._batch, self.caches, self.max_positions)
+    def _make_tables(self, limits: Limits) -> list[Table]:
+        backend, tables = self.backend, list[Table]()
+        max_spans = min(self.max_rows, limits.max_num_seqs + MAX_BRANCHES)
+        for _ in set(self.pool.groups):
+            batch = backend.batch(self.max_rows, max_spans, limits.blocks_for(limits.max_model_len), self.block_size)
+            if tables:  # the same rows, in other pages
+                batch.tokens, batch.outputs = tables[0].batch.tokens, tables[0].batch.outputs
+            tables.append(Table(batch, SlotCopies(*(backend.index(MAX_BRANCHES * self.block_size) for _ in range(2)))))
+        return tables
+
+    def _make_evictor(self, compression: Compression) -> Evictor:
+        batch, size = self._batch, (len(self.caches), self.caches[0].spec.heads, self.max_positions)
+        totals = torch.empty(size, dtype=torch.int64, device=self.backend.device)
+        run = self.backend.capture(partial(self._decoder.forward, totals=totals), batch.tokens)
+
+        def weigh(span: Span) -> None:
+            batch.load([span])
+            run()
+
+        return Evictor(self.pool, compression, totals, weigh, self.max_rows)
 
     def _record_move(self) -> Callable[[], None]:
-        backend, caches, copies, features = self.backend, self.caches, self._copies, self.features
+        backend, pool, tables, features = self.backend, self.pool, self._tables, self.features
 
         def move() -> None:
-            for cache in caches:
-                backend.copy_slots(cache, *copies)
+            for cache, group in zip(pool.caches, pool.groups, strict=True):
+                backend.copy_slots(cache, *tables[group].copies)
             if features:
                 features.copy_slots()
 
-        return backend.capture(move, copies.sources)
+        return backend.capture(move, tables[0].copies.sources)
 
     def _record_head(self, head: Head) -> tuple[Callable[[], None], Rows]:
-        backend, picked, outputs = self.backend, self._slice, self._decoder.features
-        features, norm = backend.rows(picked, outputs.width), self.model.weights.final_norm
-        own = logits = backend.rows(picked, head.weight.outputs)
+        backend, picked, outputs, team = self.backend, self._slice, self._decoder.features, self.team
+        own, norm = Workspace(backend, picked, team, torch.float32), self.model.weights.final_norm
+        features, logits = own.rows("features", outputs.width), own.rows("logits", self.model.shape.vocab_size)
         if head.tokens is not None:  # under their own ids, where they meet the target's noise and penalties
-            logits = backend.rows(picked, self.model.shape.vocab_size)
             logits.data.fill_(-torch.inf)
 
         def run() -> None:
             backend.select(outputs, picked, features)
-            backend.linear(features, head.weight, own, norm=norm)
-            if head.tokens is not None:
-                backend.place(own, logits, head.tokens)
+            if team.size > 1:
+                padded = own.whole("share", own.linear("share", features, head.weight, norm)).data
+                backend.in_torch(lambda rows: logits.data[:rows].copy_(padded[:rows, : logits.width]), picked)
+            elif head.tokens is not None:
+                backend.place(own.linear("short", features, head.weight, norm), logits, head.tokens)
+            else:
+                backend.linear(features, head.weight, logits, norm)
 
         return backend.capture(run, picked), logits

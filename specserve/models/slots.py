@@ -8,9 +8,7 @@ from specserve_kernels.batch import Index, Span
 
 def slots_of(spans: Sequence[Span], block_size: int) -> list[int]:
     return [
-        span.blocks[position // block_size] * block_size + position % block_size
-        for span in spans
-        for position in range(span.start, span.start + len(span.tokens))
+        span.blocks[place // block_size] * block_size + place % block_size for span in spans for place in span.places
     ]
 
 

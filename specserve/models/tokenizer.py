@@ -13,6 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
 from specserve.grammar.compiler import Vocabulary
+from specserve.models import qwen_tokenizer
 from specserve.models.dummy import stand_in_tokenizer
 from specserve.models.sources import TokenizerSource
 from specserve_quant.errors import CheckpointError
@@ -32,6 +33,8 @@ def _has_byte_level_decoder(tokenizer: Any) -> bool:
 
 def _load(folder: Path, model_config: Mapping[str, Any]) -> Any:
     """transformers' tokenizer, mended where it departs from what the files say."""
+    if model_config.get("model_type") == "qwen":
+        return qwen_tokenizer.load(folder / qwen_tokenizer.FILE)
     config = transformers_config(dict(model_config))
     tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     definition, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
@@ -54,7 +57,10 @@ def _load(folder: Path, model_config: Mapping[str, Any]) -> Any:
 class Tokenizer:
     def __init__(self, source: TokenizerSource) -> None:
         self.source, folder, stand_in_size = source, source.folder, source.stand_in_size
-        has_files = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        has_files = any(
+            (folder / name).exists()
+            for name in ("tokenizer.json", "tokenizer.model", "vocab.json", qwen_tokenizer.FILE)
+        )
         if not (has_files or stand_in_size):
             raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json")
         try:

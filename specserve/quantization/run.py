@@ -115,12 +115,15 @@ def quantize(
 
 def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
     shape = checkpoint.shape
+    tables = {rope: rope.table(positions).to(recipe.device) for rope in filter(None, (shape.rope, shape.window_rope))}
     return Job(
         tensors=checkpoint.tensors,
-        layers=shape.layer_shapes(),
+        layers=shape.layers,
         vocab_size=shape.vocab_size,
         tied_head=shape.tied_head,
-        rope_table=shape.rope.table(positions).to(recipe.device),
+        embedding_scale=shape.embedding_scale,
+        naming=checkpoint.naming,
+        rope_tables=[tables[shape.rope_of(layer)] for layer in range(len(shape.layers))],
         method=METHODS[recipe.method],
         scheme=plan.scheme_of(recipe, checkpoint),
         format=str(recipe.format),

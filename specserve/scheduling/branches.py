@@ -19,15 +19,17 @@ class Branch:
     block_size: int
     start: int  # its own rows have the positions from `start` to before `end`
     end: int
+    evicted: int  # of the sequence
     parent: "Branch | None" = None
 
     def slot(self, position: int) -> int:
-        return self.blocks[position // self.block_size] * self.block_size + position % self.block_size
+        index, offset = divmod(position - self.evicted, self.block_size)
+        return self.blocks[index] * self.block_size + offset
 
     def copies(self) -> list[tuple[int, int]]:
         """(from, to) for its ancestors in its first block. Each comes from where it is computed, not from a copy."""
         pairs, origin = [], self
-        for position in reversed(range(self.start - self.start % self.block_size, self.start)):
+        for position in reversed(range(self.start - (self.start - self.evicted) % self.block_size, self.start)):
             while origin.parent and position < origin.start:
                 origin = origin.parent
             pairs.append((origin.slot(position), self.slot(position)))
@@ -52,20 +54,20 @@ class Branches:
         self._scheduler.pool.release(self._borrowed)
 
     def trunk(self, sequence: Sequence, end: int) -> Branch:
-        return Branch(sequence.blocks, self._block_size, 0, end)
+        return Branch(sequence.blocks, self._block_size, 0, end, sequence.evicted)
 
     def follow(self, sequence: Sequence, parent: Branch, position: int) -> Branch | None:
         """The branch for a row at `position` whose parent lies on `parent`; None if blocks or branches run out."""
         # An accepted row ends up in the sequence's own blocks, wherever it is computed.
         if not self._scheduler.reserve(sequence, position + 1):
             return None
-        branch, index, pool = parent, position // self._block_size, self._scheduler.pool
+        branch, index, pool = parent, (position - sequence.evicted) // self._block_size, self._scheduler.pool
         if parent.end > position:
             if self._count == MAX_BRANCHES:
                 return None
-            branch = Branch(parent.blocks[:index], self._block_size, position, position, parent)
+            branch = Branch(parent.blocks[:index], self._block_size, position, position, sequence.evicted, parent)
         if index == len(branch.blocks):
-            if not pool.num_available:
+            if not pool.has_room():
                 return None
             self._borrowed.append(pool.allocate())
             branch.blocks.append(self._borrowed[-1])

@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from specserve.limits import Limits
 from specserve.scheduling.blocks import BlockPool
+from specserve.scheduling.compression import Evictions
 from specserve.scheduling.order import AGEING_PERIOD, Order, size_class
 from specserve.scheduling.sequence import Sequence, Work
 from specserve.scheduling.swap import SwapSpace
@@ -34,7 +35,9 @@ class _Plan:
 class Scheduler:
     def __init__(self, limits: Limits, order: Order | None = None) -> None:
         self.limits, self.order = limits, order or Order()
-        self.pool = BlockPool(limits.num_blocks)
+        windows = (limits.windows.pages, limits.blocks_for(limits.windows.tokens - 1)) if limits.windows else ()
+        self.pool = BlockPool(limits.num_blocks, *windows)
+        self.evictions: Evictions | None = None
         self.swap: SwapSpace | None = None
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # in order of admission
@@ -50,6 +53,8 @@ class Scheduler:
         sequence.priority *= self.order.policy == "priority"
         if sequence.priority < 0:
             self._alert_steps = _ALERT_STEPS
+        if self.evictions:
+            self.evictions.begin(sequence)
         self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -92,26 +97,27 @@ class Scheduler:
 
     @property
     def would_preempt(self) -> bool:
-        return self._owes_a_place or self._promised_blocks() > self.pool.num_available
+        may_evict = self.evictions is not None and any(sequence.is_due_for_eviction for sequence in self.running)
+        return self._owes_a_place or may_evict or self._promised_pages() > self.pool.num_available
 
     @property
     def kv_fill(self) -> float:
         """The share of the slots in use that hold a token."""
         size = self.limits.block_size
-        empty = sum(len(sequence.blocks) * size - sequence.computed for sequence in self.running)
-        return 1 - empty / max(1, (self.pool.num_blocks - self.pool.num_available) * size)
+        empty = sum(len(sequence.blocks) * size - sequence.computed + sequence.evicted for sequence in self.running)
+        return 1 - empty * self.pool.pages_per_block / max(1, (self.pool.num_blocks - self.pool.num_available) * size)
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Gives the sequence blocks for `length` tokens, if that takes none from another sequence."""
-        missing = self.limits.blocks_for(length) - len(sequence.blocks)
-        if missing > self.pool.num_available:
+        missing = self.limits.blocks_for(length - sequence.evicted) - len(sequence.blocks)
+        if not self.pool.has_room(missing):
             return False
         sequence.blocks += [self.pool.allocate() for _ in range(missing)]
         return True
 
     def trim(self, sequence: Sequence, length: int) -> None:
         """Returns the blocks that `length` tokens do not need."""
-        needed = self.limits.blocks_for(length)
+        needed = self.limits.blocks_for(length - sequence.evicted)
         self.pool.release(sequence.blocks[needed:])
         del sequence.blocks[needed:]
 
@@ -121,6 +127,9 @@ class Scheduler:
         assert sequence.computed <= computed <= len(sequence.tokens)
         sequence.computed = computed
         self._publish(sequence)
+        if (behind := self._blocks_behind(computed)) > sequence.num_behind:
+            self.pool.release_windows(sequence.blocks[sequence.num_behind : behind])
+            sequence.num_behind = behind
         if work.draft:  # otherwise spare blocks are those of the next step, which is already running
             self.trim(sequence, len(sequence.tokens))
 
@@ -166,14 +175,21 @@ class Scheduler:
     def _give(self, plan: _Plan, sequence: Sequence, rows: int) -> int:
         """Adds up to so many rows to a running sequence's work, and the blocks for them. Returns how many."""
         work = plan.work.get(sequence) or Work(sequence, 0)
-        rows = min(rows, sequence.num_needed - work.end)
+        if self.evictions:
+            while self.evictions.lacks_room(sequence):
+                self._make_room(plan)
+            self.evictions.catch_up(sequence)
+        rows = min(rows, min(sequence.num_needed, sequence.next_eviction) - work.end)
         while sequence in self.running and not self.reserve(sequence, work.end + rows):
-            self._preempt(plan, max(reversed(self.running), key=attrgetter("priority")), wants_blocks=True)
-            plan.is_closed = True
+            self._make_room(plan)
         if not sequence.blocks:
             return 0
         work.count, plan.rows, plan.work[sequence] = work.count + rows, plan.rows - rows, work
         return rows
+
+    def _make_room(self, plan: _Plan) -> None:
+        self._preempt(plan, max(reversed(self.running), key=attrgetter("priority")), wants_blocks=True)
+        plan.is_closed = True
 
     def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
         num_urgent = sum(other.priority < 0 for other in self.running)
@@ -197,8 +213,8 @@ class Scheduler:
 
     def _lacks_blocks(self, sequence: Sequence, hits: list[int]) -> bool:
         """With a block of headroom for each running sequence, or the newcomer would soon be preempted."""
-        needed = self.limits.blocks_for(len(sequence.tokens)) - len(hits) + self.pool.count_cached(hits)
-        return needed + self._promised_blocks() + len(self.running) > self.pool.num_available
+        needed = self.limits.pages_for(self._peak(sequence)) - len(hits) + self.pool.count_cached(hits)
+        return needed + self._promised_pages() + len(self.running) * self.pool.pages_per_block > self.pool.num_available
 
     def _lacks_a_slot(self, sequence: Sequence) -> bool:
         slots, ordinary = self.limits.max_num_seqs, sum(other.priority >= 0 for other in self.running)
@@ -211,17 +227,34 @@ class Scheduler:
         willing = [other for other in self.running if self.order.gives_way(other, newcomer, may_pause_more)]
         return max(willing, key=lambda other: (other.priority, len(other.tokens) - other.length_at_start), default=None)
 
-    def _promised_blocks(self) -> int:
+    def _promised_pages(self) -> int:
         """A prompt takes its blocks as it is read, but is admitted only if all are there."""
-        return sum(self.limits.blocks_for(len(sequence.tokens)) - len(sequence.blocks) for sequence in self.running)
+        limits, each, total = self.limits, self.pool.pages_per_block, 0
+        for sequence in self.running:
+            peak, held = self._peak(sequence), len(sequence.blocks)
+            held_pages = held * each - sequence.num_behind * (each - 1)
+            total += min((limits.blocks_for(peak) - held) * each, limits.pages_for(peak) - held_pages)
+        return total
+
+    @staticmethod
+    def _peak(sequence: Sequence) -> int:
+        """The most of its known tokens that it will hold at once."""
+        return min(len(sequence.tokens), sequence.next_eviction) - sequence.evicted
+
+    def _blocks_behind(self, position: int) -> int:
+        return self.limits.windows.blocks_behind(position, self.limits.block_size) if self.limits.windows else 0
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
-        return sequence.digests(self.limits.block_size)[: sequence.first_output // self.limits.block_size]
+        if self.evictions and self.evictions.watches_prompt(sequence):
+            return []
+        end = min(sequence.first_output, sequence.next_eviction)
+        return sequence.digests(self.limits.block_size)[: end // self.limits.block_size]
 
     def _is_being_computed(self, index: int, digest: bytes) -> bool:
         return any(
             other.num_published <= index and other.digests(self.limits.block_size)[index : index + 1] == [digest]
             for other in self.running
+            if not other.evicted
         )
 
     def _is_being_scored(self, sequence: Sequence) -> bool:
@@ -234,7 +267,8 @@ class Scheduler:
         insort(self.waiting, sequence, key=self.order.rank)
 
     def _start(self, sequence: Sequence, hits: list[int], num_reusable: int) -> None:
-        self.pool.share(hits)
+        sequence.num_behind = self._blocks_behind(len(hits) * self.limits.block_size)
+        self.pool.share(hits, sequence.num_behind)
         sequence.blocks, sequence.num_published = hits.copy(), len(hits)
         if self.swap:
             if (saved := min(self.swap.count(sequence), num_reusable)) > len(hits):
@@ -251,7 +285,7 @@ class Scheduler:
         self._admitted_since_oldest += 1
 
     def _publish(self, sequence: Sequence) -> None:
-        full = sequence.computed // self.limits.block_size
+        full = 0 if sequence.evicted else sequence.computed // self.limits.block_size
         for index in range(sequence.num_published, full):
             self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
         sequence.num_published = full
@@ -269,6 +303,8 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+        self.pool.release(sequence.blocks, sequence.num_behind)
         sequence.blocks = []
-        sequence.computed = sequence.drafter_computed = sequence.num_published = 0
+        sequence.computed = sequence.drafter_computed = sequence.num_published = sequence.num_behind = 0
+        if self.evictions:
+            self.evictions.begin(sequence)

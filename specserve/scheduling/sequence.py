@@ -1,6 +1,7 @@
 """One choice of one request, as the scheduler and the drafters see it."""
 
 import hashlib
+import sys
 from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -33,11 +34,16 @@ class Sequence:
     prediction: "Prediction | None" = None
     constraint: "Constraint | None" = None
     priority: int = 0  # the lower, the sooner
+    context_length: int = 0  # tokens that are read before any is evicted
 
     computed: int = 0  # tokens whose KV the target holds
     drafter_computed: int = 0  # tokens that the draft model or head has read
     blocks: list[int] = field(default_factory=list)
     num_published: int = 0  # leading blocks already offered to the prefix cache
+    num_behind: int = 0  # leading blocks whose window pages it has let go
+    evicted: int = 0  # tokens that compression has dropped; a position less this is a place in its blocks
+    next_eviction: int = sys.maxsize  # when so many tokens are computed
+    observed: int = 0  # tokens up to which compression has measured attention
     num_cached: int | None = None  # prompt tokens found in the cache, once first scheduled
     arrival: int = 0  # its number in the scheduler
     size_class: int = 0  # of what it had to compute when it was last queued
@@ -65,6 +71,10 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether only the newest token of its reply is not computed."""
         return self.num_generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def is_due_for_eviction(self) -> bool:
+        return self.computed == self.next_eviction
 
     @property
     def is_scoring(self) -> bool:
@@ -125,6 +135,6 @@ class Work:
         A constraint needs that value too.
         """
         sequence = self.sequence
-        return not (
+        return self.end < sequence.next_eviction and not (
             self.draft or sequence.constraint or sequence.is_scoring or len(sequence.tokens) == sequence.max_length
         )

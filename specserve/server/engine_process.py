@@ -1,6 +1,7 @@
 """The engine process: obeys commands between steps, and ends when the API process does."""
 
 import contextlib
+import logging
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,11 @@ def _listen(connection: Connection, commands: Commands) -> None:
         while True:
             commands.put(connection.recv())
     os._exit(0)  # at once, even in the middle of a load or a step: nobody is left to serve
+
+
+def _end_without_a_rank() -> None:
+    logging.getLogger("specserve.server").error("A rank has ended, and so does the engine")
+    os._exit(1)
 
 
 def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None:
@@ -61,12 +67,15 @@ def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None
 def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     try:
         with long_lived_objects():
+            from specserve.engine.ranks import Leader
             from specserve.engine.startup import start_engine
 
             engine = start_engine(config, announce=connection.send)
     except (ConfigError, CheckpointError) as error:
         connection.send(StartupFailure(str(error)))
         return None
+    if isinstance(team := engine.verifier.runner.team, Leader):
+        team.on_loss(_end_without_a_rank)
     memory = engine.verifier.runner.backend.memory()
     connection.send(Warm(memory.total - memory.free if memory else 0))
     return engine

@@ -26,7 +26,14 @@ class BlockDrafter(KvDrafter):
             if rows > 1 and self._scheduler.reserve(sequence, start + rows):
                 outputs = rows - (not config.sample_from_anchor)
                 spans.append(
-                    Span([tree.root.token, *[config.mask_token] * (rows - 1)], start, sequence.blocks, outputs)
+                    Span(
+                        [tree.root.token, *[config.mask_token] * (rows - 1)],
+                        start,
+                        sequence.blocks,
+                        outputs,
+                        (),
+                        sequence.evicted,
+                    )
                 )
                 chosen.append(tree)
                 load = load.plus(rows, tree.context)

@@ -8,7 +8,8 @@ from specserve_kernels.batch import Span
 def blank_span(runner: ModelRunner, rows: int) -> Span:
     """Only before the first request: it writes to KV block 0."""
     rows = min(rows, runner.max_rows, runner.max_positions)
-    return Span([0] * rows, 0, [0] * -(-rows // runner.block_size), rows)
+    tokens = [row % runner.model.shape.vocab_size for row in range(rows)]  # equal ones would share their experts
+    return Span(tokens, 0, [0] * -(-rows // runner.block_size), rows)
 
 
 def warm_up(runner: ModelRunner) -> StepCost:
@@ -26,7 +27,8 @@ def warm_up(runner: ModelRunner) -> StepCost:
 
     # Attention starts from its bytes and its multiplications beside those of the weights.
     shape = runner.model.shape
-    weights = shape.layer_parameters + shape.vocab_size * shape.hidden_size
-    cost.per_key = cost.floor * sum(cache.spec.bytes_per_token for cache in runner.caches) / runner.weight_bytes
-    cost.per_pair = cost.per_row * 2 * len(shape.windows) * shape.heads * shape.head_dim / weights
+    weights = shape.active_parameters
+    read_bytes = runner.weight_bytes * weights / (shape.layer_parameters + shape.vocab_size * shape.hidden_size)
+    cost.per_key = cost.floor * sum(cache.spec.bytes_per_token for cache in runner.caches) / read_bytes
+    cost.per_pair = cost.per_row * 2 * len(shape.windows) * shape.heads * runner.caches[0].spec.head_dim / weights
     return cost

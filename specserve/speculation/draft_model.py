@@ -101,7 +101,7 @@ class ModelDrafter(KvDrafter):
             if branch := branches.follow(tip.tree.sequence, tip.branch, position):
                 placed.append(tip._replace(branch=branch))
                 copies = () if branch is tip.branch else branch.copies()
-                spans.append(Span([tip.guess.token], position, branch.blocks, 1, copies))
+                spans.append(Span([tip.guess.token], position, branch.blocks, 1, copies, branch.evicted))
         return placed, spans
 
     def _guess(self, tips: list[_Tip], spans: list[Span], row_price: float, market: Market, odds: Odds) -> list[_Tip]:

@@ -68,7 +68,7 @@ class KvDrafter(BuiltInDrafter):
     def _time_one_row(self, market: Market) -> None:
         """Or one slow measurement would keep it idle for good."""
         pool, runner = self._scheduler.pool, self._runner
-        if pool.num_available:
+        if pool.has_room():
             blocks, stopwatch = [pool.allocate()], runner.backend.stopwatch()
             runner.forward([Span([0], 0, blocks, 1)])
             next(runner.logits())
@@ -80,20 +80,23 @@ class KvDrafter(BuiltInDrafter):
         """Takes over its KV in blocks that came from the prefix cache or from another choice."""
         block_size, filled = self._runner.block_size, self._scheduler.pool.filled_by_drafter
         index = sequence.drafter_computed // block_size
-        while index < len(sequence.blocks) and sequence.blocks[index] in filled:
+        while not sequence.evicted and index < len(sequence.blocks) and sequence.blocks[index] in filled:
             index += 1
-        read = max(sequence.drafter_computed, index * block_size, self._runner.lag)
+        read = max(sequence.drafter_computed, index * block_size, sequence.evicted + self._runner.lag)
         sequence.drafter_computed = min(read, len(sequence.tokens) - 1)  # the newest is read for its logits
 
     def _mark_read(self, sequence: Sequence, count: int) -> None:
         lag, size = self._runner.lag, self._runner.block_size
         first, end = (max(0, read - lag) // size for read in (sequence.drafter_computed, count))
-        self._scheduler.pool.filled_by_drafter.update(sequence.blocks[first:end])
+        if not sequence.evicted:
+            self._scheduler.pool.filled_by_drafter.update(sequence.blocks[first:end])
         sequence.drafter_computed = max(sequence.drafter_computed, count)
 
     def _unread(self, sequence: Sequence, end: int, num_outputs: int) -> Span:
         start = sequence.drafter_computed
-        return Span(sequence.tokens[start:end], start - self._runner.lag, sequence.blocks, num_outputs)
+        return Span(
+            sequence.tokens[start:end], start - self._runner.lag, sequence.blocks, num_outputs, (), sequence.evicted
+        )
 
     def _repays_catching_up(self, tree: Tree, market: Market, is_wanted: bool, gain: float, tokens: float) -> bool:
         """`gain` and `tokens` are those of a round in which it is wanted."""

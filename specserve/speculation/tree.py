@@ -45,6 +45,7 @@ class Tree:
         self.last_known = self.root if known == len(tokens) else Guess(tokens[known - 1], known - 1)
         # The target adds a token of its own after the draft, so the last token of a reply is never drafted.
         self.last_position = min(self.root.position + max_rows, self.sequence.max_length - 2)
+        self.last_position = min(self.last_position, self.sequence.next_eviction - 1)
         self._offers: list[tuple[Guess, Guess, Estimate]] = []  # parents before their children
         self._add_forced(self.root)
 

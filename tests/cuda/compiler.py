@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
+from itertools import product
 from types import SimpleNamespace
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -43,7 +44,19 @@ class CompilingCard(Card):
             file.write(compiled.asm["cubin"])
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        shown = ("FORMAT", "N", "K", "BLOCK_M", "BLOCK_N", "BLOCK_K", "QUERIES", "MANTISSA", "num_warps", "num_stages")
+        shown = (
+            "FORMAT",
+            "N",
+            "K",
+            "BLOCK_M",
+            "BLOCK_N",
+            "BLOCK_K",
+            "QUERIES",
+            "DIM",
+            "MANTISSA",
+            "num_warps",
+            "num_stages",
+        )
         report = {
             "kernel": kernel.__name__,
             "settings": {name: constants[name] for name in shown if name in constants},
@@ -104,6 +117,32 @@ def compile_the_rest(backend, cache_types):
     backend.start_scoring(logits, VOCAB, [Question(0, 0, 1)])
 
 
+def compile_other_families(backend, extent):
+    """Qwen3-30B-A3B's experts, DeepSeek-V2-Lite's latent cache and Gemma 3's heads."""
+    index = backend.index(2048)
+    routes, stream = backend.routes(index, 128, 8), backend.rows(index, 2048)
+    activated, results = (backend.rows(index, 8 * width, torch.bfloat16) for width in (768, 2048))
+    for kind, count in product(("plain", "int4"), (16, 512, 2048)) if extent == "all" else [("int4", 16)]:
+        index.set(range(count))
+        weight = backend.pack([matrix(kind, 768, 2048)] * 2, torch.bfloat16, gated=True)
+        backend.expert_linear(stream, backend.stack([weight] * 128), routes, activated)
+    backend.route(backend.rows(index, 128), routes, True, 1.0)
+    backend.mix(results, routes, stream, accumulate=True)
+
+    batch = backend.batch(32, 1, 2, 16)
+    batch.load([Span([0] * 32, 0, [0, 1], 1)])
+    for spec in (CacheSpec(4, 256, torch.bfloat16, 1024), CacheSpec(1, 512, torch.bfloat16, rope_dim=64)):
+        cache, qkv = (
+            backend.kv_cache(spec, 2, 16),
+            backend.rows(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16),
+        )
+        backend.attention(qkv, batch, cache, backend.rows(batch.tokens, 16 * spec.head_dim, torch.bfloat16))
+    backend.rope_and_cache(
+        qkv, Rope(torch.empty(32, 64, device=META), value_norm=Norm(torch.empty(512, device=META), 1e-6)), batch, cache
+    )
+    backend.weigh_keys(qkv, batch, cache, backend.card.zeros(1, 32, dtype=torch.int64))
+
+
 def main(architecture, extent="some"):
     target = GPUTarget("cuda", int(architecture), 32)
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
@@ -112,6 +151,7 @@ def main(architecture, extent="some"):
     backend = CudaBackend(CompilingCard(name, target.arch, processors, shared_memory, META))
     sizes = [(MLP, HIDDEN, True), (HIDDEN, MLP, False), (6144, HIDDEN, False), (HIDDEN, HIDDEN, False)]
     compile_the_rest(backend, [torch.bfloat16, FLOAT8])
+    compile_other_families(backend, extent)
     if extent == "all":
         compile_matmuls(backend, [16 << power for power in range(8)], sizes)
     else:

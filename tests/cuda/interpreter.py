@@ -90,6 +90,9 @@ class InterpretedCard(Card):
         else:
             self._recording.append(run)
 
+    def run(self, act):
+        act() if self._recording is None else self._recording.append(act)
+
     def compile(self, step):
         self._launches_of(step)
 

@@ -12,6 +12,7 @@ KERNELS = {
     *("matmul", "attention", "rope_and_cache", "prepare_inputs"),
     *("embed", "select", "place", "copy_slots"),
     *("choose", "adjust", "score"),
+    *("route", "list_pairs", "expert_matmul", "mix", "weigh_keys"),
 }
 
 
@@ -26,11 +27,13 @@ def test_every_kernel_compiles_and_fits_the_card(architecture):
     for report in reports:
         assert report["spare_shared_memory"] >= 0, report
         assert report["spilled_bytes"] <= 256, report
-        assert bool(report["tensor_cores"]) == (report["kernel"] in ("matmul", "attention")), report
+        assert bool(report["tensor_cores"]) == (
+            report["kernel"] in ("matmul", "expert_matmul", "attention", "weigh_keys")
+        ), report
 
     # Operands of widths 2 and 4 are summed in different orders, so all tiles for the same data must agree.
     widths = defaultdict(set)
     for report in filter(lambda report: report["tensor_cores"], reports):
-        data = report["kernel"], report["settings"].get("FORMAT"), report["settings"].get("MANTISSA")
+        data = report["kernel"], *map(report["settings"].get, ("FORMAT", "MANTISSA", "DIM"))
         widths[data].add(report["operand_width"] or 2)
     assert all(len(found) == 1 for found in widths.values()), widths

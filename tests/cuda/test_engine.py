@@ -1,6 +1,7 @@
 """The whole engine on the GPU's kernels."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from specserve import quantize
 from tests import ON_GPU
 from tests.cuda.cards import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
+from tests.support.families import save_family
 from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import save_tiny_model
 
@@ -37,6 +39,30 @@ def gap_from_transformers(rig, folder, length):
 def test_logprobs_agree_with_transformers(tmp_path, family, shape, settings, limit):
     rig = Rig(save_tiny_model(tmp_path, family, **shape), gpu_backend(), **SMALL, **settings)
     assert gap_from_transformers(rig, tmp_path, 200 if ON_GPU else 35) < limit
+
+
+@pytest.mark.parametrize(("name", "shape"), [("deepseek", {}), ("gemma3", {"sliding_window": 5})])
+def test_other_families_agree_with_transformers(tmp_path, name, shape):
+    rig = Rig(
+        save_family(tmp_path, name, **shape), gpu_backend(), block_size=8, **SMALL | {"max_num_batched_tokens": 16}
+    )
+    assert gap_from_transformers(rig, tmp_path, 200 if ON_GPU else 20) < 0.05
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_two_ranks_compress_and_draft_with_the_bits_of_one(tmp_path, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        monkeypatch.setattr("specserve.engine.ranks.RANK_MODULE", "tests.cuda.rank_process")
+    model, settings = (
+        save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1),
+        SMALL | {"kv_compression": "snapkv", "kv_budget": 32},
+    )
+    plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", **settings)
+    shared = Rig(model, gpu_backend(), tensor_parallel_size=2, spec_model=model, spec_tokens=2, **settings)
+    prompt, reply = [*range(20, 58)], {"max_tokens": 8, "logprobs": 1, "ignore_eos": True}
+    assert visible(shared.one(prompt, **reply)) == visible(plain.one(prompt, **reply))
+    assert shared.stats().accepted_tokens
 
 
 def test_a_4_bit_checkpoint_agrees_with_the_cpu(tmp_path):

@@ -25,7 +25,7 @@ def deliver(rig, script, size=1, prompt=LOOP, **params):
     """The updates for a script that arrives `size` tokens at a time."""
     tokens = rig.intake.encode(script, False) if isinstance(script, str) else script
     request = rig.request(prompt, **{"max_tokens": len(tokens)} | params)
-    reply, updates = Reply(request, 0, rig.engine.info, rig.engine.tokenizer, None), []
+    reply, updates = Reply(request, 0, rig.engine.info, rig.engine.tokenizer, rig.engine.compiler, None), []
     for start in range(0, len(tokens), size):
         updates.append(reply.commit(tokens[start : start + size], []))
         if updates[-1].finish_reason:

@@ -63,9 +63,9 @@ static void check_matmul(ElementType type, bool round_activations) {
   run(specserve_pack, PackOp{weight, sources.data(), scale_rows.data(), zero_rows.data()});
 
   std::vector<float> out(rows * outputs), alone(outputs);
-  run(specserve_linear, LinearOp{{x.data(), &rows, inputs}, {}, weight, {out.data(), &rows, outputs}, 0, outputs, STORE});
+  run(specserve_linear, LinearOp{{x.data(), &rows, inputs}, {}, weight, {out.data(), &rows, outputs}, 0, outputs, STORE, 0});
   for (int row = 0; row < rows; row++) {
-    run(specserve_linear, LinearOp{{&x[row * inputs], &one, inputs}, {}, weight, {alone.data(), &one, outputs}, 0, outputs, STORE});
+    run(specserve_linear, LinearOp{{&x[row * inputs], &one, inputs}, {}, weight, {alone.data(), &one, outputs}, 0, outputs, STORE, 0});
     for (int column = 0; column < outputs; column++) {
       double sum = 0;
       for (int k = 0; k < inputs; k++) sum += x[row * inputs + k] * matrix[column * inputs + k];
@@ -81,9 +81,9 @@ static void check_attention(ElementType type) {
   std::vector<float> qkv = random_values(rows * 3 * dim), no_rotation(rows * dim), out(rows * dim), pool(1024);
   for (int i = 0; i < rows * dim; i++) no_rotation[i] = i % dim < dim / 2, positions[i / dim] = i / dim;
   const Batch batch{&one, starts, positions.data(), positions.data(), blocks, 3};
-  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr};
-  run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}});
-  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}, 0});
+  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr, 0};
+  run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}, {}});
+  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}, 0, 1 / std::sqrt(float(dim))});
   for (int i = 0; i < rows * dim; i++) {
     double total = 0, mixed = 0;
     for (int key = 0; key <= i / dim; key++) {

@@ -120,6 +120,6 @@ def test_the_calibration_layer_is_that_of_transformers(tmp_path, family, setting
     checkpoint = Checkpoint(str(save_tiny_model(tmp_path, family, torch.float32, **settings)))
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     before, after = model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[:2]
-    layer = Layer(checkpoint.shape.layer_shapes()[0], checkpoint.shape.rope.table(200))
-    layer.load(layer.check(checkpoint.tensors, "model.layers.0"))
+    layer = Layer(checkpoint.shape.layers[0], checkpoint.shape.rope.table(200))
+    layer.load(layer.check(checkpoint.tensors, "model.layers.0", checkpoint.naming))
     torch.testing.assert_close(layer.after_mlp(layer.after_attention(before)), after, atol=2e-4, rtol=1e-4)

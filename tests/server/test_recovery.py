@@ -65,6 +65,19 @@ def test_streams_go_on_with_the_same_bytes_until_the_weights_change(endless, tmp
         assert server.process.wait(30) == 2
 
 
+def test_a_dead_rank_is_a_crash_like_any_other(endless):
+    with running_server(endless, "-tp", 2, "--max-model-len", 8192) as server:
+        fields = CALLS[0] | {"model": MODEL_NAME, "max_tokens": 400}
+        stream = server.client.completions.create(stream=True, **fields)
+        text = next(stream).choices[0].text
+        server.engine_process().children()[0].kill()
+        text += "".join(chunk.choices[0].text for chunk in stream)
+        assert text == server.client.completions.create(**fields).choices[0].text
+        assert server.metric("specserve:engine_restarts_total") == 1
+        (rank,) = server.engine_process().children()
+    wait_until(lambda: not rank.is_running() or rank.status() == "zombie", 20)
+
+
 def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeypatch):
     rig, links = Rig(tiny), []
     tickets = [Ticket([rig.request([token])], 0) for token in (5, 13, 6)]

@@ -9,7 +9,7 @@ import pytest
 from specserve import LLM, ConfigError, Drafter, SamplingParams
 from specserve.engine import startup
 from specserve.engine.known_drafters import known_drafter
-from specserve.models.architecture import read_architecture
+from specserve.models.families import read_architecture
 from specserve.speculation.costs import StepCost
 from specserve.speculation.policy import Prices
 from specserve.speculation.short_vocab import ShortVocab

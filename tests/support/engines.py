@@ -79,12 +79,21 @@ def audit_blocks(scheduler, running_ahead=()):
     """Every block is free, cached or held, and held exactly as often as running sequences list it."""
     pool = scheduler.pool
     held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-    assert held == Counter(pool._holders)
-    assert sorted([*held, *pool._free, *pool._cached]) == list(range(pool.num_blocks))
+    if scheduler.limits.windows:
+        held.update(~block for sequence in scheduler.running for block in sequence.blocks[sequence.num_behind :])
+    assert held == pool._holders
+    cached = [page for key in pool._cached for page in pool._pages(key)]
+    assert len(cached) == pool.num_cached
+    assert sorted([*(page for key in held for page in pool._pages(key)), *pool._free, *cached]) == [
+        *range(pool.num_blocks)
+    ]
+    assert not any(block in pool._digest_of_block for one in scheduler.running if one.evicted for block in one.blocks)
     assert not any(sequence.blocks for sequence in scheduler.waiting)
     ends = {work.sequence: max(row.position + 1 for row in work.draft) for work in running_ahead if work.draft}
     for sequence in scheduler.running:
-        assert len(sequence.blocks) <= scheduler.limits.blocks_for(ends.get(sequence, len(sequence.tokens)))
+        assert len(sequence.blocks) <= scheduler.limits.blocks_for(
+            ends.get(sequence, len(sequence.tokens)) - sequence.evicted
+        )
 
 
 def visible(reply):

@@ -79,7 +79,8 @@ def random_rig(rng, model, drafters, vandal, settings):
     settings |= {"spec_method": method, "spec_model": None if method == "self" else rng.choice([model, *drafters])}
     config = EngineConfig(model, **{name: value for name, value in settings.items() if name != "backend"})
     drafter = plan_named_drafter(config, target := ModelPlan.for_target(config))
-    token_bytes = target.kv_bytes_per_token() + (drafter.kv_bytes_per_token() if drafter else 0)
+    token_bytes = target.kv_bytes_per_token() * target.ranks + (drafter.kv_bytes_per_token() if drafter else 0)
+    token_bytes *= 1 + (target.windows.pages if target.windows else 0)
     rig = Rig(
         model,
         drafters=[vandal] * (rng.random() < 0.5),

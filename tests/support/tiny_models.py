@@ -56,9 +56,9 @@ def save_tiny_model(
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings))
     # transformers starts norms at 1, biases at 0 and matrices so small that attention is uniform. Each of
-    # those would hide a fault.
+    # those would hide a fault. Gemma adds 1 to its norms.
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(*((1, 0.2) if "norm" in name else (0, spread)))
+        parameter.data.normal_(*((family != "gemma3_text", 0.2) if "norm" in name else (0, spread)))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return Path(folder)

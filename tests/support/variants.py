@@ -31,7 +31,7 @@ def matrices(folder):
     checkpoint = Checkpoint(str(folder))
     return {
         (layer := f"model.layers.{index}.{name}"): checkpoint.format.matrix(checkpoint.tensors, layer, outputs, inputs)
-        for index, shape in enumerate(checkpoint.shape.layer_shapes())
+        for index, shape in enumerate(checkpoint.shape.layers)
         for name, (inputs, outputs, _) in shape.matrices.items()
     }
 

@@ -1,20 +1,25 @@
 """The tasks of a gate: lm-eval's own, users' YAML definitions, and files of prompts and answers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
 from specserve_eval.rule import POOLED
 from specserve_eval.settings import TaskSpec
-from specserve_eval.tasks import answer_file, definitions
+from specserve_eval.tasks import answer_file, definitions, retrieval
 from specserve_eval.tasks.task import Task, blaming
 
 logger = logging.getLogger(__name__)
 
 
-def load_tasks(specs: Sequence[TaskSpec], data_dir: str | None, can_chat: bool) -> list[Task]:
+def load_tasks(
+    specs: Sequence[TaskSpec],
+    data_dir: str | None,
+    can_chat: bool,
+    make_retrieval: Callable[[], list[Any]] | None = None,
+) -> list[Task]:
     folder = None if data_dir is None else Path(data_dir).expanduser()
     if folder and not folder.is_dir():
         raise ConfigError(f"data_dir {folder} is not a folder")
@@ -22,7 +27,10 @@ def load_tasks(specs: Sequence[TaskSpec], data_dir: str | None, can_chat: bool) 
     seen: dict[str, str] = {}
     for spec in specs:
         with blaming(spec.name), definitions.quietly():
-            task = _load(spec, folder, can_chat)
+            if make_retrieval and spec.name.lower() == retrieval.NAME:
+                task = _task(retrieval.NAME, make_retrieval(), spec, can_chat)
+            else:
+                task = _load(spec, folder, can_chat)
         if task.name in (POOLED, *(other.name for other in tasks)):
             raise ConfigError(f"two tasks have the name {task.name}")
         _drop_repeats(task, seen)

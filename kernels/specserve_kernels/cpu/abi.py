@@ -47,18 +47,42 @@ KvCache = _struct(
     head_dim=c_int32,
     window=c_int32,
     scales=c_void_p,
+    rope_dim=c_int32,
 )
+Routes = _struct("Routes", choices=c_void_p, shares=c_void_p, experts=c_int32, top_k=c_int32)
 
 PackOp = _struct("PackOp", weight=Weight, sources=c_void_p, scales=c_void_p, zeros=c_void_p)
-EmbedOp = _struct("EmbedOp", table=Weight, tokens=Index, out=Rows)
+EmbedOp = _struct(
+    "EmbedOp", table=Weight, tokens=Index, out=Rows, first_token=c_int32, end_token=c_int32, scale=c_float
+)
 SelectOp = _struct("SelectOp", x=Rows, rows=Index, out=Rows)
-PlaceOp = _struct("PlaceOp", x=Rows, norm=Norm, rows=c_void_p, columns=c_void_p, first_column=c_int32, out=Rows)
+PlaceOp = _struct(
+    "PlaceOp", x=Rows, norm=Norm, rows=c_void_p, columns=c_void_p, first_column=c_int32, out=Rows, accumulates=c_int32
+)
 CopySlotsOp = _struct("CopySlotsOp", cache=KvCache, sources=Index, targets=Index)
 LinearOp = _struct(
-    "LinearOp", x=Rows, norm=Norm, weight=Weight, out=Rows, first_column=c_int32, columns=c_int32, finish=c_int32
+    "LinearOp",
+    x=Rows,
+    norm=Norm,
+    weight=Weight,
+    out=Rows,
+    first_column=c_int32,
+    columns=c_int32,
+    finish=c_int32,
+    gelu=c_int32,
 )
-RopeOp = _struct("RopeOp", qkv=Rows, batch=Batch, cache=KvCache, table=c_void_p, query_norm=Norm, key_norm=Norm)
-AttentionOp = _struct("AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows, sees_later_rows=c_int32)
+RouteOp = _struct("RouteOp", logits=Rows, routes=Routes, normalizes=c_int32, scale=c_float)
+ExpertLinearOp = _struct("ExpertLinearOp", x=Rows, norm=Norm, weights=c_void_p, routes=Routes, out=Rows)
+MixOp = _struct("MixOp", x=Rows, routes=Routes, out=Rows, accumulates=c_int32)
+RopeOp = _struct(
+    "RopeOp", qkv=Rows, batch=Batch, cache=KvCache, table=c_void_p, query_norm=Norm, key_norm=Norm, value_norm=Norm
+)
+AttentionOp = _struct(
+    "AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows, sees_later_rows=c_int32, scale=c_float
+)
+WeighKeysOp = _struct(
+    "WeighKeysOp", qkv=Rows, batch=Batch, cache=KvCache, totals=c_void_p, capacity=c_int32, scale=c_float
+)
 
 SamplingRule = _struct(
     "SamplingRule",

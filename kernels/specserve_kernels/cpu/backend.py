@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from ctypes import Structure
+from ctypes import Structure, addressof
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from specserve_kernels.batch import Batch, HostBatch, Index, Rows
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op, Program, library_path
-from specserve_kernels.cpu.packing import Packer, PanelWeight
+from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
 from specserve_kernels.cpu.sampler import Sampler
-from specserve_kernels.operands import expect, expect_floats, expect_place, expect_rows
-from specserve_kernels.ops import Backend, CacheSpec, KvCache, Norm, Rope, Weight
+from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
+from specserve_kernels.ops import Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 
@@ -42,13 +43,23 @@ def _cache(cache: KvCache) -> Structure:
     spec = cache.spec
     element, scales = abi.ELEMENT_TYPES[spec.dtype], _floats("the cache's scales", cache.scales, spec.heads)
     sizes = cache.block_size, spec.heads, spec.head_dim, spec.window or 0
-    return abi.KvCache(cache.data.data_ptr(), element, *sizes, scales)
+    return abi.KvCache(cache.data.data_ptr(), element, *sizes, scales, spec.rope_dim)
 
 
-def _paging(batch: Batch, cache: KvCache) -> tuple[Structure, Structure]:
+def _routes(routes: Routes) -> Structure:
+    return abi.Routes(routes.choices.data_ptr(), routes.shares.data_ptr(), routes.experts, routes.top_k)
+
+
+def _paging(batch: Batch, cache: KvCache, rotates: bool = False) -> tuple[Structure, Structure]:
     assert isinstance(batch, HostBatch)
     expect("the cache's block size", cache.block_size, batch.block_size)
-    tensors = (batch.num_sequences, batch.row_starts, batch.positions, batch.slots, batch.block_table)
+    tensors = (
+        batch.num_sequences,
+        batch.row_starts,
+        batch.positions if rotates else batch.places,
+        batch.slots,
+        batch.block_table,
+    )
     return abi.Batch(*(tensor.data_ptr() for tensor in tensors), batch.block_table.shape[1]), _cache(cache)
 
 
@@ -57,7 +68,7 @@ class CpuBackend(Backend):
         self._library = Library(library or library_path(), threads)
         self._sampler = Sampler(self._library)
         self._packer = Packer(self._library)
-        self._submit: Callable[[Op], None] = self._library.run
+        self._recording: list[Op | Callable[[], object]] | None = None
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
     def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
@@ -74,6 +85,9 @@ class CpuBackend(Backend):
     ) -> Weight:
         return self._packer.pack(parts, dtype, bias, gated, round_activations)
 
+    def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
+        return stack(weights)
+
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         if block_size.bit_count() != 1:
             raise ValueError(f"the block size must be a power of two, got {block_size}")
@@ -81,24 +95,51 @@ class CpuBackend(Backend):
         data = memory.allocate(size + _WIDEST_VECTOR_BYTES)[:size]
         return KvCache(spec, block_size, data.view(spec.dtype).view(num_blocks, -1), torch.ones(2, spec.heads))
 
-    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
-        return cache.data.float().view(len(cache.data), cache.spec.heads, 2, -1).abs().amax(dim=(0, 3)).T
+    def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
+        size, pages = cache.block_size, cache.data.view(len(cache.data), cache.spec.heads, -1)
+        keys, values = pages.tensor_split([size * cache.spec.key_dim], dim=2)
+        return keys.unflatten(2, (-1, size)).transpose(2, 3), values.unflatten(2, (size, -1))
 
     def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
-        ops: list[Op] = []
-        self._submit = ops.append
+        recorded: list[Op | Callable[[], object]] = []
+        self._recording = recorded
         try:
             step()
         finally:
-            self._submit = self._library.run
-        return Program(self._library, ops)
+            self._recording = None
+        stages: list[Callable[[], None]] = []
+        for is_native, run in itertools.groupby(recorded, lambda op: isinstance(op, Op)):
+            ops: list[Any] = list(run)
+            stages += [Program(self._library, ops)] if is_native else ops
 
-    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
+        def replay() -> None:
+            for stage in stages:
+                stage()
+
+        return replay
+
+    def _submit(self, op: Op) -> None:
+        (self._library.run if self._recording is None else self._recording.append)(op)
+
+    def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
+        if self._recording is None:
+            act(len(rows))
+        else:
+            self._recording.append(lambda: act(len(rows)))
+
+    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, PanelWeight)
         (piece,) = table.pieces
         if piece.native.group and (piece.native.type != abi.INTEGER_TYPES[8] or piece.native.order):
             raise ValueError("an embedding must be plain, or of 8-bit integers in their own order")
-        arguments = abi.EmbedOp(piece.native, _index(tokens), _rows(out, table.inputs, tokens))
+        arguments = abi.EmbedOp(
+            piece.native,
+            _index(tokens),
+            _rows(out, table.inputs, tokens),
+            first_token,
+            first_token + table.outputs,
+            scale,
+        )
         self._submit(Op("embed", arguments, (table, out)))
 
     def select(self, x: Rows, rows: Index, out: Rows) -> None:
@@ -106,15 +147,22 @@ class CpuBackend(Backend):
         self._submit(Op("select", arguments, (x, out)))
 
     def place(
-        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+        self,
+        x: Rows,
+        out: Rows,
+        columns: int | torch.Tensor = 0,
+        rows: Index | None = None,
+        norm: Norm | None = None,
+        accumulate: bool = False,
     ) -> None:
-        expect_place(x, out, columns, rows)
+        expect_place(x, out, columns, rows, accumulate)
         arguments = abi.PlaceOp(
             _rows(x, x.width, x.index),
             _norm(norm, x.width),
             None if rows is None else rows.values.data_ptr(),
             *((None, columns) if isinstance(columns, int) else (columns.data_ptr(), 0)),
             _rows(out, out.width, out.index),
+            accumulate,
         )
         self._submit(Op("place", arguments, (x, out, columns, rows, norm)))
 
@@ -122,7 +170,9 @@ class CpuBackend(Backend):
         arguments = abi.CopySlotsOp(_cache(cache), _index(sources), _index(targets))
         self._submit(Op("copy_slots", arguments, (cache, sources, targets)))
 
-    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
+    def linear(
+        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+    ) -> None:
         assert isinstance(weight, PanelWeight)
         source, result = _rows(x, weight.inputs, x.index), _rows(out, weight.outputs, x.index)
         finish = abi.ADD if accumulate else abi.STORE
@@ -136,26 +186,56 @@ class CpuBackend(Backend):
         else:
             places = [(0, weight.outputs, abi.STORE), (0, weight.outputs, abi.GATE)]
         for piece, place in zip(weight.pieces, places, strict=True):
-            arguments = abi.LinearOp(source, _norm(norm, weight.inputs), piece.native, result, *place)
+            arguments = abi.LinearOp(source, _norm(norm, weight.inputs), piece.native, result, *place, gelu)
             self._submit(Op("linear", arguments, (x, weight, out, norm)))
 
+    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+        arguments = abi.RouteOp(_rows(logits, routes.experts, routes.index), _routes(routes), normalizes, scale)
+        self._submit(Op("route", arguments, (logits, routes)))
+
+    def expert_linear(
+        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+    ) -> None:
+        assert isinstance(weights, PanelExperts)
+        top_k = expect_pairs(x, weights, routes, out, norm)
+        arguments = abi.ExpertLinearOp(
+            _rows(x, x.width, x.index),
+            _norm(norm, weights.inputs),
+            addressof(weights.natives),
+            _routes(routes) if routes else abi.Routes(None, None, top_k, top_k),
+            _rows(out, out.width, x.index),
+        )
+        self._submit(Op("expert_linear", arguments, (x, weights, routes, out, norm)))
+
+    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+        pairs, result = _rows(x, routes.top_k * out.width, routes.index), _rows(out, out.width, routes.index)
+        self._submit(Op("mix", abi.MixOp(pairs, _routes(routes), result, accumulate), (x, routes, out)))
+
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
-        head_dim = cache.spec.head_dim
-        expect("what is left of a row after its heads", qkv.width % (cache.spec.heads * head_dim), 0)
+        spec = cache.spec
+        spec.query_heads(qkv.width)
         arguments = abi.RopeOp(
             _rows(qkv, qkv.width, batch.tokens),
-            *_paging(batch, cache),
-            _floats("the rope table", rope.table, head_dim),
-            _norm(rope.query_norm, head_dim),
-            _norm(rope.key_norm, head_dim),
+            *_paging(batch, cache, rotates=True),
+            _floats("the rope table", rope.table, spec.key_dim),
+            _norm(rope.query_norm, spec.key_dim),
+            _norm(rope.key_norm, spec.key_dim),
+            _norm(rope.value_norm, spec.head_dim),
         )
         self._submit(Op("rope", arguments, (qkv, rope, batch, cache)))
 
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
-        source = _rows(qkv, out.width + 2 * cache.spec.heads * cache.spec.head_dim, batch.tokens)
-        result = _rows(out, out.width, batch.tokens)
-        arguments = abi.AttentionOp(source, *_paging(batch, cache), result, not cache.spec.is_causal)
+        spec, source = cache.spec, _rows(qkv, qkv.width, batch.tokens)
+        result = _rows(out, spec.query_heads(qkv.width) * spec.head_dim, batch.tokens)
+        arguments = abi.AttentionOp(source, *_paging(batch, cache), result, not spec.is_causal, spec.scale)
         self._submit(Op("attention", arguments, (qkv, batch, cache, out)))
+
+    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+        spec, source = cache.spec, _rows(qkv, qkv.width, batch.tokens)
+        spec.query_heads(qkv.width)
+        expect_totals(totals, spec)
+        arguments = abi.WeighKeysOp(source, *_paging(batch, cache), totals.data_ptr(), totals.shape[1], spec.scale)
+        self._submit(Op("weigh_keys", arguments, (qkv, batch, cache, totals)))
 
     def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         return self._sampler.sample(logits, min(vocab, logits.width), draws)

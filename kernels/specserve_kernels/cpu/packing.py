@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op
-from specserve_kernels.ops import Weight
+from specserve_kernels.ops import ExpertWeights, Weight
 from specserve_kernels.quantized import GROUP_MULTIPLE, Matrix, QuantizedMatrix
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -30,6 +30,23 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class PanelWeight(Weight):
     pieces: list[Piece]
+
+
+@dataclass(frozen=True)
+class PanelExperts(ExpertWeights):
+    natives: "ctypes.Array[ctypes.Structure]"
+    owners: Sequence[Weight]
+
+
+def stack(weights: Sequence[Weight]) -> PanelExperts:
+    one, natives = weights[0], []
+    for weight in weights:
+        assert isinstance(weight, PanelWeight)
+        if len(weight.pieces) > 1 or (weight.inputs, weight.outputs) != (one.inputs, one.outputs):
+            raise ValueError("experts must have one shape, and each must store its gate and up alike")
+        natives.append(weight.pieces[0].native)
+    nbytes, count = sum(weight.nbytes for weight in weights), len(weights)
+    return PanelExperts(one.inputs, one.outputs, one.gated, nbytes, count, (abi.Weight * count)(*natives), weights)
 
 
 class _Storage(NamedTuple):

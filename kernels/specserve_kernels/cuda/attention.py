@@ -12,7 +12,7 @@ from specserve_kernels.cuda.batch import DeviceBatch
 from specserve_kernels.cuda.card import Card
 from specserve_kernels.cuda.device_code import attention as attention_code
 from specserve_kernels.cuda.device_code import rows as rows_code
-from specserve_kernels.ops import KvCache, Rope
+from specserve_kernels.ops import WHOLE_WEIGHT, KvCache, Rope
 
 _MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -25,17 +25,36 @@ def _stored(cache: KvCache) -> torch.Tensor:
 def _constants(qkv: torch.Tensor, cache: KvCache) -> dict[str, Any]:
     spec = cache.spec
     return {
-        "HEADS": qkv.shape[1] // spec.head_dim - 2 * spec.heads,
+        "HEADS": spec.query_heads(qkv.shape[1]),
         "KV_HEADS": spec.heads,
+        "DIM": spec.head_dim,
+        "ROPE_DIM": spec.rope_dim,
         "PAGE": cache.block_size,
         "MANTISSA": _MANTISSAS.get(spec.dtype, 0),
+        "BLOCK_DIM": max(16, triton.next_power_of_2(spec.head_dim)),
+    }
+
+
+def _operands(qkv: torch.Tensor, cache: KvCache) -> torch.dtype:
+    return cache.spec.dtype if cache.spec.dtype.itemsize == 2 else qkv.dtype
+
+
+def _scoring_constants(card: Card, qkv: torch.Tensor, cache: KvCache) -> dict[str, Any]:
+    spec = cache.spec
+    return _constants(qkv, cache) | {
+        "WINDOW": spec.window or 0,
+        "NATIVE_FP8": card.has_fp8,
+        "OPERANDS": _TRITON_TYPES[_operands(qkv, cache)],
+        "SCALE": spec.scale,
+        "KEYS": KEYS if spec.head_dim <= 128 else KEYS // 2,  # or wide heads would not fit in shared memory
+        "BLOCK_ROPE": max(16, triton.next_power_of_2(spec.rope_dim)),
     }
 
 
 def rope_and_cache(
     card: Card, index: torch.Tensor, max_rows: int, qkv: torch.Tensor, rope: Rope, batch: DeviceBatch, cache: KvCache
 ) -> None:
-    spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm)
+    spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm, rope.value_norm)
     card.launch(
         rows_code.rope_and_cache,
         (max_rows, 2),
@@ -43,11 +62,10 @@ def rope_and_cache(
         *(_stored(cache), cache.scales),
         **constants,
         EPS=next((norm.eps for norm in norms if norm), 0.0),
-        HALF=spec.head_dim // 2,
         LIMIT=torch.finfo(spec.dtype).max,
         BLOCK_HEADS=triton.next_power_of_2(constants["HEADS"]),
         BLOCK_KV_HEADS=triton.next_power_of_2(spec.heads),
-        BLOCK_HALF=triton.next_power_of_2(spec.head_dim // 2),
+        BLOCK_HALF=triton.next_power_of_2(spec.key_dim // 2),
     )
 
 
@@ -57,43 +75,63 @@ def copy_slots(card: Card, cache: KvCache, sources: torch.Tensor, targets: torch
         rows_code.copy_slots,
         (card.processors,),
         *(sources, targets, _stored(cache)),
-        PAGES=2 * spec.heads,
+        HEADS=spec.heads,
         PAGE=cache.block_size,
+        KEY_DIM=spec.key_dim,
         DIM=spec.head_dim,
-        BLOCK_PAGES=triton.next_power_of_2(2 * spec.heads),
-        BLOCK_DIM=triton.next_power_of_2(spec.head_dim),
+        BLOCK_HEADS=triton.next_power_of_2(spec.heads),
+        BLOCK_DIM=triton.next_power_of_2(max(spec.key_dim, spec.head_dim)),
+    )
+
+
+def weigh_keys(
+    card: Card,
+    index: torch.Tensor,
+    max_rows: int,
+    qkv: torch.Tensor,
+    batch: DeviceBatch,
+    cache: KvCache,
+    totals: torch.Tensor,
+) -> None:
+    """Its tile never changes, because the order of a float sum within it follows the shape."""
+    constants = _scoring_constants(card, qkv, cache)
+    card.launch(
+        attention_code.weigh_keys,
+        (cache.spec.heads, triton.cdiv(max_rows * constants["HEADS"], cache.spec.heads * NARROW_QUERIES)),
+        *(index, batch.first_place(), batch.block_lists, qkv, _stored(cache), cache.scales, totals),
+        **constants,
+        QUERIES=NARROW_QUERIES,
+        CAPACITY=totals.shape[1],
+        WHOLE=float(WHOLE_WEIGHT),
+        num_stages=1,
     )
 
 
 def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cache: KvCache, out: torch.Tensor) -> None:
-    spec, constants = cache.spec, _constants(qkv, cache)
-    operands = spec.dtype if spec.dtype.itemsize == 2 else qkv.dtype
-    block_dim = max(16, triton.next_power_of_2(spec.head_dim))
-    is_roomy = card.architecture >= 90 and block_dim <= 128
+    spec, constants, operands = cache.spec, _scoring_constants(card, qkv, cache), _operands(qkv, cache)
+    block_dim, keys = constants["BLOCK_DIM"], constants["KEYS"]
     # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
     is_small = operands == torch.float32 or (card.architecture >= 90 and spec.dtype.itemsize == 1)
-    wide_queries = 32 if is_small else 128 if is_roomy else 64
+    most_outputs = 128 * (128 if card.architecture >= 90 else 64)  # that fit in a program's registers
+    wide_queries = max(
+        NARROW_QUERIES, min(32 if is_small or block_dim > 128 else 128, most_outputs // max(128, block_dim))
+    )
     jobs = batch.attention_jobs(constants["HEADS"], spec.heads, wide_queries, spec.is_causal)
-    tile_bytes = 2 * KEYS * block_dim
+    rope_width = constants["BLOCK_ROPE"] if spec.rope_dim else 0
+    tile_bytes = keys * (block_dim + (rope_width or block_dim))
 
     def launch(listed: torch.Tensor, workers: int, queries: int, *meeting: torch.Tensor | None) -> None:
-        converted = tile_bytes * operands.itemsize * (operands != spec.dtype)
-        other_bytes = queries * (block_dim + KEYS) * operands.itemsize + converted + 4096
+        converted = tile_bytes * operands.itemsize * (operands != spec.dtype or spec.rope_dim > 0)
+        other_bytes = queries * (block_dim + rope_width + keys) * operands.itemsize + converted + 4096
         card.launch(
             attention_code.attention,
             (spec.heads, workers),
             *(listed, batch.block_lists, qkv, _stored(cache), cache.scales, out, *meeting),
             **constants,
-            DIM=spec.head_dim,
-            WINDOW=spec.window or 0,
             IS_CAUSAL=spec.is_causal,
-            NATIVE_FP8=card.has_fp8,
-            OPERANDS=_TRITON_TYPES[operands],
-            KEYS=KEYS,
             SEGMENT=attention_jobs.SEGMENT,
             QUERIES=queries,
-            BLOCK_DIM=block_dim,
-            num_warps=8 if queries * block_dim > 64 * 128 else 4,
+            num_warps=8 if queries * block_dim > 64 * 128 or block_dim > 128 else 4,
             num_stages=card.stages(3, tile_bytes * spec.dtype.itemsize, other_bytes),
         )
 

@@ -10,15 +10,27 @@ from functools import partial
 import torch
 
 from specserve_kernels.batch import Batch, Index, Rows
-from specserve_kernels.cuda import attention, packing
+from specserve_kernels.cuda import attention, experts, packing
 from specserve_kernels.cuda.batch import DeviceBatch, DeviceIndex
 from specserve_kernels.cuda.card import Card
 from specserve_kernels.cuda.device_code import rows as rows_code
+from specserve_kernels.cuda.experts import DeviceRoutes
 from specserve_kernels.cuda.linear import Linear, row_block
-from specserve_kernels.cuda.packing import DeviceWeight
+from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight
 from specserve_kernels.cuda.sampler import MAX_ROWS, Sampler
-from specserve_kernels.operands import expect, expect_floats, expect_place, expect_rows
-from specserve_kernels.ops import Backend, CacheSpec, KvCache, Memory, Norm, Rope, Stopwatch, Weight
+from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
+from specserve_kernels.ops import (
+    Backend,
+    CacheSpec,
+    ExpertWeights,
+    KvCache,
+    Memory,
+    Norm,
+    Rope,
+    Routes,
+    Stopwatch,
+    Weight,
+)
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
 
@@ -57,6 +69,12 @@ class CudaBackend(Backend):
     def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
         return DeviceBatch(max_rows, max_sequences, max_blocks, block_size, self.card)
 
+    def routes(self, index: Index, experts: int, top_k: int) -> Routes:
+        rows, zeros = len(index.values), self.card.zeros
+        return DeviceRoutes(
+            index, experts, zeros(rows, top_k), zeros(rows, top_k, dtype=torch.float32), zeros(experts, 1 + rows)
+        )
+
     def pack(
         self,
         parts: Sequence[Matrix],
@@ -67,12 +85,16 @@ class CudaBackend(Backend):
     ) -> Weight:
         return packing.pack(self.card, parts, dtype, bias, gated, round_activations)
 
+    def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
+        return packing.stack(weights)
+
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
-        data = self.card.zeros(num_blocks, spec.heads, 2, block_size, spec.head_dim, dtype=spec.dtype)
+        data = self.card.zeros(num_blocks, spec.heads, block_size * (spec.key_dim + spec.head_dim), dtype=spec.dtype)
         return KvCache(spec, block_size, data, torch.ones(2, spec.heads, device=self.device))
 
-    def kv_peaks(self, cache: KvCache) -> torch.Tensor:
-        return cache.data.float().abs().amax(dim=(0, 3, 4)).T.cpu()
+    def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = cache.data.tensor_split([cache.block_size * cache.spec.key_dim], dim=2)
+        return keys.unflatten(2, (cache.block_size, -1)), values.unflatten(2, (cache.block_size, -1))
 
     def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
         steps: dict[int, Callable[[], None]] = {}
@@ -99,7 +121,14 @@ class CudaBackend(Backend):
         assert isinstance(index, DeviceIndex)
         return index.on_device, self._bucket or bucket(len(index))
 
-    def embed(self, table: Weight, tokens: Index, out: Rows) -> None:
+    def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
+        self.card.run(partial(act, min(self._sized(rows)[1], len(rows.values))))
+
+    def settled(self, tokens: Index) -> torch.Tensor:
+        values = self._sized(tokens)[0][1:]
+        return values.copy_(torch.where(values < 0, self._sampler.choices[(-1 - values).clamp(min=0), 0], values))
+
+    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, DeviceWeight)
         (piece,), (index, size) = table.pieces, self._sized(tokens)
         if piece.format not in ("plain", "int8") or piece.order is not None:
@@ -112,6 +141,9 @@ class CudaBackend(Backend):
             STRIDE=piece.padded_shape[1],
             TABLE_ROWS=piece.padded_shape[0],
             GROUP=piece.group,
+            FIRST_TOKEN=first_token,
+            TOKENS=table.outputs,
+            SCALE=scale,
             **row_block(table.inputs),
         )
 
@@ -121,9 +153,15 @@ class CudaBackend(Backend):
         self.card.launch(rows_code.select, (size,), index, x.data, out.data, **row_block(x.width))
 
     def place(
-        self, x: Rows, out: Rows, columns: int | torch.Tensor = 0, rows: Index | None = None, norm: Norm | None = None
+        self,
+        x: Rows,
+        out: Rows,
+        columns: int | torch.Tensor = 0,
+        rows: Index | None = None,
+        norm: Norm | None = None,
+        accumulate: bool = False,
     ) -> None:
-        expect_place(x, out, columns, rows)
+        expect_place(x, out, columns, rows, accumulate)
         if norm:
             expect_floats("a norm", norm.weight, x.width, self.device)
         (index, size), block = self._sized(x.index), row_block(x.width if norm else min(x.width, _WIDEST_PLACE))
@@ -134,6 +172,7 @@ class CudaBackend(Backend):
             *(None if isinstance(columns, int) else columns, out.data),
             EPS=norm.eps if norm else 0.0,
             OUT_WIDTH=out.width,
+            ADDS=accumulate,
             FIRST_COLUMN=columns if isinstance(columns, int) else 0,
             **block | {"WIDTH": x.width},
         )
@@ -141,31 +180,60 @@ class CudaBackend(Backend):
     def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
         attention.copy_slots(self.card, cache, self._sized(sources)[0], self._sized(targets)[0])
 
-    def linear(self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False) -> None:
+    def linear(
+        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+    ) -> None:
         assert isinstance(weight, DeviceWeight)
         expect_rows(x, weight.inputs, x.index)
         expect_rows(out, weight.outputs, x.index)
         if norm:
             expect_floats("a norm", norm.weight, weight.inputs, self.device)
-        self._linear.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate)
+        self._linear.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate, gelu)
+
+    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+        assert isinstance(routes, DeviceRoutes)
+        expect_rows(logits, routes.experts, routes.index)
+        experts.route(self.card, *self._sized(routes.index), logits.data, routes, normalizes, scale)
+
+    def expert_linear(
+        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+    ) -> None:
+        assert isinstance(weights, DeviceExperts) and isinstance(routes, DeviceRoutes | None)
+        expect_pairs(x, weights, routes, out, norm)
+        experts.linear(self.card, *self._sized(x.index), x.data, weights, routes, out.data, norm)
+
+    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+        expect_rows(x, routes.top_k * out.width, routes.index)
+        expect_rows(out, out.width, routes.index)
+        experts.mix(self.card, *self._sized(x.index), x.data, routes, out.data, accumulate)
 
     def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
         assert isinstance(batch, DeviceBatch)
-        head_dim = cache.spec.head_dim
+        spec = cache.spec
         expect("the cache's block size", cache.block_size, batch.block_size)
-        expect("what is left of a row after its heads", qkv.width % (cache.spec.heads * head_dim), 0)
         expect_rows(qkv, qkv.width, batch.tokens)
-        expect_floats("the rope table", rope.table, head_dim, self.device)
-        for norm in filter(None, (rope.query_norm, rope.key_norm)):
-            expect_floats("a norm", norm.weight, head_dim, self.device)
+        expect_floats("the rope table", rope.table, spec.key_dim, self.device)
+        for norm, width in (
+            (rope.query_norm, spec.key_dim),
+            (rope.key_norm, spec.key_dim),
+            (rope.value_norm, spec.head_dim),
+        ):
+            if norm:
+                expect_floats("a norm", norm.weight, width, self.device)
         attention.rope_and_cache(self.card, *self._sized(batch.tokens), qkv.data, rope, batch, cache)
 
     def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
         assert isinstance(batch, DeviceBatch)
         expect("the cache's block size", cache.block_size, batch.block_size)
-        expect_rows(qkv, out.width + 2 * cache.spec.heads * cache.spec.head_dim, batch.tokens)
-        expect_rows(out, out.width, batch.tokens)
+        expect_rows(qkv, qkv.width, batch.tokens)
+        expect_rows(out, cache.spec.query_heads(qkv.width) * cache.spec.head_dim, batch.tokens)
         attention.attend(self.card, self._sized(batch.tokens)[1], qkv.data, batch, cache, out.data)
+
+    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+        assert isinstance(batch, DeviceBatch)
+        expect_rows(qkv, qkv.width, batch.tokens)
+        expect_totals(totals, cache.spec)
+        attention.weigh_keys(self.card, *self._sized(batch.tokens), qkv.data, batch, cache, totals)
 
     def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
         return self._sampler.start_sampling(logits, min(vocab, logits.width), draws)

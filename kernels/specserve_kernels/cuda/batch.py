@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from specserve_kernels.batch import Batch, Index, Span
 from specserve_kernels.cuda.attention_jobs import AttentionJobs
@@ -26,27 +27,37 @@ class DeviceBatch(Batch):
         self._card, self._max_rows = card, max_rows
         self.places = card.zeros(2 * max_rows)  # [rows, (position, slot)]
         self.block_lists = card.zeros(max_sequences * max_blocks)  # those of the spans, end to end
+        self._first_place: torch.Tensor | None = None
         self._shapes: list[tuple[int, int, int]] = []  # of each span: rows, start, and where its blocks are listed
         self._jobs: dict[tuple[int, int, int, bool], AttentionJobs] = {}
 
-    def _place(self, spans: Sequence[Span]) -> None:
+    def place(self, spans: Sequence[Span]) -> None:
         blocks: list[int] = []
         self._shapes = []
         for span in spans:
-            needed = -(-(span.start + len(span.tokens)) // self.block_size)
+            needed = -(-span.places.stop // self.block_size)
             if len(span.blocks) < needed:
                 raise IndexError(f"a span needs {needed} blocks and has {len(span.blocks)}")
-            self._shapes.append((len(span.tokens), span.start, len(blocks)))
+            self._shapes.append((len(span.tokens), span.places.start, len(blocks)))
             blocks += span.blocks[:needed]
         listed = np.array(blocks, dtype=np.int32)
         rows, starts, lists = np.array(self._shapes, dtype=np.int32).reshape(-1, 3).T
-        positions = np.arange(rows.sum()) + np.repeat(starts - rows.cumsum() + rows, rows)
-        index, offset = np.divmod(positions, self.block_size)
+        places = np.arange(rows.sum()) + np.repeat(starts - rows.cumsum() + rows, rows)
+        positions = places + np.repeat([span.evicted for span in spans], rows)
+        index, offset = np.divmod(places, self.block_size)
         slots = listed[np.repeat(lists, rows) + index] * self.block_size + offset
         self._card.send(np.stack([positions, slots], axis=1).ravel().astype(np.int32), self.places)
         self._card.send(listed, self.block_lists)
+        if self._first_place is not None:
+            self._card.send(starts[:1].copy(), self._first_place)
         for jobs in self._jobs.values():
             jobs.load(self._shapes)
+
+    def first_place(self) -> torch.Tensor:
+        """Of the first span. Once it has been asked for, it follows every `load`."""
+        if self._first_place is None:
+            self._first_place = self._card.zeros(1).fill_(self._shapes[0][1] if self._shapes else 0)
+        return self._first_place
 
     def attention_jobs(self, heads: int, kv_heads: int, wide_queries: int, is_causal: bool) -> AttentionJobs:
         """Once they have been asked for, they follow every `load`."""

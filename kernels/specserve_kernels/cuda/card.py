@@ -55,6 +55,10 @@ class Card:
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
+    def run(self, act: Callable[[], object]) -> None:
+        """Torch's own ops, in their turn among the launches."""
+        act()
+
     def compile(self, step: Callable[[], None]) -> None:
         """By running it on an empty batch. A graph cannot hold a compilation, and no request should wait for one."""
         step()

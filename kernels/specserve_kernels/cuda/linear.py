@@ -6,7 +6,7 @@ import triton
 from specserve_kernels.cuda.card import Card
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import rows as rows_code
-from specserve_kernels.cuda.packing import DeviceWeight, Piece
+from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight, Piece
 from specserve_kernels.cuda.tiles import MOST_ROWS_SPREAD, choose_tile, count_splits
 from specserve_kernels.ops import Norm
 
@@ -29,6 +29,7 @@ class Linear:
         out: torch.Tensor,
         norm: Norm | None,
         accumulate: bool,
+        gelu: bool,
     ) -> None:
         card, is_gated_apart = self._card, weight.gated and len(weight.pieces) > 1
         if is_gated_apart and accumulate:
@@ -36,7 +37,7 @@ class Linear:
         first_column = 0
         for piece in weight.pieces:
             finish = "add" if accumulate else "gate" if is_gated_apart and piece is weight.pieces[1] else "store"
-            inputs, row_scales = self._prepare(index, max_rows, x, norm, piece, weight.dtype)
+            inputs, row_scales = prepare_inputs(card, index, max_rows, x, norm, piece, weight)
             tile, splits = choose_tile(card, piece, weight.dtype, max_rows), count_splits(piece)
             outputs, stored_inputs = piece.padded_shape
             partials = counters = None
@@ -60,6 +61,7 @@ class Linear:
                 FIRST_COLUMN=first_column,
                 COLUMNS=piece.rows // (1 + piece.gated),
                 WIDTH=out.shape[1],
+                GELU=gelu,
                 BLOCK_M=tile.rows,
                 BLOCK_N=tile.outputs,
                 BLOCK_K=tile.inputs,
@@ -68,19 +70,31 @@ class Linear:
             )
             first_column += 0 if weight.gated else piece.rows
 
-    def _prepare(
-        self, index: torch.Tensor, max_rows: int, x: torch.Tensor, norm: Norm | None, piece: Piece, dtype: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        card, is_fp8 = self._card, piece.format == "fp8 x fp8"
-        if x.dtype == dtype and norm is None and piece.order is None and not is_fp8:
-            return x, None
-        inputs = card.scratch("inputs", x.numel(), torch.uint8 if is_fp8 else dtype)
-        row_scales = card.scratch("row scales", len(x), torch.float32) if is_fp8 else None
-        card.launch(
-            rows_code.prepare_inputs,
-            (max_rows,),
-            *(index, x, norm and norm.weight, piece.order, inputs, row_scales),
-            EPS=norm.eps if norm else 0.0,
-            **row_block(x.shape[1]),
-        )
-        return inputs, row_scales
+
+def prepare_inputs(
+    card: Card,
+    index: torch.Tensor,
+    max_rows: int,
+    x: torch.Tensor,
+    norm: Norm | None,
+    piece: Piece,
+    weight: DeviceWeight | DeviceExperts,
+    top_k: int = 1,
+    choices: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`top_k` inputs for each row, and for FP8 their scales."""
+    is_fp8, given = piece.format == "fp8 x fp8", x.shape[1] // weight.inputs
+    if x.dtype == weight.dtype and norm is None and piece.order is None and not is_fp8 and given == top_k:
+        return x, None
+    inputs = card.scratch("inputs", len(x) * top_k * weight.inputs, torch.uint8 if is_fp8 else weight.dtype)
+    row_scales = card.scratch("row scales", len(x) * top_k, torch.float32) if is_fp8 else None
+    card.launch(
+        rows_code.prepare_inputs,
+        (max_rows * top_k,),
+        *(index, x, norm and norm.weight, piece.order, choices, inputs, row_scales),
+        EPS=norm.eps if norm else 0.0,
+        TOP_K=top_k,
+        INPUTS=given,
+        **row_block(weight.inputs),
+    )
+    return inputs, row_scales

@@ -11,13 +11,13 @@ two, which keeps them within the range of FP16.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from specserve_kernels.cuda.card import Card
-from specserve_kernels.ops import Weight
+from specserve_kernels.ops import ExpertWeights, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
 WIDEST_TILE = 128
@@ -59,6 +59,12 @@ class Piece:
 class DeviceWeight(Weight):
     dtype: torch.dtype  # that it is multiplied in
     pieces: list[Piece]
+
+
+@dataclass(frozen=True)
+class DeviceExperts(ExpertWeights):
+    dtype: torch.dtype
+    piece: Piece  # its tensors are those of the experts, end to end
 
 
 def _storage(part: Matrix, may_use_fp8: bool) -> _Storage:
@@ -139,3 +145,26 @@ def pack(
             piece = replace(piece, bias=_stack([own], is_gated, 1).flatten())
         pieces.append(piece)
     return DeviceWeight(inputs, rows // (1 + gated), gated, sum(piece.nbytes for piece in pieces), dtype, pieces)
+
+
+def stack(weights: Sequence[Weight]) -> DeviceExperts:
+    one, pieces = (
+        weights[0],
+        [piece for weight in weights if isinstance(weight, DeviceWeight) for piece in weight.pieces],
+    )
+    assert isinstance(one, DeviceWeight)
+    if len(pieces) != len(weights) or len({(piece.format, piece.padded_shape, piece.group) for piece in pieces}) > 1:
+        raise ValueError("on a GPU, the experts of a layer must all be stored alike")
+
+    def joined(name: str) -> torch.Tensor | None:
+        tensors = [getattr(piece, name) for piece in pieces]
+        if (like := next((tensor for tensor in tensors if tensor is not None), None)) is None:
+            return None
+        neutral = torch.arange(len(like)).to(like) if name == "order" else torch.zeros_like(like)
+        return torch.cat([neutral if tensor is None else tensor for tensor in tensors])
+
+    tensors: dict[str, Any] = {
+        name: joined(name) for name in ("codes", "bias", "output_scales", "scales", "offsets", "order")
+    }
+    piece = replace(pieces[0], **tensors)
+    return DeviceExperts(one.inputs, one.outputs, one.gated, piece.nbytes, len(weights), one.dtype, piece)

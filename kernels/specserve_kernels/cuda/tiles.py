@@ -48,7 +48,8 @@ def stage_bytes(piece: Piece, dtype: torch.dtype, rows: int, outputs: int, input
     return int(inputs * (outputs * weight + rows * (1 if piece.format == "fp8 x fp8" else dtype.itemsize)))
 
 
-def choose_tile(card: Card, piece: Piece, dtype: torch.dtype, max_rows: int) -> Tile:
+def choose_tile(card: Card, piece: Piece, dtype: torch.dtype, max_rows: int, matrices: int = 1) -> Tile:
+    """At least so many `matrices` of this shape share the launch."""
     splits, is_hopper = count_splits(piece), card.architecture >= 90
     if dtype == torch.float32:  # no tensor cores, so every multiply-add is an instruction
         return Tile(
@@ -58,7 +59,7 @@ def choose_tile(card: Card, piece: Piece, dtype: torch.dtype, max_rows: int) -> 
     has_room = is_hopper and splits == 1 and piece.format != "fp8 x fp8"
     rows = min(max_rows, 256 if has_room and max_rows >= 1024 else 128 if is_hopper or piece.format == "plain" else 64)
     spread = splits > 1 and max_rows <= MOST_ROWS_SPREAD
-    cover = piece.padded_shape[0] * -(-max_rows // rows) * (splits if spread else 1)
+    cover = piece.padded_shape[0] * -(-max_rows // rows) * max(matrices, splits if spread else 1)
     # Narrower than 64, Hopper uses other instructions, and their FP8 sums differ.
     widths: tuple[int, ...] = (64, 32) if piece.format == "plain" else (64,)
     widths = (WIDEST_TILE, *widths) if rows >= 128 else widths

@@ -56,4 +56,4 @@ def _config(scheme: Scheme) -> dict[str, Any]:
     }
 
 
-WRITER = Writer(_tensors, _config)
+WRITER = Writer(_tensors, _config, lambda modules: {"modules_to_not_convert": modules})

@@ -39,6 +39,7 @@ class Format(ABC):
 class Writer(NamedTuple):
     tensors: Callable[[QuantizedMatrix, Scheme], dict[str, torch.Tensor]]  # by their suffix
     config: Callable[[Scheme], dict[str, Any]]
+    skipping: Callable[[list[str]], dict[str, Any]]  # what the config says of modules, by prefix, that stay plain
 
 
 def setting(settings: Settings, names: str, supported: Collection[Any], default: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """compressed-tensors: packed integers of 4 or 8 bits, plain int8, FP8, and the scheme of an FP8 KV cache."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -179,4 +180,4 @@ def config(scheme: Scheme | None) -> dict[str, Any]:
     }
 
 
-WRITER = Writer(_tensors, config)
+WRITER = Writer(_tensors, config, lambda modules: {"ignore": [rf"re:{re.escape(name)}\b" for name in modules]})

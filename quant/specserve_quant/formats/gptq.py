@@ -1,5 +1,6 @@
 """GPTQ's layout: codes packed along the inputs, zero points along the outputs. Version 1 stores those less one."""
 
+import re
 from typing import Any
 
 import torch
@@ -89,4 +90,4 @@ def _config(scheme: Scheme) -> dict[str, Any]:
     }
 
 
-WRITER = Writer(_tensors, _config)
+WRITER = Writer(_tensors, _config, lambda modules: {"dynamic": {rf"-:{re.escape(name)}\b": {} for name in modules}})

@@ -1,5 +1,8 @@
 """The second moments of a matrix's inputs. An error E in the weights costs trace(E H E^T) in the outputs."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import torch
 
 from specserve_quant.errors import QuantizationError
@@ -21,6 +24,14 @@ class Hessian:
 
     def total(self) -> torch.Tensor:
         return self._upper.triu_().add_(self._upper.triu(1).T)
+
+
+def hessian_of(batches: Iterator[torch.Tensor]) -> torch.Tensor:
+    first = next(batches)
+    hessian = Hessian(first.shape[1], first.device)
+    for inputs in chain([first], batches):
+        hessian.add(inputs)
+    return hessian.total()
 
 
 def importance(hessian: torch.Tensor) -> torch.Tensor:

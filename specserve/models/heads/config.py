@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.models.architecture import Architecture, describe_architecture
+from specserve.models.architecture import Architecture
+from specserve.models.families import describe_architecture
 from specserve.setting_checks import boolean, integer
 from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json

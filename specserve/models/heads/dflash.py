@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from specserve.limits import Limits
 from specserve.models.decoder import Decoder
@@ -15,10 +16,10 @@ from specserve_kernels.ops import Norm
 
 class _DFlashDecoder(Decoder):
     def cache_context(self, store: FeatureStore, sources: Index, norm: Norm) -> None:
-        features = self._all_rows[0]
+        features = self._stream
         self._ops.select(store.rows, sources, Rows(features.data, sources))
-        for layer, cache in zip(self._weights.layers, self._caches, strict=True):
-            self._project_and_cache(features, norm, layer, cache)
+        for number in range(len(self._caches)):
+            self._project_and_cache(features, norm, number)
 
 
 class DFlashRunner(ModelRunner):
@@ -29,11 +30,10 @@ class DFlashRunner(ModelRunner):
         step = partial(self._decoder.cache_context, store, self._sources, head.feature_norm)
         self._cache_context = self.backend.capture(step, self._batch.tokens)
 
-    def _make_decoder(self) -> Decoder:
-        model = self.model
-        return _DFlashDecoder(model.shape, model.weights, self.backend, self._batch, self.caches, self.max_positions)
+    def _make_decoder(self, *parts: Any) -> Decoder:
+        return _DFlashDecoder(*parts)
 
     def read(self, spans: Sequence[Span]) -> None:
-        self._load(spans)
+        self._batch.load(spans)
         self._sources.set(slots_of(spans, self.block_size))
         self._cache_context()

@@ -8,13 +8,13 @@ from specserve.models.decoder import Decoder
 from specserve.models.features import FeatureStore
 from specserve.models.heads.weights import LoadedHead
 from specserve.models.runner import ModelRunner
-from specserve.models.slots import SlotCopies, slots_of
+from specserve.models.slots import slots_of
 from specserve_kernels.batch import Index, Rows, Span
 
 
 class _Eagle3Decoder(Decoder):
-    def __init__(self, head: LoadedHead, store: FeatureStore, sources: Index, *buffers: Any) -> None:
-        super().__init__(head.model.shape, head.model.weights, head.model.backend, *buffers)
+    def __init__(self, head: LoadedHead, store: FeatureStore, sources: Index, *parts: Any) -> None:
+        super().__init__(*parts)
         self._head, self._store, self._sources = head, store, sources
         ops, tokens, hidden = self._ops, self._batch.tokens, head.model.shape.hidden_size
         self._embedded, self._feature = ops.rows(tokens, hidden), ops.rows(tokens, hidden)
@@ -22,8 +22,8 @@ class _Eagle3Decoder(Decoder):
         self._spare = ops.index(len(tokens.values))
         self._spare.set(range(store.first_spare, store.first_spare + len(tokens.values)))
 
-    def forward(self, copies: SlotCopies | None = None, store: FeatureStore | None = None) -> None:
-        super().forward(copies)
+    def forward(self, has_branches: bool = False, store: FeatureStore | None = None, totals: Any = None) -> None:
+        super().forward(has_branches)
         # Its output stands in for the feature that the target has not computed yet.
         norm = self._weights.final_norm if self._head.config.norm_output else None
         self._ops.place(self.features, self._store.rows, rows=self._spare, norm=norm)
@@ -47,8 +47,8 @@ class Eagle3Runner(ModelRunner):
         self._sources = head.model.backend.index(limits.max_num_batched_tokens)  # each row's feature in the store
         super().__init__(head.model, limits)
 
-    def _make_decoder(self) -> Decoder:
-        return _Eagle3Decoder(self._head, self._store, self._sources, self._batch, self.caches, self.max_positions)
+    def _make_decoder(self, *parts: Any) -> Decoder:
+        return _Eagle3Decoder(self._head, self._store, self._sources, *parts)
 
     def forward(self, spans: Sequence[Span]) -> None:
         self._sources.set(slots_of(spans, self.block_size))

@@ -7,9 +7,11 @@ import torch
 from specserve.models.dummy import RandomTensors
 from specserve.models.features import Fusion
 from specserve.models.heads.config import HeadConfig
-from specserve.models.runner import LoadedModel
-from specserve.models.weights import HEAD, DecoderWeights, Head, Precision, WeightLoader
+from specserve.models.loaded import LoadedModel
+from specserve.models.loader import WeightLoader
+from specserve.models.weights import DecoderWeights, Head, Precision
 from specserve_kernels.ops import Norm, Weight
+from specserve_quant.naming import HEAD
 from specserve_quant.tensors import TensorReader
 
 # Of use in training only.
@@ -36,7 +38,11 @@ class HeadLoader(WeightLoader):
         if "midlayer.hidden_norm.weight" in self._tensors:
             prefixes[0] = "midlayer"
         is_eagle = config.kind == "eagle3"
-        layers = [self._layer(prefixes[0], hidden * (1 + is_eagle)), *map(self._layer, prefixes[1:])]
+        first, *others = self._shape.layers
+        wider = {
+            name: first.matrices[name]._replace(inputs=hidden * (1 + is_eagle)) for name in first.attention_readers
+        }
+        layers = [*map(self._layer, prefixes, [replace(first, matrices={**first.matrices, **wider}), *others])]
         feature_norm = self._norm(f"{prefixes[0]}.hidden_norm" if is_eagle else "hidden_norm", hidden)
         embedding_norm = layers[0].attention_norm if is_eagle else None
         if is_eagle:  # the two halves of its input are normed apart
@@ -79,6 +85,8 @@ class HeadLoader(WeightLoader):
             taps=config.taps,
             tap_norms=[self._norm(f"fc_norm.{tap}", width) if config.fc_norm else None for tap in range(count)],
             joint_norm=self._norm("input_norm", count * width) if config.norm_before_fc else None,
-            weight=self._linear({"fc": self._shape.hidden_size}, count * width, has_bias=False),
+            weight=self._pack(
+                {"fc": self._matrix("fc", self._shape.hidden_size, count * width)}, self._precision.layers
+            ),
             dtype=self._precision.dtype,
         )

@@ -14,33 +14,76 @@ from specserve_kernels.cuda.device_code.numbers import arrives_last, widen_fp8
 NO_SCORE = tl.constexpr(-1e30)
 # Weights are summed by a dot with ones, of the least width, because the order of `tl.sum` follows the tile.
 ONES = tl.constexpr(16)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _tile(
+    pages, seen, end_key, like,
+    PAGE: tl.constexpr, DIM: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr,
+):  # fmt: skip
+    """Keys or values, as wide as the queries `like` and of their type."""
+    columns = tl.arange(0, like.shape[1])[None, :]
+    inside = (seen[:, None] < end_key) & (columns < DIM)
+    entries = tl.load((pages + seen % PAGE * DIM)[:, None] + columns, mask=inside, other=0.0)
+    if MANTISSA:
+        entries = widen_fp8(entries, MANTISSA, NATIVE_FP8, like.dtype)
+    return entries.to(like.dtype)
+
+
+@triton.jit
+def _queries(
+    qkv, rows, heads, is_live,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, OPERANDS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr,
+):  # fmt: skip
+    """The part that is as wide as a value, and the part that meets the keys. Only a latent cache has two."""
+    WIDTH: tl.constexpr = HEADS * (ROPE_DIM + DIM) + KV_HEADS * (DIM + (ROPE_DIM if ROPE_DIM else DIM))
+    own, columns = qkv + rows * WIDTH + heads * (ROPE_DIM + DIM), tl.arange(0, BLOCK_DIM)[None, :]
+    wide = tl.load(own + ROPE_DIM + columns, mask=is_live & (columns < DIM), other=0.0).to(OPERANDS)
+    if ROPE_DIM:
+        dims = tl.arange(0, BLOCK_ROPE)[None, :]
+        rotated = tl.load(own + dims, mask=is_live & (dims < ROPE_DIM), other=0.0).to(OPERANDS)
+    else:
+        rotated = wide
+    return wide, rotated
+
+
+@triton.jit
+def _scores(
+    queries, rotated, positions, cache, blocks, seen, end_key, sharpness, value_sharpness,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr,
+):  # fmt: skip
+    """For the keys at `seen`: the scores, in powers of two, and the values."""
+    KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
+    block = tl.load(blocks + seen // PAGE, mask=seen < end_key, other=0).to(tl.int64)
+    pages = cache + (block * KV_HEADS + tl.program_id(0)) * (PAGE * (KEY_DIM + DIM))
+    keys = _tile(pages, seen, end_key, rotated, PAGE, KEY_DIM, MANTISSA, NATIVE_FP8)
+    values = _tile(pages + PAGE * KEY_DIM, seen, end_key, queries, PAGE, DIM, MANTISSA, NATIVE_FP8)
+    scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee") * sharpness
+    if ROPE_DIM:
+        scores += tl.dot(queries, tl.trans(values), input_precision="ieee") * value_sharpness
+    visible = seen[None, :] <= (positions[:, None] if IS_CAUSAL else end_key - 1)
+    if WINDOW:
+        visible = visible & (seen[None, :] > positions[:, None] - WINDOW)
+    return tl.where(visible, scores, -float("inf")), values
 
 
 @triton.jit
 def _segment(
-    queries, positions, cache, blocks, first_key, end_key, sharpness,
-    BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_sharpness,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = queries.dtype
-    columns = tl.arange(0, queries.shape[1])[None, :]
     best = tl.full((queries.shape[0],), NO_SCORE, tl.float32)
     mass, mixed = tl.zeros((queries.shape[0], ONES), tl.float32), tl.zeros(queries.shape, tl.float32)
     for first in range(first_key, end_key, KEYS):
-        seen = first + tl.arange(0, KEYS)
-        block = tl.load(blocks + seen // PAGE, mask=seen < end_key, other=0).to(tl.int64)
-        entries = cache + (block * BLOCK_STRIDE + seen % PAGE * DIM)[:, None] + columns
-        inside = (seen[:, None] < end_key) & (columns < DIM)
-        keys, values = tl.load(entries, mask=inside, other=0.0), tl.load(entries + PAGE * DIM, mask=inside, other=0.0)
-        if MANTISSA:
-            keys, values = widen_fp8(keys, MANTISSA, NATIVE_FP8, dtype), widen_fp8(values, MANTISSA, NATIVE_FP8, dtype)
-        keys, values = keys.to(dtype), values.to(dtype)
-
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * sharpness
-        visible = seen[None, :] <= (positions[:, None] if IS_CAUSAL else end_key - 1)
-        if WINDOW:
-            visible = visible & (seen[None, :] > positions[:, None] - WINDOW)
-        scores = tl.where(visible, scores, -float("inf"))
+        scores, values = _scores(
+            queries, rotated, positions, cache, blocks, first + tl.arange(0, KEYS), end_key, sharpness, value_sharpness,
+            KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
+        )  # fmt: skip
         better = tl.maximum(best, tl.max(scores, axis=1))
         weights, fade = tl.exp2(scores - better[:, None]).to(dtype), tl.exp2(best - better)[:, None]
         mass = tl.dot(weights, tl.full((KEYS, ONES), 1.0, tl.float32).to(dtype), mass * fade, input_precision="ieee")
@@ -62,12 +105,14 @@ def attention(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    SCALE: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr,
 ):  # fmt: skip
     """The grid is (KV heads, workers). A query is one of the heads of a row that share this KV head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0)
     lanes, columns = tl.arange(0, QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
-    sharpness = tl.load(scales + kv_head) * (1.4426950408889634 / DIM**0.5)
+    sharpness = tl.load(scales + kv_head) * (LOG2_E * SCALE)
+    value_sharpness = tl.load(scales + KV_HEADS + kv_head) * (LOG2_E * SCALE)
     for number in range(tl.program_id(1), tl.load(jobs), tl.num_programs(1)):
         job = jobs + 1 + 9 * number
         first_row, start, blocks = tl.load(job), tl.load(job + 1), block_lists + tl.load(job + 2)
@@ -77,8 +122,9 @@ def attention(
         own = first_query + lanes
         rows, heads = (first_row + own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
         inside = (own[:, None] < end_query) & (columns < DIM)
-        queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM + columns, mask=inside, other=0.0)
-        queries = queries.to(OPERANDS)
+        queries, rotated = _queries(
+            qkv, rows, heads, own[:, None] < end_query, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
+        )
         first_key = tl.maximum(start + first_query // GROUP - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
 
         best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
@@ -86,9 +132,9 @@ def attention(
         end_segment = part + 1 if parts > 1 else tl.cdiv(end_key, SEGMENT)
         for segment in range(tl.maximum(part, first_key // SEGMENT), end_segment):
             next_best, next_mass, next_mixed = _segment(
-                queries, start + own // GROUP, cache + kv_head * 2 * PAGE * DIM, blocks,
+                queries, rotated, start + own // GROUP, cache, blocks,
                 tl.maximum(segment * SEGMENT, first_key), tl.minimum(segment * SEGMENT + SEGMENT, end_key), sharpness,
-                KV_HEADS * 2 * PAGE * DIM, DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS,
+                value_sharpness, KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS,
             )  # fmt: skip
             best, mass, mixed = _fold(best, mass, mixed, next_best, next_mass, next_mixed)
 
@@ -119,3 +165,42 @@ def attention(
         if is_whole:
             factor = tl.load(scales + KV_HEADS + kv_head) / tl.maximum(mass, 1e-30)
             tl.store(out + (rows * HEADS + heads) * DIM + columns, mixed * factor[:, None], mask=inside)
+
+
+@triton.jit
+def weigh_keys(
+    index, start, blocks, qkv, cache, scales, totals,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
+    SCALE: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr,
+    CAPACITY: tl.constexpr, WHOLE: tl.constexpr,
+):  # fmt: skip
+    """The grid is (KV heads, tiles of queries), for one span. The first sweep finds each query's total."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, first_query, count = tl.program_id(0), tl.program_id(1) * QUERIES, tl.load(index) * GROUP
+    if first_query < count:
+        own = first_query + tl.arange(0, QUERIES)
+        is_live, positions = own[:, None] < count, tl.load(start) + own // GROUP
+        end_key = tl.load(start) + (tl.minimum(first_query + QUERIES, count) - 1) // GROUP + 1
+        rows, heads = (own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
+        queries, rotated = _queries(
+            qkv, rows, heads, is_live, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
+        )
+        sharpness = tl.load(scales + kv_head) * (LOG2_E * SCALE)
+        value_sharpness = tl.load(scales + KV_HEADS + kv_head) * (LOG2_E * SCALE)
+        best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
+        for sweep in tl.static_range(2):
+            for first in range(0, end_key, KEYS):
+                seen = first + tl.arange(0, KEYS)
+                scores, _ = _scores(
+                    queries, rotated, positions, cache, blocks, seen, end_key, sharpness, value_sharpness,
+                    KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, True, MANTISSA, NATIVE_FP8,
+                )  # fmt: skip
+                if sweep == 0:
+                    better = tl.maximum(best, tl.max(scores, axis=1))
+                    mass = mass * tl.exp2(best - better) + tl.sum(tl.exp2(scores - better[:, None]), axis=1)
+                    best = better
+                else:
+                    weights = tl.where(is_live, tl.exp2(scores - best[:, None]) * (WHOLE / mass)[:, None], 0.0)
+                    sums = tl.sum(weights.to(tl.int64), axis=0)
+                    tl.atomic_add(totals + kv_head * CAPACITY + seen, sums, mask=seen < end_key, sem="relaxed")

@@ -8,7 +8,7 @@ inputs. Whether one program or several compute the chains changes no bit.
 import triton
 import triton.language as tl
 
-from specserve_kernels.cuda.device_code.numbers import arrives_last, widen_fp8
+from specserve_kernels.cuda.device_code.numbers import activate, arrives_last, widen_fp8
 
 
 @triton.jit
@@ -78,6 +78,7 @@ def _chain(
 def _finish(
     total, rows, count, outputs, tile, row_scales, output_scales, bias, out,
     GATED: tl.constexpr, FINISH: tl.constexpr, FIRST_COLUMN: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
 ):  # fmt: skip
     if output_scales is not None:
         total *= tl.load(output_scales + outputs)[:, None]
@@ -90,7 +91,7 @@ def _finish(
         # Eight rows of the gate alternate with eight of up, which puts both of a pair in one thread.
         eights = tl.reshape(result, (result.shape[0], result.shape[1] // 16, 2, 8))
         gate, up = tl.split(tl.permute(eights, (0, 1, 3, 2)))
-        result = tl.reshape(gate * tl.sigmoid(gate) * up, (result.shape[0], result.shape[1] // 2))
+        result = tl.reshape(activate(gate, GELU) * up, (result.shape[0], result.shape[1] // 2))
     columns = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     places = out + rows[:, None].to(tl.int64) * WIDTH + FIRST_COLUMN + columns
     inside = (rows[:, None] < count) & (columns < COLUMNS)
@@ -98,7 +99,7 @@ def _finish(
         result += tl.load(places, mask=inside)
     elif FINISH == "gate":
         stored = tl.load(places, mask=inside, other=0.0).to(tl.float32)
-        result *= stored * tl.sigmoid(stored)
+        result *= activate(stored, GELU)
     tl.store(places, result, mask=inside)
 
 
@@ -107,7 +108,7 @@ def matmul(
     index, x, row_scales, codes, scales, offsets, output_scales, bias, out, partials, counters,
     FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STORED_K: tl.constexpr, SPLITS: tl.constexpr,
     GROUP: tl.constexpr, NATIVE_FP8: tl.constexpr, GATED: tl.constexpr, FINISH: tl.constexpr,
-    FIRST_COLUMN: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GELU: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows, tiles of outputs, SPLITS if there are `partials`).
@@ -140,5 +141,37 @@ def matmul(
                     total += tl.load(places + other * N, mask=live, other=0.0, cache_modifier=".cg")
             _finish(
                 total, rows, count, outputs, tile, row_scales, output_scales, bias, out,
-                GATED, FINISH, FIRST_COLUMN, COLUMNS, WIDTH,
+                GATED, FINISH, FIRST_COLUMN, COLUMNS, WIDTH, GELU,
             )  # fmt: skip
+
+
+@triton.jit
+def expert_matmul(
+    index, lists, x, row_scales, codes, scales, offsets, output_scales, bias, out,
+    FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STORED_K: tl.constexpr, GROUP: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, LIST: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The grid is (workers on an expert's rows, tiles of outputs, experts). `x` and `out` have a row for each pair.
+
+    An expert's list is a count, then its pairs. Without `lists`, each row takes all the experts in order.
+    """
+    tile, expert = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    count, all_pairs = tl.load(index if lists is None else lists + expert * LIST), tl.load(index) * TOP_K
+    outputs, tables = tile * BLOCK_N + tl.arange(0, BLOCK_N), expert * (N * ((STORED_K + GROUP - 1) // GROUP))
+    for first in range(tl.program_id(0) * BLOCK_M, count, tl.num_programs(0) * BLOCK_M):
+        places = first + tl.arange(0, BLOCK_M)
+        if lists is None:
+            pairs = places * TOP_K + tl.program_id(2)
+        else:
+            pairs = tl.load(lists + expert * LIST + 1 + places, mask=places < count, other=all_pairs)
+        total = _chain(
+            x + pairs[None, :].to(tl.int64) * K, places[None, :] < count,
+            codes + expert * (N * STORED_K // (4 if FORMAT == "int4" else 1)),
+            None if scales is None else scales + tables, None if offsets is None else offsets + tables, outputs, 0,
+            FORMAT, N, K, STORED_K, 1, GROUP, NATIVE_FP8, BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+        _finish(
+            total, pairs, all_pairs, expert * N + outputs, tile, row_scales, output_scales, bias, out,
+            GATED, "store", 0, WIDTH, WIDTH, False,
+        )  # fmt: skip

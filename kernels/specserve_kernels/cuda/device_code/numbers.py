@@ -1,4 +1,4 @@
-"""What several kernels share: FP8 as bytes, promised tokens, and the meeting of programs that split a sum."""
+"""What several kernels share: FP8 as bytes, activations, promised tokens, and where a split sum meets."""
 
 import triton
 import triton.language as tl
@@ -30,6 +30,12 @@ def narrow_fp8(x, MANTISSA: tl.constexpr):
     subnormal = (size + 2.0**ROUNDER).to(tl.int32, bitcast=True) - ((127 + ROUNDER) << 23)
     sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
     return (tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def activate(x, GELU: tl.constexpr):
+    """SiLU, or GELU's form with tanh, which is a sigmoid of twice the argument."""
+    return x * tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x) if GELU else x)
 
 
 @triton.jit

@@ -10,10 +10,12 @@ from specserve_kernels.cuda.device_code.numbers import kept, narrow_fp8
 def embed(
     index, choices, table, scales, offsets, output_scales, out,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TABLE_ROWS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    FIRST_TOKEN: tl.constexpr, TOKENS: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
-        token = kept(tl.load(index + 1 + row), choices).to(tl.int64)
+        asked = kept(tl.load(index + 1 + row), choices).to(tl.int64) - FIRST_TOKEN
+        token = tl.minimum(tl.maximum(asked, 0), TOKENS - 1)
         columns = tl.arange(0, BLOCK)
         inside = columns < WIDTH
         values = tl.load(table + token * STRIDE + columns, mask=inside).to(tl.float32)
@@ -23,7 +25,7 @@ def embed(
             values *= tl.load(scales + columns // GROUP * TABLE_ROWS + token, mask=inside).to(tl.float32)
         if output_scales is not None:
             values *= tl.load(output_scales + token)
-        tl.store(out + row * WIDTH + columns, values, mask=inside)
+        tl.store(out + row * WIDTH + columns, tl.where(asked == token, values * SCALE, 0.0), mask=inside)
 
 
 @triton.jit
@@ -40,6 +42,7 @@ def select(index, x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def place(
     index, x, norm, rows, columns, out,
     EPS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, FIRST_COLUMN: tl.constexpr, BLOCK: tl.constexpr,
+    ADDS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (rows, blocks of columns). With a norm, one block holds the row."""
     row = tl.program_id(0).to(tl.int64)
@@ -52,32 +55,53 @@ def place(
             values *= tl.load(norm + own, mask=inside, other=0.0)
         target = row if rows is None else tl.load(rows + 1 + row).to(tl.int64)
         targets = FIRST_COLUMN + own if columns is None else tl.load(columns + own, mask=inside, other=0)
+        if ADDS:
+            values += tl.load(out + target * OUT_WIDTH + targets, mask=inside)
         tl.store(out + target * OUT_WIDTH + targets, values, mask=inside)
+
+
+@triton.jit
+def _copy_entries(
+    pages, source, target,
+    HEADS: tl.constexpr, HEAD_STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    heads, columns = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    inside, entries = (heads < HEADS) & (columns < DIM), pages + heads * HEAD_STRIDE + columns
+    values = tl.load(entries + source // PAGE * (HEADS * HEAD_STRIDE) + source % PAGE * DIM, mask=inside)
+    tl.store(entries + target // PAGE * (HEADS * HEAD_STRIDE) + target % PAGE * DIM, values, mask=inside)
 
 
 @triton.jit
 def copy_slots(
     sources, targets, cache,
-    PAGES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_PAGES: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    HEADS: tl.constexpr, PAGE: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """A block has PAGES pages: the keys and the values of each head."""
-    pages, columns = tl.arange(0, BLOCK_PAGES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    inside, entries = (pages < PAGES) & (columns < DIM), cache + pages * (PAGE * DIM) + columns
+    STRIDE: tl.constexpr = PAGE * (KEY_DIM + DIM)
     for pair in range(tl.program_id(0), tl.load(sources), tl.num_programs(0)):
         source, target = tl.load(sources + 1 + pair).to(tl.int64), tl.load(targets + 1 + pair).to(tl.int64)
-        values = tl.load(entries + (source // PAGE * (PAGES * PAGE) + source % PAGE) * DIM, mask=inside)
-        tl.store(entries + (target // PAGE * (PAGES * PAGE) + target % PAGE) * DIM, values, mask=inside)
+        _copy_entries(cache, source, target, HEADS, STRIDE, PAGE, KEY_DIM, BLOCK_HEADS, BLOCK_DIM)
+        _copy_entries(cache + PAGE * KEY_DIM, source, target, HEADS, STRIDE, PAGE, DIM, BLOCK_HEADS, BLOCK_DIM)
 
 
 @triton.jit
-def prepare_inputs(index, x, norm, order, out, row_scales, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """What a matmul multiplies: normed, in the weights' order, and narrowed; to FP8 if there are `row_scales`."""
+def prepare_inputs(
+    index, x, norm, order, choices, out, row_scales,
+    EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr,
+):  # fmt: skip
+    """What a matmul multiplies: normed, in the weights' order, and narrowed; to FP8 if there are `row_scales`.
+
+    For experts, a row has INPUTS inputs and gives TOP_K, each in the order of the expert that `choices` names.
+    """
     row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(index):
+    if row < tl.load(index) * TOP_K:
         columns = tl.arange(0, BLOCK)
-        inside = columns < WIDTH
-        sources = columns if order is None else tl.load(order + columns, mask=inside, other=0)
-        values = tl.load(x + row * WIDTH + sources, mask=inside, other=0.0).to(tl.float32)
+        inside, sources = columns < WIDTH, columns
+        if order is not None:
+            expert = row % TOP_K if choices is None else tl.load(choices + row)
+            sources = tl.load(order + expert * WIDTH + columns, mask=inside, other=0)
+        values = tl.load(x + row // (TOP_K // INPUTS) * WIDTH + sources, mask=inside, other=0.0).to(tl.float32)
         if norm is not None:
             values *= tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + EPS)
             values *= tl.load(norm + sources, mask=inside, other=0.0)
@@ -110,22 +134,24 @@ def _rotate(heads, inside, cos, sin, norm, columns, EPS: tl.constexpr, HALF: tl.
 
 @triton.jit
 def rope_and_cache(
-    index, places, qkv, table, query_norm, key_norm, cache, scales,
-    EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
-    LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    index, places, qkv, table, query_norm, key_norm, value_norm, cache, scales,
+    EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
+    PAGE: tl.constexpr, LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """`places` is [rows, (position, slot)]. The cache is [blocks, KV heads, (keys, values), PAGE, head_dim]."""
-    DIM: tl.constexpr = 2 * HALF
+    """`places` is [rows, (position, slot)]. For each block and KV head, the cache has PAGE keys, then PAGE values."""
+    KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
+    HALF: tl.constexpr = KEY_DIM // 2
+    QUERIES: tl.constexpr = HEADS * (ROPE_DIM + DIM)
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
         columns = tl.arange(0, BLOCK_HALF)[None, :]
-        angles = table + tl.load(places + 2 * row).to(tl.int64) * DIM + columns
+        angles = table + tl.load(places + 2 * row).to(tl.int64) * KEY_DIM + columns
         cos, sin = tl.load(angles, mask=columns < HALF), tl.load(angles + HALF, mask=columns < HALF)
-        own = qkv + row * (HEADS + 2 * KV_HEADS) * DIM
+        own = qkv + row * (QUERIES + KV_HEADS * (KEY_DIM + DIM))
         if tl.program_id(1) == 0:
             query_heads = tl.arange(0, BLOCK_HEADS)[:, None]
-            queries, is_query = own + query_heads * DIM, (query_heads < HEADS) & (columns < HALF)
+            queries, is_query = own + query_heads * (ROPE_DIM + DIM), (query_heads < HEADS) & (columns < HALF)
             query_low, query_high = _rotate(queries, is_query, cos, sin, query_norm, columns, EPS, HALF)
             tl.debug_barrier()  # in a small tile several warps read an element that one of them writes
             tl.store(queries + columns, query_low, mask=is_query)
@@ -134,13 +160,19 @@ def rope_and_cache(
             heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
             inside = (heads < KV_HEADS) & (columns < HALF)
             slot = tl.load(places + 2 * row + 1).to(tl.int64)
-            entries = cache + ((slot // PAGE * KV_HEADS + heads) * 2 * PAGE + slot % PAGE) * DIM + columns
-            low, high = _rotate(own + (HEADS + heads) * DIM, inside, cos, sin, key_norm, columns, EPS, HALF)
+            pages = cache + (slot // PAGE * KV_HEADS + heads) * (PAGE * (KEY_DIM + DIM))
+            keys = pages + slot % PAGE * KEY_DIM + columns
+            low, high = _rotate(own + QUERIES + heads * KEY_DIM, inside, cos, sin, key_norm, columns, EPS, HALF)
             scale = tl.load(scales + heads, mask=heads < KV_HEADS, other=1.0)
-            tl.store(entries, _cache_entry(low, scale, LIMIT, MANTISSA), mask=inside)
-            tl.store(entries + HALF, _cache_entry(high, scale, LIMIT, MANTISSA), mask=inside)
+            tl.store(keys, _cache_entry(low, scale, LIMIT, MANTISSA), mask=inside)
+            tl.store(keys + HALF, _cache_entry(high, scale, LIMIT, MANTISSA), mask=inside)
+
+            dims = tl.arange(0, BLOCK_DIM)[None, :]
+            is_value = (heads < KV_HEADS) & (dims < DIM)
+            values = tl.load(own + QUERIES + KV_HEADS * KEY_DIM + heads * DIM + dims, is_value, 0.0).to(tl.float32)
+            if value_norm is not None:
+                values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) * (1.0 / DIM) + EPS)
+                values *= tl.load(value_norm + dims, mask=dims < DIM, other=0.0)
             scale = tl.load(scales + KV_HEADS + heads, mask=heads < KV_HEADS, other=1.0)
-            for half in tl.static_range(2):
-                values = tl.load(own + (HEADS + KV_HEADS + heads) * DIM + half * HALF + columns, mask=inside)
-                values = _cache_entry(values.to(tl.float32), scale, LIMIT, MANTISSA)
-                tl.store(entries + PAGE * DIM + half * HALF, values, mask=inside)
+            entries = _cache_entry(values, scale, LIMIT, MANTISSA)
+            tl.store(pages + PAGE * KEY_DIM + slot % PAGE * DIM + dims, entries, mask=is_value)

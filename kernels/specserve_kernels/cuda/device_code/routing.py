@@ -1,0 +1,54 @@
+"""Chooses each row's experts, lists each expert's pairs, and sums a row's results."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def route(
+    index, logits, choices, shares,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZES: tl.constexpr, SCALE: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(index):
+        experts, places = tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
+        scores = tl.load(logits + row * EXPERTS + experts, mask=experts < EXPERTS, other=-float("inf"))
+        weights = tl.exp(scores - tl.max(scores))
+        total = tl.sum(weights)
+        weights = tl.where(experts < EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)
+        chosen, own = tl.zeros((BLOCK_K,), tl.int32), tl.zeros((BLOCK_K,), tl.float32)
+        for place in tl.static_range(TOP_K):
+            best = tl.max(weights)
+            expert = tl.min(tl.where(weights == best, experts, BLOCK))
+            chosen, own = tl.where(places == place, expert, chosen), tl.where(places == place, best, own)
+            weights = tl.where(experts == expert, -1.0, weights)
+        tl.store(choices + row * TOP_K + places, chosen, mask=places < TOP_K)
+        tl.store(shares + row * TOP_K + places, own * (SCALE / (tl.sum(own) if NORMALIZES else total)), places < TOP_K)
+
+
+@triton.jit
+def list_pairs(index, choices, lists, TOP_K: tl.constexpr, LIST: tl.constexpr, BLOCK: tl.constexpr):
+    """The grid is (experts,)."""
+    own, all_pairs, count = lists + tl.program_id(0) * LIST, tl.load(index) * TOP_K, 0
+    for first in range(0, all_pairs, BLOCK):
+        pairs = first + tl.arange(0, BLOCK)
+        is_own = tl.load(choices + pairs, mask=pairs < all_pairs, other=-1) == tl.program_id(0)
+        tl.store(own + count + tl.cumsum(is_own.to(tl.int32)), pairs, mask=is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(own, count)
+
+
+@triton.jit
+def mix(index, x, shares, out, TOP_K: tl.constexpr, ADDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """The grid is (rows, blocks of columns)."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(index):
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        total, inside = tl.zeros((BLOCK,), tl.float32), columns < WIDTH
+        for place in tl.static_range(TOP_K):
+            pair = row * TOP_K + place
+            total += tl.load(shares + pair) * tl.load(x + pair * WIDTH + columns, mask=inside).to(tl.float32)
+        if ADDS:
+            total += tl.load(out + row * WIDTH + columns, mask=inside)
+        tl.store(out + row * WIDTH + columns, total, mask=inside)

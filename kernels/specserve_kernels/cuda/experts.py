@@ -1,0 +1,108 @@
+"""Launches the kernels of a mixture of experts. The host never learns which experts were chosen."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device_code import matmul as matmul_code
+from specserve_kernels.cuda.device_code import routing as routing_code
+from specserve_kernels.cuda.linear import prepare_inputs
+from specserve_kernels.cuda.packing import DeviceExperts
+from specserve_kernels.cuda.tiles import choose_tile
+from specserve_kernels.ops import Norm, Routes
+
+_PAIRS_AT_ONCE = 1024
+_COLUMNS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class DeviceRoutes(Routes):
+    lists: torch.Tensor  # [experts, 1 + capacity]: a count, then the expert's pairs
+
+
+def route(
+    card: Card,
+    index: torch.Tensor,
+    max_rows: int,
+    logits: torch.Tensor,
+    routes: DeviceRoutes,
+    normalizes: bool,
+    scale: float,
+) -> None:
+    card.launch(
+        routing_code.route,
+        (max_rows,),
+        *(index, logits, routes.choices, routes.shares),
+        EXPERTS=routes.experts,
+        TOP_K=routes.top_k,
+        NORMALIZES=normalizes,
+        SCALE=scale,
+        BLOCK=triton.next_power_of_2(routes.experts),
+        BLOCK_K=triton.next_power_of_2(routes.top_k),
+        num_warps=1,
+    )
+    card.launch(
+        routing_code.list_pairs,
+        (routes.experts,),
+        *(index, routes.choices, routes.lists),
+        TOP_K=routes.top_k,
+        LIST=routes.lists.shape[1],
+        BLOCK=_PAIRS_AT_ONCE,
+    )
+
+
+def linear(
+    card: Card,
+    index: torch.Tensor,
+    max_rows: int,
+    x: torch.Tensor,
+    weights: DeviceExperts,
+    routes: DeviceRoutes | None,
+    out: torch.Tensor,
+    norm: Norm | None,
+) -> None:
+    piece, top_k = weights.piece, out.shape[1] // weights.outputs
+    choices = routes.choices if routes else None
+    inputs, row_scales = prepare_inputs(card, index, max_rows, x, norm, piece, weights, top_k, choices)
+    usual_rows = max(16, triton.next_power_of_2(triton.cdiv(max_rows * top_k, weights.count)))
+    tile, (outputs, stored_inputs) = (
+        choose_tile(card, piece, weights.dtype, min(usual_rows, 128), top_k),
+        piece.padded_shape,
+    )
+    card.launch(
+        matmul_code.expert_matmul,
+        (triton.cdiv(usual_rows, tile.rows), outputs // tile.outputs, weights.count),
+        *(index, routes.lists if routes else None, inputs, row_scales),
+        *(piece.codes, piece.scales, piece.offsets, piece.output_scales, piece.bias, out),
+        FORMAT=piece.format,
+        N=outputs,
+        K=weights.inputs,
+        STORED_K=stored_inputs,
+        GROUP=piece.group,
+        NATIVE_FP8=card.has_fp8,
+        GATED=piece.gated,
+        WIDTH=weights.outputs,
+        TOP_K=top_k,
+        LIST=routes.lists.shape[1] if routes else 0,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.outputs,
+        BLOCK_K=tile.inputs,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def mix(
+    card: Card, index: torch.Tensor, max_rows: int, x: torch.Tensor, routes: Routes, out: torch.Tensor, accumulate: bool
+) -> None:
+    card.launch(
+        routing_code.mix,
+        (max_rows, triton.cdiv(out.shape[1], _COLUMNS_AT_ONCE)),
+        *(index, x, routes.shares, out),
+        TOP_K=routes.top_k,
+        ADDS=accumulate,
+        WIDTH=out.shape[1],
+        BLOCK=_COLUMNS_AT_ONCE,
+    )

@@ -1,0 +1,71 @@
+"""A rank other than the first: it loads its share of the target, and then repeats what the first tells it."""
+
+import logging
+import os
+import select
+import threading
+from multiprocessing.connection import Connection
+
+import torch
+
+from specserve.children import connection_to_parent
+from specserve.engine import devices
+from specserve.engine.model_plan import ModelPlan
+from specserve.engine.ranks import Order, Posting, join_group
+from specserve.errors import ConfigError
+from specserve.logs import log_to_stderr
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import ModelRunner
+from specserve.models.team import Team
+from specserve_quant.errors import CheckpointError
+
+
+class _Follower(Team):
+    def __init__(self, leader: Connection, posting: Posting, device: torch.device) -> None:
+        super().__init__(posting.rank, posting.config.tensor_parallel_size)
+        self._leader, self._meeting_file, self._device = leader, posting.meeting_file, device
+
+    def meet(self) -> None:
+        logging.disable(logging.INFO)  # the rest would repeat the first rank's lines
+        self._leader.send(None)
+        self._leader.recv()
+        self.group = join_group(self._meeting_file, self.rank, self.size, self._device)
+        self.add_up(torch.zeros(1, device=self._device))
+
+
+def _end_with(leader: Connection) -> None:
+    hang_ups = select.poll()
+    hang_ups.register(leader.fileno(), select.POLLRDHUP)
+    hang_ups.poll()
+    os._exit(0)  # at once, even in the middle of a load or a gather
+
+
+def _obey(leader: Connection, model: LoadedModel) -> None:
+    runners: list[ModelRunner] = []
+    while True:
+        order: Order = leader.recv()
+        if order.member is not None:
+            getattr(model.team.members[order.member], order.method)(*order.arguments)
+            continue
+        runners = [runner for runner in runners if runner.number in (order.alive or ())]
+        model.backend.memory()  # gives back what those held
+        runners.append(ModelRunner(model, *order.arguments))
+
+
+def main() -> None:
+    leader = connection_to_parent()
+    threading.Thread(target=_end_with, args=[leader], daemon=True).start()
+    posting: Posting = leader.recv()
+    if posting.log_format:
+        log_to_stderr(posting.log_format)
+    try:
+        backend = devices.make_backend(posting.config, posting.rank)
+        _obey(leader, ModelPlan.for_target(posting.config).load(backend, _Follower(leader, posting, backend.device)))
+    except (ConfigError, CheckpointError) as error:
+        leader.send(str(error))
+    except EOFError:
+        pass
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Tensor parallelism's processes. The engine's own is the first rank, and tells the others each thing that it runs."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from specserve.children import Child
+from specserve.config import EngineConfig
+from specserve.engine.model_plan import ModelPlan
+from specserve.errors import ConfigError
+from specserve.logs import current_format
+from specserve.models.team import Team
+
+RANK_MODULE = "specserve.engine.rank_process"
+_PATIENCE = timedelta(minutes=30)  # a rank may be compiling kernels; a server has its own, shorter limit for a step
+
+
+class Posting(NamedTuple):
+    config: EngineConfig
+    rank: int
+    meeting_file: str
+    log_format: str | None
+
+
+class Order(NamedTuple):
+    member: int | None
+    method: str
+    arguments: tuple[Any, ...]
+    alive: list[int] | None = None  # with a new runner: the members that are still in use
+
+
+def join_group(meeting_file: str, rank: int, size: int, device: torch.device) -> Any:
+    """A group of its own, on loopback. The default group is left to the user's program."""
+    distributed: Any = torch.distributed
+    store = distributed.FileStore(meeting_file, size)
+    if device.type == "cuda":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        options = distributed.ProcessGroupNCCL.Options()
+        options._timeout = _PATIENCE
+        return distributed.ProcessGroupNCCL(store, rank, size, options)
+    options = distributed.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device("127.0.0.1")], _PATIENCE
+    return distributed.ProcessGroupGloo(store, rank, size, options)
+
+
+def _dismiss(children: Sequence[Child], folder: str) -> None:
+    for child in children:
+        child.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class Leader(Team):
+    """The other ranks end with it."""
+
+    def __init__(self, config: EngineConfig, target: ModelPlan, device: torch.device) -> None:
+        super().__init__(0, config.tensor_parallel_size)
+        self._folder, self._device = tempfile.mkdtemp(prefix="specserve-"), device
+        self._meeting_file = str(Path(self._folder) / "ranks")
+        checkpoint = target.checkpoint
+        config = replace(
+            config, model=str(checkpoint.folder), revision=None, tokenizer=str(checkpoint.tokenizer.source.folder)
+        )
+        self._children = [
+            Child(RANK_MODULE, Posting(config, rank, self._meeting_file, current_format()))
+            for rank in range(1, self.size)
+        ]
+        self.dismiss = weakref.finalize(self, _dismiss, self._children, self._folder)
+
+    def meet(self) -> None:
+        for rank, child in enumerate(self._children, 1):
+            try:
+                fault = child.connection.recv()
+            except (EOFError, OSError):
+                fault = f"it ended with status {child.process.wait()}"
+            if fault:
+                raise ConfigError(f"rank {rank} cannot start: {fault}")
+        for child in self._children:
+            child.connection.send(None)
+        self.group = join_group(self._meeting_file, 0, self.size, self._device)
+        self.add_up(torch.zeros(1, device=self._device))  # NCCL connects at its first use, which a graph must not be
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def tell(self, member: int | None, method: str, arguments: tuple[Any, ...]) -> None:
+        message = pickle.dumps(Order(member, method, arguments, list(self.members) if member is None else None))
+        for rank, child in enumerate(self._children, 1):
+            try:
+                child.connection.send_bytes(message)
+            except OSError as error:
+                raise RuntimeError(f"rank {rank} has ended with status {child.process.wait()}") from error
+
+    def on_loss(self, act: Callable[[], object]) -> None:
+        """NCCL would wait for a dead rank, and an idle engine would not notice."""
+
+        def watch(child: Child) -> None:
+            with contextlib.suppress(EOFError, OSError):
+                child.connection.recv()
+            act()
+
+        for child in self._children:
+            threading.Thread(target=watch, args=[child], daemon=True).start()

@@ -1,0 +1,23 @@
+"""A model whose weights are in a backend, before it has a KV pool or buffers."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from specserve.limits import Windows
+from specserve.models.architecture import Architecture
+from specserve.models.team import Team
+from specserve.models.weights import DecoderWeights
+from specserve_kernels.ops import Backend
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    shape: Architecture
+    weights: DecoderWeights
+    backend: Backend
+    kv_dtype: torch.dtype
+    kv_scales: torch.Tensor | None = None  # [layers, 2, KV heads], for an FP8 cache
+    is_drafter: bool = False
+    team: Team = field(default_factory=Team)
+    windows: Windows | None = None  # if its sliding layers have pages of their own

@@ -1,0 +1,194 @@
+"""Loads a decoder's weights into a backend, one matrix at a time. A rank keeps only its share of each."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+
+from specserve.limits import size_text
+from specserve.models import latent
+from specserve.models.architecture import Architecture
+from specserve.models.team import Team
+from specserve.models.weights import DecoderWeights, Head, LatentWeights, LayerWeights, Mixture, Mlp, Precision
+from specserve_kernels.ops import Backend, ExpertWeights, Norm, Weight
+from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_quant import layer_shape as parts
+from specserve_quant.errors import CheckpointError
+from specserve_quant.formats.base import Format
+from specserve_quant.formats.kv_scales import read_kv_scales
+from specserve_quant.layer_shape import LayerShape, MlpNames
+from specserve_quant.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
+from specserve_quant.scheme import Scheme, round_to_nearest
+from specserve_quant.tensors import TensorReader
+
+logger = logging.getLogger(__name__)
+
+_ON_EVERY_RANK = (parts.LATENT_DOWN, parts.QUERY_DOWN)
+
+
+class WeightLoader:
+    def __init__(
+        self,
+        tensors: TensorReader,
+        layout: Format | None,
+        shape: Architecture,
+        backend: Backend,
+        precision: Precision,
+        naming: Naming | None = None,
+        team: Team | None = None,
+    ) -> None:
+        self._tensors, self._layout, self._shape = tensors, layout, shape
+        self._backend, self._precision = backend, precision
+        self._naming, self._team = naming or Naming(), team or Team()
+
+    def load(self, label: str) -> DecoderWeights:
+        shape, tensors, team = self._shape, self._tensors, self._team
+        console, description = Console(stderr=True), f"Loading {escape(label)}"
+        is_shown = console.is_terminal and team.rank == 0
+        indexes = track(range(len(shape.layers)), description, console=console, transient=True, disable=not is_shown)
+        layers = [self._layer(f"model.layers.{index}", shape.layers[index]) for index in indexes]
+        weights = replace(self.load_ends(), layers=layers)
+        tensors.unread.difference_update(self._naming.foreign_in(tensors))
+        tensors.refuse_unread()
+        where = f" on rank {team.rank}" if team.size > 1 else ""
+        logger.info("Weights of %s%s: %s", label, where, size_text(weights.nbytes))
+        return weights
+
+    def load_ends(self) -> DecoderWeights:
+        """All but the layers."""
+        shape, tensors, scheme = self._shape, self._tensors, self._precision.vocab
+        name, head_name = self._naming(EMBEDDING), self._naming(HEAD)
+        name = head_name if shape.tied_head and f"{name}.weight" not in tensors else name
+        table = self._own_tokens(tensors.read(f"{name}.weight", shape.vocab_size, shape.hidden_size))
+        head = embedding = self._pack({name: table}, scheme)
+        stored = table
+        if not shape.tied_head or any(name.startswith(f"{head_name}.") for name in tensors):
+            # As in transformers, a head that the file holds and that differs from the embedding is not tied.
+            stored = self._own_tokens(self._matrix(HEAD, shape.vocab_size, shape.hidden_size))
+            if not (
+                isinstance(stored, torch.Tensor) and isinstance(table, torch.Tensor) and torch.equal(stored, table)
+            ):
+                head = self._pack({head_name: stored}, scheme)
+        short_head, short_vocab = None, torch.tensor(self._precision.short_vocab, dtype=torch.int32)
+        if len(short_vocab) and isinstance(stored, torch.Tensor):
+            short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
+        final_norm = self._norm(FINAL_NORM, shape.hidden_size)
+        return DecoderWeights(embedding, [], final_norm, Head(head), self._precision.dtype, short_head)
+
+    def _own_tokens(self, table: Matrix) -> Matrix:
+        """All ranks' shares are equally long, so the last may end in rows of zeros."""
+        own = self._team.share(table.shape[0])
+
+        def cut(rows: torch.Tensor) -> torch.Tensor:
+            missing = own.stop - own.start - len(rows[own])
+            return torch.cat([rows[own], rows.new_zeros(missing, rows.shape[1])]) if missing else rows[own]
+
+        if isinstance(table, QuantizedMatrix):
+            return replace(table, codes=cut(table.codes), scales=cut(table.scales), zeros=cut(table.zeros))
+        return cut(table)
+
+    def _layer(self, prefix: str, shape: LayerShape) -> LayerWeights:
+        norms = {name: self._norm(f"{prefix}.{name}", *norm) for name, norm in shape.norms.items()}
+        scales = read_kv_scales(self._tensors, self._naming(f"{prefix}.self_attn"), self._shape.kv_heads)
+        return LayerWeights(
+            attention_norm=norms[parts.ATTENTION_NORM],
+            qkv=self._latent(prefix, shape, norms)
+            if shape.latent
+            else self._linear(prefix, shape, shape.attention_readers),
+            query_norm=norms.get(parts.QUERY_NORM),
+            key_norm=norms.get(parts.KEY_NORM),
+            output=self._linear(prefix, shape, [parts.OUTPUT]),
+            attention_output_norm=norms.get(parts.ATTENTION_OUTPUT_NORM),
+            mlp_norm=norms[parts.MLP_NORM],
+            mlp=self._mlp(prefix, shape, shape.mlp) if shape.mlp else None,
+            mixture=self._mixture(prefix, shape) if shape.experts else None,
+            mlp_output_norm=norms.get(parts.MLP_OUTPUT_NORM),
+            kv_scales=None if scales is None else scales[:, self._team.share(self._shape.kv_heads)],
+        )
+
+    def _mlp(self, prefix: str, shape: LayerShape, names: MlpNames) -> Mlp:
+        return Mlp(self._linear(prefix, shape, names[:2], gated=True), self._linear(prefix, shape, [names.down]))
+
+    def _mixture(self, prefix: str, shape: LayerShape) -> Mixture:
+        assert shape.experts
+        mlps = [self._mlp(prefix, shape, names) for names in shape.experts.names]
+        router = self._matrix(f"{prefix}.{parts.ROUTER}", shape.experts.count, shape.hidden_size)
+        self._drop_zero_bias(f"{prefix}.{parts.ROUTER}")
+        # A near tie picks another expert, so the router is as exact as the device is fast at.
+        dtype = self._precision.dtype if self._backend.is_queued else torch.float32
+        return Mixture(
+            self._backend.pack([router], dtype, round_activations=False),
+            self._stack(prefix, [mlp.gate_up for mlp in mlps]),
+            self._stack(prefix, [mlp.down for mlp in mlps]),
+        )
+
+    def _latent(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> LatentWeights:
+        assert shape.latent
+        is_low = shape.latent.query_rank is not None
+        up, _ = self._part(prefix, shape, parts.LATENT_UP)
+        into, out_of = (
+            self._stack(prefix, [self._pack({prefix: matrix}, None) for matrix in matrices])
+            for matrices in latent.absorb(up.dequantize() if isinstance(up, QuantizedMatrix) else up, shape)
+        )
+        return LatentWeights(
+            query_down=self._linear(prefix, shape, [parts.QUERY_DOWN]) if is_low else None,
+            query_norm=norms.get(parts.LOW_QUERY_NORM),
+            query=self._linear(prefix, shape, [parts.QUERY_UP if is_low else parts.QUERY]),
+            into_latent=into,
+            latent=self._linear(prefix, shape, [parts.LATENT_DOWN]),
+            latent_norm=norms[parts.LATENT_NORM],
+            latent_columns=latent.columns(shape.latent, into.count).to(self._backend.device),
+            out_of_latent=out_of,
+        )
+
+    def _stack(self, prefix: str, weights: Sequence[Weight]) -> ExpertWeights:
+        try:
+            return self._backend.stack(weights)
+        except ValueError as error:
+            raise CheckpointError(f"cannot use {self._naming(prefix)} in {self._tensors.folder}: {error}") from error
+
+    def _norm(self, name: str, width: int, eps: float | None = None) -> Norm:
+        weight = self._tensors.read(f"{self._naming(name)}.weight", width).to(self._backend.device, torch.float32)
+        return Norm(weight + self._shape.norm_offset, self._shape.norm_eps if eps is None else eps)
+
+    def _matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        if self._layout is None:
+            return self._tensors.read(f"{self._naming(name)}.weight", outputs, inputs)
+        return self._layout.matrix(self._tensors, self._naming(name), outputs, inputs)
+
+    def _drop_zero_bias(self, name: str) -> None:
+        """auto-gptq gives every matrix one."""
+        if (bias := f"{self._naming(name)}.bias") in self._tensors.unread and not self._tensors.view(bias).any():
+            self._tensors.unread.discard(bias)
+
+    def _part(self, prefix: str, shape: LayerShape, name: str) -> tuple[Matrix, torch.Tensor | None]:
+        """This rank's outputs of a matrix, and of its bias."""
+        (inputs, outputs, has_bias), (holder, held, place) = shape.matrices[name], self._naming.holder(shape, name)
+        unit = shape.head_dim if name in (parts.KEY, parts.VALUE) else 1
+        own = slice(None) if name in _ON_EVERY_RANK else self._team.share(outputs, unit)
+        matrix = self._matrix(holder := f"{prefix}.{holder}", held, inputs)[place][own]
+        self._drop_zero_bias(holder)
+        return matrix, self._tensors.read(f"{self._naming(holder)}.bias", held)[place][own] if has_bias else None
+
+    def _linear(self, prefix: str, shape: LayerShape, names: Sequence[str], gated: bool = False) -> Weight:
+        found = {self._naming(f"{prefix}.{name}"): self._part(prefix, shape, name) for name in names}
+        biases = [bias for _, bias in found.values() if bias is not None]
+        matrices = {name: matrix for name, (matrix, _) in found.items()}
+        return self._pack(matrices, self._precision.layers, torch.cat(biases) if biases else None, gated)
+
+    def _pack(
+        self, matrices: dict[str, Matrix], scheme: Scheme | None, bias: torch.Tensor | None = None, gated: bool = False
+    ) -> Weight:
+        dtype = self._precision.dtype
+        for name, part in matrices.items():
+            if not isinstance(part, torch.Tensor):
+                continue
+            if scheme:
+                matrices[name] = round_to_nearest(part.to(self._backend.device), scheme)
+            elif dtype == torch.float16 != part.dtype and part.abs().max() > torch.finfo(dtype).max:
+                raise CheckpointError(f"{name} has values beyond the range of float16; use the dtype bfloat16")
+        return self._backend.pack([*matrices.values()], dtype, bias, gated, self._precision.round_activations)
