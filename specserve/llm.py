@@ -13,6 +13,7 @@ from specserve.engine.intake import Intake
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.engine.startup import start_engine
 from specserve.errors import RequestError
+from specserve.interrupts import uninterrupted
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Drafter
@@ -109,7 +110,9 @@ class LLM:
                 for request in requests:
                     self._engine.add(request)
                 while not self._engine.is_idle:
-                    for update in self._engine.step():
+                    with uninterrupted():
+                        step = self._engine.step()
+                    for update in step:
                         updates.append(update)
                         progress.advance(bar, update.finish_reason is not None)
             finally:  # an interrupted call leaves nothing behind for the next

@@ -58,7 +58,7 @@ def compare(
         plan = announced(Plan.make(terms, subjects))
         # First, since it is the short part: a setting or a workload that does not fit shows before hours have passed.
         results = [
-            VariantResult(subject.name, weight_bytes, subject.plan.kv_bytes_per_token(), speeds)
+            VariantResult(subject.name, weight_bytes, subject.plan.kv_bytes_per_token() * subject.plan.ranks, speeds)
             for subject, (weight_bytes, speeds) in zip(
                 subjects, time_in_turns(subjects, timed, rounds, price), strict=True
             )

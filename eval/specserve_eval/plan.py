@@ -43,6 +43,10 @@ class Plan:
         )
         wanted = max(DEFAULT_CONTEXT, settings.long_document_tokens)
         context = first.config.max_model_len or min(wanted, *(subject.positions for subject in subjects))
+        if context < min(2 * budget, *(subject.positions for subject in subjects)):
+            raise GateError(
+                f"max_model_len {context} is too short to judge a kv_budget of {budget}; give at least twice that"
+            )
         specs = [*settings.tasks, *settings.optional_tasks]
         # Short items cannot show what a lossy cache forgets.
         has_lossy_cache = budget or any(subject.plan.kv_dtype.itemsize == 1 for subject in subjects)

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,9 @@ from specserve_quant.errors import CheckpointError
 from specserve_quant.folder import read_json
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+# A file's header may list a hundred thousand tensors, so it is not parsed for each. But only a mapping that is
+# dropped gives its pages back.
+_BYTES_PER_OPENING = 256 << 20
 
 
 @contextmanager
@@ -42,6 +45,8 @@ def _weight_files(folder: Path) -> list[Path]:
 class TensorReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._open: dict[Path, Callable[[str], torch.Tensor]] = {}
+        self._bytes_viewed = 0
         self._files: dict[str, Path] = {}
         for path in _weight_files(folder):
             with _reading(path):
@@ -60,14 +65,23 @@ class TensorReader:
         return sorted(set(self._files.values()))
 
     def view(self, name: str) -> torch.Tensor:
-        """A view of the file. Each has a mapping of its own, whose pages are given back when it is dropped."""
+        """A view of the file. Do not write to it."""
         if name not in self._files:
             raise CheckpointError(f"{self.folder} lacks the tensor {name}")
         path = self._files[name]
         with _reading(path):
-            is_safetensors = path.suffix == ".safetensors"
-            tensor: torch.Tensor = safe_open(path, "pt").get_tensor(name) if is_safetensors else _unpickle(path)[name]
+            if path not in self._open:
+                is_safetensors = path.suffix == ".safetensors"
+                self._open[path] = safe_open(path, "pt").get_tensor if is_safetensors else _unpickle(path).__getitem__
+            tensor = self._open[path](name)
+        self._bytes_viewed += tensor.nbytes
+        if self._bytes_viewed >= _BYTES_PER_OPENING:
+            self.close()
         return tensor.detach()
+
+    def close(self) -> None:
+        """Views stay valid, and a later one opens its file again."""
+        self._open, self._bytes_viewed = {}, 0
 
     def read(self, name: str, *shape: int, types: Collection[torch.dtype] = FLOAT_TYPES) -> torch.Tensor:
         """Like `view`, and checks the tensor. A single number may have any shape."""

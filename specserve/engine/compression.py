@@ -21,20 +21,20 @@ class RunnerCompressor:
         span = Span(sequence.tokens[start : sequence.computed], start, sequence.blocks, 0, (), sequence.evicted)
         self._evictor.observe(sequence.arrival, span)
 
-    def evict(self, sequence: Sequence, blocks: Blocks[int]) -> None:
+    def evict(self, sequence: Sequence, old_blocks: Blocks[int]) -> None:
         length = sequence.computed - sequence.evicted
-        self._evictor.evict(sequence.arrival, length, sequence.blocks, blocks)
+        self._evictor.evict(sequence.arrival, length, old_blocks, sequence.blocks)
         if self._drafter:
-            self._slide(self._drafter, sequence, length, blocks)
+            self._slide(self._drafter, sequence, length, old_blocks)
 
     def forget(self, sequence: Sequence) -> None:
         self._evictor.forget(sequence.arrival)
 
-    def _slide(self, drafter: ModelRunner, sequence: Sequence, length: int, blocks: Blocks[int]) -> None:
+    def _slide(self, drafter: ModelRunner, sequence: Sequence, length: int, old_blocks: Blocks[int]) -> None:
         """A drafter changes no output, so it simply keeps the first and the latest tokens."""
         pool, device = drafter.pool, drafter.backend.device
-        sources = pool.slots(sequence.blocks, first_and_latest(length, self._budget, device))
-        targets = pool.slots(blocks, torch.arange(self._budget, device=device))
+        sources = pool.slots(old_blocks, first_and_latest(length, self._budget, device))
+        targets = pool.slots(sequence.blocks, torch.arange(self._budget, device=device))
         if features := self._target.features:
             features.rows.data[targets] = features.rows.data[sources[0]]
         if sequence.drafter_computed < sequence.computed - self._budget + SINK_TOKENS + drafter.lag:

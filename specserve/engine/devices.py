@@ -29,7 +29,7 @@ def choose_kernels(config: EngineConfig) -> Kernels:
             return Kernels("cpu", instruction_set(config.cpu_isa))
         except ValueError as error:
             raise ConfigError(f"cpu_isa: {error}") from error
-    if config.tensor_parallel_size > (count := torch.cuda.device_count()):
+    if config.tensor_parallel_size > (count := max(1, torch.cuda.device_count())):
         raise ConfigError(f"tensor_parallel_size is {config.tensor_parallel_size}, but torch sees only {count} GPUs")
     card = Card.current()
     if card.architecture < OLDEST_ARCHITECTURE:

@@ -60,7 +60,7 @@ class MemoryBudget:
         peak = self._backend.memory()
         assert peak is not None and self._at_start is not None
         # The trial's buffers must be enough, so the context may not grow past the one that it had.
-        fitted = self._fit(self._at_start.free - peak.free)
+        fitted = self._fit(self._at_start.free - peak.free + trials[0].team.shortfall)
         return replace(fitted, max_model_len=min(fitted.max_model_len, estimated.max_model_len))
 
     def report(self, limits: Limits) -> None:

@@ -3,8 +3,10 @@
 import logging
 import os
 import select
+import shutil
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import torch
 
@@ -17,26 +19,28 @@ from specserve.logs import log_to_stderr
 from specserve.models.loaded import LoadedModel
 from specserve.models.runner import ModelRunner
 from specserve.models.team import Team
+from specserve_kernels.ops import Backend
 from specserve_quant.errors import CheckpointError
 
 
 class _Follower(Team):
-    def __init__(self, leader: Connection, posting: Posting, device: torch.device) -> None:
+    def __init__(self, leader: Connection, posting: Posting, backend: Backend) -> None:
         super().__init__(posting.rank, posting.config.tensor_parallel_size)
-        self._leader, self._meeting_file, self._device = leader, posting.meeting_file, device
+        self._leader, self._meeting_file, self._backend = leader, posting.meeting_file, backend
 
     def meet(self) -> None:
         logging.disable(logging.INFO)  # the rest would repeat the first rank's lines
-        self._leader.send(None)
+        self._leader.send(self._backend.memory())
         self._leader.recv()
-        self.group = join_group(self._meeting_file, self.rank, self.size, self._device)
-        self.add_up(torch.zeros(1, device=self._device))
+        self.group = join_group(self._meeting_file, self.rank, self.size, self._backend.device)
+        self.add_up(torch.zeros(1, device=self._backend.device))
 
 
-def _end_with(leader: Connection) -> None:
+def _end_with(leader: Connection, posting: Posting) -> None:
     hang_ups = select.poll()
     hang_ups.register(leader.fileno(), select.POLLRDHUP)
     hang_ups.poll()
+    shutil.rmtree(Path(posting.meeting_file).parent, ignore_errors=True)
     os._exit(0)  # at once, even in the middle of a load or a gather
 
 
@@ -54,17 +58,17 @@ def _obey(leader: Connection, model: LoadedModel) -> None:
 
 def main() -> None:
     leader = connection_to_parent()
-    threading.Thread(target=_end_with, args=[leader], daemon=True).start()
     posting: Posting = leader.recv()
+    (watcher := threading.Thread(target=_end_with, args=[leader, posting], daemon=True)).start()
     if posting.log_format:
         log_to_stderr(posting.log_format)
     try:
         backend = devices.make_backend(posting.config, posting.rank)
-        _obey(leader, ModelPlan.for_target(posting.config).load(backend, _Follower(leader, posting, backend.device)))
+        _obey(leader, ModelPlan.for_target(posting.config).load(backend, _Follower(leader, posting, backend)))
     except (ConfigError, CheckpointError) as error:
         leader.send(str(error))
     except EOFError:
-        pass
+        watcher.join()
 
 
 if __name__ == "__main__":

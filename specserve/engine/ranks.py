@@ -21,6 +21,7 @@ from specserve.engine.model_plan import ModelPlan
 from specserve.errors import ConfigError
 from specserve.logs import current_format
 from specserve.models.team import Team
+from specserve_kernels.ops import Backend
 
 RANK_MODULE = "specserve.engine.rank_process"
 _PATIENCE = timedelta(minutes=30)  # a rank may be compiling kernels; a server has its own, shorter limit for a step
@@ -63,10 +64,10 @@ def _dismiss(children: Sequence[Child], folder: str) -> None:
 class Leader(Team):
     """The other ranks end with it."""
 
-    def __init__(self, config: EngineConfig, target: ModelPlan, device: torch.device) -> None:
+    def __init__(self, config: EngineConfig, target: ModelPlan, backend: Backend) -> None:
         super().__init__(0, config.tensor_parallel_size)
-        self._folder, self._device = tempfile.mkdtemp(prefix="specserve-"), device
-        self._meeting_file = str(Path(self._folder) / "ranks")
+        self._backend, folder = backend, tempfile.mkdtemp(prefix="specserve-")
+        self._meeting_file = str(Path(folder) / "ranks")
         checkpoint = target.checkpoint
         config = replace(
             config, model=str(checkpoint.folder), revision=None, tokenizer=str(checkpoint.tokenizer.source.folder)
@@ -75,21 +76,26 @@ class Leader(Team):
             Child(RANK_MODULE, Posting(config, rank, self._meeting_file, current_format()))
             for rank in range(1, self.size)
         ]
-        self.dismiss = weakref.finalize(self, _dismiss, self._children, self._folder)
+        self._dismissal = weakref.finalize(self, _dismiss, self._children, folder)
 
     def meet(self) -> None:
+        """Each rank reports its fault, or its GPU's memory."""
+        own, device = self._backend.memory(), self._backend.device
         for rank, child in enumerate(self._children, 1):
             try:
-                fault = child.connection.recv()
+                report = child.connection.recv()
             except (EOFError, OSError):
-                fault = f"it ended with status {child.process.wait()}"
-            if fault:
-                raise ConfigError(f"rank {rank} cannot start: {fault}")
+                report = f"it ended with status {child.process.wait()}"
+            if isinstance(report, str):
+                raise ConfigError(f"rank {rank} cannot start: {report}")
+            self.shortfall = max(self.shortfall, own.free - report.free if own else 0)
         for child in self._children:
             child.connection.send(None)
-        self.group = join_group(self._meeting_file, 0, self.size, self._device)
-        self.add_up(torch.zeros(1, device=self._device))  # NCCL connects at its first use, which a graph must not be
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self.group = join_group(self._meeting_file, 0, self.size, device)
+        self.add_up(torch.zeros(1, device=device))  # NCCL connects at its first use, which a graph must not be
+
+    def dismiss(self) -> None:
+        self._dismissal()
 
     def tell(self, member: int | None, method: str, arguments: tuple[Any, ...]) -> None:
         message = pickle.dumps(Order(member, method, arguments, list(self.members) if member is None else None))

@@ -41,6 +41,7 @@ def start_engine(
     drafters: Sequence[Drafter] = (),
     announce: Callable[[EngineInfo], None] = lambda info: None,
     loaded: LoadedModel | None = None,
+    on_lost_rank: Callable[[], object] | None = None,
 ) -> Engine:
     """`backend` replaces this machine's own, and `drafters` join the configured ones.
 
@@ -61,6 +62,8 @@ def start_engine(
         logger.warning("The weights are random, so replies mean nothing")
 
     loaded = loaded or _load(config, target, backend)
+    if on_lost_rank and isinstance(loaded.team, Leader):
+        loaded.team.on_loss(on_lost_rank)
     make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
     if plan:
         try:
@@ -97,7 +100,7 @@ def start_engine(
 def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedModel:
     if target.ranks == 1:
         return target.load(backend)
-    leader = Leader(config, target, backend.device)
+    leader = Leader(config, target, backend)
     try:
         loaded = target.load(backend, leader)
     except BaseException:

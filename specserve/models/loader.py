@@ -77,6 +77,7 @@ class WeightLoader:
         if len(short_vocab) and isinstance(stored, torch.Tensor):
             short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
         final_norm = self._norm(FINAL_NORM, shape.hidden_size)
+        tensors.close()
         return DecoderWeights(embedding, [], final_norm, Head(head), self._precision.dtype, short_head)
 
     def _own_tokens(self, table: Matrix) -> Matrix:

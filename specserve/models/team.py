@@ -23,6 +23,7 @@ class Team:
         self.group: Any = None  # of torch.distributed, from `meet` on
         self.members: WeakValueDictionary[int, Member] = WeakValueDictionary()
         self.is_obeyed = False  # whether the other ranks wait to be told what this one does
+        self.shortfall = 0  # bytes by which another rank's GPU has less free than this one's
         self._numbers = count()
 
     def meet(self) -> None:
@@ -30,6 +31,9 @@ class Team:
 
     def tell(self, member: int | None, method: str, arguments: tuple[Any, ...]) -> None:
         """Has the other ranks call that method of their own copy of a member. None has them make a runner."""
+
+    def dismiss(self) -> None:
+        """Ends the other ranks, after which `tell` raises."""
 
     def enroll(self, member: "Member") -> int:
         """All ranks make their members in the same order, so their numbers agree."""
@@ -71,10 +75,13 @@ def on_every_rank(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenat
         if not team.is_obeyed:
             return method(self, *arguments, **keywords)
         assert not keywords
-        team.tell(self.number, method.__name__, arguments)
         team.is_obeyed = False
         try:
+            team.tell(self.number, method.__name__, arguments)
             return method(self, *arguments, **keywords)
+        except BaseException:
+            team.dismiss()  # they are in the middle of it, and would pair their gathers with those of another call
+            raise
         finally:
             team.is_obeyed = True
 

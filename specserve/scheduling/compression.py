@@ -12,8 +12,8 @@ class Compressor(Protocol):
     def observe(self, sequence: Sequence, start: int) -> None:
         """Adds up the attention of the computed tokens from `start` on."""
 
-    def evict(self, sequence: Sequence, blocks: Blocks[int]) -> None:
-        """Moves what the sequence keeps into these blocks, which may be among its own."""
+    def evict(self, sequence: Sequence, old_blocks: Blocks[int]) -> None:
+        """Moves what the sequence keeps into its new blocks, which may be among the old."""
 
     def forget(self, sequence: Sequence) -> None: ...
 
@@ -57,9 +57,8 @@ class Evictions:
         if not is_due:
             return
         # The old blocks may be shared or cached, and stay as they are. The new ones are never published.
-        self._pool.release(sequence.blocks)
-        blocks = [self._pool.allocate() for _ in range(self._kept_blocks)]
-        self._compressor.evict(sequence, blocks)
-        sequence.blocks, sequence.num_published = blocks, 0
+        self._pool.release(old_blocks := sequence.blocks)
+        sequence.blocks, sequence.num_published = [self._pool.allocate() for _ in range(self._kept_blocks)], 0
+        self._compressor.evict(sequence, old_blocks)
         sequence.evicted = sequence.computed - compression.budget
         sequence.next_eviction += compression.stride

@@ -247,7 +247,8 @@ class Scheduler:
     def _reusable(self, sequence: Sequence) -> list[bytes]:
         if self.evictions and self.evictions.watches_prompt(sequence):
             return []
-        end = min(sequence.first_output, sequence.next_eviction)
+        # A row comes before any eviction, whose new blocks an admission does not count.
+        end = min(sequence.first_output, sequence.next_eviction - 1)
         return sequence.digests(self.limits.block_size)[: end // self.limits.block_size]
 
     def _is_being_computed(self, index: int, digest: bytes) -> bool:

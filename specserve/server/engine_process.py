@@ -67,15 +67,12 @@ def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None
 def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     try:
         with long_lived_objects():
-            from specserve.engine.ranks import Leader
             from specserve.engine.startup import start_engine
 
-            engine = start_engine(config, announce=connection.send)
+            engine = start_engine(config, announce=connection.send, on_lost_rank=_end_without_a_rank)
     except (ConfigError, CheckpointError) as error:
         connection.send(StartupFailure(str(error)))
         return None
-    if isinstance(team := engine.verifier.runner.team, Leader):
-        team.on_loss(_end_without_a_rank)
     memory = engine.verifier.runner.backend.memory()
     connection.send(Warm(memory.total - memory.free if memory else 0))
     return engine

@@ -1,5 +1,7 @@
 """KV compression: what it keeps, what it frees, and that nothing but the request decides either."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -82,6 +84,15 @@ def test_only_whole_blocks_are_cached_and_a_short_request_loses_nothing(tiny):
     first = rig.one(TOKENS[:160], **reply)
     assert first.scores != plain.one(TOKENS[:160], **reply).scores
     assert rig.one(TOKENS[:160] + first.tokens, max_tokens=1).num_cached == 160
+
+
+def test_a_replay_computes_a_row_before_it_evicts(tiny):
+    """Or it could need blocks in a step that runs ahead, where none can be taken from another sequence."""
+    rig = Rig(tiny, kv_compression="snapkv", kv_budget=64)
+    whole = rig.one(TOKENS[:160], max_tokens=9, ignore_eos=True)
+    rig.engine.add(replace(rig.request(TOKENS[:160], max_tokens=9, ignore_eos=True), resumed={0: whole.tokens[:3]}))
+    (work,) = rig.engine.scheduler.schedule(may_preempt=False)
+    assert (work.sequence.computed, work.end, work.sequence.evicted) == (144, 160, 0)
 
 
 def test_a_drafter_keeps_guessing_right_after_evictions(tiny):

@@ -1,11 +1,12 @@
 """Tensor parallelism, on real processes and Gloo."""
 
 import gc
+import signal
 
 import psutil
 import pytest
 
-from specserve import LLM, ConfigError, quantize
+from specserve import LLM, ConfigError, SamplingParams, quantize
 from tests.support.engines import Rig, visible
 from tests.support.families import save_family
 from tests.support.schedules import check_random_schedules
@@ -56,6 +57,29 @@ def test_replies_are_bit_identical_under_random_schedules(tiny, tiny_heads):
         {tiny: Rig(tiny, spec_method="none")}, tiny_heads, [35, 38, 39], tensor_parallel_size=2
     )
     assert min(seen[event] for event in ("accepted", "moved", "swapped", "eagle3")) > 0, seen
+
+
+def test_ctrl_c_waits_for_the_step_and_any_other_fault_ends_the_ranks(tiny, monkeypatch):
+    def ask():
+        return llm.generate([PROMPT], SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
+
+    def once_in_a_gather(act):
+        gather, acts = team.gather, [act]
+        monkeypatch.setattr(team, "gather", lambda *tensors: (gather(*tensors), acts and acts.pop()()))
+
+    llm = LLM(tiny, tensor_parallel_size=2)
+    team, expected = llm._engine.verifier.runner.team, ask()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    once_in_a_gather(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        ask()
+    signal.signal(signal.SIGINT, handler)
+    assert ask() == expected
+    once_in_a_gather(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ask()
+    with pytest.raises(RuntimeError, match="rank 1 has ended"):
+        ask()
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tiny):

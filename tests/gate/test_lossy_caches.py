@@ -23,6 +23,8 @@ def test_a_pass_holds_only_for_its_compression_and_the_guards_see_tokens_evicted
     assert admit(EngineConfig(str(base), **COMPRESSED), record, None).plan
     with pytest.raises(GateError, match=r"(?s)was snapkv to 64 tokens and is now h2o to 64.*--kv-budget 64"):
         admit(EngineConfig(str(base), kv_compression="h2o", kv_budget=64), record, None)
+    with pytest.raises(GateError, match="too short to judge"):
+        evaluate(base, gate=small_gate, record=record, max_model_len=100, **COMPRESSED)
 
 
 def test_a_lossy_cache_brings_in_retrieval_unless_the_baseline_cannot_do_it(base, small_gate, tmp_path):

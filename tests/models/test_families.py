@@ -5,13 +5,16 @@ import json
 import pytest
 import tiktoken
 import torch
+from safetensors import safe_open
 from tiktoken.load import load_tiktoken_bpe
 
 from specserve import LLM, quantize
 from specserve.engine.logits import next_token_logits
 from specserve.models import qwen_tokenizer
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.weights import Precision
 from specserve.quantization.run import held_out_tokens
+from specserve_kernels.reference import ReferenceBackend
 from specserve_quant.errors import CheckpointError
 from specserve_quant.expert_pass import tokens_for
 from tests.models.test_agreement import gaps
@@ -95,6 +98,13 @@ def test_an_expert_that_calibration_never_reaches_is_quantized_on_its_nearest_mi
     flipped = save_family(tmp_path / "flipped", "mixtral", num_hidden_layers=1)
     edit_tensors(flipped, shut_out_the_last)
     assert max(map(error_once_it_is_chosen, ("awq", "gptq"))) < error_once_it_is_chosen("rtn")
+
+
+def test_a_file_of_many_tensors_is_opened_once_and_not_for_each(folders, monkeypatch):
+    checkpoint, opened = Checkpoint(str(folders["mixtral"])), []
+    monkeypatch.setattr("specserve_quant.tensors.safe_open", lambda *given: opened.append(given) or safe_open(*given))
+    checkpoint.load_weights(ReferenceBackend(), Precision(torch.float32))
+    assert len(opened) == 1
 
 
 def test_a_latent_cache_holds_one_latent_and_one_rotated_key(folders):

@@ -1,7 +1,7 @@
 """The task `retrieval`: numbers are hidden all over a long text, and its end asks for one.
 
-An item is right if greedy decoding would give the whole number. The questions on a text share it as a prefix, and come
-after it, so a compressed cache cannot know beforehand which number to keep.
+An item is right if greedy decoding would give the whole number. The questions on a text share it as a prefix. As in a
+request, the cache is compressed after the question, so this does not show what a later turn could still find.
 """
 
 import random

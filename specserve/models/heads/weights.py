@@ -52,6 +52,7 @@ class HeadLoader(WeightLoader):
         head = LoadedHead(config, model, self._fusion(), feature_norm, embedding_norm)
         self._tensors.unread.difference_update(_UNUSED)
         self._tensors.refuse_unread()
+        self._tensors.close()
         return head
 
     def _table(self, name: str, rows: int) -> Weight:
