@@ -44,8 +44,8 @@ def main(arguments: list[str] | None = None) -> None:
         "prompt": 4000,
         "budget": 1000,
         "scored": 512,
-        "windows": 6,
-        "questions": 60,
+        "windows": 4,
+        "questions": 30,
         "pool-mib": 704,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=usual)

@@ -14,7 +14,8 @@ from specserve.models.kv_pool import KvPool
 from specserve.models.team import Member, on_every_rank
 from specserve_kernels.batch import Span
 
-_POOLING_REACH = 3
+# A reply copies forwards from the token that it has found. With three after it too, long numbers lose their ends.
+_KEPT_BEFORE, _KEPT_AFTER = 3, 16
 
 
 def choose(totals: torch.Tensor, compression: Compression) -> torch.Tensor:
@@ -22,8 +23,8 @@ def choose(totals: torch.Tensor, compression: Compression) -> torch.Tensor:
     scores, recent = totals.clone(), compression.recent
     if compression.method == "snapkv":  # a token is of little use without its neighbours
         older = totals[:, SINK_TOKENS:-recent]
-        padded = torch.nn.functional.pad(older, (_POOLING_REACH, _POOLING_REACH))
-        scores[:, SINK_TOKENS:-recent] = padded.unfold(1, 2 * _POOLING_REACH + 1, 1).amax(dim=2)
+        padded = torch.nn.functional.pad(older, (_KEPT_AFTER, _KEPT_BEFORE))
+        scores[:, SINK_TOKENS:-recent] = padded.unfold(1, _KEPT_BEFORE + 1 + _KEPT_AFTER, 1).amax(dim=2)
     scores[:, :SINK_TOKENS] = scores[:, -recent:] = torch.iinfo(scores.dtype).max
     return scores.argsort(dim=1, descending=True, stable=True)[:, : compression.budget].sort(dim=1).values
 

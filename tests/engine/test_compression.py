@@ -60,7 +60,7 @@ def test_the_choice_keeps_the_first_the_latest_and_the_most_attended():
     kept = {method: choose(totals, Compression(method, 32))[0].tolist() for method in METHODS}
     assert kept["recent"] == [*range(4), *range(72, 100)]
     assert kept["h2o"] == [*range(4), *range(20, 26), *range(50, 55), 70, *range(84, 100)]
-    assert kept["snapkv"] == [*range(4), *range(17, 29), 47, *range(67, 74), *range(92, 100)]
+    assert kept["snapkv"] == [*range(4), *range(67, 87), *range(92, 100)]
 
 
 @pytest.mark.parametrize("method", METHODS)
