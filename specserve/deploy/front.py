@@ -40,8 +40,9 @@ _TICK_SECONDS, _TICKS_A_REVIEW = 0.25, 4
 def _join(address: str | None) -> "Cluster":
     # Ray reads these when it is imported. Its signal handler would abort at SIGTERM, in place of a drain.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1")
-    if address is None:  # keeps the cluster on loopback
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps the cluster on loopback
+        os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.5")  # the controller shares the engine's cores
     from specserve.deploy.on_ray import Cluster
 
     return Cluster(address)
