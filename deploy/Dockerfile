@@ -12,7 +12,8 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -r /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home specserve && install -d -o specserve /cache
 COPY --from=build /opt/specserve /opt/specserve
-ENV PATH=/opt/specserve/bin:$PATH HF_HOME=/cache/huggingface SPECSERVE_CACHE=/cache/specserve RAY_USAGE_STATS_ENABLED=0
+ENV PATH=/opt/specserve/bin:$PATH HF_HOME=/cache/huggingface SPECSERVE_CACHE=/cache/specserve \
+    RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 USER 1000
 WORKDIR /home/specserve
 EXPOSE 8000

@@ -43,6 +43,7 @@ def _join(address: str | None) -> "Cluster":
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps the cluster on loopback
         os.environ.setdefault("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.5")  # the controller shares the engine's cores
+        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any busy process would starve the engines
     from specserve.deploy.on_ray import Cluster
 
     return Cluster(address)

@@ -38,6 +38,7 @@ def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_
         assert 0.05 < during.count("int8") / len(during) < 0.2
         variants, events = status(server)
         assert (variants["int8"]["gate"], events) == ("PASS", ["refused", "started", "promoted"])
+        assert psutil.Process(variants["int8"]["replicas"][0]["pid"]).nice() == os.nice(0)
 
         fields = {"model": "chat", "prompt": "a", "max_tokens": 2000, "seed": 1, "extra_body": {"ignore_eos": True}}
         stream = server.client.completions.create(stream=True, **fields)
