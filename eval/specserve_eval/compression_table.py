@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,11 +14,9 @@ from specserve_eval import guard_text
 from specserve_eval.lm import SpecserveLM
 from specserve_eval.tasks import retrieval
 
-_SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
-
 
 def _scores(model: SpecserveLM, context: list[int], continuation: list[int]) -> list[Any]:
-    ((_, reply),) = model.run([replace(model.request(context + continuation, _SCORING), scored_from=len(context))])
+    ((_, reply),) = model.run([model.scoring(context, continuation)])
     return [score for score in reply.prompt_scores or () if score]
 
 

@@ -89,7 +89,7 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
         return scores
 
     def _loglikelihood_tokens(self, requests: list[Pair], **_: Any) -> list[tuple[float, bool]]:
-        scoring = [self._scoring(context, continuation) for _, context, continuation in requests]
+        scoring = [self.scoring(context, continuation) for _, context, continuation in requests]
         return self._answer("loglikelihood", [texts for texts, *_ in requests], scoring, _likelihood)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
@@ -99,7 +99,7 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
             windows = get_rolling_token_windows(
                 self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length - 1, context_len=1
             )
-            replies = dict(self.run([self._scoring(*make_disjoint_window(window)) for window in windows]))
+            replies = dict(self.run([self.scoring(*make_disjoint_window(window)) for window in windows]))
             totals.append(sum((_likelihood(replies[index])[0] for index in sorted(replies)), 0.0))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
@@ -143,7 +143,7 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial(kind, asked[number], answers[number])
         return answers
 
-    def _scoring(self, context: list[int], continuation: list[int]) -> Request:
+    def scoring(self, context: list[int], continuation: list[int]) -> Request:
         if len(continuation) >= self.max_length:
             raise ConfigError(f"an answer of {len(continuation)} tokens does not fit max_model_len {self.max_length}")
         context = self._fitted(context, self.max_length - len(continuation))

@@ -40,10 +40,12 @@ def quantize_experts(ledger: Ledger, normed: torch.Tensor) -> None:
         activated = hessian_of(layer.activate(names, x) for x in batches(tokens))
         ledger.solve([names.down], names.up, layer.weight(names.down), activated, len(tokens))
 
-    everything, readers = torch.arange(len(normed)), [layer.weight(name) for names in mlps for name in names[:2]]
-    stride = -(-sum(map(len, readers)) // _SAMPLED_ROWS)
-    sample = torch.cat([weight[::stride] for weight in readers])
-    ledger.scale_for(MLP_NORM, sample, hessian_of(batches(everything)), len(normed), ROUTER)
+    everything = torch.arange(len(normed))
+    if ledger.method.scales_inputs:
+        readers = [layer.weight(name) for names in mlps for name in names[:2]]
+        stride = -(-sum(map(len, readers)) // _SAMPLED_ROWS)
+        sample = torch.cat([weight[::stride] for weight in readers])
+        ledger.scale_for(MLP_NORM, sample, hessian_of(batches(everything)), len(normed), ROUTER)
     chances = torch.cat([layer.run(ROUTER, x).softmax(dim=1).cpu() for x in batches(everything)])
     # With fewer tokens than inputs, a Hessian says nothing of some directions.
     chosen = tokens_for(chances, shape.experts.top_k, min(len(normed), shape.hidden_size))

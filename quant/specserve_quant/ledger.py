@@ -66,8 +66,6 @@ class Ledger:
         self, source: str, sample: torch.Tensor, hessian: torch.Tensor, tokens: int, plain_reader: str
     ) -> None:
         """Settles the scales of a norm that many matrices read, by a sample of their rows."""
-        if not self.method.scales_inputs:
-            return
         found = self._solver(sample, hessian, tokens).search_scales(self._sources(source), [len(sample)])
         self.folded[source] = scales = self._fold(source, found)
         weight, name = self.layer.weight(plain_reader), f"{plain_reader}.weight"

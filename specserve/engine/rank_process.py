@@ -8,12 +8,10 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import torch
-
 from specserve.children import connection_to_parent
 from specserve.engine import devices
 from specserve.engine.model_plan import ModelPlan
-from specserve.engine.ranks import Order, Posting, join_group
+from specserve.engine.ranks import Call, NewRunner, Posting, join_group
 from specserve.errors import ConfigError
 from specserve.logs import log_to_stderr
 from specserve.models.loaded import LoadedModel
@@ -32,8 +30,7 @@ class _Follower(Team):
         logging.disable(logging.INFO)  # the rest would repeat the first rank's lines
         self._leader.send(self._backend.memory())
         self._leader.recv()
-        self.group = join_group(self._meeting_file, self.rank, self.size, self._backend.device)
-        self.add_up(torch.zeros(1, device=self._backend.device))
+        join_group(self, self._meeting_file, self._backend.device)
 
 
 def _end_with(leader: Connection, posting: Posting) -> None:
@@ -47,13 +44,13 @@ def _end_with(leader: Connection, posting: Posting) -> None:
 def _obey(leader: Connection, model: LoadedModel) -> None:
     runners: list[ModelRunner] = []
     while True:
-        order: Order = leader.recv()
-        if order.member is not None:
+        order: Call | NewRunner = leader.recv()
+        if isinstance(order, Call):
             getattr(model.team.members[order.member], order.method)(*order.arguments)
             continue
-        runners = [runner for runner in runners if runner.number in (order.alive or ())]
+        runners = [runner for runner in runners if runner.number in order.alive]
         model.backend.memory()  # gives back what those held
-        runners.append(ModelRunner(model, *order.arguments))
+        runners.append(ModelRunner(model, order.limits))
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from specserve.children import Child
 from specserve.config import EngineConfig
 from specserve.engine.model_plan import ModelPlan
 from specserve.errors import ConfigError
+from specserve.limits import Limits
 from specserve.logs import current_format
 from specserve.models.team import Team
 from specserve_kernels.ops import Backend
@@ -34,14 +35,23 @@ class Posting(NamedTuple):
     log_format: str | None
 
 
-class Order(NamedTuple):
-    member: int | None
+class Call(NamedTuple):
+    member: int
     method: str
     arguments: tuple[Any, ...]
-    alive: list[int] | None = None  # with a new runner: the members that are still in use
 
 
-def join_group(meeting_file: str, rank: int, size: int, device: torch.device) -> Any:
+class NewRunner(NamedTuple):
+    limits: Limits
+    alive: list[int]  # the members that are still in use
+
+
+def join_group(team: Team, meeting_file: str, device: torch.device) -> None:
+    team.group = _group(meeting_file, team.rank, team.size, device)
+    team.add_up(torch.zeros(1, device=device))  # NCCL connects at its first use, which a graph must not be
+
+
+def _group(meeting_file: str, rank: int, size: int, device: torch.device) -> Any:
     """A group of its own, on loopback. The default group is left to the user's program."""
     distributed: Any = torch.distributed
     store = distributed.FileStore(meeting_file, size)
@@ -80,7 +90,7 @@ class Leader(Team):
 
     def meet(self) -> None:
         """Each rank reports its fault, or its GPU's memory."""
-        own, device = self._backend.memory(), self._backend.device
+        own = self._backend.memory()
         for rank, child in enumerate(self._children, 1):
             try:
                 report = child.connection.recv()
@@ -91,14 +101,19 @@ class Leader(Team):
             self.shortfall = max(self.shortfall, own.free - report.free if own else 0)
         for child in self._children:
             child.connection.send(None)
-        self.group = join_group(self._meeting_file, 0, self.size, device)
-        self.add_up(torch.zeros(1, device=device))  # NCCL connects at its first use, which a graph must not be
+        join_group(self, self._meeting_file, self._backend.device)
 
     def dismiss(self) -> None:
         self._dismissal()
 
-    def tell(self, member: int | None, method: str, arguments: tuple[Any, ...]) -> None:
-        message = pickle.dumps(Order(member, method, arguments, list(self.members) if member is None else None))
+    def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
+        self._order(Call(member, method, arguments))
+
+    def announce_runner(self, limits: Limits) -> None:
+        self._order(NewRunner(limits, list(self.members)))
+
+    def _order(self, order: Call | NewRunner) -> None:
+        message = pickle.dumps(order)
         for rank, child in enumerate(self._children, 1):
             try:
                 child.connection.send_bytes(message)

@@ -105,13 +105,12 @@ class Verifier:
 
     def keep_accepted(self, verdicts: Iterable[Verdict]) -> None:
         """Moves the rows that were accepted off the trunk into their sequences' blocks. No step may run in between."""
-        size, pairs = self.runner.block_size, []
+        pairs = []
         for verdict in verdicts:
-            for _, _, position, branch, _ in verdict.accepted:
-                if branch.parent:
-                    index, offset = divmod(position - branch.evicted, size)
-                    home = verdict.work.sequence.blocks[index] * size + offset
-                    pairs.append((branch.slot(position), home))
+            for row in verdict.accepted:
+                if row.branch.parent:
+                    trunk = verdict.work.draft[0].branch
+                    pairs.append((row.branch.slot(row.position), trunk.slot(row.position)))
         self.runner.move(pairs)
 
     def _accept(self, draft: list[DraftRow], drafted: list[int], chosen: list[int]) -> list[int]:

@@ -82,8 +82,11 @@ class Architecture:
             if not any(width % size for width in widths) and max(size, self.kv_heads) % min(size, self.kv_heads) == 0
         ]
 
-    def rope_of(self, layer: int) -> RopeSpec:
-        return self.window_rope if self.window_rope and self.windows[layer] else self.rope
+    def rope_tables(self, positions: int, device: torch.device | str) -> list[torch.Tensor]:
+        """For each layer. Those with the same rope share one."""
+        ropes = [self.window_rope if self.window_rope and window else self.rope for window in self.windows]
+        tables = {rope: rope.table(positions).to(device) for rope in set(ropes)}
+        return [tables[rope] for rope in ropes]
 
     def cache_specs(self, dtype: torch.dtype, ranks: int = 1) -> list[CacheSpec]:
         """On each of so many ranks."""

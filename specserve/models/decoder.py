@@ -20,9 +20,7 @@ class Decoder:
         """There is a cache and a table for each layer."""
         self._shape, self._weights, self._ops = shape, weights, ops = model.shape, model.weights, model.backend
         self._caches, self._tables, self._batch = caches, tables, tables[0].batch
-        self._ropes = {
-            rope: rope.table(max_positions).to(ops.device) for rope in filter(None, (shape.rope, shape.window_rope))
-        }
+        self._ropes = shape.rope_tables(max_positions, ops.device)
         self._all, self._outputs = (
             Workspace(ops, rows, model.team, weights.dtype) for rows in (self._batch.tokens, self._batch.outputs)
         )
@@ -59,7 +57,7 @@ class Decoder:
         return stream
 
     def _project_and_cache(self, x: Rows, norm: Norm | None, number: int) -> Rows:
-        layer, table = self._weights.layers[number], self._ropes[self._shape.rope_of(number)]
+        layer, table = self._weights.layers[number], self._ropes[number]
         if isinstance(layer.qkv, LatentWeights):
             qkv, rope = self._latent_qkv(x, norm, layer.qkv), Rope(table, value_norm=layer.qkv.latent_norm)
         else:

@@ -40,13 +40,8 @@ class Evictor(Member):
     ) -> None:
         """`weigh` adds a span's attention to `totals`, which is [layers, KV heads, places]."""
         super().__init__(pool.team)
-        self._pool, self._compression, self._totals, self._weigh, self._max_rows = (
-            pool,
-            compression,
-            totals,
-            weigh,
-            max_rows,
-        )
+        self._pool, self._compression = pool, compression
+        self._totals, self._weigh, self._max_rows = totals, weigh, max_rows
         self._sums: dict[int, torch.Tensor] = {}  # of each sequence, on the host
 
     @on_every_rank

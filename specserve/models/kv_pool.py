@@ -46,6 +46,7 @@ class KvPool(Member):
     def __init__(self, model: LoadedModel, limits: Limits) -> None:
         super().__init__(model.team)
         self._backend, self._windows, self._block_size = model.backend, model.windows, limits.block_size
+        self._window_groups = range(model.windows.pages if model.windows else 0)
         specs, places = model.shape.cache_specs(model.kv_dtype, model.team.size), _places(model)
         memory = {
             place: model.backend.kv_cache(spec, limits.num_blocks, limits.block_size)
@@ -74,14 +75,10 @@ class KvPool(Member):
         self._paged.append(rows.view(len(self._paged[0]), -1).view(torch.uint8))
 
     def spans_by_group(self, spans: Sequence[Span]) -> list[Sequence[Span]]:
-        pages = range(self._windows.pages if self._windows else 0)
-        return [spans, *([self._in_window_pages(span, page) for span in spans] for page in pages)]
+        return [spans, *([self._in_window_pages(span, page) for span in spans] for page in self._window_groups)]
 
     def pairs_by_group(self, pairs: Pairs) -> list[Pairs]:
-        return [
-            pairs,
-            *(self._window_pairs(pairs, page) for page in range(self._windows.pages if self._windows else 0)),
-        ]
+        return [pairs, *(self._window_pairs(pairs, page) for page in self._window_groups)]
 
     def _pages(self, blocks: Iterable[int], page: int) -> list[int]:
         pages = self.window_pages

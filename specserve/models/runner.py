@@ -41,7 +41,7 @@ class ModelRunner(Member):
     ) -> None:
         """With `fusion` it keeps its features for a draft head. With `pool` it works in that of another model."""
         if model.team.is_obeyed:
-            model.team.tell(None, "", (limits,))
+            model.team.announce_runner(limits)
         super().__init__(model.team)
         self.model, self.backend = model, model.backend
         backend, weights = model.backend, model.weights

@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from specserve.limits import Limits
+
 P = ParamSpec("P")
 R = TypeVar("R")
 M = TypeVar("M", bound="Member")
@@ -29,8 +31,11 @@ class Team:
     def meet(self) -> None:
         """Called once this rank holds its weights. Returns when all do."""
 
-    def tell(self, member: int | None, method: str, arguments: tuple[Any, ...]) -> None:
-        """Has the other ranks call that method of their own copy of a member. None has them make a runner."""
+    def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
+        """Has the other ranks call that method of their own copy of a member."""
+
+    def announce_runner(self, limits: Limits) -> None:
+        """Has the other ranks make a runner too."""
 
     def dismiss(self) -> None:
         """Ends the other ranks, after which `tell` raises."""

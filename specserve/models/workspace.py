@@ -85,6 +85,6 @@ class Workspace:
                 team.gather(share.data[:rows], gathered[:rows])
                 by_row = gathered[:rows].view(team.size, rows * pairs, -1).transpose(0, 1)
                 target = out.data[:rows].view(by_row.shape)
-                target.add_(by_row) if accumulate else target.copy_(by_row)
+                (target.add_ if accumulate else target.copy_)(by_row)
 
         self._ops.in_torch(gather, self.index)

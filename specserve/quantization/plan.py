@@ -40,9 +40,8 @@ def complete(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
 def _group_size(recipe: Recipe, checkpoint: Checkpoint) -> int:
     widths = checkpoint.shape.input_widths
     if recipe.format != "compressed-tensors":
-        for size in {
-            size for layer in checkpoint.shape.layers for matrix in layer.matrices.values() for size in matrix[:2]
-        }:
+        matrices = (matrix for layer in checkpoint.shape.layers for matrix in layer.matrices.values())
+        for size in (size for matrix in matrices for size in (matrix.inputs, matrix.outputs)):
             if size % 8:
                 raise ConfigError(f"the format {recipe.format} cannot pack a width of {size}; use compressed-tensors")
     fitting = fitting_group_size(widths) or PER_OUTPUT

@@ -115,7 +115,6 @@ def quantize(
 
 def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
     shape = checkpoint.shape
-    tables = {rope: rope.table(positions).to(recipe.device) for rope in filter(None, (shape.rope, shape.window_rope))}
     return Job(
         tensors=checkpoint.tensors,
         layers=shape.layers,
@@ -123,7 +122,7 @@ def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
         tied_head=shape.tied_head,
         embedding_scale=shape.embedding_scale,
         naming=checkpoint.naming,
-        rope_tables=[tables[shape.rope_of(layer)] for layer in range(len(shape.layers))],
+        rope_tables=shape.rope_tables(positions, recipe.device),
         method=METHODS[recipe.method],
         scheme=plan.scheme_of(recipe, checkpoint),
         format=str(recipe.format),

@@ -65,10 +65,13 @@ class BlockPool:
     def publish(self, block: int, digest: bytes) -> None:
         """Offers a full block of committed, computed tokens to later sequences."""
         older = self._block_of_digest.get(digest)
-        if older is not None and self._has_window(older):
-            return
         if older is not None:
-            self._drop(older) if older in self._cached else self._digest_of_block.pop(older)
+            if self._has_window(older):
+                return
+            if older in self._cached:
+                self._drop(older)
+            else:
+                del self._digest_of_block[older]
         self._block_of_digest[digest], self._digest_of_block[block] = block, digest
 
     def find_prefix(self, digests: Iterable[bytes]) -> list[int]:
