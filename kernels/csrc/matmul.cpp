@@ -13,7 +13,7 @@ namespace {
 // Rows that pass over the weights together; one block of their activations stays in L2.
 constexpr int PASS_ROWS = 144;
 // Activations up to this size stay in L2 whole, and then panels are taken one by one, as one stream.
-constexpr size_t RESIDENT_BYTES = 192 << 10;
+constexpr size_t RESIDENT_BYTES = (NEAR_FETCH_ROWS ? 256 : 192) << 10;
 // Past it, this many panels share each block of activations before the next is fetched.
 constexpr int GROUP_PANELS = 8;
 
@@ -110,6 +110,7 @@ class Matmul {
   void multiply_block(int panel, int block, size_t next_offset, int first_row, int rows, float* sums) const {
     constexpr int TURN_INPUTS = Tile<Format>::TURN_INPUTS;
     const int tiles = ceil_div(rows, TILE_ROWS);
+    const bool is_last = block + 1 == layout_.blocks;
     const uint8_t* header = op_.weight.data + layout_.offset(panel, block);
     Tile<Format> tile{header,
                       header + layout_.header_bytes,
@@ -122,7 +123,8 @@ class Matmul {
                       rows_,
                       block == 0,
                       op_.weight.data + next_offset,
-                      ceil_div(Tile<Format>::TURN_BYTES + layout_.header_bytes * TURN_INPUTS / K_BLOCK, tiles)};
+                      ceil_div(Tile<Format>::TURN_BYTES + layout_.header_bytes * TURN_INPUTS / K_BLOCK, tiles),
+                      tiles == 1 && next_offset == layout_.offset(panel + is_last, is_last ? 0 : block + 1)};
     // Tiles of near-equal height: a last tile of one or two rows would wait on its own sums.
     const int shortest = rows / tiles, taller = rows % tiles;
     for (int index = 0; index < tiles; index++) {

@@ -9,6 +9,15 @@
 // Two sums a row, two weight vectors, the broadcast word and one temporary must fit in the registers.
 constexpr int TILE_ROWS = REGISTERS == 32 ? 12 : 6;
 
+// Tiles of up to so many rows fetch their weights straight into L1, a line at each step. On a Skylake, that makes
+// a step of four to eight rows 7 to 10% shorter than fetching a block ahead into L2. Only Intel has AVX-512 without BF16.
+#if defined(ISA_AVX512) && !defined(ISA_BF16)
+constexpr int NEAR_FETCH_ROWS = 8;
+#else
+constexpr int NEAR_FETCH_ROWS = 0;
+#endif
+constexpr int NEAR_FETCH_BYTES = 4096;
+
 template <class Format>
 struct Tile {
   // A turn is the unrolled body of the loop.
@@ -29,6 +38,7 @@ struct Tile {
   // The tiles of a block share the fetching of a later one, so that memory is busy all the time.
   const uint8_t* prefetch;
   int prefetch_stride;
+  bool is_alone;  // on one stream of weights, so that the later block follows this one
 };
 
 // Adds the products of the inputs [first, end) to the sums.
@@ -42,16 +52,23 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
   constexpr int TURN_WORDS = ROWS * Shape::TURN_STEPS, LINE_WORDS = CACHE_LINE / sizeof(*tile.words);
   const auto* next_words = tile.words + ROWS * (Shape::ROW_WORDS + first / Format::K_STEP);
   const auto *words = tile.words + first / Format::K_STEP, *last = tile.words + end / Format::K_STEP;
+  constexpr bool FETCHES_NEAR = ROWS <= NEAR_FETCH_ROWS;
+  constexpr int STEP_BYTES = Shape::TURN_BYTES / Shape::TURN_STEPS;
   do {
-    __builtin_prefetch(prefetch, 0, 2);
-    // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
-    if (prefetch_stride > CACHE_LINE)
-      UNROLL for (int at = CACHE_LINE; at < Shape::TURN_BYTES + Format::QUANTIZED; at += CACHE_LINE)
-        __builtin_prefetch(prefetch + at, 0, 2);
-    prefetch += prefetch_stride;
+    if (!(FETCHES_NEAR && tile.is_alone)) {
+      __builtin_prefetch(prefetch, 0, 2);
+      // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
+      if (prefetch_stride > CACHE_LINE)
+        UNROLL for (int at = CACHE_LINE; at < Shape::TURN_BYTES + Format::QUANTIZED; at += CACHE_LINE)
+          __builtin_prefetch(prefetch + at, 0, 2);
+      prefetch += prefetch_stride;
+    }
     UNROLL for (int word = 0; word < TURN_WORDS; word += LINE_WORDS) __builtin_prefetch(next_words + word);
     next_words += TURN_WORDS;
     UNROLL for (int step = 0; step < Shape::TURN_STEPS; step++) {
+      if constexpr (FETCHES_NEAR)
+        UNROLL for (int at = round_up(step * STEP_BYTES, CACHE_LINE); at < (step + 1) * STEP_BYTES; at += CACHE_LINE)
+          __builtin_prefetch(steps + NEAR_FETCH_BYTES + at);
       typename Format::Operand a, b;
       Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
       UNROLL for (int row = 0; row < ROWS; row++) {
