@@ -144,7 +144,7 @@ class LLM:
         prompt_logprobs = (
             None if scores is None else [None if score is None else self._logprobs(score) for score in scores]
         )
-        return RequestOutput(request.id, text, request.prompt, prompt_logprobs, outputs, choices[0].num_cached)
+        return RequestOutput(request.id, text, list(request.prompt), prompt_logprobs, outputs, choices[0].num_cached)
 
     def _logprobs(self, score: TokenScore) -> dict[int, Logprob]:
         text_of = self._engine.tokenizer.token_text

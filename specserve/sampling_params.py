@@ -13,6 +13,9 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 1024
 MAX_BAD_WORDS = 1024
+# Of a request to the server. In Python, these two have no limit.
+MAX_ALLOWED_TOKENS = 300_000  # more than any published vocabulary
+MAX_BIASED_TOKENS = 1 << 17
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_CHOICES),

@@ -63,7 +63,7 @@ def test_a_template_from_a_file_or_as_text(tiny, tmp_path):
 
 def test_a_tokenizer_from_a_folder_that_holds_nothing_else(tiny, tmp_path):
     (tokenizer := sentencepiece_tokenizer()).save_pretrained(tmp_path)
-    assert Rig(tiny, tokenizer=tmp_path).request("a b").prompt == tokenizer.encode("a b")
+    assert list(Rig(tiny, tokenizer=tmp_path).request("a b").prompt) == tokenizer.encode("a b")
 
 
 def test_overrides_act_as_an_edited_config_and_keep_the_rope_base(tmp_path):

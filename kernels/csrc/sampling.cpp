@@ -7,6 +7,19 @@
 
 namespace {
 
+constexpr float NAN_CONFIDENCE = -1;  // as in sampling.py
+
+bool has_nan(const float* logits, int count) {
+  I32 found{};
+  for (int i = 0; i < count; i += LANES) {
+    const F32 values = load_up_to(logits + i, count - i);
+    found |= values != values;
+  }
+  for (int lane = 0; lane < LANES; lane++)
+    if (found[lane]) return true;
+  return false;
+}
+
 // Copies a row, padded to whole vectors. NaN becomes minus infinity, so that some valid token always wins.
 int copy_padded(const float* logits, int count, float* out) {
   const int length = round_up(count, LANES);
@@ -103,6 +116,7 @@ void sample_row(Draw& draw, int vocab, Scratch& scratch) {
     draw.token = first_at_least(scores, length, row_max(scores, length));
   }
   draw.confidence = (draw.rank == 0 ? 1 : scores[draw.token] > -INFINITE ? spare[draw.token] : 0) / total;
+  if (has_nan(draw.logits, vocab)) draw.confidence = NAN_CONFIDENCE;
 }
 
 void score_row(Score& score, int vocab, int width, Scratch& scratch) {
@@ -117,7 +131,7 @@ void score_row(Score& score, int vocab, int width, Scratch& scratch) {
   for (int token = 0; token < vocab; token++) above += logits[token] > own;
   for (int token = 0; token < score.token; token++) above += logits[token] == own;
   score.rank = above + 1;
-  score.logprob = logprob(score.token);
+  score.logprob = has_nan(score.logits, vocab) ? NAN : logprob(score.token);
   if (score.num_top == 0) return;
 
   int32_t* top = score.top_tokens;

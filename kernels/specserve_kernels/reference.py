@@ -9,7 +9,7 @@ from specserve_kernels import noise
 from specserve_kernels.batch import Batch, HostBatch, Index, Rows
 from specserve_kernels.ops import WHOLE_WEIGHT, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
-from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
+from specserve_kernels.sampling import NAN_CONFIDENCE, Choice, Draw, Question, TokenScore
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _attend(qkv: Rows, batch: Batch, cache: KvCache) -> Iterator[tuple[slice, to
 def processed_scores(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     """The logits whose softmax a draw follows, with minus infinity for the tokens that it rules out."""
     rule, scores = draw.rule, logits.double().clone()
-    for token, bias in rule.bias.items():
+    for token, bias in zip(rule.bias.tokens, rule.bias.values, strict=True):
         scores[token] += bias
     history = torch.tensor([*draw.committed, *draw.drafted], dtype=torch.long)
     seen = scores[history]
@@ -230,7 +230,8 @@ class ReferenceBackend(Backend):
             if draw.rule.temperature > 0:
                 scores += torch.from_numpy(noise.gumbel(draw.rule.key, draw.position, vocab))
             token = int(scores.argsort(descending=True, stable=True)[draw.rank])
-            choices.append(Choice(token, float(scores.softmax(dim=0)[token])))
+            has_nan = logits.data[draw.row, :vocab].isnan().any()
+            choices.append(Choice(token, NAN_CONFIDENCE if has_nan else float(scores.softmax(dim=0)[token])))
         return choices
 
     def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:

@@ -4,9 +4,12 @@ A backend that queues its work names a token that it has yet to choose by a *pro
 a promise wherever they take a token, so the host can queue the next step without waiting.
 """
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+NAN_CONFIDENCE = -1.0  # the kernels report this for a row that holds a NaN
 
 
 def is_promise(token: int) -> bool:
@@ -27,6 +30,38 @@ def check_mask(allowed: bytes, vocab: int) -> None:
         raise ValueError(f"a mask of {vocab} tokens has {mask_size(vocab)} bytes, got {len(allowed)}")
 
 
+class LogitBias:
+    """In the arrays that kernels read. All sequences of a call share one, since it may name a whole vocabulary."""
+
+    def __init__(self, values: Mapping[int, float]) -> None:
+        self.tokens, self.values = array("i", values), array("f", values.values())
+        self.token_range = (min(values), max(values)) if values else ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+NO_BIAS = LogitBias({})
+
+
+class TokenHistory:
+    """A sequence's tokens as an array, which follows it without converting them all for every draw."""
+
+    def __init__(self) -> None:
+        self._source: Sequence[int] = ()
+        self._settled = array("i")
+
+    def of(self, committed: Sequence[int], vocab: int) -> "array[int]":
+        if committed is not self._source:
+            self._source, self._settled = committed, array("i")
+        new = committed[len(self._settled) :]
+        settled = new[:-1]  # the last may be a promise
+        check_tokens(settled, vocab)
+        check_tokens([token for token in new[-1:] if not is_promise(token)], vocab)
+        self._settled.extend(settled)
+        return self._settled + array("i", new[-1:])
+
+
 @dataclass(frozen=True, eq=False)
 class SamplingRule:
     """How one sequence turns logits into a token.
@@ -45,7 +80,7 @@ class SamplingRule:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     prompt_length: int = 0
-    bias: Mapping[int, float] = field(default_factory=dict)
+    bias: LogitBias = NO_BIAS
     early_banned: Sequence[int] = ()  # cannot be chosen before position `banned_until`
     banned_until: int = 0
 
@@ -73,6 +108,11 @@ class Choice(NamedTuple):
     token: int
     confidence: float  # the token's share of the softmax over the noisy scores; with top-p, it may be less
 
+    @property
+    def has_nan(self) -> bool:
+        """Whether the row held a NaN. The token is then a valid id, and means nothing."""
+        return self.confidence == NAN_CONFIDENCE
+
 
 class Sampled(NamedTuple):
     tokens: list[int]  # or promises of them
@@ -91,7 +131,7 @@ class TokenScore(NamedTuple):
     """Logprobs of the model itself, before any bias, penalty or temperature."""
 
     token: int
-    logprob: float
+    logprob: float  # NaN if the row holds a NaN
     rank: int  # from 1; among equals, the lower id comes first
     top: list[tuple[int, float]]  # (token, logprob), most likely first
 

@@ -8,6 +8,7 @@ import contextlib
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import NamedTuple
 
 _SECONDS_OF_SILENCE = 10  # after which a machine counts as lost
+_SECONDS_BETWEEN_TRIES = 0.1
 
 
 class Address(NamedTuple):
@@ -67,8 +69,10 @@ class Switchboard:
 
     def _accept(self) -> None:
         while True:
-            with contextlib.suppress(OSError):
+            try:
                 threading.Thread(target=self._greet, args=[Line(self._listener.accept()[0])], daemon=True).start()
+            except (OSError, RuntimeError):  # out of files or of threads, which trying again at once cannot mend
+                time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def _greet(self, line: Line) -> None:
         patience = threading.Timer(_SECONDS_OF_SILENCE, line.interrupt)

@@ -2,20 +2,22 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from llguidance import LLMatcher
+
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
-from specserve.engine.reply import Reply
+from specserve.engine.reply import Reply, ReplySettings
 from specserve.engine.verifier import Verdict, Verification, Verifier
 from specserve.grammar.compiler import Compiler
 from specserve.models.tokenizer import Tokenizer
 from specserve.scheduling.scheduler import Scheduler
+from specserve.scheduling.score_table import PromptScores
 from specserve.scheduling.sequence import Sequence, Work
 from specserve.speculation.controller import Controller, Round
 from specserve_kernels.ops import Stopwatch
-from specserve_kernels.sampling import TokenScore
 
 
 class _Flight(NamedTuple):
@@ -35,6 +37,8 @@ class Engine:
         self.controller, self.verifier = controller, verifier
         self.compiler = Compiler(partial(tokenizer.vocabulary, info.eos_tokens))
         self.on_start: Callable[[set[str]], None] = lambda request_ids: None  # called before their first step
+        # Prompts point to these, where an int object for each of their tokens would take five times the memory.
+        self._token_ids = list(range(info.num_tokens))
         self._replies: dict[Sequence, Reply] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
         self._ahead: _Flight | None = None
@@ -43,14 +47,30 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._replies
 
+    @property
+    def running_requests(self) -> set[str]:
+        return {self._replies[sequence].request.id for sequence in self.scheduler.running}
+
     def add(self, request: Request) -> None:
-        unscored: list[TokenScore | None] = [None] * request.scored_from
-        prompt_scores = None if request.params.prompt_logprobs is None else unscored
-        for index, tokens in request.choices.items():
-            reply = Reply(request, index, self.info, self.tokenizer, self.compiler, None if tokens else prompt_scores)
-            reply.resume(tokens)
-            self._replies[reply.sequence] = reply
-            self.scheduler.add(reply.sequence)
+        for _ in self.add_gradually([request], self.compiler.matcher(request.grammar) if request.grammar else None):
+            pass
+
+    def add_gradually(self, requests: list[Request], grammar: LLMatcher | None) -> Iterator[None]:
+        """Adds one choice at each iteration. The requests are of one call, so only their prompts differ."""
+        settings = ReplySettings(requests[0], self.info, self.tokenizer, grammar)
+        for request in requests:
+            prompt = [self._token_ids[token] for token in request.prompt]
+            prompt_scores = None if request.params.prompt_logprobs is None else PromptScores(request.scored_from)
+            sibling: Sequence | None = None
+            for index, tokens in request.choices.items():
+                reply = Reply(request, index, settings, prompt, None if tokens else prompt_scores)
+                reply.resume(tokens)
+                if sibling:
+                    reply.sequence.copy_digests(sibling, self.info.limits.block_size)
+                sibling = reply.sequence
+                self._replies[reply.sequence] = reply
+                self.scheduler.add(reply.sequence)
+                yield
 
     def cancel(self, request_ids: set[str]) -> None:
         for sequence in [sequence for sequence, reply in self._replies.items() if reply.request.id in request_ids]:
@@ -123,22 +143,28 @@ class Engine:
         stats.rows += work.count + len(work.draft)
         is_mid_prompt = work.end < sequence.num_needed
         if sequence.prompt_scores is not None:
-            sequence.prompt_scores += verdict.prompt_scores
+            sequence.prompt_scores.extend(verdict.prompt_scores)
+        reply = self._replies[sequence]
+        if sequence.num_generated == 0 and reply.index == 0:
+            self._count_prefill(reply, work.end if is_mid_prompt else sequence.prompt_length)
         if is_mid_prompt:
             self.scheduler.advance(work)
             return None
 
-        reply = self._replies[sequence]
-        if sequence.num_generated == 0 and reply.index == 0:
-            stats.prompt_tokens += sequence.prompt_length
-            stats.cached_prompt_tokens += sequence.num_cached or 0
-        update = reply.commit(verdict.tokens, verdict.scores)
+        update = reply.commit(verdict.tokens, verdict.scores, verdict.ends_in_nan)
         accepted = max(0, len(update.tokens) - 1)
         self.scheduler.advance(work, accepted)
         stats.generated_tokens += len(update.tokens)
         if work.draft:
             stats.count_draft(work.draft, verdict.accepted[:accepted])
         return update
+
+    def _count_prefill(self, reply: Reply, end: int) -> None:
+        """Chunk by chunk, so that a long prompt shows while it runs. What a preemption repeats is counted once."""
+        if reply.num_counted == 0:
+            self._stats.cached_prompt_tokens += reply.sequence.num_cached or 0
+        self._stats.prompt_tokens += max(0, end - reply.num_counted)
+        reply.num_counted = max(end, reply.num_counted)
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

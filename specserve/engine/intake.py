@@ -1,25 +1,41 @@
 """Turns what a caller sent into a request that the engine can run to its end, or says why it cannot."""
 
 import random
+import reprlib
 import uuid
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
+from specserve.abandonment import stop_if_abandoned
 from specserve.chat.messages import for_template
 from specserve.chat.tool_formats import tool_format
 from specserve.engine.messages import EngineInfo, Request
 from specserve.errors import ContextError, RequestError
 from specserve.grammar.compiler import Compiler
+from specserve.grammar.token_filter import TokenFilter
 from specserve.grammar.trial import Trials
 from specserve.grammar.writer import GrammarWriter
 from specserve.models.tokenizer import Tokenizer
 from specserve.sampling_params import SamplingParams
+from specserve_kernels.sampling import NO_BIAS, LogitBias
 
 _PIECE_CHARACTERS = 1 << 17
+_TOKENS_AT_ONCE = 1 << 16  # a call into C holds the GIL, and so every stream, until it returns
+_MOVED_TO_THE_REQUEST = ("logit_bias", "allowed_token_ids", "bad_words", "prediction", "structured_outputs")
+
+
+class _Message(dict[str, Any]):
+    """Some templates take time that grows with the square of the messages. This lets one be stopped midway."""
+
+    def __getitem__(self, key: str) -> Any:
+        stop_if_abandoned()
+        return super().__getitem__(key)
 
 
 class Intake:
@@ -42,7 +58,7 @@ class Intake:
         """The template writes every special token itself, so encode the result without adding any."""
         template, tools = options.get("chat_template") or self.tokenizer.template_text, options.get("tools") or ()
         flat = for_template(messages, tools if may_call else (), template, self.tool_format)
-        return self.tokenizer.render_chat(flat, variables or {}, **options)
+        return self.tokenizer.render_chat([_Message(message) for message in flat], variables or {}, **options)
 
     def marker_tokens(self, markers: Iterable[str]) -> dict[str, int]:
         return {marker: token for marker in markers if (token := self.tokenizer.token_of(marker)) is not None}
@@ -57,6 +73,7 @@ class Intake:
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         context, what = self.info.limits.max_model_len, "the prediction" if param == "prediction" else "the prompt"
+        stop_if_abandoned()
         if not text:
             raise RequestError(f"{what} is empty", param)
         try:
@@ -72,40 +89,51 @@ class Intake:
         if len(text) <= _PIECE_CHARACTERS:
             return None
         pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
-        counts = accumulate(len(self.tokenizer.encode(piece, False)) for piece in pieces)
-        return next((count for count in counts if count > limit), None)
+        count = 0
+        for piece in pieces:
+            stop_if_abandoned()
+            count += len(self.tokenizer.encode(piece, False))
+            if count > limit:
+                return count
+        return None
 
     def request(
         self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt", scope: bytes = b""
     ) -> Request:
+        return self.with_prompt(self.template(params, scope), prompt, params.max_tokens, param)
+
+    def template(self, params: SamplingParams, scope: bytes = b"") -> Request:
+        """All of a request but its prompt. A call with many prompts checks and prepares this once."""
         params = replace(params)  # a copy, checked anew: the caller may have set fields since making it
-        context = self.info.limits.max_model_len
+        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
+        self.check_tokens(params.logit_bias or (), "logit_bias")
+        self.check_tokens(params.allowed_token_ids or (), "allowed_token_ids")
+        return Request(
+            "",
+            (),
+            replace(params, **dict.fromkeys(_MOVED_TO_THE_REQUEST)),
+            prediction=self._prediction(params.prediction),
+            scope=scope,
+            grammar=self._grammar(params),
+            bias=LogitBias(params.logit_bias) if params.logit_bias else NO_BIAS,
+            token_filter=self._token_filter(params),
+        )
+
+    def with_prompt(self, template: Request, prompt: Sequence[int], max_tokens: int | None, param: str) -> Request:
+        params, context = copy(template.params), self.info.limits.max_model_len
         if len(prompt) == 0:
             raise RequestError("the prompt is empty", param)
-        wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
+        wanted = max(1, params.min_tokens) if max_tokens is None else max_tokens
         if len(prompt) + wanted > context:
             demand = (
                 f"the request needs {len(prompt) + wanted} ({len(prompt)} in the prompt and {wanted} for the reply)"
             )
             raise ContextError(demand, context, param)
         self.check_tokens(prompt, param)
-        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
-        self.check_tokens(params.logit_bias or (), "logit_bias")
-        self.check_tokens(params.allowed_token_ids or (), "allowed_token_ids")
-        if params.max_tokens is None:
-            params.max_tokens = context - len(prompt)
+        params.max_tokens = context - len(prompt) if max_tokens is None else max_tokens
         if params.seed in (None, -1):
             params.seed = self._seeds.getrandbits(64)
-        tokens = [int(token) for token in prompt]
-        return Request(
-            uuid.uuid4().hex,
-            tokens,
-            params,
-            prediction=self._prediction(params.prediction),
-            scope=scope,
-            grammar=self._grammar(params),
-            bad_words=self._bad_words(params.bad_words or ()),
-        )
+        return replace(template, id=uuid.uuid4().hex, prompt=array("i", iter(prompt)), params=params)
 
     def _grammar(self, params: SamplingParams) -> str | None:
         if params.structured_outputs is None:
@@ -114,20 +142,29 @@ class Intake:
         self.trials.check(grammar := writer.finish(writer.structure(params.structured_outputs)), "structured_outputs")
         return grammar
 
-    def _bad_words(self, words: Iterable[str]) -> list[list[int]]:
+    def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
+        if not (params.allowed_token_ids or params.bad_words):
+            return None
+        words = params.bad_words or ()
         spellings = (self.encode(space + word.lstrip(), False, "bad_words") for word in words for space in ("", " "))
-        return [tokens for tokens in spellings if tokens and max(tokens) < self.info.num_tokens]
+        bad_words = (tokens for tokens in spellings if tokens and max(tokens) < self.info.num_tokens)
+        return TokenFilter(self.info.num_tokens, params.allowed_token_ids, bad_words)
 
-    def _prediction(self, text: str | None) -> list[int] | None:
+    def _prediction(self, text: str | None) -> Sequence[int] | None:
         if not text:
             return None
         tokens, context = self.encode(text, False, "prediction"), self.info.limits.max_model_len
         if len(tokens) > context:
             raise ContextError(f"the prediction has {len(tokens)} tokens", context, "prediction")
-        return [token for token in tokens if token < self.info.num_tokens]
+        return array("i", [token for token in tokens if token < self.info.num_tokens])
 
-    def check_tokens(self, tokens: Iterable[object], param: str) -> None:
-        for token in tokens:
-            if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < self.info.num_tokens:
-                limit = self.info.num_tokens - 1
-                raise RequestError(f"{param} has the token id {token!r}; this model's go from 0 to {limit}", param)
+    def check_tokens(self, tokens: Iterable[Any], param: str) -> None:
+        remaining, highest = iter(tokens), self.info.num_tokens - 1
+        while some := list(islice(remaining, _TOKENS_AT_ONCE)):
+            stop_if_abandoned()
+            if set(map(type, some)) == {int} and min(some) >= 0 and max(some) <= highest:
+                continue  # twenty times as fast as the loop below
+            for token in some:
+                if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) <= highest:
+                    shown = reprlib.repr(token)
+                    raise RequestError(f"{param} has the token id {shown}; this model's go from 0 to {highest}", param)

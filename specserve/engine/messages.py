@@ -1,7 +1,7 @@
 """What goes into the engine and comes out of it. Plain data, so it can cross to another process."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from itertools import takewhile
@@ -9,11 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from specserve.grammar.token_filter import TokenFilter
 from specserve.limits import Limits
 from specserve.models.sources import TokenizerSource
 from specserve.sampling_params import SamplingParams
+from specserve.scheduling.score_table import PromptScores, ScoreTable
 from specserve.scheduling.sequence import DraftRow
-from specserve_kernels.sampling import TokenScore
+from specserve_kernels.sampling import NO_BIAS, LogitBias, TokenScore
 
 
 @dataclass(frozen=True)
@@ -33,26 +35,36 @@ class EngineInfo:
 
 @dataclass(frozen=True)
 class Request:
-    """Checked, with `params.seed` and `params.max_tokens` filled in."""
+    """Checked, with `params.seed` and `params.max_tokens` filled in.
+
+    What can be large has moved from `params` to a field of its own, in the form that the engine uses. The requests
+    of one call share those objects, so they are made, sent and held once.
+    """
 
     id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     # The first token that `prompt_logprobs` scores. What lies before it can come from the prefix cache.
     scored_from: int = 1
-    prediction: list[int] | None = None
+    prediction: Sequence[int] | None = None
     # Requests share cached KV, and draft from each other's text, only within one scope.
     scope: bytes = b""
     priority: int = 0  # the lower, the sooner
+    caller: str = ""  # callers take turns in the queue
     grammar: str | None = None  # for llguidance, and tried already
-    bad_words: Sequence[Sequence[int]] = ()
+    bias: LogitBias = NO_BIAS
+    token_filter: TokenFilter | None = None
     shown_tokens: frozenset[int] = frozenset()  # special ones that a parser must find in the text
     # For a request that has lost its engine: the choices that had not ended, each with the tokens that it had.
-    resumed: dict[int, list[int]] | None = None
+    resumed: Mapping[int, Sequence[int]] | None = None
 
     @property
-    def choices(self) -> dict[int, list[int]]:
+    def choices(self) -> Mapping[int, Sequence[int]]:
         return {index: [] for index in range(self.params.n)} if self.resumed is None else self.resumed
+
+    @property
+    def num_choices(self) -> int:
+        return self.params.n if self.resumed is None else len(self.resumed)
 
 
 @dataclass
@@ -63,21 +75,25 @@ class Update:
     index: int
     tokens: list[int] = field(default_factory=list)
     text: str = ""
-    scores: list[TokenScore] = field(default_factory=list)  # one for each token, if logprobs were asked for
+    scores: list[TokenScore] | ScoreTable = field(default_factory=list)  # one for each token, if asked for
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    error_code: str | None = None  # with the finish reason "error"
     # In a choice's first update only:
-    prompt_scores: list[TokenScore | None] | None = None
+    prompt_scores: PromptScores | None = None
     num_cached: int = 0
     # In its last only, if there was a prediction:
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
 
+    def fail(self, code: str, reason: str) -> None:
+        self.finish_reason, self.error_code, self.stop_reason = "error", code, reason
+
     def absorb(self, later: "Update") -> None:
         self.tokens += later.tokens
         self.text += later.text
-        self.scores += later.scores
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.scores.extend(later.scores)
+        self.finish_reason, self.stop_reason, self.error_code = later.finish_reason, later.stop_reason, later.error_code
         self.accepted_prediction_tokens = later.accepted_prediction_tokens
         self.rejected_prediction_tokens = later.rejected_prediction_tokens
 
@@ -142,14 +158,14 @@ class Stats:
     def after(self, earlier: "Stats") -> Self:
         """With the counts of the engine that this one has replaced."""
         counts = takewhile("max_draft_tokens".__ne__, (counter.name for counter in fields(self)))
-        return replace(self, **{name: getattr(self, name) + getattr(earlier, name) for name in counts})
+        sums = {name: getattr(self, name) + getattr(earlier, name) for name in counts}
+        return replace(self, **sums, max_draft_tokens=max(self.max_draft_tokens, earlier.max_draft_tokens))
 
     @classmethod
     def of_all(cls, engines: Sequence["Stats"]) -> "Stats":
         """Of engines that run side by side."""
         total = reduce(Stats.after, engines, cls())
         if engines:
-            total.max_draft_tokens = max(one.max_draft_tokens for one in engines)
             total.running, total.waiting = sum(one.running for one in engines), sum(one.waiting for one in engines)
             total.kv_usage, total.kv_fill = (
                 fmean(one.kv_usage for one in engines),
@@ -163,7 +179,8 @@ class Stats:
         self.accepted.update((row.drafter, row.position - draft[0].position) for row in accepted)
 
     def _by_position(self, counts: Counter[tuple[str, int]]) -> list[int]:
-        totals = [0] * self.max_draft_tokens
+        depth = max((position + 1 for _, position in self.drafted), default=0)
+        totals = [0] * max(depth, self.max_draft_tokens)
         for (_, position), count in counts.items():
             totals[position] += count
         return totals

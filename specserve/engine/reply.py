@@ -2,12 +2,15 @@
 
 import hashlib
 from array import array
+from collections.abc import Iterable
+
+from llguidance import LLMatcher
 
 from specserve.engine.messages import EngineInfo, Request, Update
 from specserve.engine.text_stream import Detokenizer, StopScanner
-from specserve.grammar.compiler import Compiler
 from specserve.grammar.constraint import Constraint
 from specserve.models.tokenizer import Tokenizer
+from specserve.scheduling.score_table import PromptScores
 from specserve.scheduling.sequence import Sequence
 from specserve.speculation.prediction import Prediction
 from specserve_kernels.sampling import SamplingRule, TokenScore
@@ -16,7 +19,20 @@ from specserve_kernels.sampling import SamplingRule, TokenScore
 _GREEDY_BELOW = 1e-5
 
 
-def _rule(request: Request, index: int, end_tokens: frozenset[int]) -> SamplingRule:
+class ReplySettings:
+    """What all choices of all requests of one call have in common."""
+
+    def __init__(self, request: Request, info: EngineInfo, tokenizer: Tokenizer, grammar: LLMatcher | None) -> None:
+        params = request.params
+        self.info, self.tokenizer, self.grammar = info, tokenizer, grammar
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        self.end_tokens = self.stop_tokens | info.eos_tokens
+        self.is_constrained = bool(grammar or request.token_filter)
+        self.early_banned = [] if self.is_constrained else sorted(self.end_tokens)  # a constraint sees to min_tokens
+        self.skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
+
+
+def _rule(request: Request, index: int, early_banned: list[int]) -> SamplingRule:
     params = request.params
     identity = f"{params.seed} {index} ".encode() + array("i", request.prompt).tobytes()
     return SamplingRule(
@@ -29,18 +45,17 @@ def _rule(request: Request, index: int, end_tokens: frozenset[int]) -> SamplingR
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         prompt_length=len(request.prompt),
-        bias=params.logit_bias or {},
-        early_banned=sorted(end_tokens),
+        bias=request.bias,
+        early_banned=early_banned,
         banned_until=len(request.prompt) + params.min_tokens,
     )
 
 
-def _constraint(request: Request, vocab: int, compiler: Compiler, end_tokens: frozenset[int]) -> Constraint | None:
-    params = request.params
-    if not (request.grammar or request.bad_words or params.allowed_token_ids):
+def _constraint(request: Request, settings: ReplySettings) -> Constraint | None:
+    if not settings.is_constrained:
         return None
-    grammar = compiler.matcher(request.grammar) if request.grammar else None
-    return Constraint(vocab, grammar, params.allowed_token_ids, request.bad_words, end_tokens, params.min_tokens)
+    vocab, min_tokens = settings.info.num_tokens, request.params.min_tokens
+    return Constraint(vocab, settings.grammar, request.token_filter, settings.end_tokens, min_tokens)
 
 
 class Reply:
@@ -50,59 +65,62 @@ class Reply:
         self,
         request: Request,
         index: int,
-        info: EngineInfo,
-        tokenizer: Tokenizer,
-        compiler: Compiler,
-        prompt_scores: list[TokenScore | None] | None,
+        settings: ReplySettings,
+        prompt: list[int],
+        prompt_scores: PromptScores | None,
     ) -> None:
+        """`prompt` is the request's, as a list. It is copied."""
         params = request.params
         assert params.max_tokens is not None
         self.request, self.index = request, index
-        self._stop_tokens = frozenset(params.stop_token_ids or ())
-        end_tokens = self._stop_tokens | info.eos_tokens
-        constraint = _constraint(request, info.num_tokens, compiler, end_tokens)
+        self._stop_tokens = settings.stop_tokens
         self.sequence = Sequence(
-            tokens=list(request.prompt),
-            max_length=len(request.prompt) + params.max_tokens,
-            rule=_rule(request, index, frozenset() if constraint else end_tokens),  # that sees to min_tokens itself
-            end_tokens=self._stop_tokens if params.ignore_eos and not request.grammar else end_tokens,
+            tokens=prompt.copy(),
+            max_length=len(prompt) + params.max_tokens,
+            rule=_rule(request, index, settings.early_banned),
+            end_tokens=self._stop_tokens if params.ignore_eos and not request.grammar else settings.end_tokens,
             # Without prefix caching, blocks are still shared among the choices of one request.
-            cache_salt=request.scope if info.prefix_caching else request.id.encode(),
+            cache_salt=request.scope if settings.info.prefix_caching else request.id.encode(),
             num_top_logprobs=params.logprobs,
             num_top_prompt_logprobs=params.prompt_logprobs or 0,
             prompt_scores=prompt_scores,
             max_draft_tokens=params.max_spec_tokens,
             prediction=Prediction(request.prediction) if request.prediction else None,
-            constraint=constraint,
+            constraint=_constraint(request, settings),
             priority=request.priority,
+            caller=request.caller,
             # Tokens that are only scored stand for a reply, so compression meets them as it would meet that.
-            context_length=len(request.prompt) if params.max_tokens or prompt_scores is None else request.scored_from,
+            context_length=len(prompt) if params.max_tokens or prompt_scores is None else request.scored_from,
         )
-        skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)
+        self._detokenizer = Detokenizer(settings.tokenizer, prompt, settings.skipped)
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
         self.has_started = False
+        self.num_counted = 0  # prompt tokens that the engine's statistics include
 
-    def resume(self, tokens: list[int]) -> None:
+    def resume(self, tokens: Iterable[int]) -> None:
         """Goes through the tokens that another engine has committed. Their text has been sent."""
         sent = Update(self.request.id, self.index)
         for token in tokens:
             self._commit_token(token, sent)
 
-    def commit(self, tokens: list[int], scores: list[TokenScore]) -> Update:
+    def commit(self, tokens: list[int], scores: list[TokenScore], ends_in_nan: bool = False) -> Update:
         """Takes the target's tokens one by one, up to the first that ends the reply."""
         sequence, update = self.sequence, Update(self.request.id, self.index)
         if sequence.num_generated == 0:
             update.prompt_scores = sequence.prompt_scores
             update.num_cached = sequence.num_cached or 0
+        if sequence.prompt_scores is not None and sequence.prompt_scores.has_nan:
+            tokens, ends_in_nan = [], True
         for token in tokens:
             if sequence.constraint and (reason := sequence.constraint.dead_end):
-                update.finish_reason, update.stop_reason = "error", reason
+                update.fail("constraint_failed", reason)
                 break
             self._commit_token(token, update)
             if update.finish_reason:
                 break
-        if not tokens:  # max_tokens is 0
+        if ends_in_nan and not update.finish_reason:
+            update.fail("nan_logits", "the model's logits are NaN; its weights or its quantization may be damaged")
+        elif not tokens:  # max_tokens is 0
             update.finish_reason = "length"
         if update.finish_reason and (prediction := sequence.prediction):
             update.accepted_prediction_tokens = prediction.num_accepted

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from specserve.models.runner import ModelRunner
@@ -20,6 +20,8 @@ class Verdict:
     tokens: list[int] = field(default_factory=list)  # those of the path, then one more
     scores: list[TokenScore] = field(default_factory=list)  # of those tokens, if asked for
     prompt_scores: list[TokenScore] = field(default_factory=list)  # of the prompt's next unscored tokens
+    nan_rows: set[int] = field(default_factory=set)  # places in `tokens` whose logits held a NaN
+    ends_in_nan: bool = False  # once finished: `tokens` stops short of such a row
 
 
 @dataclass
@@ -90,17 +92,15 @@ class Verifier:
         """Waits for the step."""
         for owners, sampled in verification.draws:
             for verdict, choice in zip(owners, sampled.wait(), strict=True):
+                if choice.has_nan:
+                    verdict.nan_rows.add(len(verdict.tokens))
                 verdict.tokens.append(choice.token)
         for lists, wait in verification.questions:
             for scores, score in zip(lists, wait(), strict=True):
                 scores.append(score)
         for verdict in verification.verdicts:
-            if draft := verdict.work.draft:
-                drafted = self.runner.backend.resolve([row.token for row in draft])
-                path = self._accept(draft, drafted, verdict.tokens)
-                verdict.accepted, kept = [draft[index] for index in path], [0, *(index + 1 for index in path)]
-                verdict.tokens = [verdict.tokens[index] for index in kept]
-                verdict.scores = verdict.scores and [verdict.scores[index] for index in kept]
+            if verdict.work.draft or verdict.nan_rows:
+                self._keep_path(verdict)
         return verification.verdicts
 
     def keep_accepted(self, verdicts: Iterable[Verdict]) -> None:
@@ -112,6 +112,16 @@ class Verifier:
                     trunk = verdict.work.draft[0].branch
                     pairs.append((row.branch.slot(row.position), trunk.slot(row.position)))
         self.runner.move(pairs)
+
+    def _keep_path(self, verdict: Verdict) -> None:
+        draft = verdict.work.draft
+        drafted = self.runner.backend.resolve([row.token for row in draft]) if draft else []
+        rows = [0, *(index + 1 for index in self._accept(draft, drafted, verdict.tokens))]
+        kept = list(takewhile(lambda row: row not in verdict.nan_rows, rows))
+        verdict.ends_in_nan = len(kept) < len(rows)
+        verdict.accepted = [draft[row - 1] for row in kept[1:]]
+        verdict.tokens = [verdict.tokens[row] for row in kept]
+        verdict.scores = verdict.scores and [verdict.scores[row] for row in kept]
 
     def _accept(self, draft: list[DraftRow], drafted: list[int], chosen: list[int]) -> list[int]:
         """The longest path on which the target chose every token. Siblings that were promises may be equal."""

@@ -1,33 +1,29 @@
 """Which tokens may come next in one reply, after its committed tokens and any path of drafted ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from llguidance import LLMatcher
 
 from specserve.grammar.compiler import error_of
+from specserve.grammar.token_filter import TokenFilter, token_bits
 from specserve_kernels.sampling import mask_size
 
 Path = tuple[int, ...]
-
-
-def _bits(tokens: Iterable[int], vocab: int) -> int:
-    mask = bytearray(mask_size(vocab))
-    for token in tokens:
-        mask[token >> 3] |= 1 << (token & 7)
-    return int.from_bytes(mask, "little")
 
 
 class _Parser:
     """Moves one matcher back and forth over the paths of a tree."""
 
     def __init__(self, start: LLMatcher) -> None:
-        self._start, self._matcher = start, start.deep_copy()
+        self._start = start
+        self._matcher: LLMatcher | None = None  # a copy can be large, so a sequence that still waits has none
         self._settled = 0  # tokens of the reply that it never has to take back
         self._beyond: list[int] = []
         self.error = ""
 
     def allowed(self, reply: list[int], path: Path) -> int:
-        matcher, wanted = self._matcher, [*reply[self._settled :], *path]
+        self._matcher = matcher = self._matcher or self._start.deep_copy()
+        wanted = [*reply[self._settled :], *path]
         pairs = enumerate(zip(wanted, self._beyond, strict=False))
         same = next((place for place, (new, old) in pairs if new != old), min(len(wanted), len(self._beyond)))
         if same < len(self._beyond):
@@ -50,19 +46,13 @@ class Constraint:
         self,
         vocab: int,
         grammar: LLMatcher | None,
-        allowed_tokens: Iterable[int] | None,
-        bad_words: Iterable[Sequence[int]],
+        token_filter: TokenFilter | None,
         end_tokens: Iterable[int],
         min_tokens: int,
     ) -> None:
-        self._vocab, self._min_tokens, self._ends = vocab, min_tokens, _bits(end_tokens, vocab)
+        self._vocab, self._min_tokens, self._ends = vocab, min_tokens, token_bits(end_tokens, vocab)
         self._parser = _Parser(grammar) if grammar else None
-        self._allowed = (1 << vocab) - 1 if allowed_tokens is None else _bits(allowed_tokens, vocab)
-        self._banned_after: dict[Path, list[int]] = {}
-        for *opening, last in bad_words:
-            self._banned_after.setdefault(tuple(opening), []).append(last)
-        self._allowed &= ~_bits(self._banned_after.pop((), ()), vocab)
-        self._longest_opening = max(map(len, self._banned_after), default=0)
+        self._filter = token_filter or TokenFilter(vocab, None, ())
         self._reply: list[int] = []
         self._known: dict[Path, int] = {}
 
@@ -90,11 +80,10 @@ class Constraint:
 
     def _next(self, path: Path) -> int:
         if path not in self._known:
-            bits = self._allowed & self._parser.allowed(self._reply, path) if self._parser else self._allowed
-            recent = (*self._reply[max(0, len(self._reply) - self._longest_opening) :], *path)
-            for length in range(1, min(len(recent), self._longest_opening) + 1):
-                if banned := self._banned_after.get(recent[-length:]):
-                    bits &= ~_bits(banned, self._vocab)
+            start = max(0, len(self._reply) - self._filter.longest_opening)
+            bits = self._filter.allowed_after([*self._reply[start:], *path])
+            if self._parser:
+                bits &= self._parser.allowed(self._reply, path)
             if len(self._reply) + len(path) < self._min_tokens:  # a grammar that is complete beats min_tokens
                 bits = bits & ~self._ends or bits
             self._known[path] = bits

@@ -6,12 +6,14 @@ import signal
 import threading
 import weakref
 
+from specserve.abandonment import Abandoned, stop_if_abandoned
 from specserve.children import Child, connection_to_parent
 from specserve.errors import RequestError
 from specserve.grammar.compiler import Compiler, error_of
 
 SECONDS = 5
 _REMEMBERED = 4096
+_SECONDS_BETWEEN_CHECKS = 0.25  # so a quick trial never costs the next client a new process
 
 
 def _digest(grammar: str) -> bytes:
@@ -43,7 +45,13 @@ class Trials:
             self._stop = weakref.finalize(self, self._child.kill)
         try:
             self._child.connection.send(grammar)
+            while not self._child.connection.poll(_SECONDS_BETWEEN_CHECKS):
+                stop_if_abandoned()
             return str(self._child.connection.recv())
+        except Abandoned:
+            self._stop()
+            self._child = None
+            raise
         except (EOFError, OSError):
             is_slow = self._child.process.wait() == -signal.SIGALRM
             self._stop()

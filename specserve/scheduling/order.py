@@ -8,6 +8,7 @@ from specserve.scheduling.sequence import Sequence
 AGEING_PERIOD = 4  # one admission in this many goes to the sequence that has waited longest
 LONG_REPLY = 128
 _LONG_PROMPT_CLASS = 2
+_ORDINARY_CONTEXT = 8192  # beyond it, attention decides what a prefill token costs
 _TURN = 16  # tokens that a sequence gains, once admitted, before it can be asked to give way
 
 
@@ -27,8 +28,10 @@ class Order:
     def is_fair(self) -> bool:
         return self.policy != "fcfs"
 
-    def rank(self, sequence: Sequence) -> tuple[int, int, int]:
-        return sequence.priority, sequence.size_class * self.is_fair, sequence.arrival
+    def rank(self, sequence: Sequence) -> tuple[int, int, int, int]:
+        if not self.is_fair:
+            return sequence.priority, 0, 0, sequence.arrival
+        return sequence.priority, sequence.size_class, sequence.turn, sequence.arrival
 
     def holds_back(self, reader: Sequence, others: Iterable[Sequence]) -> bool:
         """Whether a long step for this prompt would delay a sequence that should not wait for it."""
@@ -40,6 +43,12 @@ class Order:
             for other in others
         )
 
+    def prefill_cost(self, reader: Sequence, others: Iterable[Sequence]) -> int:
+        """How many of a step's tokens each token of this prompt counts as, so that streams keep their pace."""
+        cost = 1 + (reader.computed - reader.evicted) // _ORDINARY_CONTEXT
+        pauses_a_stream = cost > 1 and any(other.is_decoding for other in others)
+        return cost if self.is_fair and self.chunks_prompts and pauses_a_stream else 1
+
     def gives_way(self, running: Sequence, newcomer: Sequence, may_pause_more: bool) -> bool:
         gained = len(running.tokens) - running.length_at_start
         if not self.is_fair or gained < _TURN or running.priority != newcomer.priority:
@@ -48,6 +57,29 @@ class Order:
             return False
         # Long replies take turns, or one that was paused for another long one would wait for its end.
         return gained >= LONG_REPLY if newcomer.num_generated else may_pause_more
+
+
+class CallerTurns:
+    """Start-time fair queuing: a caller has one sequence in each round, and a newcomer joins the current round."""
+
+    def __init__(self) -> None:
+        self._current = 0
+        self._next_of_caller: dict[str, int] = {}
+
+    def take(self, caller: str) -> int:
+        turn = max(self._current, self._next_of_caller.get(caller, 0))
+        self._next_of_caller[caller] = turn + 1
+        return turn
+
+    def begin(self, turn: int) -> None:
+        """A sequence of this round has been admitted."""
+        self._current = max(self._current, turn)
+
+    def forget_all_but(self, sequences: Iterable[Sequence]) -> None:
+        """A caller owes nothing for sequences that have left the queue, and takes no memory without any."""
+        self._next_of_caller = {}
+        for sequence in sequences:
+            self._next_of_caller[sequence.caller] = max(sequence.turn + 1, self._next_of_caller.get(sequence.caller, 0))
 
 
 def _is_short(sequence: Sequence) -> bool:

@@ -11,7 +11,7 @@ from operator import attrgetter
 from specserve.limits import Limits
 from specserve.scheduling.blocks import BlockPool
 from specserve.scheduling.compression import Evictions
-from specserve.scheduling.order import AGEING_PERIOD, Order, size_class
+from specserve.scheduling.order import AGEING_PERIOD, CallerTurns, Order, size_class
 from specserve.scheduling.sequence import Sequence, Work
 from specserve.scheduling.swap import SwapSpace
 
@@ -42,14 +42,18 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # in order of admission
         self.num_preemptions = 0
-        self._arrivals = count()
+        self._arrivals, self._turns = count(), CallerTurns()
+        self._has_lost_sequences = False
         self._admitted_since_oldest = self._alert_steps = 0
         self._admitted_for_age: Sequence | None = None
         self._owes_a_place = False  # to a newcomer, who could not have it in a step that ran ahead
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.max_length <= self.limits.max_model_len
-        sequence.arrival = next(self._arrivals)
+        if self._has_lost_sequences:
+            self._turns.forget_all_but(chain(self.running, self.waiting))
+            self._has_lost_sequences = False
+        sequence.arrival, sequence.turn = next(self._arrivals), self._turns.take(sequence.caller)
         sequence.priority *= self.order.policy == "priority"
         if sequence.priority < 0:
             self._alert_steps = _ALERT_STEPS
@@ -59,6 +63,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self._has_lost_sequences = True
         self._release(sequence)
         if self.swap:
             self.swap.discard(sequence)
@@ -152,7 +157,9 @@ class Scheduler:
             if rows <= 0:
                 plan.is_closed = True
             elif sequence.blocks or self._admit(plan, sequence):
-                given = self._give(plan, sequence, rows)
+                cost = order.prefill_cost(sequence, plan.work)
+                given = self._give(plan, sequence, min(rows, max(1, plan.rows // cost)))
+                plan.rows = max(0, plan.rows - given * (cost - 1))
                 plan.trickle -= given * is_held_back
 
     def _age(self, plan: _Plan) -> None:
@@ -284,6 +291,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._admitted_since_oldest += 1
+        self._turns.begin(sequence.turn)
 
     def _publish(self, sequence: Sequence) -> None:
         full = 0 if sequence.evicted else sequence.computed // self.limits.block_size

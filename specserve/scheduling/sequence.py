@@ -6,7 +6,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from specserve_kernels.sampling import SamplingRule, TokenScore, is_promise
+from specserve.scheduling.score_table import PromptScores
+from specserve_kernels.sampling import SamplingRule, is_promise
 
 if TYPE_CHECKING:
     from specserve.grammar.constraint import Constraint
@@ -28,12 +29,13 @@ class Sequence:
     cache_salt: bytes = b""  # only sequences with equal salts share blocks, or draft from each other
     num_top_logprobs: int | None = None
     num_top_prompt_logprobs: int = 0
-    # None unless the prompt is to be scored. The choices of a request share one list; one of them fills it.
-    prompt_scores: list[TokenScore | None] | None = None
+    # None unless the prompt is to be scored. The choices of a request share them; one of them fills it.
+    prompt_scores: PromptScores | None = None
     max_draft_tokens: int | None = None
     prediction: "Prediction | None" = None
     constraint: "Constraint | None" = None
     priority: int = 0  # the lower, the sooner
+    caller: str = ""
     context_length: int = 0  # tokens that are read before any is evicted
 
     computed: int = 0  # tokens whose KV the target holds
@@ -46,6 +48,7 @@ class Sequence:
     observed: int = 0  # tokens up to which compression has measured attention
     num_cached: int | None = None  # prompt tokens found in the cache, once first scheduled
     arrival: int = 0  # its number in the scheduler
+    turn: int = 0  # the round in which it is its caller's turn
     size_class: int = 0  # of what it had to compute when it was last queued
     length_at_start: int = 0  # when it was last admitted
     _digests: list[bytes] = field(default_factory=list)
@@ -101,6 +104,10 @@ class Sequence:
             content = array("i", self.tokens[start : start + block_size]).tobytes()
             self._digests.append(hashlib.sha256(parent + content).digest())
         return self._digests
+
+    def copy_digests(self, sibling: "Sequence", block_size: int) -> None:
+        """Takes the hashes of the prompt from another choice of the same request."""
+        self._digests = sibling.digests(block_size)[: self.prompt_length // block_size]
 
 
 class DraftRow(NamedTuple):

@@ -31,3 +31,7 @@ class ApiError(Exception):
         if self.status in (429, 503):
             headers["Retry-After"] = str(max(1, math.ceil(self._retry_after)))
         return JSONResponse(self.body(), self.status, headers)
+
+
+def too_many_connections() -> ApiError:
+    return ApiError(429, "the server has too many open connections; try again shortly", code="too_many_connections")

@@ -1,8 +1,8 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata, resources
 from typing import TypeVar
 
@@ -23,6 +23,7 @@ from specserve.server.generation import GenerationResponse
 from specserve.server.response_schemas import ResponsesBody
 from specserve.server.responses import ResponseCall
 from specserve.server.schemas import Body, CompletionBody, Invocation
+from specserve.server.sending import SlicedJsonResponse, until_hang_up
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service
 
@@ -62,14 +63,21 @@ def _model_routes(service: Service) -> APIRouter:
         service.check_is_open()
         exchange.caller.count_request()
         async with bodies.reading(request) as content:
-            body = await asyncio.to_thread(kind.parse, content)
-            exchange.model = model = service.model(body.model, body.user)
-            priority = exchange.caller.priority(body.priority) if model.has_priorities else 0
-            context = Context(model.intake, model.name, model.config, exchange.caller.scope, priority)
-            result = await asyncio.to_thread(use, body, context)
-            if isinstance(result, Call):
-                await bodies.try_grammar(result)
+            checked = await until_hang_up(check_content(exchange, content, kind, use), request.receive)
         service.check_is_open()
+        return checked
+
+    async def check_content(
+        exchange: Exchange, content: bytes, kind: type[B], use: Callable[[B, Context], T]
+    ) -> tuple[T, ServedModel]:
+        threads, caller = bodies.threads_for(content), exchange.caller
+        body = await threads.run(caller.scope, partial(kind.parse, content))
+        exchange.model = model = service.model(body.model, body.user)
+        priority = caller.priority(body.priority) if model.has_priorities else 0
+        context = Context(model.intake, model.name, model.config, caller.scope, priority)
+        result = await threads.run(caller.scope, partial(use, body, context))
+        if isinstance(result, Call):
+            await bodies.try_grammar(result, caller.scope)
         return result, model
 
     def add_generation(path: str, kind: type[B], make_call: Callable[[B, Context], Call], summary: str) -> None:
@@ -78,7 +86,7 @@ def _model_routes(service: Service) -> APIRouter:
             return GenerationResponse(*await check(request, kind, make_call))
 
     def invoke(body: Invocation, context: Context) -> Call:
-        fields = body.model_dump(exclude_unset=True)
+        fields = {name: value for name, value in body if name in body.model_fields_set}
         if "messages" in fields:
             return ChatCall(ChatBody.of(fields), context)
         return CompletionCall(CompletionBody.of(fields), context)
@@ -90,11 +98,11 @@ def _model_routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize", openapi_extra=openapi.takes(tokenizing.TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        return JSONResponse((await check(request, tokenizing.TokenizeBody, tokenizing.tokenize))[0])
+        return SlicedJsonResponse((await check(request, tokenizing.TokenizeBody, tokenizing.tokenize))[0])
 
     @router.post("/detokenize", openapi_extra=openapi.takes(tokenizing.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        return JSONResponse((await check(request, tokenizing.DetokenizeBody, tokenizing.detokenize))[0])
+        return SlicedJsonResponse((await check(request, tokenizing.DetokenizeBody, tokenizing.detokenize))[0])
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:

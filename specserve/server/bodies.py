@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from fastapi import Request
@@ -10,17 +9,22 @@ from fastapi import Request
 from specserve.errors import RequestError
 from specserve.server.api_errors import ApiError
 from specserve.server.calls import Call
+from specserve.server.worker_threads import WorkerThreads
 
 MAX_BODY_BYTES = 8 << 20
 MAX_UNCHECKED_BYTES = 16 * MAX_BODY_BYTES
 MAX_UNTRIED_GRAMMARS = 256
+_SMALL_BODY_BYTES = 32 << 10
 
 
 class Bodies:
     def __init__(self, timeout: float) -> None:
         self._timeout, self._unchecked_bytes, self._untried = timeout, 0, 0
-        # Its own, or a few slow grammars would take the threads that all requests are checked in.
-        self._trial_thread = ThreadPoolExecutor(1)
+        # Apart, so that an ordinary chat never waits behind large bodies or slow grammars, even under the same key.
+        self._for_small, self._for_large, self._for_grammars = WorkerThreads(4), WorkerThreads(4), WorkerThreads(1)
+
+    def threads_for(self, content: bytes) -> WorkerThreads:
+        return self._for_small if len(content) <= _SMALL_BODY_BYTES else self._for_large
 
     @asynccontextmanager
     async def reading(self, request: Request) -> AsyncIterator[bytes]:
@@ -32,7 +36,7 @@ class Bodies:
         finally:
             self._unchecked_bytes -= len(content)
 
-    async def try_grammar(self, call: Call) -> None:
+    async def try_grammar(self, call: Call, caller: str) -> None:
         if not call.has_untried_grammar:
             return
         busy = ApiError(429, "too many new grammars are waiting to be compiled", code="queue_full")
@@ -41,7 +45,7 @@ class Bodies:
         self._untried += 1
         try:
             async with asyncio.timeout(max(self._timeout, 30)):
-                await asyncio.get_running_loop().run_in_executor(self._trial_thread, call.try_grammar)
+                await self._for_grammars.run(caller, call.try_grammar)
         except TimeoutError:
             raise busy from None
         finally:

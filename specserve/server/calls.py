@@ -5,7 +5,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
 from specserve.sampling_params import SamplingParams
 from specserve.server.api_errors import ApiError
+from specserve.server.json_body import MAX_PROMPT_TOKENS
 from specserve.server.schemas import GenerationBody
 from specserve.server.settings import ServerConfig
 from specserve_kernels.sampling import TokenScore
@@ -21,8 +22,8 @@ from specserve_kernels.sampling import TokenScore
 if TYPE_CHECKING:
     from specserve.engine.intake import Intake
 
-MAX_PROMPT_TOKENS = 1 << 22
 MAX_PROMPT_LOGPROBS = 1 << 20
+_TOKENS_WORTH_A_THREAD = 64
 
 Json = dict[str, Any]
 
@@ -56,13 +57,13 @@ class Call(ABC):
         self._form = form = replace(form or ReplyForm(), structure=structure)
         self._grammar_param = param = "tools" if form.must_call else param
         self._grammar = form.grammar(intake.grammar_writer(form.markers, param), param) if form.needs_grammar else None
-        self._priority = context.priority
+        self._priority, self._caller = context.priority, hashlib.sha256(context.scope.encode()).hexdigest()
         self.stream = bool(body.stream)
         self.requests: list[Request] = []
         self._intake, self._tokenizer = intake, intake.tokenizer
         self._fields = body.sampling_fields()
         self._lists_prompt_logprobs = body.prompt_logprobs is not None
-        self._lists_token_ids = bool(body.return_token_ids)
+        self._lists_token_ids = self._repeats_prompt = bool(body.return_token_ids)
         self._streams_usage = bool(options and options.include_usage)
         self._always_streams_usage = bool(options and options.include_usage and options.continuous_usage_stats)
         self._header = {
@@ -73,6 +74,7 @@ class Call(ABC):
         self._numbers: dict[str, int] = {}
         self._begun: set[int] = set()
         self._prompt_tokens = self._generated = self._cached = self._predicted = self._mispredicted = 0
+        self._usage_prompt_tokens = 0  # each prompt once, whatever n is
 
     @property
     def has_untried_grammar(self) -> bool:
@@ -88,13 +90,15 @@ class Call(ABC):
             self._header["system_fingerprint"] = fingerprint
 
     def whole(self, updates: list[Update]) -> Json:
-        """The reply that is not streamed: the same updates, joined."""
-        choices = []
-        for reply in join_updates(self.requests, updates):
-            for update in reply:
-                index, _ = self._take(update)
-                choices.append({"index": index, **self._whole_choice(update), **self._additions(update, True)})
-        return {**self._header, "object": self.OBJECT, "choices": choices, "usage": self._usage()}
+        """The reply that is not streamed: the same updates, joined. Like a chunk, it is for `json_pieces`."""
+        choices = (self._whole(update) for reply in join_updates(self.requests, updates) for update in reply)
+        return {**self._header, "object": self.OBJECT, "choices": choices, "usage": self._usage}
+
+    def is_quick_to_write(self, update: Update) -> bool:
+        """Whether the event loop may make this update's chunks itself."""
+        is_first = self._index(update) not in self._begun
+        repeats_prompt = self._repeats_prompt or update.prompt_scores is not None
+        return len(update.tokens) <= _TOKENS_WORTH_A_THREAD and not (is_first and repeats_prompt)
 
     def chunks(self, update: Update) -> Iterator[Json]:
         index, is_first = self._take(update)
@@ -118,22 +122,38 @@ class Call(ABC):
     @abstractmethod
     def _chunk_choices(self, update: Update, is_first: bool, even_if_empty: bool) -> Iterator[Json]: ...
 
-    def _add_request(
-        self, prompt: list[int], param: str, max_tokens: int | None, usual_max_tokens: int | None, **fields: Any
+    def _whole(self, update: Update) -> Json:
+        index, _ = self._take(update)
+        return {"index": index, **self._whole_choice(update), **self._additions(update, True)}
+
+    def _add_requests(
+        self,
+        prompts: Iterable[list[int]],
+        param: str,
+        max_tokens: int | None,
+        usual_max_tokens: int | None,
+        **fields: Any,
     ) -> None:
         """The request's fields beat the server's and the model's defaults."""
         info = self._intake.info
         settings: Json = {"max_tokens": usual_max_tokens, **info.sampling_defaults, **fields, **self._fields}
-        if max_tokens is None and settings["max_tokens"] is not None:  # a default gives way to what was asked for
-            room = info.limits.max_model_len - len(prompt)
-            max_tokens = max(1, settings.get("min_tokens", 0), min(settings["max_tokens"], room))
-        settings["max_tokens"] = max_tokens
-        request = self._intake.request(prompt, SamplingParams(**settings), param, self._scope)
-        shown = frozenset(self._intake.marker_tokens(self._form.markers).values())
-        request = replace(request, priority=self._priority, grammar=self._grammar, shown_tokens=shown)
-        self._count_against_limits(request, param)
-        self._numbers[request.id] = len(self.requests)
-        self.requests.append(request)
+        default_max_tokens, params = settings["max_tokens"], SamplingParams(**settings | {"max_tokens": max_tokens})
+        template = replace(
+            self._intake.template(params, self._scope),
+            priority=self._priority,
+            caller=self._caller,
+            grammar=self._grammar,
+            shown_tokens=frozenset(self._intake.marker_tokens(self._form.markers).values()),
+        )
+        for prompt in prompts:
+            most = max_tokens
+            if max_tokens is None and default_max_tokens is not None:  # a default gives way to what was asked for
+                most = max(1, params.min_tokens, min(default_max_tokens, info.limits.max_model_len - len(prompt)))
+            request = self._intake.with_prompt(template, prompt, most, param)
+            self._count_against_limits(request, param)
+            self._numbers[request.id] = len(self.requests)
+            self.requests.append(request)
+            self._usage_prompt_tokens += len(prompt)
 
     def _count_against_limits(self, request: Request, param: str) -> None:
         """Each choice holds its prompt, and repeats its logprobs, so a small body can ask for gigabytes."""
@@ -147,9 +167,12 @@ class Call(ABC):
                 f"a reply may hold at most {MAX_PROMPT_LOGPROBS} prompt logprobs; split the request", param
             )
 
+    def _index(self, update: Update) -> int:
+        return self._numbers[update.request_id] * self.requests[0].params.n + update.index
+
     def _take(self, update: Update) -> tuple[int, bool]:
         """Counts an update. Returns its choice's index in the reply, and whether it is that choice's first."""
-        index = self._numbers[update.request_id] * self.requests[0].params.n + update.index
+        index = self._index(update)
         is_first = index not in self._begun
         self._begun.add(index)
         self._generated += len(update.tokens)
@@ -162,8 +185,7 @@ class Call(ABC):
         return {**self._header, "object": self.CHUNK_OBJECT, "choices": choices}
 
     def _usage(self) -> Json:
-        prompt = sum(len(request.prompt) for request in self.requests)
-        details = self._token_details()
+        prompt, details = self._usage_prompt_tokens, self._token_details()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,
@@ -179,11 +201,11 @@ class Call(ABC):
         """vLLM's extra fields of a choice, where they were asked for."""
         additions: Json = {}
         if self._lists_token_ids:
-            additions["token_ids"] = update.tokens
+            additions["token_ids"] = iter(update.tokens)
             if is_first:
                 additions["prompt_token_ids"] = self.requests[self._numbers[update.request_id]].prompt
         if self._lists_prompt_logprobs and update.prompt_scores is not None:
-            additions["prompt_logprobs"] = [score and self._by_token_id(score) for score in update.prompt_scores]
+            additions["prompt_logprobs"] = (score and self._by_token_id(score) for score in update.prompt_scores)
         return additions
 
     def _by_token_id(self, score: TokenScore) -> Json:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from specserve.chat.reasoning import REASONING_PARSERS
@@ -11,6 +11,7 @@ from specserve.chat.reply_parser import Piece, ReplyParser
 from specserve.engine.messages import Update
 from specserve.server.calls import Call, Context, Json, finite
 from specserve.server.chat_schemas import ChatBody, Conversation
+from specserve_kernels.sampling import TokenScore
 
 
 def render(body: Conversation, context: Context) -> str:
@@ -45,9 +46,10 @@ class ChatCall(Call):
             body, context, ReplyForm(reasoning, functions, intake.tool_format, must_call, body.may_call_several)
         )
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        self._add_request(prompt, "messages", body.max_completion_tokens or body.max_tokens, None, logprobs=logprobs)
+        self._add_requests([prompt], "messages", body.max_completion_tokens or body.max_tokens, None, logprobs=logprobs)
         last = body.messages[-1]
         self._echo = last.content if body.echo and last.role == "assistant" and isinstance(last.content, str) else ""
+        self._repeats_prompt |= bool(self._echo)
         self._hides_reasoning = body.include_reasoning is False
         self._choices = defaultdict[int, _Choice](lambda: _Choice(ReplyParser(self._form)))
 
@@ -110,11 +112,12 @@ class ChatCall(Call):
         return super()._token_details() | ({"reasoning_tokens": count} if self._form.reasoning else {})
 
     def _logprobs(self, update: Update) -> Json | None:
-        content = [
-            self._token(score.token, score.logprob) | {"top_logprobs": [self._token(*entry) for entry in score.top]}
-            for score in update.scores
-        ]
-        return {"content": content, "refusal": None} if content else None
+        return {"content": self._token_logprobs(update.scores), "refusal": None} if update.scores else None
+
+    def _token_logprobs(self, scores: Iterable[TokenScore]) -> Iterator[Json]:
+        for score in scores:
+            top = [self._token(*entry) for entry in score.top]
+            yield self._token(score.token, score.logprob) | {"top_logprobs": top}
 
     def _token(self, token: int, logprob: float) -> Json:
         raw = self._tokenizer.token_bytes(token)

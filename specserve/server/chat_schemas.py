@@ -7,10 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from specserve.chat.reply_form import Function
 from specserve.chat.reply_parser import FUNCTION_NAME
 from specserve.errors import RequestError
-from specserve.server.schemas import Body, GenerationBody, NumLogprobs
+from specserve.server.json_body import MAX_TOOLS
+from specserve.server.schemas import Body, GenerationBody, ListOf, NumLogprobs
 from specserve.structured_outputs import check_size
-
-MAX_TOOLS = 512
 
 
 class Message(BaseModel):
@@ -23,8 +22,8 @@ class Message(BaseModel):
 class Conversation(Body):
     """All that goes into a chat's prompt."""
 
-    messages: Annotated[list[Message], Field(fail_fast=True)]
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] | None = None  # templates see them as sent
+    messages: ListOf[Message]
+    tools: Annotated[ListOf[dict[str, Any]], Field(max_length=MAX_TOOLS)] | None = None  # templates see them as sent
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

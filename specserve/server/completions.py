@@ -1,7 +1,7 @@
 """/v1/completions."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
@@ -30,11 +30,12 @@ class CompletionCall(Call):
         if self._echo and body.logprobs is not None:
             self._fields["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self._skipped = frozenset() if body.skip_special_tokens is False else self._tokenizer.special_tokens
-        self._prompt_texts: list[str] = []
-        for prompt in prompts:
-            tokens = context.intake.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
-            self._add_request(tokens, "prompt", body.max_tokens, DEFAULT_MAX_TOKENS, logprobs=body.logprobs)
-            self._prompt_texts.append(prompt if isinstance(prompt, str) else self._tokenizer.decode(tokens))
+        self._repeats_prompt |= self._echo or body.logprobs is not None
+        self._given_texts = [prompt if isinstance(prompt, str) else None for prompt in prompts]
+        tokens = (
+            context.intake.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in prompts
+        )
+        self._add_requests(tokens, "prompt", body.max_tokens, DEFAULT_MAX_TOKENS, logprobs=body.logprobs)
         self._offsets: dict[tuple[str, int], int] = {}  # of each choice's next token, within prompt and reply
 
     def _whole_choice(self, update: Update) -> Json:
@@ -46,47 +47,46 @@ class CompletionCall(Call):
             yield choice
 
     def _choice(self, update: Update, is_first: bool) -> Json:
-        number, echoes = self._numbers[update.request_id], self._echo and is_first
-        prompt_text = self._prompt_texts[number]
-        logprobs: Json | None = None
-        if self._num_top is not None:
-            logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-            if echoes:
-                prompt = self.requests[number].prompt
-                self._list(logprobs, prompt, update.prompt_scores or [], self._prompt_offsets(prompt, prompt_text))
-            choice = (update.request_id, update.index)
-            lengths = (
-                0 if token in self._skipped else _characters(self._tokenizer.token_bytes(token))
-                for token in update.tokens
-            )
-            *offsets, self._offsets[choice] = accumulate(lengths, initial=self._offsets.get(choice, len(prompt_text)))
-            self._list(logprobs, update.tokens, update.scores, offsets)
+        echoes, lists_logprobs = self._echo and is_first, self._num_top is not None
+        prompt_text = self._prompt_text(update) if echoes or (is_first and lists_logprobs) else ""
+        logprobs = self._logprobs(update, prompt_text, echoes) if lists_logprobs else None
         return {"text": prompt_text * echoes + update.text, "logprobs": logprobs, **self._ending(update)}
 
-    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
+    def _prompt_text(self, update: Update) -> str:
+        number = self._numbers[update.request_id]
+        return self._given_texts[number] or self._tokenizer.decode(list(self.requests[number].prompt))
+
+    def _logprobs(self, update: Update, prompt_text: str, echoes: bool) -> Json:
+        choice = (update.request_id, update.index)
+        lengths = (
+            0 if token in self._skipped else _characters(self._tokenizer.token_bytes(token)) for token in update.tokens
+        )
+        *offsets, self._offsets[choice] = accumulate(lengths, initial=self._offsets.get(choice, len(prompt_text)))
+        prompt = self.requests[self._numbers[update.request_id]].prompt if echoes else ()
+        prompt_scores = update.prompt_scores if echoes and update.prompt_scores else ()
+        return {
+            "tokens": map(self._label, chain(prompt, update.tokens)),
+            "token_logprobs": (score and finite(score.logprob) for score in chain(prompt_scores, update.scores)),
+            "top_logprobs": (score and self._top(score) for score in chain(prompt_scores, update.scores)),
+            "text_offset": chain(self._prompt_offsets(prompt, prompt_text), offsets),
+        }
+
+    def _prompt_offsets(self, tokens: Sequence[int], text: str) -> Iterator[int]:
         """The tokenizer may have added what the text does not hold: a BOS, and a space before the first word."""
-        encoded, offsets = text.encode(), []
+        encoded = text.encode()
         byte = character = 0
         for token in tokens:
-            offsets.append(character)
+            yield character
             piece = self._tokenizer.token_bytes(token)
             if not encoded.startswith(piece, byte):
                 piece = b"" if token in self._tokenizer.special_tokens else piece.removeprefix(b" ")
             byte, character = byte + len(piece), min(len(text), character + _characters(piece))
-        return offsets
 
-    def _list(self, logprobs: Json, tokens: list[int], scores: Sequence[TokenScore | None], offsets: list[int]) -> None:
-        logprobs["text_offset"] += offsets
-        for token, score in zip(tokens, scores, strict=True):
-            top: Json | None = None
-            if score is not None:
-                entries = [*score.top[: self._num_top], (token, score.logprob)]
-                top = {}
-                for other, logprob in entries:  # of two tokens with one text, the likelier stands
-                    top.setdefault(self._label(other), finite(logprob))
-            logprobs["tokens"].append(self._label(token))
-            logprobs["token_logprobs"].append(score and finite(score.logprob))
-            logprobs["top_logprobs"].append(top)
+    def _top(self, score: TokenScore) -> Json:
+        top: Json = {}
+        for token, logprob in [*score.top[: self._num_top], (score.token, score.logprob)]:
+            top.setdefault(self._label(token), finite(logprob))  # of two tokens with one text, the likelier stands
+        return top
 
     def _label(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)

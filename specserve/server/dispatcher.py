@@ -1,15 +1,18 @@
 """Sends tickets to engines, and takes them back from one that has gone, to be replayed on another."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Generic, TypeVar
 
 from specserve.engine.messages import Stats
 from specserve.server.engine_link import EngineLink
 from specserve.server.tickets import Ticket
-from specserve.server.wire import Cancel, Report, ResetPrefixCache, Started
+from specserve.server.wire import Adding, Cancel, News, Report, ResetPrefixCache, Started
+
+_SECONDS_FOR_A_REPLACEMENT = 120
 
 
 @dataclass(eq=False)
@@ -22,6 +25,16 @@ class Station:
     sent: dict[Ticket, list[str]] = field(default_factory=dict)
     owners: dict[str, Ticket] = field(default_factory=dict)
     started: set[Ticket] = field(default_factory=set)
+    adding: Ticket | None = None
+
+    @property
+    def at_work(self) -> set[Ticket]:
+        """The calls that can be the cause if the engine fails now."""
+        return self.started | ({self.adding} if self.adding and self.adding in self.sent else set())
+
+    @property
+    def has_suspect(self) -> bool:
+        return any(ticket.is_suspect for ticket in self.sent)
 
     def drop(self, ticket: Ticket) -> set[str]:
         self.started.discard(ticket)
@@ -56,7 +69,7 @@ class Dispatcher(Generic[S]):
         """Its engine has ended."""
         self.stations.remove(station)
         self._earlier_stats = station.stats.after(self._earlier_stats)
-        for ticket in station.started or station.sent:
+        for ticket in station.at_work or station.sent:
             ticket.lose_engine()
         self.unsent = {ticket: None for ticket in (*station.sent, *self.unsent) if not ticket.error}
         self.dispatch()
@@ -65,58 +78,82 @@ class Dispatcher(Generic[S]):
     def submit(self, ticket: Ticket) -> None:
         self.unsent[ticket] = None
         self.dispatch()
-        if ticket in self.unsent:
-            self._report_stats()
+        self._report_stats()
 
     def withdraw(self, ticket: Ticket) -> None:
         for station in self.stations:
             if ticket in station.sent:
                 station.link.send(Cancel(station.drop(ticket)))
-        if ticket in self.unsent:
-            del self.unsent[ticket]
-            self._report_stats()
+        self.unsent.pop(ticket, None)
         self.dispatch()
+        self._report_stats()
 
     def reset_prefix_cache(self) -> None:
         for station in self.stations:
             station.link.send(ResetPrefixCache())
 
     def dispatch(self) -> None:
-        """An engine that gets a suspect gets nothing more until that gains a token, so the innocent are spared."""
+        """A suspect has an engine to itself until it gains a token, so the innocent are spared."""
         if not self.unsent:
             return
-        free = [station for station in self.active if not any(ticket.is_suspect for ticket in station.sent)]
-        for ticket in sorted(self.unsent, key=lambda ticket: not ticket.is_suspect) if free else ():
-            del self.unsent[ticket]
-            station, sending = self.route(ticket, free), next(self._sendings)
-            requests = [replace(request, id=f"{request.id}/{sending}") for request in ticket.remaining()]
+        for suspect in [ticket for ticket in self.unsent if ticket.is_suspect]:
+            if empty := self._stations_for(suspect):
+                self._send(suspect, empty)
+        if free := [station for station in self.active if not station.has_suspect]:
+            for ticket in [ticket for ticket in self.unsent if not ticket.is_suspect]:
+                self._send(ticket, free)
+
+    def _stations_for(self, suspect: Ticket) -> list[S]:
+        """It waits for the replacement of the engine that it has lost. If none comes, another engine is cleared."""
+        empty = [station for station in self.stations if not station.sent]
+        others = [station for station in self.stations if not station.has_suspect]
+        if empty or not others or time.monotonic() < suspect.lost_engine_at + _SECONDS_FOR_A_REPLACEMENT:
+            return empty
+        station = min(others, key=lambda station: len(station.sent))
+        for ticket in list(station.sent):
+            station.link.send(Cancel(station.drop(ticket)))
+            ticket.pause()
+            self.unsent[ticket] = None
+        return [station]
+
+    def _send(self, ticket: Ticket, stations: Sequence[S]) -> None:
+        del self.unsent[ticket]
+        if requests := ticket.remaining(f"/{next(self._sendings)}"):
+            station = self.route(ticket, stations)
             station.sent[ticket] = [request.id for request in requests]
             station.owners.update(dict.fromkeys(station.sent[ticket], ticket))
             station.link.send(requests)
-            if ticket.is_suspect:
-                free.remove(station)
-            if not free:
-                return
 
-    def _hear(self, station: S, news: Started | Report) -> None:
+    def _hear(self, station: S, news: News) -> None:
+        station.adding = station.owners.get(news.request_id) if isinstance(news, Adding) else None
         if isinstance(news, Started):
             for started in filter(None, map(station.owners.get, news.request_ids)):
                 station.started.add(started)
                 started.on_start(started)
-            return
-        station.stats = news.stats
-        self._report_stats()
-        for update in news.updates:
+            station.stats.running = news.num_running
+            self._report_stats()
+        elif isinstance(news, Report):
+            self._take_report(station, news)
+
+    def _take_report(self, station: S, report: Report) -> None:
+        for update in report.updates:
             if ticket := station.owners.get(update.request_id):
                 update.request_id = update.request_id.rpartition("/")[0]
                 ticket.deliver(update)
                 if not (ticket.open_choices or ticket.error):
                     station.drop(ticket)
+        if report.running is not None:
+            for ticket in station.started.difference(map(station.owners.get, report.running)):
+                ticket.pause()
+        station.stats = report.stats
         if station.sent:
             station.link.expect_report()
         self.dispatch()
+        self._report_stats()
 
     def _report_stats(self) -> None:
         stats = Stats.of_all([station.stats for station in self.stations]).after(self._earlier_stats)
-        stats.waiting += len(self.unsent)
+        # Counted here, since an engine learns of new calls only between its steps.
+        tickets = chain(self.unsent, *(station.sent for station in self.stations))
+        stats.waiting = max(0, sum(ticket.open_choices for ticket in tickets) - stats.running)
         self._on_stats(stats)

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from specserve.engine.messages import EngineInfo
-from specserve.server.wire import Command, Credentials, Message, Report, Started, StartupFailure, Warm
+from specserve.server.wire import Command, Credentials, Message, News, Report, StartupFailure, Warm
 
 
 class EngineGoneError(RuntimeError):
@@ -35,7 +35,7 @@ class EngineLink:
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
-        self.on_news: Callable[[Started | Report], None] = lambda news: None
+        self.on_news: Callable[[News], None] = lambda news: None
         # Sending blocks when the engine does not read, and the event loop must not.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._loop = asyncio.get_running_loop()
@@ -94,7 +94,7 @@ class EngineLink:
         elif isinstance(message, StartupFailure):
             self._reason, self.has_refused = message.reason, True
         elif not self.ended.done():
-            has_work = isinstance(message, Started) or message.stats.running or message.stats.waiting
+            has_work = not isinstance(message, Report) or message.stats.running or message.stats.waiting
             self._report_due_since = time.monotonic() if has_work else None
             self.on_news(message)
 

@@ -4,25 +4,25 @@ import contextlib
 import logging
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from specserve.children import connection_to_parent
 from specserve.config import EngineConfig
-from specserve.engine.messages import Request
 from specserve.errors import ConfigError
 from specserve.logs import log_to_stderr
+from specserve.server.backlog import Backlog
 from specserve.server.garbage import long_lived_objects
-from specserve.server.wire import Cancel, Command, Report, ResetPrefixCache, Started, StartupFailure, Warm
+from specserve.server.tasks import switch_threads_often
+from specserve.server.wire import Adding, Cancel, Command, Report, ResetPrefixCache, Started, StartupFailure, Warm
 from specserve_quant.errors import CheckpointError
 
 if TYPE_CHECKING:
     from specserve.engine.engine import Engine
 
-# A request by itself is one whose grammar has been compiled.
-Commands = SimpleQueue[Command | Request]
+Commands = SimpleQueue[Command | None]  # None only wakes the loop, when a grammar has been compiled
+_SECONDS_BETWEEN_REPORTS = 0.25  # while it only waits for a grammar, which is no stall
 
 
 def _listen(connection: Connection, commands: Commands) -> None:
@@ -37,31 +37,30 @@ def _end_without_a_rank() -> None:
     os._exit(1)
 
 
+def _take_commands(commands: Commands, engine: "Engine", backlog: Backlog) -> list[Command | None]:
+    if commands.qsize() or not engine.is_idle or backlog.can_add:
+        return [commands.get() for _ in range(commands.qsize())]
+    try:
+        return [commands.get(timeout=None if backlog.is_empty else _SECONDS_BETWEEN_REPORTS)]
+    except Empty:
+        return []
+
+
 def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None:
-    compiler, compiling = ThreadPoolExecutor(1), set[str]()
-
-    def compile_beside_the_steps(request: Request) -> None:
-        compiling.add(request.id)
-        compiler.submit(engine.compiler.matcher, str(request.grammar)).add_done_callback(
-            lambda _: commands.put(request)
-        )
-
-    engine.on_start = lambda request_ids: connection.send(Started(request_ids))
+    backlog = Backlog(engine, lambda request_id: connection.send(Adding(request_id)), lambda: commands.put(None))
+    engine.on_start = lambda request_ids: connection.send(Started(request_ids, len(engine.scheduler.running)))
     while True:
-        for command in [commands.get() for _ in range(commands.qsize() or engine.is_idle)]:
+        for command in _take_commands(commands, engine, backlog):
             if isinstance(command, Cancel):
-                compiling -= command.request_ids
-                engine.cancel(command.request_ids)
+                backlog.cancel(command.request_ids)
             elif isinstance(command, ResetPrefixCache):
                 engine.forget_earlier_requests()
-            elif isinstance(command, list):
-                for request in command:
-                    (compile_beside_the_steps if request.grammar else engine.add)(request)
-            elif command.id in compiling:
-                compiling.remove(command.id)
-                engine.add(command)
+            elif command:
+                backlog.put(command)
+        backlog.add_some()
         updates = [] if engine.is_idle else engine.step()
-        connection.send(Report(updates, engine.stats()))
+        backlog.count_finished(updates)
+        connection.send(Report(updates, engine.stats(), engine.running_requests))
 
 
 def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
@@ -83,6 +82,7 @@ def run(connection: Connection, config: EngineConfig, log_format: str) -> None:
     log_to_stderr(log_format)
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
     if engine := _start(connection, config):
+        switch_threads_often()
         _serve(connection, engine, commands)
 
 

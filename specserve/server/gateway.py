@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specserve.errors import RequestError
 from specserve.logs import with_fields
-from specserve.server.api_errors import ApiError
+from specserve.server.api_errors import ApiError, too_many_connections
 from specserve.server.keys import Caller, KeyRing
 from specserve.server.tickets import Ticket
 
@@ -54,16 +54,23 @@ class Exchange:
         return self.route in _PROBES
 
     def summary(self) -> dict[str, Any]:
-        """Its sizes, and where its time went."""
-        facts = {"request_id": self.id, "status": self.status, "seconds": round(self.ended - self.arrived, 3)}
+        """Its sizes, and where its time went, or has gone so far. The phases add up to `seconds`."""
+        end = self.ended or time.monotonic()
+        facts = {"request_id": self.id, "status": self.status, "seconds": round(end - self.arrived, 3)}
         if not (ticket := self.ticket):
             return facts
-        started, first = ticket.started or self.ended, ticket.first_token or self.ended
-        marks = (self.arrived, ticket.queued, started, first, self.ended)
-        phases = zip(("check", "queue", "prefill", "decode"), marks, marks[1:], strict=False)
+        started, first = ticket.started or end, ticket.first_token or end
+        paused_in_prefill, paused_in_decode = ticket.paused_seconds(end)
+        phases = {
+            "check": ticket.queued - self.arrived,
+            "queue": started - ticket.queued + paused_in_prefill + paused_in_decode,
+            "prefill": first - started - paused_in_prefill,
+            "decode": end - first - paused_in_decode,
+        }
         sizes = ("priority", "prompt_tokens", "cached_tokens", "generated_tokens", "replays")
-        seconds = {f"{name}_seconds": round(end - start, 3) for name, start, end in phases}
-        return facts | {name: getattr(ticket, name) for name in sizes} | seconds
+        seconds = {f"{name}_seconds": round(max(0.0, span), 3) for name, span in phases.items()}
+        ttft = round(ticket.first_token - self.arrived, 3) if ticket.first_token else None
+        return facts | {name: getattr(ticket, name) for name in sizes} | seconds | {"ttft_seconds": ttft}
 
 
 class Gateway:
@@ -91,6 +98,8 @@ class Gateway:
             await send(message)
 
         try:
+            if scope.get("state", {}).get("is_over_capacity") and scope["path"] not in _PROBES:
+                raise too_many_connections()
             if not self._is_open(scope["path"]):
                 exchange.caller = self._keys.identify(headers.get("authorization", ""))
             await self._app(scope, receive, send_with_id)

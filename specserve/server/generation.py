@@ -1,38 +1,28 @@
 """The response that runs a call, streamed or not, and cancels it the moment that its client hangs up."""
 
 import asyncio
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from fastapi import Response
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from specserve.engine.messages import Update
 from specserve.server.api_errors import ApiError
 from specserve.server.calls import Call, Json
 from specserve.server.gateway import Exchange
+from specserve.server.json_writer import SLICE_BYTES, json_pieces, next_slice
+from specserve.server.sending import send_json, send_pieces, until_hang_up
 from specserve.server.served_model import ServedModel
 from specserve.server.tickets import Ticket
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_SCORES_WORTH_A_THREAD = 64
 
 
-def _dump(value: Json) -> bytes:
-    # ASCII only: some clients split events at every Unicode line break, such as U+2028 in a reply.
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-def _events(values: Iterable[Json]) -> bytes:
-    return b"".join(
-        (f"event: {value['type']}\n".encode() if "type" in value else b"") + b"data: " + _dump(value) + b"\n\n"
-        for value in values
-    )
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _events(values: Iterable[Json]) -> Iterator[str]:
+    for value in values:
+        yield f"event: {value['type']}\ndata: " if "type" in value else "data: "
+        yield from json_pieces(value)
+        yield "\n\n"
 
 
 class GenerationResponse(Response):
@@ -49,43 +39,41 @@ class GenerationResponse(Response):
             exchange.ticket = ticket
             rate.spend(ticket.prompt_tokens)
             ticket.watchers.append(lambda update: rate.spend(len(update.tokens)))
-            reply = asyncio.create_task(self._stream(ticket, send) if self._call.stream else self._whole(ticket, send))
-            hang_up = asyncio.create_task(_hang_up(receive))
             try:
-                await asyncio.wait([reply, hang_up], return_when=asyncio.FIRST_COMPLETED)
+                await until_hang_up(
+                    self._stream(ticket, send) if self._call.stream else self._whole(ticket, send), receive
+                )
             finally:
-                reply.cancel()
-                hang_up.cancel()
                 if not ticket.started:
                     rate.spend(-ticket.prompt_tokens)
-        if not reply.done():
-            raise ClientDisconnect
-        reply.result()
 
     async def _whole(self, ticket: Ticket, send: Send) -> None:
+        await ticket.wait_for_end()
         updates = [update async for update in ticket.updates()]
         self._call.answered_by(ticket.fingerprint)
-        # In a thread: a long reply's logprobs take a while to write out.
-        content = await asyncio.to_thread(lambda: _dump(self._call.whole(updates)))
-        headers = Response(content, media_type="application/json").raw_headers
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": content})
+        await send_json(lambda: self._call.whole(updates), send)
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         await ticket.wait_for_start()  # so that a call which never leaves the queue gets a status that says so
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        call = self._call
         try:
             async for update in ticket.updates():
-                call.answered_by(ticket.fingerprint)
-                is_large = update.prompt_scores or len(update.scores) > _SCORES_WORTH_A_THREAD
-                events = (
-                    await asyncio.to_thread(_events, call.chunks(update)) if is_large else _events(call.chunks(update))
-                )
-                if events:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                self._call.answered_by(ticket.fingerprint)
+                await self._send_update(update, send)
                 await asyncio.sleep(0)  # with a backlog nothing above waits, and the other streams would starve
         except ApiError as error:
-            await send({"type": "http.response.body", "body": _events([call.failure(error)]) + call.STREAM_END})
+            await self._end_stream([self._call.failure(error)], send)
             raise
-        await send({"type": "http.response.body", "body": _events(call.last_chunks()) + call.STREAM_END})
+        await self._end_stream(self._call.last_chunks(), send)
+
+    async def _send_update(self, update: Update, send: Send) -> None:
+        is_quick, pieces = self._call.is_quick_to_write(update), _events(self._call.chunks(update))
+        if is_quick:
+            if content := next_slice(pieces):
+                await send({"type": "http.response.body", "body": content, "more_body": True})
+            if len(content) < SLICE_BYTES:
+                return
+        await send_pieces(pieces, send)
+
+    async def _end_stream(self, last: Iterable[Json], send: Send) -> None:
+        await send({"type": "http.response.body", "body": "".join(_events(last)).encode() + self._call.STREAM_END})

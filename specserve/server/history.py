@@ -48,7 +48,7 @@ class History:
         answered = [one for one in ended if one["status"] == 200]
         tickets = list(live)
         queue = [one["queue_seconds"] for one in ended] + [(one.started or now) - one.queued for one in tickets]
-        ttft = [one["seconds"] - one["decode_seconds"] for one in answered]
+        ttft = [one["ttft_seconds"] for one in answered]
         ttft += [one.first_token - one.arrived for one in tickets if one.first_token]
         requests, failed, refused = map(sum, zip(*self._statuses, strict=True))
         self._statuses.append([0, 0, 0])

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -15,11 +16,12 @@ from specserve.errors import ConfigError
 from specserve.logs import log_to_stderr
 from specserve.server.api_errors import ApiError
 from specserve.server.app import create_app
+from specserve.server.connections import LISTEN_BACKLOG, Connections, HttpConnection, raise_open_files_limit
 from specserve.server.metrics import GateStatus
 from specserve.server.service import Service, shutting_down
 from specserve.server.settings import ServerConfig
 from specserve.server.single_engine import SingleEngine
-from specserve.server.tasks import first_failure
+from specserve.server.tasks import first_failure, switch_threads_often
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -
 
 def run_service(service: Service, admin: APIRouter | None = None) -> None:
     log_to_stderr(service.config.log_format, "uvicorn")
+    switch_threads_often()
     # First of all, so that a busy port is not found out after the model has loaded.
     with _listen(service.config) as listener:
         asyncio.run(_DrainingServer(service, admin).run_on(listener))
@@ -41,7 +44,7 @@ def run_service(service: Service, admin: APIRouter | None = None) -> None:
 def _listen(config: ServerConfig) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, config.port), family=family)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=LISTEN_BACKLOG)
     except OSError as error:
         raise ConfigError(f"cannot listen on {config.host}:{config.port}: {error}") from error
     # Each connection inherits these.
@@ -81,15 +84,20 @@ class _DrainingServer(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket) -> None:
         service = self._service
-        serving = asyncio.create_task(self.serve([listener]))
+        self.config.load()
+        connections = Connections(raise_open_files_limit(), service.config.client_timeout)
+        protocol = partial(HttpConnection, config=self.config, server_state=self.server_state, app_state={})
+        accepting = asyncio.create_task(connections.accept(listener, protocol))
+        serving = asyncio.create_task(self.serve(sockets=[]))  # uvicorn's own accept loop has no limit
         working = asyncio.create_task(first_failure(service.run(), service.keep_history(), self._announce(listener)))
         while not (working.done() or serving.done() or self._is_drained()):
             await asyncio.wait([working, serving], timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
         failure = working.exception() if working.done() else None
         service.is_draining = self.should_exit = True
+        accepting.cancel()
         for ticket in service.tickets():
             ticket.fail(ApiError(503, str(failure), code="engine_failed") if failure else shutting_down())
-        await asyncio.wait([serving])
+        await asyncio.wait([serving, accepting])
         working.cancel()
         await asyncio.wait([working])
         serving.result()

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from specserve.errors import RequestError
-from specserve.server.chat_schemas import MAX_TOOLS
-from specserve.server.schemas import Body, NumLogprobs, SamplingFields
+from specserve.server.json_body import MAX_TOOLS
+from specserve.server.schemas import Body, ListOf, MapOf, NumLogprobs, SamplingFields
 
 Json = dict[str, Any]
 
@@ -33,18 +33,18 @@ class ReasoningOptions(BaseModel):
 
 
 class ResponsesBody(SamplingFields, Body):
-    input: str | Annotated[list[Json], Field(fail_fast=True)]
+    input: str | ListOf[Json]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     stream: bool | None = None
-    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[ListOf[Json], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: ReasoningOptions | None = None
-    include: list[str] | None = None
+    include: ListOf[str] | None = None
     top_logprobs: NumLogprobs | None = None
-    metadata: dict[str, str] | None = None
+    metadata: MapOf[str] | None = None
 
     def check(self) -> None:
         for name in _NEEDS_STATE:

@@ -2,26 +2,41 @@
 
 import time
 import uuid
-from collections.abc import Iterator
-from copy import deepcopy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self
 
 from specserve.chat.reply_parser import Piece
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
+from specserve.scheduling.score_table import ScoreTable
 from specserve.server.api_errors import ApiError
 from specserve.server.calls import Context, Json
 from specserve.server.chat import ChatCall
 from specserve.server.chat_schemas import ChatBody
 from specserve.server.response_schemas import ResponsesBody
 from specserve.structured_outputs import check_size
+from specserve_kernels.sampling import TokenScore
 
 _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
 _ITEM_TYPES = {"reasoning": "reasoning", "content": "message", "name": "function_call", "arguments": "function_call"}
 
 
+@dataclass
+class _Logprobs:
+    """Several events repeat those of a whole reply, so they are kept compactly and described each time."""
+
+    describe: Callable[[Iterable[TokenScore]], Iterator[Json]]
+    scores: ScoreTable = field(default_factory=ScoreTable)
+
+    def __iter__(self) -> Iterator[Json]:
+        return self.describe(self.scores)
+
+
 class ResponseCall(ChatCall):
+    """An event refers to the response as it stands, so each must be written out before the next is asked for."""
+
     ID_PREFIX, STREAM_END = "resp", b""
 
     @classmethod
@@ -37,7 +52,7 @@ class ResponseCall(ChatCall):
         params, self._grammar_param = self.requests[0].params, _OWN_NAMES.get(self._grammar_param, self._grammar_param)
         check_size(body.tool_choice, "tool_choice")
         self._output: list[Json] = []
-        self._pending_logprobs: list[Json] = []
+        self._pending_scores = ScoreTable()
         self._sequence_numbers = count()
         self._response: Json = {
             **{"id": self._header["id"], "object": "response", "created_at": self._header["created"]},
@@ -62,11 +77,15 @@ class ResponseCall(ChatCall):
         response: Json = last["response"]
         return response
 
+    def is_quick_to_write(self, update: Update) -> bool:
+        """The first and the last events repeat the request's tools and instructions."""
+        return bool(self._begun) and not update.finish_reason and super().is_quick_to_write(update)
+
     def chunks(self, update: Update) -> Iterator[Json]:
         if self._take(update)[1]:
             yield self._event("created", response=self._response)
             yield self._event("in_progress", response=self._response)
-        self._pending_logprobs += (self._logprobs(update) or {}).get("content", [])
+        self._pending_scores.extend(update.scores)
         for piece in self._read(update):
             yield from self._add(piece)
         if update.finish_reason:
@@ -91,10 +110,10 @@ class ResponseCall(ChatCall):
             (part,), logprobs = item["content"], {}
             part["text"] += piece.text
             if "logprobs" in part:
-                part["logprobs"] += self._pending_logprobs
-                logprobs["logprobs"] = self._pending_logprobs
+                part["logprobs"].scores.extend(self._pending_scores)
+                logprobs["logprobs"] = self._token_logprobs(self._pending_scores)
             yield self._item_event(f"{part['type']}.delta", content_index=0, delta=piece.text, **logprobs)
-        self._pending_logprobs = []
+        self._pending_scores = ScoreTable()
 
     def _open(self, piece: Piece) -> Iterator[Json]:
         item: Json = {"id": f"item_{uuid.uuid4().hex}", "type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
@@ -107,7 +126,7 @@ class ResponseCall(ChatCall):
             )
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
         if piece.kind != "name":
-            text: Json = {"type": "output_text", "annotations": [], "logprobs": []}
+            text: Json = {"type": "output_text", "annotations": [], "logprobs": _Logprobs(self._token_logprobs)}
             item["content"].append(({"type": "reasoning_text"} if piece.kind == "reasoning" else text) | {"text": ""})
             yield self._item_event("content_part.added", content_index=0, part=item["content"][0])
 
@@ -147,4 +166,4 @@ class ResponseCall(ChatCall):
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **deepcopy(fields)}
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}

@@ -1,13 +1,13 @@
 """What the bodies share, and that of a completion: OpenAI's fields, and vLLM's additions."""
 
 import re
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specserve.errors import RequestError
 from specserve.sampling_params import MAX_LOGPROBS
+from specserve.server.json_body import parse_body
 from specserve.server.keys import PRIORITY_RANGE
 from specserve.structured_outputs import StructuredOutputsParams
 
@@ -23,6 +23,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["truncate_prompt_tokens", "thinking_token_budget", "lora_request"], ()),
 }
 
+T = TypeVar("T")
+# Every list and map of a body is one of these. Otherwise pydantic describes each bad entry, which takes seconds.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
+MapOf = Annotated[dict[str, T], Field(fail_fast=True)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -46,7 +50,7 @@ class StructuredOutputs(BaseModel):
     definition: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: ListOf[str] | None = None
     grammar: str | None = None
 
 
@@ -57,7 +61,7 @@ class TextPart(BaseModel):
 
 class Prediction(BaseModel):
     type: Literal["content"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    content: str | ListOf[TextPart]
 
     @property
     def text(self) -> str:
@@ -76,17 +80,17 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: MapOf[float] | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[int] | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     max_spec_tokens: int | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
+    allowed_token_ids: ListOf[int] | None = None
+    bad_words: ListOf[str] | None = None
 
 
 class Body(BaseModel):
@@ -98,19 +102,12 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
-        try:
-            return cls._checked(cls.model_validate_json, content.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise RequestError(f"the body is not UTF-8: {error}") from error
+        return cls.of(parse_body(content))
 
     @classmethod
-    def of(cls, fields: dict[str, Any]) -> Self:
-        return cls._checked(cls.model_validate, fields)
-
-    @classmethod
-    def _checked(cls, validate: Callable[[Any], Self], given: object) -> Self:
+    def of(cls, fields: object) -> Self:
         try:
-            body = validate(given)
+            body = cls.model_validate(fields)
         except ValidationError as error:
             # Of a union's arms, the one that got furthest. Their names in a location mean nothing to a client.
             faults = error.errors(include_input=False)
@@ -142,7 +139,7 @@ class GenerationBody(SamplingFields, Body):
     # Older names, of vLLM's.
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: ListOf[str] | None = None
     guided_grammar: str | None = None
 
     def structure(self) -> tuple[StructuredOutputsParams | None, str]:
@@ -178,7 +175,7 @@ class GenerationBody(SamplingFields, Body):
             raise RequestError("best_of is not supported, unless it equals n", "best_of")
 
     def sampling_fields(self) -> dict[str, Any]:
-        fields = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        fields = {name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None}
         return fields | ({"prediction": self.prediction.text} if self.prediction else {})
 
 

@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import psutil
@@ -117,21 +118,27 @@ class Service(Collector, ABC):
             yield gauge
 
     async def keep_history(self) -> None:
-        while True:
-            for _ in range(_SECONDS_BETWEEN_LOG_LINES):
-                await asyncio.sleep(1)
-                self.history.sample(
-                    Stats.of_all([one.stats for one in self.metrics]), self.tickets(), _resident_bytes()
-                )
-            point = self.history.points[-1]
-            if point["busy"] and not self.config.disable_log_stats:
-                figures = {name: round(value, 2) for name in _LOGGED if (value := point[name]) is not None}
-                logger.info("Engine", extra=with_fields(**figures))
+        for second in count(1):
+            await asyncio.sleep(1)
+            try:
+                self._sample(should_log=second % _SECONDS_BETWEEN_LOG_LINES == 0)
+            except Exception:  # monitoring is no reason to stop serving
+                logger.exception("Cannot sample the server's statistics")
+
+    def _sample(self, should_log: bool) -> None:
+        self.history.sample(Stats.of_all([one.stats for one in self.metrics]), self.tickets(), _resident_bytes())
+        point = self.history.points[-1]
+        if should_log and point["busy"] and not self.config.disable_log_stats:
+            figures = {name: round(value, 2) for name in _LOGGED if (value := point[name]) is not None}
+            logger.info("Engine", extra=with_fields(**figures))
 
 
 def _resident_bytes() -> int:
-    total, own = 0, psutil.Process()
-    for process in (own, *own.children()):
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
+    """Of the processes that can be read: a child may have just ended, and /proc needs a free file descriptor."""
+    total = 0
+    with suppress(psutil.Error, OSError):
+        own = psutil.Process()
+        for process in (own, *own.children()):
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
     return total

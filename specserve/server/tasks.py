@@ -1,4 +1,7 @@
+"""How the server's tasks and threads run beside each other."""
+
 import asyncio
+import sys
 from collections.abc import Coroutine
 from typing import Any
 
@@ -11,3 +14,8 @@ async def first_failure(*work: Coroutine[Any, Any, object]) -> None:
                 group.create_task(coroutine)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+def switch_threads_often() -> None:
+    """A token waits for the GIL several times on its way out. Python's usual 5 ms each would add up to a pause."""
+    sys.setswitchinterval(0.0005)

@@ -8,19 +8,18 @@ from specserve.errors import RequestError
 from specserve.server.calls import Context, Json
 from specserve.server.chat import render
 from specserve.server.chat_schemas import Conversation, Message
-from specserve.server.schemas import Body
-
-MAX_TOKENS = 1 << 20
+from specserve.server.json_body import MAX_TOKENIZED
+from specserve.server.schemas import Body, ListOf
 
 
 class TokenizeBody(Conversation):
-    messages: Annotated[list[Message], Field(fail_fast=True)] = Field(default_factory=list)
+    messages: ListOf[Message] = Field(default_factory=list)
     prompt: str | None = None
     return_token_strs: bool | None = None
 
 
 class DetokenizeBody(Body):
-    tokens: Annotated[list[int], Field(max_length=MAX_TOKENS, fail_fast=True)]
+    tokens: Annotated[ListOf[int], Field(max_length=MAX_TOKENIZED)]
 
 
 def tokenize(body: TokenizeBody, context: Context) -> Json:
@@ -30,14 +29,14 @@ def tokenize(body: TokenizeBody, context: Context) -> Json:
         raise RequestError("give either prompt or messages", "prompt")
     text = render(body, context) if body.prompt is None else body.prompt
     add_special_tokens = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else not is_chat
-    if intake.counts_more_than(text, MAX_TOKENS):
-        raise RequestError(f"at most {MAX_TOKENS} tokens can be made at once", "messages" if is_chat else "prompt")
+    if intake.counts_more_than(text, MAX_TOKENIZED):
+        raise RequestError(f"at most {MAX_TOKENIZED} tokens can be made at once", "messages" if is_chat else "prompt")
     tokens = intake.tokenizer.encode(text, add_special_tokens)
-    pieces = intake.tokenizer.transformers.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    pieces = map(intake.tokenizer.transformers.convert_ids_to_tokens, tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),
         "max_model_len": intake.info.limits.max_model_len,
-        "tokens": tokens,
+        "tokens": iter(tokens),
         "token_strs": pieces,
     }
 

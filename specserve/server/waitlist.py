@@ -1,8 +1,9 @@
 """The bounded queue. It refuses at the door what would only expire inside."""
 
 import asyncio
+import math
 import time
-from collections import deque
+from collections import Counter, deque
 from statistics import fmean
 
 from specserve.server.api_errors import ApiError
@@ -31,6 +32,18 @@ class _Pace:
         return max(fmean(gaps), fmean(gaps[-_GAPS_NEEDED:])) if len(gaps) >= _GAPS_NEEDED else 0.0
 
 
+def _ahead_of(ticket: Ticket, waiting: list[Ticket]) -> list[Ticket]:
+    """Callers take turns, so each of the others has at most one call more before it than its own caller has."""
+    rounds = 1 + sum(other.caller == ticket.caller and other.priority == ticket.priority for other in waiting)
+    ahead, seen = [], Counter[str]()
+    for other in waiting:
+        if other.priority == ticket.priority:
+            seen[other.caller] += 1
+        if other.priority < ticket.priority or (other.priority == ticket.priority and seen[other.caller] <= rounds):
+            ahead.append(other)
+    return ahead
+
+
 class Waitlist:
     def __init__(self, max_waiting: int, timeout: float) -> None:
         self._max_waiting, self._timeout = max_waiting, timeout
@@ -45,14 +58,16 @@ class Waitlist:
     def enter(self, ticket: Ticket, slots: int) -> None:
         """`slots` is the number of choices that can run at once."""
         waiting = [other for other in self._deadlines if not other.error]
-        ahead = [other for other in waiting if other.priority <= ticket.priority]
-        gap = self._pace(ticket).seconds_a_call()
-        wait = max(gap * len(ahead), time.monotonic() - ahead[0].queued) if ahead else 0.0
+        ahead = _ahead_of(ticket, waiting)
+        gap, now = self._pace(ticket).seconds_a_call(), time.monotonic()
+        # Another caller's call can be old because that caller has many, which says nothing about this one's wait.
+        ages = [now - one.queued for one in ahead if one.caller == ticket.caller or one.priority < ticket.priority]
+        wait = max([gap * len(ahead), *ages])
         retry = min(_LONGEST_RETRY, max(1.0, gap * len(ahead) / 2))
         if wait > self._timeout * _SHARE_OF_DEADLINE:
             raise ApiError(429, f"the queue is {wait:.0f} seconds long; try again later", None, "queue_full", retry)
-        if sum(other.open_choices for other in self.tickets) >= slots + self._max_waiting:
-            if len(ahead) == len(waiting):
+        if self._is_full_for(ticket, slots + self._max_waiting):
+            if all(other.priority <= ticket.priority for other in waiting):
                 raise ApiError(429, "the queue is full; try again shortly", None, "queue_full", retry)
             last = max(reversed(waiting), key=lambda other: other.priority)
             last.fail(ApiError(429, "the queue is full of more urgent requests", None, "queue_full", retry))
@@ -75,6 +90,14 @@ class Waitlist:
         """Time without an engine says nothing about how fast the queue moves."""
         for pace in self._paces:
             pace.last_start = time.monotonic()
+
+    def _is_full_for(self, ticket: Ticket, capacity: int) -> bool:
+        """The busiest other caller counts for at most half of the capacity, so one key cannot shut out the rest."""
+        choices = Counter[str]()
+        for other in self.tickets:
+            choices[other.caller] += other.open_choices
+        busiest = max((count for caller, count in choices.items() if caller != ticket.caller), default=0)
+        return choices.total() - max(0, busiest - math.ceil(capacity / 2)) >= capacity
 
     def _pace(self, ticket: Ticket) -> _Pace:
         return self._paces[(ticket.priority >= 0) + (ticket.priority > 0)]

@@ -31,10 +31,18 @@ class Credentials:
 
 
 @dataclass(frozen=True)
+class Adding:
+    """Sent before the engine adds choices of this request's call, so that a stall in that work is blamed on it."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
 class Started:
     """Sent before these requests' first step."""
 
     request_ids: set[str]
+    num_running: int = 0  # choices, with these
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,9 @@ class Report:
 
     updates: list[Update]
     stats: Stats
+    running: set[str] | None = None  # requests of which a choice holds a slot
 
 
 Command = list[Request] | Cancel | ResetPrefixCache
-Message = Credentials | EngineInfo | Warm | StartupFailure | Started | Report
+News = Adding | Started | Report
+Message = Credentials | EngineInfo | Warm | StartupFailure | News

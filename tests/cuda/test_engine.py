@@ -24,7 +24,7 @@ def gap_from_transformers(rig, folder, length):
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
     expected = logits.log_softmax(dim=1)[range(length - 1), tokens[1:]]
-    scores = rig.one(tokens, max_tokens=0, prompt_logprobs=0).prompt_scores[1:]
+    _, *scores = rig.one(tokens, max_tokens=0, prompt_logprobs=0).prompt_scores
     return (torch.tensor([score.logprob for score in scores]) - expected).abs().mean()
 
 
@@ -71,7 +71,11 @@ def test_a_4_bit_checkpoint_agrees_with_the_cpu(tmp_path):
     rigs = Rig(folder, gpu_backend(80), **SMALL), Rig(folder, device="cpu", quantize_activations=False)
     actual, expected = (
         torch.tensor(
-            [score.logprob for score in rig.one([*range(9, 29)], max_tokens=0, prompt_logprobs=0).prompt_scores[1:]]
+            [
+                score.logprob
+                for score in rig.one([*range(9, 29)], max_tokens=0, prompt_logprobs=0).prompt_scores
+                if score
+            ]
         )
         for rig in rigs
     )

@@ -8,7 +8,7 @@ from specserve_kernels.reference import ReferenceBackend
 from specserve_kernels.sampling import Draw, Question, SamplingRule, is_promise
 from tests.cuda.cards import gpu_backend
 from tests.kernels.buffers import rows_of
-from tests.kernels.test_sampling import check_runners_up, random_draw
+from tests.kernels.test_sampling import check_nan_is_reported, check_runners_up, random_draw
 
 
 @pytest.mark.parametrize(("vocab", "count"), [(3, 60), (61, 100), (9000, 30)])
@@ -38,6 +38,10 @@ def test_ties_go_to_the_lowest_id_and_nan_never_wins():
     choices = backend.sample(rows, 50, [Draw(row, SamplingRule(), ()) for row in range(3)])
     assert [choice.token for choice in choices] == [19, 30, 0]
     assert 0 <= backend.sample(rows, 50, [Draw(2, SamplingRule(temperature=1, top_k=3, top_p=0.5), ())])[0].token < 50
+
+
+def test_a_nan_anywhere_in_a_row_is_reported():
+    check_nan_is_reported(gpu_backend(), 5003)
 
 
 @pytest.mark.parametrize("vocab", [2, 5003])

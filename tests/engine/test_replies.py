@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from specserve.engine.reply import Reply
 from tests.support.engines import LOOP, Rig
 from tests.support.tiny_models import save_tiny_model, sentencepiece_tokenizer
 
@@ -25,7 +24,7 @@ def deliver(rig, script, size=1, prompt=LOOP, **params):
     """The updates for a script that arrives `size` tokens at a time."""
     tokens = rig.intake.encode(script, False) if isinstance(script, str) else script
     request = rig.request(prompt, **{"max_tokens": len(tokens)} | params)
-    reply, updates = Reply(request, 0, rig.engine.info, rig.engine.tokenizer, rig.engine.compiler, None), []
+    reply, updates = rig.reply(request), []
     for start in range(0, len(tokens), size):
         updates.append(reply.commit(tokens[start : start + size], []))
         if updates[-1].finish_reason:

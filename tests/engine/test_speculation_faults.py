@@ -79,7 +79,7 @@ def test_a_rejection_at_each_offset_round_a_page_edge_leaks_nothing(plain, with_
 
 def test_a_request_past_the_drafters_window_runs_without_drafts(plain, drafted_by, smol_135m, tmp_path):
     edit_json(linked_copy(smol_135m, tmp_path) / "config.json", max_position_embeddings=64)
-    rig, tokens = drafted_by(tmp_path), plain.request(ARTICLES[0]).prompt
+    rig, tokens = drafted_by(tmp_path), list(plain.request(ARTICLES[0]).prompt)
     assert visible(rig.one(tokens[:100])) == visible(plain.cold(tokens[:100]))
     assert rig.stats().drafts == 0
     assert visible(rig.one(tokens[:56])) == visible(plain.cold(tokens[:56]))  # crosses the edge while drafting
@@ -87,7 +87,7 @@ def test_a_request_past_the_drafters_window_runs_without_drafts(plain, drafted_b
 
 
 def test_a_prefix_hit_keeps_the_text_and_the_acceptance(drafted):
-    prompt, runs = drafted.request(" ".join(ARTICLES[:2])).prompt[:200], []
+    prompt, runs = list(drafted.request(" ".join(ARTICLES[:2])).prompt[:200]), []
     for run in (drafted.cold, drafted.one):
         before, reply, after = drafted.stats(), run(prompt, max_tokens=32), drafted.stats()
         runs.append(
@@ -108,7 +108,7 @@ def test_preempted_requests_finish_with_the_same_reply(plain, drafted_by, smol_1
 
 
 def test_no_drafts_until_the_prefill_ends(plain, drafted_by, smol_135m):
-    rig, tokens = drafted_by(smol_135m, max_num_batched_tokens=16), plain.request(ARTICLES[2]).prompt
+    rig, tokens = drafted_by(smol_135m, max_num_batched_tokens=16), list(plain.request(ARTICLES[2]).prompt)
     for length in (15, 16, 17, 31, 32, 33, 48, 49):
         rig.engine.scheduler.pool.forget_prefixes()
         rig.engine.add(rig.request(tokens[:length], max_tokens=5))

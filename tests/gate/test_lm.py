@@ -72,16 +72,16 @@ def test_choices_share_their_context_and_get_the_same_bits(tiny):
 @pytest.mark.parametrize("first", [1, 16, 17, 32, 33])
 def test_scoring_from_a_position_gives_the_tail_of_the_whole(tiny, rows, first):
     rig = Rig(tiny, max_num_batched_tokens=rows)
-    whole = rig.one(TOKENS[:33], max_tokens=0, prompt_logprobs=1).prompt_scores
+    whole = list(rig.one(TOKENS[:33], max_tokens=0, prompt_logprobs=1).prompt_scores)
     request = replace(rig.request(TOKENS[:33], max_tokens=0, prompt_logprobs=1), scored_from=first)
     (reply,) = rig.run([request])[0]
-    assert reply.prompt_scores == [None] * first + whole[first:]
+    assert list(reply.prompt_scores) == [None] * first + whole[first:]
     assert reply.num_cached == (first - 1) // 16 * 16
 
 
 def test_whole_logits_are_those_that_requests_meet(tiny):
     rig = Rig(tiny, max_num_batched_tokens=40)
-    scores = rig.one(TOKENS, max_tokens=0, prompt_logprobs=0).prompt_scores[51:]
+    scores = list(rig.one(TOKENS, max_tokens=0, prompt_logprobs=0).prompt_scores)[51:]
     logits = torch.cat([rows.clone() for rows in next_token_logits(rig.engine, TOKENS[:-1], first=50)])
     logprobs = logits.log_softmax(dim=1).gather(1, torch.tensor(TOKENS[51:])[:, None])
     assert logprobs[:, 0].tolist() == pytest.approx([score.logprob for score in scores], abs=1e-5)

@@ -18,9 +18,7 @@ def test_a_whole_model_matches_the_reference_backend_and_is_exact(cpu, tiny):
     prompt, params = list(range(3, 60)), {"max_tokens": 24, "prompt_logprobs": 0, "temperature": 1, "seed": 1}
     plain = Rig(tiny, cpu(1), spec_method="none").one(prompt, logprobs=2, **params)
     expected = Rig(tiny, ReferenceBackend(), spec_method="none").one(prompt, **params)
-    gaps = [
-        abs(a.logprob - b.logprob) for a, b in zip(plain.prompt_scores[1:], expected.prompt_scores[1:], strict=True)
-    ]
+    gaps = [abs(a.logprob - b.logprob) for a, b in zip(plain.prompt_scores, expected.prompt_scores, strict=True) if a]
     assert sum(gaps) / len(gaps) < 0.03
 
     drafted = Rig(tiny, cpu(3), spec_model=tiny, spec_tokens=4, max_num_batched_tokens=13, block_size=8)

@@ -7,7 +7,7 @@ from scipy import stats
 
 from specserve_kernels import noise
 from specserve_kernels.reference import ReferenceBackend
-from specserve_kernels.sampling import Draw, Question, SamplingRule, mask_size
+from specserve_kernels.sampling import Draw, LogitBias, Question, SamplingRule, mask_size
 from tests.kernels.buffers import rows_of
 
 
@@ -26,7 +26,7 @@ def random_draw(rng, row, vocab):
         frequency_penalty=sometimes(rng.uniform(-2, 2), 0),
         presence_penalty=sometimes(rng.uniform(-2, 2), 0),
         prompt_length=rng.randint(0, len(history)),
-        bias=sometimes({rng.randrange(vocab): rng.uniform(-9, 9) for _ in range(5)}, {}),
+        bias=LogitBias(sometimes({rng.randrange(vocab): rng.uniform(-9, 9) for _ in range(5)}, {})),
         early_banned=sometimes(range(vocab // 2), ()),
         banned_until=rng.randint(0, 60),
     )
@@ -117,6 +117,24 @@ def test_ties_go_to_the_lowest_id_and_nan_never_wins(cpu):
     assert [choice.token for choice in choices] == [19, 30, 0]
 
 
+def check_nan_is_reported(backend, vocab):
+    logits = torch.randn(4, vocab + 3, generator=torch.Generator().manual_seed(0))
+    logits[0, vocab:] = logits[1, 0] = logits[2, vocab - 1] = logits[3] = torch.nan  # the first only in its padding
+    rows, expected = rows_of(backend, logits), [False, True, True, True]
+    for rule in (SamplingRule(), SamplingRule(temperature=1), SamplingRule(temperature=1, top_k=3, top_p=0.5)):
+        choices = backend.sample(rows, vocab, [Draw(row, rule, ()) for row in range(4)])
+        assert [choice.has_nan for choice in choices] == expected
+        assert all(0 <= choice.token < vocab for choice in choices)
+    scores = backend.score(rows, vocab, [Question(row, 1, 2) for row in range(4)])
+    assert [bool(np.isnan(score.logprob)) for score in scores] == expected
+
+
+@pytest.mark.parametrize("vocab", [5, 1003])
+def test_a_nan_anywhere_in_a_row_is_reported(cpu, vocab):
+    for backend in (cpu(1), ReferenceBackend()):
+        check_nan_is_reported(backend, vocab)
+
+
 @pytest.mark.parametrize("vocab", [2, 1003])
 def test_scores_match_the_reference(cpu, vocab):
     torch.manual_seed(0)
@@ -131,4 +149,4 @@ def test_scores_match_the_reference(cpu, vocab):
 def test_a_token_outside_the_vocabulary_is_refused_before_it_reaches_a_kernel(cpu):
     backend = cpu(1)
     with pytest.raises(ValueError, match="token ids"):
-        backend.sample(rows_of(backend, torch.zeros(1, 9)), 9, [Draw(0, SamplingRule(bias={9: 1}), ())])
+        backend.sample(rows_of(backend, torch.zeros(1, 9)), 9, [Draw(0, SamplingRule(bias=LogitBias({9: 1})), ())])

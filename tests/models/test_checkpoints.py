@@ -131,7 +131,7 @@ def test_a_chat_gets_one_bos_when_template_and_tokenizer_would_each_add_it(smol_
 def test_a_byte_level_tokenizer_under_llamas_class_name_keeps_its_spaces_and_its_bos(tiny, copy):
     edit_json(copy / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=True)
     text = "the quick\n fox"
-    assert Rig(copy).request(text).prompt == [1, *Rig(tiny).request(text).prompt]
+    assert list(Rig(copy).request(text).prompt) == [1, *Rig(tiny).request(text).prompt]
 
 
 def test_a_drafter_may_name_its_added_tokens_differently(tiny, copy):

@@ -8,6 +8,7 @@ from specserve.server.calls import Context
 from specserve.server.chat import ChatCall
 from specserve.server.chat_schemas import ChatBody
 from specserve.server.completions import CompletionCall
+from specserve.server.json_writer import json_pieces
 from specserve.server.schemas import CompletionBody
 from tests.support.engines import Rig
 from tests.support.tiny_models import linked_copy, save_tiny_model, sentencepiece_tokenizer
@@ -17,7 +18,7 @@ def test_offsets_skip_a_bos_and_a_space_that_the_prompt_does_not_hold(tmp_path):
     rig = Rig(save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer()))
     body = {"prompt": "a b a", "echo": True, "logprobs": 0, "max_tokens": 2, "logit_bias": {"1": 100}}
     call = CompletionCall(CompletionBody.parse(json.dumps(body).encode()), Context(rig.intake, "m"))
-    (choice,) = call.whole(rig.run(call.requests)[0])["choices"]
+    (choice,) = json.loads("".join(json_pieces(call.whole(rig.run(call.requests)[0]))))["choices"]
     assert choice["logprobs"]["tokens"] == ["<s>", " a", " b", " a", "<s>", "<s>"]
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a b a", [0, 0, 1, 3, 5, 5])
 

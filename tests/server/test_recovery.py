@@ -97,7 +97,7 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
             self.requests += requests
 
         async def watch(self, timeout):
-            while not any(request.prompt == [13] for request in self.requests):
+            while not any(list(request.prompt) == [13] for request in self.requests):
                 step, self.requests = self.requests, []
                 self.on_news(Started({request.id for request in step}))
                 self.on_news(

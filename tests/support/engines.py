@@ -6,6 +6,7 @@ from specserve import Drafter, SamplingParams
 from specserve.config import EngineConfig
 from specserve.engine.intake import Intake
 from specserve.engine.messages import join_updates
+from specserve.engine.reply import Reply, ReplySettings
 from specserve.engine.startup import start_engine
 from specserve.speculation.account import Account
 from specserve.speculation.costs import StepCost
@@ -52,6 +53,13 @@ class Rig:
             prompt = self.intake.encode(self.intake.render_chat(prompt, add_generation_prompt=True), False)
         tokens = self.intake.encode(prompt, True) if isinstance(prompt, str) else prompt
         return self.intake.request(tokens, SamplingParams(**{"temperature": 0} | params))
+
+    def reply(self, request, index=0):
+        """A choice outside the engine, to which a test commits tokens itself."""
+        engine = self.engine
+        grammar = engine.compiler.matcher(request.grammar) if request.grammar else None
+        settings = ReplySettings(request, engine.info, engine.tokenizer, grammar)
+        return Reply(request, index, settings, list(request.prompt), None)
 
     def step(self):
         updates = self.engine.step()

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import openai
 from starlette.testclient import TestClient
 
-from specserve.engine.reply import Reply
 from specserve.server.app import create_app
 from specserve.server.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
@@ -61,7 +60,7 @@ class LocalService(Service):
     def _scripted(self, request):
         engine = self.rig.engine
         tokens = [*engine.tokenizer.encode(self.script, False), min(engine.info.eos_tokens)]
-        replies = [Reply(request, n, engine.info, engine.tokenizer, engine.compiler, None) for n in request.choices]
+        replies = [self.rig.reply(request, index) for index in request.choices]
         for start in range(0, len(tokens), self.chunk):
             for reply in replies.copy():
                 yield (update := reply.commit(tokens[start : start + self.chunk], []))

@@ -125,13 +125,13 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
         plain = models[model]  # its intake has tried the grammars already
         requests = [replace(random_request(rng, plain, stems), priority=rng.randint(-1, 1)) for _ in range(10)]
-        requests += [plain.intake.request(request.prompt, request.params) for request in requests[:2]]  # cache hits
+        requests += [replace(request, id=f"{request.id}-again", priority=0) for request in requests[:2]]  # cache hits
         expected = {}
         for number, request in enumerate(requests):
             models[model].engine.forget_earlier_requests()
             (expected[request.id],) = models[model].run([request])
             for reply in expected[request.id]:
-                vandal.replies[_rule(request, reply.index, frozenset()).key] = reply.tokens
+                vandal.replies[_rule(request, reply.index, []).key] = reply.tokens
             if rng.random() < 0.3:
                 requests[number] = replace(request, prediction=[t for t in reply.tokens if rng.random() < 0.9])
 

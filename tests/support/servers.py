@@ -29,11 +29,11 @@ def free_port():
 
 
 class Server:
-    def __init__(self, arguments, log, command):
+    def __init__(self, arguments, log, command, launcher=()):
         self.port, self._log = free_port(), log
         self.url = f"http://127.0.0.1:{self.port}"
         named = ["--served-model-name", MODEL_NAME] * (command == "serve")
-        command = [sys.executable, "-m", "specserve", command, "--port", self.port, *named]
+        command = [*launcher, sys.executable, "-m", "specserve", command, "--port", self.port, *named]
         self.process = subprocess.Popen([*map(str, [*command, *arguments])], stdout=log, stderr=log)
         self.http = httpx.Client(base_url=self.url, timeout=120, headers={"Authorization": "Bearer unused"})
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
@@ -70,9 +70,9 @@ class Server:
 
 
 @contextmanager
-def running_server(*arguments, wait=True, command="serve"):
+def running_server(*arguments, wait=True, command="serve", launcher=()):
     with tempfile.NamedTemporaryFile() as log:
-        server = Server(arguments, log, command)
+        server = Server(arguments, log, command, launcher)
         try:
             if wait:
                 wait_until(lambda: server.health() == 200)

@@ -9,7 +9,16 @@ from specserve_kernels.batch import Rows
 from specserve_kernels.cpu import abi
 from specserve_kernels.cpu.library import Library, Op
 from specserve_kernels.operands import live_row
-from specserve_kernels.sampling import Choice, Draw, Question, SamplingRule, TokenScore, check_mask, check_tokens
+from specserve_kernels.sampling import (
+    Choice,
+    Draw,
+    Question,
+    SamplingRule,
+    TokenHistory,
+    TokenScore,
+    check_mask,
+    check_tokens,
+)
 
 
 def _row_address(logits: Rows, row: int) -> int:
@@ -18,8 +27,9 @@ def _row_address(logits: Rows, row: int) -> int:
 
 class _NativeRule:
     def __init__(self, rule: SamplingRule) -> None:
-        self._arrays = array("i", rule.bias), array("f", rule.bias.values()), array("i", rule.early_banned)
-        named = [*rule.bias, *rule.early_banned]
+        self._arrays = rule.bias.tokens, rule.bias.values, array("i", rule.early_banned)
+        self.history = TokenHistory()
+        named = [*rule.bias.token_range, *rule.early_banned]
         self.token_range = (min(named), max(named)) if named else ()
         self.struct = abi.SamplingRule(
             rule.key,
@@ -56,8 +66,8 @@ class Sampler:
                 check_mask(draw.allowed, vocab)
                 entry.allowed = cast(c_char_p(draw.allowed), c_void_p)
             if draw.rule.has_penalties:
-                histories.append(array("i", [*draw.committed, *draw.drafted]))
-                check_tokens(histories[-1], vocab)
+                check_tokens([*draw.committed[-1:], *draw.drafted], vocab)
+                histories.append(rule.history.of(draw.committed, vocab) + array("i", draw.drafted))
                 entry.history = histories[-1].buffer_info()[0]
         self._library.run(Op("sample", abi.SampleOp(addressof(native), len(draws), vocab)))
         return [Choice(entry.token, entry.confidence) for entry in native]

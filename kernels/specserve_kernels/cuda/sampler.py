@@ -22,9 +22,11 @@ from specserve_kernels.operands import live_row
 from specserve_kernels.sampling import (
     Choice,
     Draw,
+    LogitBias,
     Question,
     Sampled,
     SamplingRule,
+    TokenHistory,
     TokenScore,
     check_mask,
     check_tokens,
@@ -34,23 +36,7 @@ MAX_ROWS = 1 << 16
 # Two steps are in flight at most. In each the target draws once for a row, and a drafter up to three times.
 _RING = 8 * MAX_ROWS
 _LARGEST = torch.finfo(torch.float32).max
-_DRAW, _EDIT = struct.Struct("ifIIfifi"), struct.Struct("8i3f3i")
-
-
-class _History:
-    """A sequence's tokens as an array, which follows it without converting them all for every draw."""
-
-    def __init__(self) -> None:
-        self._source: Sequence[int] = ()
-        self._settled = array("i")
-
-    def of(self, committed: Sequence[int], vocab: int) -> "array[int]":
-        if committed is not self._source:
-            self._source, self._settled = committed, array("i")
-        new = committed[len(self._settled) :]
-        check_tokens([token for token in new if token >= 0], vocab)
-        self._settled.extend(new[:-1])  # the last may be a promise
-        return self._settled + array("i", new[-1:])
+_DRAW, _EDIT = struct.Struct("ifIIfifii"), struct.Struct("8i3f3i")
 
 
 class Sampler:
@@ -60,7 +46,7 @@ class Sampler:
         self._on_host = card.pinned(torch.zeros(_RING, 2, dtype=torch.int32))
         self._tokens, self._confidences = self._on_host.numpy()[:, 0], self._on_host.view(torch.float32).numpy()[:, 1]
         self._next_place = 0
-        self._histories: WeakKeyDictionary[SamplingRule, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[SamplingRule, TokenHistory] = WeakKeyDictionary()
 
     def resolve(self, tokens: Sequence[int]) -> list[int]:
         return [token if token >= 0 else int(self._tokens[-1 - token]) for token in tokens]
@@ -73,17 +59,18 @@ class Sampler:
         self._next_place = places.stop
         table, edited = bytearray(), list[Draw]()
         for draw in draws:
-            rule, row = draw.rule, live_row(logits, draw.row)
+            rule = draw.rule
+            row = unedited = live_row(logits, draw.row)
             if rule.bias or rule.has_penalties or draw.position < rule.banned_until or draw.allowed is not None:
                 edited.append(draw)
                 row = -len(edited)
             if rule.temperature == 0:
-                table += _DRAW.pack(row, 0, 0, 0, 0, 0, 0, draw.rank)
+                table += _DRAW.pack(row, 0, 0, 0, 0, 0, 0, draw.rank, unedited)
                 continue
             gap = min(abs(rule.temperature * math.log(rule.min_p)), _LARGEST) if rule.min_p else _LARGEST
             top_k, sharpness = rule.top_k if rule.top_k < vocab else 0, max(1 / rule.temperature, 1e-30)
             seeds = noise.seeds(rule.key, draw.position)
-            table += _DRAW.pack(row, sharpness, *seeds, gap, top_k, rule.top_p, draw.rank)
+            table += _DRAW.pack(row, sharpness, *seeds, gap, top_k, rule.top_p, draw.rank, unedited)
         adjusted = self._adjust(logits, vocab, edited) if edited else logits.data
         arguments = (self._send(table), logits.data, adjusted, self.choices, first, vocab)
         card.launch(sampling_code.choose, (len(draws),), *arguments, **_row_block(logits))
@@ -103,14 +90,16 @@ class Sampler:
             return len(lists) - len(values)
 
         shared: dict[tuple[SamplingRule, int], tuple[int, int, int]] = {}  # by the rows of one sequence
+        biases: dict[LogitBias, int] = {}
         for draw in draws:
             rule, key = draw.rule, (draw.rule, id(draw.committed))
             if key not in shared:
-                check_tokens([*rule.bias, *rule.early_banned], vocab)
-                biases = array("i", rule.bias) + array("i", array("f", rule.bias.values()).tobytes())
-                history = self._histories.setdefault(rule, _History())
+                check_tokens([*rule.bias.token_range, *rule.early_banned], vocab)
+                if rule.bias not in biases:
+                    biases[rule.bias] = listed(rule.bias.tokens + array("i", rule.bias.values.tobytes()))
+                history = self._histories.setdefault(rule, TokenHistory())
                 committed = history.of(draw.committed, vocab) if rule.has_penalties else ()
-                shared[key] = listed(biases), listed(committed), listed(rule.early_banned)
+                shared[key] = biases[rule.bias], listed(committed), listed(rule.early_banned)
             bias_list, committed_list, ban_list = shared[key]
             check_tokens([token for token in draw.drafted if token >= 0], vocab)
             if draw.allowed is not None:

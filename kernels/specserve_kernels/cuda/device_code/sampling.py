@@ -6,10 +6,13 @@
 import triton
 import triton.language as tl
 
+from specserve_kernels import sampling
 from specserve_kernels.cuda.device_code.numbers import kept
 
 LARGEST = tl.constexpr(3.4028234663852886e38)
 NEVER = tl.constexpr(-float("inf"))
+NAN_CONFIDENCE = tl.constexpr(sampling.NAN_CONFIDENCE)
+NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
@@ -22,6 +25,16 @@ def _scores(row, tokens, count):
     """NaN becomes minus infinity, so that some valid token always wins."""
     scores = tl.load(row + tokens, mask=tokens < count, other=NEVER)
     return tl.where(scores == scores, tl.minimum(scores, LARGEST), NEVER)
+
+
+@triton.jit
+def _has_nan(row, count, BLOCK: tl.constexpr):
+    found = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, count, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        logits = tl.load(row + tokens, mask=tokens < count, other=0.0)
+        found |= (logits != logits).to(tl.int32)
+    return tl.max(found) > 0
 
 
 @triton.jit
@@ -173,7 +186,7 @@ def _race(row, vocab, best, gap, sharpness, low, high, IS_NOISY: tl.constexpr, B
 @triton.jit(do_not_specialize=["first_choice", "vocab"])
 def choose(draws, logits, adjusted, choices, first_choice, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """`choices` is [places, (token, confidence)]. A row below 0 is one of `adjusted`."""
-    draw = draws + 8 * tl.program_id(0)
+    draw = draws + 9 * tl.program_id(0)
     number, sharpness = tl.load(draw).to(tl.int64), _float(draw + 1)
     row = logits + number * WIDTH if number >= 0 else adjusted + (-1 - number) * WIDTH
     low, high = tl.load(draw + 2).to(tl.uint32, bitcast=True), tl.load(draw + 3).to(tl.uint32, bitcast=True)
@@ -200,6 +213,8 @@ def choose(draws, logits, adjusted, choices, first_choice, vocab, WIDTH: tl.cons
     if rank > 0:
         winner, weight = _runner_up(row, vocab, best, gap, sharpness, low, high, rank, BLOCK)
         confidence *= weight
+    unedited = logits + tl.load(draw + 8).to(tl.int64) * WIDTH
+    confidence = tl.where(_has_nan(unedited, vocab, BLOCK), NAN_CONFIDENCE, confidence)
     place = choices + 2 * (first_choice + tl.program_id(0))
     tl.store(place, winner)
     tl.store(place + 1, confidence.to(tl.int32, bitcast=True))
@@ -220,7 +235,8 @@ def score(questions, choices, logits, answers, vocab, WIDTH: tl.constexpr, BLOCK
     log_mass = tl.log(tl.sum(mass))
     tl.store(answer, tl.sum(above) + 1)
     tl.store(answer + 1, token)
-    tl.store(answer + 2, (own - best - log_mass).to(tl.int32, bitcast=True))
+    logprob = (own - best - log_mass).to(tl.int32, bitcast=True)
+    tl.store(answer + 2, tl.where(_has_nan(row, vocab, BLOCK), NAN_BITS, logprob))
 
     last_score, last_token = best, -1
     for place in range(tl.load(question + 2)):
