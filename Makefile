@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 export ORACLE_VENV ?= build/oracles
 export HEAD_ORACLES ?= build/head-oracles
 
-.PHONY: install oracles serve test lint gpu
+.PHONY: install oracles serve test quick lint conformance gpu
 
 install: $(INSTALLED)
 
@@ -36,6 +36,10 @@ serve: $(INSTALLED)
 # Torch gets one thread in each worker, because its idle ones spin.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# Compares a folder of published configs, tokenizers, chat templates, heads and tensor lists with transformers.
+conformance: $(INSTALLED)
+	$(BIN)/python -m tests.conformance "$(or $(FILES),$(error name a folder, as in make conformance FILES=FOLDER))"
 
 # On a machine with an NVIDIA GPU.
 gpu: $(INSTALLED)

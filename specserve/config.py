@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from specserve import vllm_settings
 from specserve.errors import ConfigError
+from specserve.models.sources import PinnedFiles
 from specserve.setting_checks import (
     boolean,
     choice,
@@ -95,11 +96,13 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     kv_compression: str | None = None
     kv_budget: int | None = None
+    # No setting: the gate fills it in, and it goes wherever this model is loaded.
+    pinned_files: PinnedFiles | None = field(default=None, repr=False, compare=False)
     speculation: SpeculationConfig = field(init=False)
 
     @classmethod
     def setting_names(cls) -> list[str]:
-        return [setting.name for setting in fields(cls) if setting.init]
+        return [setting.name for setting in fields(cls) if setting.init and setting.name != "pinned_files"]
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:

@@ -59,6 +59,13 @@ def refuse_unknown(what: str, given: Iterable[object], known: Collection[str], l
             raise ConfigError(f"unsupported {what} {reprlib.repr(name)}; {hint}")
 
 
+def refuse_blank(given: Mapping[str, Any], names: Iterable[str], where: str) -> None:
+    """For settings that protect something. Left blank, as by a variable that was not set, they would be off."""
+    for name in names:
+        if name in given and (given[name] in (None, []) or not str(given[name]).strip()):
+            raise ConfigError(f"{name.replace('_', '-')} is blank in {where}; give it a value, or remove the line")
+
+
 def optional_integer(name: str, value: object, low: int, high: int) -> int | None:
     return None if value is None else integer(name, value, low, high)
 

@@ -9,8 +9,10 @@ from pathlib import Path
 from specserve.config import EngineConfig
 from specserve.engine.model_plan import ModelPlan
 from specserve.errors import GateError
+from specserve.models.sources import ChatTemplates
+from specserve.models.tokenizer import Tokenizer
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
-from specserve_eval.fingerprint import differences, identify
+from specserve_eval.fingerprint import differences, identify, pin, with_templates
 from specserve_eval.record import Run, read_runs, record_path
 from specserve_eval.results import ModelIdentity, Verdict
 
@@ -19,16 +21,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Admission:
-    folder: Path  # that was checked
+    config: EngineConfig  # pinned to the files that were checked
     plan: str | None  # the id of the plan that passed; None if the gate was overridden
     identity: ModelIdentity
 
 
 def admit(config: EngineConfig, record: str | None, override_reason: str | None) -> Admission:
     plan, path = ModelPlan.for_target(config), record_path(config.model, record)
-    identity, runs = identify(config, plan), []
+    identity, runs, tokenizer = identify(config, plan), [], plan.checkpoint.tokenizer
+    templates = tokenizer.templates
     try:
         runs = _evidence(read_runs(path), identity)
+        templates = _judged_templates(runs, identity, tokenizer)
+        identity = with_templates(identity, templates)
         run = _passing_run(runs, identity, path)
     except GateError as refusal:
         if override_reason is None:
@@ -40,11 +45,27 @@ def admit(config: EngineConfig, record: str | None, override_reason: str | None)
                 'or serve without evidence by --override-gate "REASON"'
             ) from refusal
         logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
-        return Admission(plan.checkpoint.folder, None, identity)
+        return Admission(pin(config, plan.checkpoint, templates), None, identity)
     _tell(run, runs, identity, config.max_model_len or plan.checkpoint.shape.rope.max_positions)
     if override_reason is not None:
         logger.info("The override %r is not needed", override_reason)
-    return Admission(plan.checkpoint.folder, run["plan"]["id"], identity)
+    return Admission(pin(config, plan.checkpoint, templates), run["plan"]["id"], identity)
+
+
+def _judged_templates(runs: list[Run], identity: ModelIdentity, tokenizer: Tokenizer) -> ChatTemplates | None:
+    """The first release found neither a processor's template nor a hub model's additional ones.
+
+    Its verdicts hold for the model without them, so that is what is served.
+    """
+    judged = [run["candidate"]["parts"] for run in runs]
+    if identity.parts in judged or tokenizer.source.chat_template is not None:
+        return tokenizer.templates
+    own = tokenizer.own_templates
+    fewer = own.get("default") if isinstance(own, dict) else own
+    if with_templates(identity, fewer).parts not in judged:
+        return tokenizer.templates
+    logger.warning("The gate has not seen all chat templates of this model. Run `specserve eval` again to serve them")
+    return fewer
 
 
 def _is_against_itself(run: Run) -> bool:

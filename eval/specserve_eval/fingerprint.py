@@ -6,6 +6,7 @@ A part that a later release adds must be left out wherever its feature is off, s
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,16 @@ from specserve.config import EngineConfig
 from specserve.engine.devices import Kernels, choose_kernels
 from specserve.engine.model_plan import ModelPlan
 from specserve.errors import GateError
+from specserve.models.checkpoint import CONFIG_FILES, Checkpoint
+from specserve.models.sources import ChatTemplates, PinnedFiles
+from specserve.models.tokenizer import Tokenizer
+from specserve.models.tokenizer_files import uses_tekken
 from specserve_eval.results import ModelIdentity
-from specserve_quant.folder import read_json
+from specserve_quant.digests import file_digest, unchanged_files
+from specserve_quant.folder import TOKENIZER_FILES, read_json
 from specserve_quant.formats import SIDE_FILES
 
+# A name that is added here would void the stored verdicts of folders that have such a file.
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "qwen.tiktoken"),
@@ -28,17 +35,27 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def pin(config: EngineConfig, checkpoint: Checkpoint, templates: ChatTemplates | None) -> EngineConfig:
+    """A config that loads exactly what `identify` has hashed, in any process, or else fails."""
+    tokenizer_files = checkpoint.tokenizer.source.file_digests or {}
+    files = PinnedFiles(checkpoint.tensors.digests(), checkpoint.config_digests, tokenizer_files, templates or "")
+    # By folder, since a hub id could come to mean other files.
+    tokenizer = config.tokenizer and str(checkpoint.tokenizer.source.folder)
+    return replace(config, model=str(checkpoint.folder), tokenizer=tokenizer, pinned_files=files)
+
+
 def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
-    """Reads every byte of the weights, every time: a file's size and date would not show one that changed."""
+    """Reads every byte of the weights: a file's size and date would not show one that changed."""
     if config.has_dummy_weights:
         raise GateError("load_format dummy makes random weights, on which the gate can give no verdict")
     checkpoint, kernels = plan.checkpoint, choose_kernels(config)
-    folder, tokenizer = checkpoint.folder, checkpoint.tokenizer
+    with unchanged_files(checkpoint.folder, CONFIG_FILES, checkpoint.config_digests):
+        config_digest = _settings_digest(checkpoint.folder, ("config.json", *SIDE_FILES))
     parts = {
-        "weights": digest([*map(_bytes_digest, checkpoint.tensors.files)]),  # an FP8 cache's scales among them
-        "config": _settings_digest(folder, ("config.json", *SIDE_FILES)),
-        "tokenizer": _settings_digest(tokenizer.source.folder, _TOKENIZER_FILES),
-        "chat_template": digest(tokenizer.transformers.chat_template),
+        "weights": digest(checkpoint.tensors.digests().files),  # an FP8 cache's scales among them
+        "config": config_digest,
+        "tokenizer": _tokenizer_digest(checkpoint.tokenizer),
+        "chat_template": digest(checkpoint.tokenizer.templates),
         "end_tokens": " ".join(map(str, sorted(checkpoint.eos_tokens()))),
         "dtype": str(plan.precision.dtype).removeprefix("torch."),
         "quantization_at_load": str(config.quantization) if plan.precision.layers else "none",
@@ -68,9 +85,19 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _bytes_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def with_templates(identity: ModelIdentity, templates: ChatTemplates | None) -> ModelIdentity:
+    parts = identity.parts | {"chat_template": digest(templates)}
+    return replace(identity, fingerprint=digest(parts), parts=parts)
+
+
+def _tokenizer_digest(tokenizer: Tokenizer) -> str:
+    folder = tokenizer.source.folder
+    names = [*_TOKENIZER_FILES, *(["tekken.json"] if uses_tekken(folder) else [])]
+    with unchanged_files(folder, TOKENIZER_FILES, tokenizer.source.file_digests) as found:
+        if "tokenizer.json" not in found:
+            names.append("tiktoken.model")
+        names += [name for name in found if name.startswith("tokenizer.") and name.endswith(".json")]  # versioned
+        return _settings_digest(folder, names)
 
 
 def _settings_digest(folder: Path, names: Iterable[str]) -> str:
@@ -80,5 +107,5 @@ def _settings_digest(folder: Path, names: Iterable[str]) -> str:
         if path.suffix == ".json":
             contents[path.name] = {key: value for key, value in read_json(path).items() if key != "chat_template"}
         else:
-            contents[path.name] = _bytes_digest(path)
+            contents[path.name] = file_digest(path)
     return digest(contents)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from specserve.sampling_params import SamplingParams
-from specserve_eval.lm import encode, render_chat
+from specserve_eval.lm import render_chat
 from specserve_eval.subject import Subject
 
 _ANSWER_TOKENS = 192
@@ -75,4 +75,6 @@ def _prompt(subject: Subject, request: str) -> list[int]:
 
 
 def _known_tokens(subject: Subject, text: str) -> list[int]:
-    return [token for token in encode(subject.tokenizer, text) if token < subject.plan.checkpoint.num_tokens]
+    return [
+        token for token in subject.tokenizer.encode_with_one_bos(text) if token < subject.plan.checkpoint.num_tokens
+    ]

@@ -36,12 +36,6 @@ _WITHOUT_EFFECT = ("batch_size", "max_batch_size", "device")  # lm-eval's comman
 Pair = tuple[tuple[str, str], list[int], list[int]]  # context and continuation as text, then each as tokens
 
 
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """With a BOS where the model wants one, unless a chat template has written it already."""
-    bos = tokenizer.transformers.bos_token
-    return tokenizer.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
-
-
 def render_chat(tokenizer: Tokenizer, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
     return tokenizer.render_chat(
         messages, {}, add_generation_prompt=add_generation_prompt, continue_final_message=not add_generation_prompt
@@ -82,7 +76,9 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self.engine.tokenizer
-        return encode(tokenizer, string) if add_special_tokens is None else tokenizer.encode(string, add_special_tokens)
+        if add_special_tokens is None:
+            return tokenizer.encode_with_one_bos(string)
+        return tokenizer.encode(string, add_special_tokens)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         scores: list[tuple[float, bool]] = super().loglikelihood(requests, disable_tqdm)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,8 +11,9 @@ from lm_eval.api.instance import Instance
 
 from specserve.config import EngineConfig
 from specserve.engine.model_plan import ModelPlan
-from specserve_eval.fingerprint import digest, identify
-from specserve_eval.lm import SHARING_BLOCK_SIZE, SpecserveLM, encode, render_chat
+from specserve_eval.build import build_digest
+from specserve_eval.fingerprint import digest, identify, pin
+from specserve_eval.lm import SHARING_BLOCK_SIZE, SpecserveLM, render_chat
 from specserve_eval.stage import Stage
 from specserve_eval.store import Store
 from specserve_eval.tasks.task import Outcome, Task, blaming
@@ -33,8 +33,8 @@ class Subject:
         self.positions = self.plan.checkpoint.shape.rope.max_positions
         self.outcomes: dict[Item, Outcome] = {}
         self.prompt_digests: dict[Item, str] = {}  # of the tokens that the model was given
-        # It is loaded many times, and a hub id could come to mean other weights in between.
-        self.config = self._scoring_config = replace(config, model=str(self.plan.checkpoint.folder))
+        # It is loaded many times, and its files could change in between.
+        self.config = self._scoring_config = pin(config, self.plan.checkpoint, self.tokenizer.templates)
 
     def prepare(self, context: int, has_choices: bool) -> None:
         """Only the context can change a result, by what it cuts off. So all models of a run get the same."""
@@ -74,7 +74,7 @@ class Subject:
                 request.resps.append(tuple(answer) if isinstance(answer, list) else answer)
             self.outcomes[item] = item.task.outcome(item.number, own)
             texts = ["".join(part for part in request.args if isinstance(part, str)) for request in own]
-            self.prompt_digests[item] = digest([encode(self.tokenizer, text) for text in texts])
+            self.prompt_digests[item] = digest([self.tokenizer.encode_with_one_bos(text) for text in texts])
 
     def _ask(self, requests: list[Instance], on_answer: Callable[[], None]) -> None:
         def keep(kind: str, arguments: Any, answer: Any) -> None:
@@ -90,11 +90,8 @@ class Subject:
                 getattr(self.model, kind)(own)
 
     def _key(self, question: Any) -> str:
-        identity = self.identity
-        return digest([_BUILD, identity.fingerprint, identity.backend, self._scoring_config.max_model_len, question])
-
-
-_BUILD = [version("specserve"), version("lm_eval")]
+        identity, context = self.identity, self._scoring_config.max_model_len
+        return digest([build_digest(), identity.fingerprint, identity.backend, context, question])
 
 
 def _question(request: Instance) -> list[Any]:

@@ -237,7 +237,9 @@ class ReferenceBackend(Backend):
     def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         scores = []
         for row, token, num_top in questions:
-            logprobs = logits.data[row].double().log_softmax(dim=0)[:vocab]
+            values = logits.data[row].double().clone()
+            values[vocab:].nan_to_num_(nan=-torch.inf)  # a NaN in the padding belongs to no token
+            logprobs = values.log_softmax(dim=0)[:vocab]
             order = logprobs.argsort(descending=True, stable=True).tolist()
             top = [(other, float(logprobs[other])) for other in order[:num_top]]
             scores.append(TokenScore(token, float(logprobs[token]), order.index(token) + 1, top))

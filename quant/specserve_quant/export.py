@@ -8,16 +8,12 @@ from typing import Any
 
 import torch
 
-from specserve_quant.folder import read_json
+from specserve_quant.folder import TOKENIZER_FILES, read_json
 from specserve_quant.workspace import save_tensors
 
 # A shard is in memory whole while it is written.
 SHARD_BYTES = 1_500_000_000
-_COMPANIONS = (
-    *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
-    *("*.tiktoken", "*processor_config.json"),
-)
+_COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -57,7 +53,9 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
 def write_settings(source: Path, folder: Path, quantization: dict[str, Any]) -> None:
     """The source's tokenizer and defaults, and its config with `quantization` added."""
     for path in (path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()):
-        shutil.copyfile(path, folder / path.name)
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
     config = read_json(source / "config.json")
     # transformers 4 does not know the newer spellings, and silently runs with a rope_theta of 10,000.
     if rope := dict(config.get("rope_parameters") or {}):

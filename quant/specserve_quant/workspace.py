@@ -18,15 +18,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from specserve_quant.errors import CheckpointError, QuantizationError
-from specserve_quant.folder import WORK_FOLDER, read_json
+from specserve_quant.folder import TOKENIZER_FILES, WORK_FOLDER, read_json
 
 _PLAN = "plan.json"
 _CONFIG = "config.json"
 # What an earlier checkpoint may have left, and a loader would mix with ours.
 _STALE = (
     *("*.safetensors", "pytorch_model*.bin", "*.index.json", "quantize_config.json", "quant_config.json"),
-    *("generation_config.json", "tokenizer*", "vocab.json", "merges.txt", "chat_template.*"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("hf_quant_config.json", "generation_config.json", *TOKENIZER_FILES),
 )
 
 
@@ -72,13 +71,15 @@ class Workspace:
 
     def publish(self) -> None:
         """Moves the staged checkpoint into the output folder."""
-        files = sorted(self.staging.iterdir(), key=lambda path: path.name == _CONFIG)
+        files = sorted(filter(Path.is_file, self.staging.rglob("*")), key=lambda path: path.name == _CONFIG)
         for path in files:
             shutil.copymode(self._work / _PLAN, path)  # safetensors makes files that only their owner can read
             _flush(path)
         _remove([self.out / _CONFIG, *(path for pattern in _STALE for path in self.out.glob(pattern))])
         for path in files:
-            path.replace(self.out / path.name)
+            destination = self.out / path.relative_to(self.staging)
+            destination.parent.mkdir(exist_ok=True)
+            path.replace(destination)
         _flush(self.out)
         shutil.rmtree(self._work)
 

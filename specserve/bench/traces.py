@@ -4,6 +4,7 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -56,15 +57,25 @@ def read_trace(path: Path) -> list[Arrival]:
 def _arrival(row: Any, place: str, names: tuple[str, str, str], ticks_a_second: int) -> Arrival:
     if not isinstance(row, dict) or not isinstance(blocks := row.get("hash_ids") or [], list):
         raise ConfigError(f"{place} must be an object with {', '.join(names)}, and a list as hash_ids")
-    prompt, output = (integer(f"{name} in {place}", row.get(name), 0, 2**24) for name in names[1:])
+    prompt, output = (_integer(f"{name} in {place}", row.get(name), 0, 2**24) for name in names[1:])
     return Arrival(
         _time(row.get("timestamp"), place) / ticks_a_second,
         max(1, prompt),
         max(1, output),
         label=str(row.get("label") or ""),
-        priority=integer(f"priority in {place}", row.get("priority") or 0, -(2**31), 2**31),
-        blocks=tuple(integer(f"hash_ids in {place}", block, 0, 2**64) for block in blocks),
+        priority=_integer(f"priority in {place}", row.get("priority") or 0, -(2**31), 2**31),
+        blocks=tuple(_integer(f"hash_ids in {place}", block, 0, 2**64) for block in blocks),
     )
+
+
+def _integer(name: str, value: Any, low: int, high: int) -> int:
+    """Spreadsheets and pandas write whole numbers as 6755.0 or 1.374E+03."""
+    if isinstance(value, str | float):
+        with suppress(ArithmeticError):
+            exact = Decimal(value)
+            if low <= exact <= high and exact == int(exact):
+                return int(exact)
+    return integer(name, value, low, high)
 
 
 def _time(value: Any, place: str) -> float:

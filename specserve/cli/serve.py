@@ -1,4 +1,3 @@
-from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument
@@ -22,7 +21,6 @@ def serve(model: Annotated[str | None, Argument(help="A hub id or a folder.")] =
 
             admission = admit(config, server.gate_record, server.override_gate)
             gate = GateStatus(admission.plan, None if admission.plan else server.override_gate)
-            # A hub id could come to mean other weights before the engine asks for them.
             server.served_model_name = server.model_names(config.model)
-            config = replace(config, model=str(admission.folder))
+            config = admission.config
         lifecycle.serve(config, server, gate)

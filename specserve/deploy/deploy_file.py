@@ -11,8 +11,8 @@ from specserve.config_file import read_config, with_plain_switches
 from specserve.deploy.judge import RolloutRules
 from specserve.deploy.scaling import Autoscaling, section
 from specserve.errors import ConfigError
-from specserve.server.settings import ServerConfig, split_settings
-from specserve.setting_checks import choice, mapping, number, text
+from specserve.server.settings import PROTECTIONS, ServerConfig, split_settings
+from specserve.setting_checks import choice, mapping, number, refuse_blank, text
 
 # There is one endpoint, so all models have the same.
 _OF_THE_ENDPOINT = (
@@ -104,9 +104,11 @@ def read_deploy_file(name: str, flags: Mapping[str, Any]) -> tuple[list[ModelEnt
     models = defaults.pop("models", None)
     if not isinstance(models, dict) or not models:
         raise ConfigError(f"{name} needs `models`, as in `models: {{chat: {{model: ID_OR_FOLDER}}}}`")
+    refuse_blank(defaults, PROTECTIONS, name)
     entries = []
     for model, own in models.items():
         try:
+            refuse_blank(mapping("its entry", own, keeps_nulls=True), PROTECTIONS, "its entry")
             entries.append(_entry(model, defaults | with_plain_switches(mapping("its entry", own)) | dict(flags)))
         except ConfigError as error:
             raise ConfigError(f"{name}, model {model}: {error}") from error

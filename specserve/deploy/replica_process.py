@@ -2,7 +2,7 @@
 
 import os
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from specserve.children import connection_to_parent
 from specserve.config import EngineConfig
@@ -26,18 +26,19 @@ class Orders:
 def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
     from specserve.engine.model_plan import ModelPlan
     from specserve_eval.admission import admit
-    from specserve_eval.fingerprint import identify
+    from specserve_eval.fingerprint import identify, pin
 
-    config = orders.config
+    config, passed_plan = orders.config, None
     if orders.is_gated:
         admission = admit(config, orders.gate_record, orders.override_gate)
-        folder, identity, plan = admission.folder, admission.identity, admission.plan
+        config, identity, passed_plan = admission.config, admission.identity, admission.plan
     elif config.has_dummy_weights:
         return config, Credentials("dummy", "", None, os.getpid())
     else:
         target = ModelPlan.for_target(config)
-        folder, identity, plan = target.checkpoint.folder, identify(config, target), None
-    return replace(config, model=str(folder)), Credentials(identity.fingerprint, identity.backend, plan, os.getpid())
+        identity = identify(config, target)
+        config = pin(config, target.checkpoint, target.checkpoint.tokenizer.templates)
+    return config, Credentials(identity.fingerprint, identity.backend, passed_plan, os.getpid())
 
 
 def _end_with_the_replica() -> None:

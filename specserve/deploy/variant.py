@@ -137,7 +137,7 @@ class Variant(Dispatcher[Replica]):
             replica = await self._admit(link, str(hello.node))
         except (EngineGoneError, OSError, ValueError) as error:
             self._failed_starts += 1
-            if link.has_refused or not link.ended.done() or self._failed_starts >= _FAILED_STARTS:
+            if link.refusal or not link.ended.done() or self._failed_starts >= _FAILED_STARTS:
                 logger.error("A replica of %s, variant %s, cannot start: %s", self.entry.name, self.label, error)
                 self.fault = str(error)
                 self._open(self.fault)

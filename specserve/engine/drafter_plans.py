@@ -30,7 +30,7 @@ from specserve.speculation.costs import StepCost
 from specserve.speculation.draft_model import ModelDrafter, SelfDrafter
 from specserve.speculation.drafter import Drafter
 from specserve.speculation.short_vocab import ShortVocab
-from specserve_quant.folder import locate, read_json
+from specserve_quant.folder import locate, read_config_json
 from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import TensorReader
 
@@ -180,7 +180,7 @@ def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan |
     if (name := speculation.model) is None:
         return None
     folder = locate(name, speculation.revision, weights=False, download_dir=config.download_dir)
-    kind = head_kind(read_json(folder / "config.json"))
+    kind = head_kind(read_config_json(folder))
     if speculation.method in KINDS and kind not in (None, speculation.method):
         raise ConfigError(f"spec_method is {speculation.method}, but {name} is a head of the kind {kind}")
     if kind := kind or (speculation.method if speculation.method in KINDS else None):

@@ -35,7 +35,9 @@ class Engine:
     ) -> None:
         self.info, self.tokenizer, self.scheduler = info, tokenizer, scheduler
         self.controller, self.verifier = controller, verifier
-        self.compiler = Compiler(partial(tokenizer.vocabulary, info.eos_tokens))
+        self.compiler = Compiler(
+            partial(tokenizer.vocabulary, info.eos_tokens), partial(tokenizer.encode, add_special_tokens=False)
+        )
         self.on_start: Callable[[set[str]], None] = lambda request_ids: None  # called before their first step
         # Prompts point to these, where an int object for each of their tokens would take five times the memory.
         self._token_ids = list(range(info.num_tokens))

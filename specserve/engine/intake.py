@@ -17,7 +17,6 @@ from specserve.chat.messages import for_template
 from specserve.chat.tool_formats import tool_format
 from specserve.engine.messages import EngineInfo, Request
 from specserve.errors import ContextError, RequestError
-from specserve.grammar.compiler import Compiler
 from specserve.grammar.token_filter import TokenFilter
 from specserve.grammar.trial import Trials
 from specserve.grammar.writer import GrammarWriter
@@ -27,15 +26,16 @@ from specserve_kernels.sampling import NO_BIAS, LogitBias
 
 _PIECE_CHARACTERS = 1 << 17
 _TOKENS_AT_ONCE = 1 << 16  # a call into C holds the GIL, and so every stream, until it returns
-_MOVED_TO_THE_REQUEST = ("logit_bias", "allowed_token_ids", "bad_words", "prediction", "structured_outputs")
 
 
-class _Message(dict[str, Any]):
-    """Some templates take time that grows with the square of the messages. This lets one be stopped midway."""
+class _Role(str):
+    """Some templates compare roles as often as the square of the messages. This lets one be stopped midway."""
 
-    def __getitem__(self, key: str) -> Any:
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
         stop_if_abandoned()
-        return super().__getitem__(key)
+        return super().__eq__(other)
 
 
 class Intake:
@@ -45,8 +45,7 @@ class Intake:
         self.info, self.tokenizer = info, tokenizer
         self.tool_format = tool_format(tool_parser, tokenizer.template_text)
         self._seeds = random.Random(seed)
-        self._compiler = Compiler(partial(tokenizer.vocabulary, info.eos_tokens))
-        self.trials = Trials(self._compiler)
+        self.trials = Trials(partial(tokenizer.vocabulary, info.eos_tokens))
 
     def render_chat(
         self,
@@ -56,9 +55,11 @@ class Intake:
         **options: Any,
     ) -> str:
         """The template writes every special token itself, so encode the result without adding any."""
-        template, tools = options.get("chat_template") or self.tokenizer.template_text, options.get("tools") or ()
+        tools = options.get("tools") or ()
+        template = options.get("chat_template") or self.tokenizer.template_for(has_tools=bool(tools))
         flat = for_template(messages, tools if may_call else (), template, self.tool_format)
-        return self.tokenizer.render_chat([_Message(message) for message in flat], variables or {}, **options)
+        flat = [message | {"role": _Role(message["role"])} for message in flat]
+        return self.tokenizer.render_chat(flat, variables or {}, **options)
 
     def marker_tokens(self, markers: Iterable[str]) -> dict[str, int]:
         return {marker: token for marker in markers if (token := self.tokenizer.token_of(marker)) is not None}
@@ -67,9 +68,7 @@ class Intake:
         if not self.info.eos_tokens:
             raise RequestError("this model has no end token, so it cannot follow a grammar", param)
         tokens = self.marker_tokens(markers).items()
-        return GrammarWriter(
-            {text: token for text, token in tokens if self._compiler.tokenizer.is_special_token(token)}
-        )
+        return GrammarWriter({text: token for text, token in tokens if token in self.tokenizer.control_tokens})
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         context, what = self.info.limits.max_model_len, "the prediction" if param == "prediction" else "the prompt"
@@ -111,7 +110,14 @@ class Intake:
         return Request(
             "",
             (),
-            replace(params, **dict.fromkeys(_MOVED_TO_THE_REQUEST)),
+            replace(
+                params,
+                logit_bias=None,
+                allowed_token_ids=None,
+                bad_words=None,
+                prediction=None,
+                structured_outputs=None,
+            ),
             prediction=self._prediction(params.prediction),
             scope=scope,
             grammar=self._grammar(params),

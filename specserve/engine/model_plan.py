@@ -52,6 +52,8 @@ def scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme |
 
 def _overrides(config: EngineConfig) -> Overrides:
     template = config.chat_template
+    if pinned := config.pinned_files:
+        return Overrides(config.hf_overrides, config.tokenizer, pinned.chat_templates, config.download_dir, pinned)
     if template is not None and "{" not in template:  # as in vLLM, it is a template or the file that holds one
         template = read_text(Path(template).expanduser())
         if "{" not in template:
@@ -111,7 +113,7 @@ class ModelPlan:
 
     def _stored(self) -> Iterator[torch.dtype]:
         tensors = self.checkpoint.tensors
-        return (tensors.view(name).dtype for name in (tensors if self.checkpoint.format else ()))
+        return (tensors.dtype(name) for name in (tensors if self.checkpoint.format else ()))
 
     def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
         """On one rank. Shares and what is gathered of them take about twice the buffers."""

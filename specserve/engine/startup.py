@@ -143,8 +143,8 @@ def _say_why_not(drafter: str, error: Exception) -> None:
 
 
 def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits, backend: Backend) -> EngineInfo:
-    stated_in = checkpoint.folder if config.generation_config == "auto" else None
-    defaults = read_sampling_defaults(stated_in, config.override_generation_config)
+    stated = checkpoint.generation_config if config.generation_config == "auto" else {}
+    defaults = read_sampling_defaults(stated, config.override_generation_config)
     logger.info("Sampling defaults: %s", ", ".join(f"{key}={value}" for key, value in defaults.items()) or "OpenAI's")
     return EngineInfo(
         folder=checkpoint.folder,

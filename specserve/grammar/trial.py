@@ -5,11 +5,13 @@ import hashlib
 import signal
 import threading
 import weakref
+from collections.abc import Callable
 
 from specserve.abandonment import Abandoned, stop_if_abandoned
 from specserve.children import Child, connection_to_parent
 from specserve.errors import RequestError
 from specserve.grammar.compiler import Compiler, error_of
+from specserve.grammar.vocabulary import Vocabulary
 
 SECONDS = 5
 _REMEMBERED = 4096
@@ -21,8 +23,8 @@ def _digest(grammar: str) -> bytes:
 
 
 class Trials:
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self._lock = compiler, threading.Lock()
+    def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
+        self._vocabulary, self._lock = vocabulary, threading.Lock()
         self._child: Child | None = None
         self._passed: set[bytes] = set()
 
@@ -41,7 +43,7 @@ class Trials:
 
     def _try(self, grammar: str) -> str:
         if self._child is None or self._child.process.poll() is not None:
-            self._child = Child(__name__, (self._compiler.vocabulary(), SECONDS))
+            self._child = Child(__name__, (self._vocabulary(), SECONDS))
             self._stop = weakref.finalize(self, self._child.kill)
         try:
             self._child.connection.send(grammar)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from specserve.models.architecture import Architecture
 from specserve.models.dummy import RandomTensors
 from specserve.models.families import describe_architecture
-from specserve.models.generation_defaults import read_eos_tokens
+from specserve.models.generation_defaults import read_eos_tokens, read_generation_config
 from specserve.models.loader import WeightLoader
 from specserve.models.read_ahead import reading_ahead
 from specserve.models.sources import Overrides, TokenizerSource
@@ -15,16 +17,28 @@ from specserve.models.team import Team
 from specserve.models.tokenizer import Tokenizer
 from specserve.models.weights import DecoderWeights, Precision
 from specserve_kernels.ops import Backend
+from specserve_quant.digests import unchanged_files
 from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import locate, read_json
-from specserve_quant.formats import detect_format
+from specserve_quant.folder import locate, read_config_json
+from specserve_quant.formats import MODELOPT_FILE, SIDE_FILES, detect_format
+from specserve_quant.formats.base import Format
 from specserve_quant.naming import FINAL_NORM, Naming
 from specserve_quant.scheme import Scheme
 from specserve_quant.tensors import FLOAT_TYPES, TensorReader
 
+CONFIG_FILES = ("config.json", "generation_config.json", *SIDE_FILES, MODELOPT_FILE)
+
 
 def _bytes_each(scheme: Scheme | None, dtype: torch.dtype) -> float:
     return scheme.bits / 8 + 4 / (scheme.group_size or 256) if scheme else dtype.itemsize
+
+
+def read_model_config(
+    folder: Path, overrides: Overrides | None = None
+) -> tuple[dict[str, Any], Architecture, Format | None]:
+    """Raises for a model that is not supported. It needs no weights, so it runs before they are downloaded."""
+    config = (overrides or Overrides()).applied_to(read_config_json(folder))
+    return config, describe_architecture(config, folder / "config.json"), detect_format(folder)
 
 
 class Checkpoint:
@@ -40,15 +54,22 @@ class Checkpoint:
         self.name, self.is_dummy, self._overrides = name, is_dummy, overrides or Overrides()
         cache = self._overrides.download_dir
         self.folder = locate(name, revision, lambda folder: self._describe(folder, vet), not is_dummy, cache)
-        self.tensors = RandomTensors(self.folder, torch.device("cpu")) if is_dummy else TensorReader(self.folder)
+        pinned = self._overrides.pinned_files
+        self.tensors = (
+            RandomTensors(self.folder, torch.device("cpu"))
+            if is_dummy
+            else TensorReader(self.folder, pinned.weights if pinned else None)
+        )
         found = (naming for naming in self.shape.namings if f"{naming(FINAL_NORM)}.weight" in self.tensors)
         self.naming = Naming() if is_dummy else next(found, self.shape.namings[0])
 
     def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
         name, is_dummy, overrides = self.name, self.is_dummy, self._overrides
-        self.config = overrides.applied_to(read_json(folder / "config.json"))
-        self.shape = describe_architecture(self.config, folder / "config.json")
-        self.format = detect_format(folder)
+        pinned = overrides.pinned_files
+        with unchanged_files(folder, CONFIG_FILES, pinned.config_files if pinned else None) as self.config_digests:
+            self.config, self.shape, self.format = read_model_config(folder, overrides)
+            self.generation_config = read_generation_config(folder)
+        eos_sources = (overrides.config, self.generation_config, self.config)
         if is_dummy and self.format:
             raise CheckpointError(
                 f"load_format dummy needs an unquantized config, and {name} is {self.format.names[0]}; "
@@ -57,13 +78,16 @@ class Checkpoint:
         if overrides.tokenizer not in (None, name):
             folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
         stand_in_size = self.shape.vocab_size if is_dummy else None
-        self.tokenizer = Tokenizer(TokenizerSource(folder, self.config, overrides.chat_template, stand_in_size))
+        digests = pinned.tokenizer_files if pinned else None
+        source = TokenizerSource(folder, self.config, overrides.chat_template, stand_in_size, digests)
+        self.tokenizer = Tokenizer(source)
+        self._eos_tokens = read_eos_tokens(name, eos_sources, self.tokenizer.eos_token_id)
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
         self.num_tokens = min(self.tokenizer.size, self.shape.vocab_size)
         vet(self)
 
     def eos_tokens(self) -> frozenset[int]:
-        return read_eos_tokens(self.folder, self.tokenizer.eos_token_id, self._overrides.config.get("eos_token_id"))
+        return self._eos_tokens
 
     def dtype(self, requested: str = "auto") -> torch.dtype:
         if requested != "auto":

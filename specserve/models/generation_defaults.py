@@ -1,6 +1,6 @@
 """What a checkpoint says about generating: its end tokens and its sampling defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,27 @@ from specserve_quant.folder import read_json
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 
-def _generation_config(folder: Path) -> dict[str, Any]:
+def read_generation_config(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     return read_json(path) if path.exists() else {}
 
 
-def read_eos_tokens(folder: Path, tokenizer_eos: int | None, override: Any = None) -> frozenset[int]:
-    """Llama 3 and Qwen end a turn with one token and a text with another, and name them in different files."""
-    stated = _generation_config(folder).get("eos_token_id") if override is None else override
-    if stated is None:
-        stated = read_json(folder / "config.json").get("eos_token_id")
+def read_eos_tokens(model: str, configs: Iterable[Mapping[str, Any]], tokenizer_eos: int | None) -> frozenset[int]:
+    """Those of the first config that names any, and the tokenizer's.
+
+    Llama 3 and Qwen end a turn with one token and a text with another, and name them in different files.
+    """
+    stated = next((config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), None)
     tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer_eos]
     if not all(token is None or isinstance(token, int) for token in tokens):
-        raise CheckpointError(f"eos_token_id in {folder} must be a token id or a list of them, got {stated!r}")
+        raise CheckpointError(f"eos_token_id in {model} must be a token id or a list of them, got {stated!r}")
     return frozenset(token for token in tokens if token is not None)
 
 
-def read_sampling_defaults(folder: Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for SamplingParams: the overrides, over the folder's generation config if a folder is given."""
+def read_sampling_defaults(generation_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for SamplingParams: the overrides, over the generation config."""
     refuse_unknown("override_generation_config key", overrides, _SAMPLING_KEYS)
-    stated = {**(_generation_config(folder) if folder else {}), **overrides}
+    stated = {**generation_config, **overrides}
     defaults = {key.replace("_new", ""): stated[key] for key in _SAMPLING_KEYS if stated.get(key) is not None}
     try:
         SamplingParams(**defaults)

@@ -5,15 +5,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specserve_quant.digests import WeightDigests
+
 _ROPE_TABLES = ("rope_scaling", "rope_parameters")
+
+ChatTemplates = str | dict[str, str]  # one, or several by name; "" stands for none
+
+
+@dataclass(frozen=True)
+class PinnedFiles:
+    """What went into a fingerprint. A load that is given this uses the same bytes, or fails."""
+
+    weights: WeightDigests
+    config_files: Mapping[str, str]
+    tokenizer_files: Mapping[str, str]
+    chat_templates: ChatTemplates
 
 
 @dataclass(frozen=True)
 class Overrides:
     config: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None  # a hub id or a folder
-    chat_template: str | None = None  # its text
+    chat_template: ChatTemplates | None = None  # as text
     download_dir: str | None = None
+    pinned_files: PinnedFiles | None = None
 
     def applied_to(self, stated: Mapping[str, Any]) -> dict[str, Any]:
         merged = {**stated, **self.config}
@@ -31,5 +46,6 @@ class Overrides:
 class TokenizerSource:
     folder: Path
     model_config: Mapping[str, Any]
-    chat_template: str | None = None
+    chat_template: ChatTemplates | None = None
     stand_in_size: int | None = None  # a folder that has no tokenizer gets a stand-in of so many tokens
+    file_digests: Mapping[str, str] | None = None  # of the files as they were at the first load

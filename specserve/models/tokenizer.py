@@ -1,85 +1,63 @@
 """Text to tokens and back, and the chat template."""
 
 import inspect
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specserve.errors import RequestError
-from specserve.grammar.compiler import Vocabulary
-from specserve.models import qwen_tokenizer
+from specserve.grammar.vocabulary import Vocabulary
+from specserve.models import tokenizer_files
 from specserve.models.dummy import stand_in_tokenizer
-from specserve.models.sources import TokenizerSource
+from specserve.models.sources import ChatTemplates, TokenizerSource
+from specserve_quant.digests import unchanged_files
 from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json, transformers_config
+from specserve_quant.folder import TOKENIZER_FILES
 
-_BYTE_OF_SYMBOL = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
-
-
-def _is_byte_level(decoder: dict[str, Any] | None) -> bool:
-    return decoder is not None and any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def _has_byte_level_decoder(tokenizer: Any) -> bool:
-    decoder = tokenizer.backend_tokenizer.decoder
-    return decoder is not None and _is_byte_level(json.loads(decoder.__getstate__()))
-
-
-def _load(folder: Path, model_config: Mapping[str, Any]) -> Any:
-    """transformers' tokenizer, mended where it departs from what the files say."""
-    if model_config.get("model_type") == "qwen":
-        return qwen_tokenizer.load(folder / qwen_tokenizer.FILE)
-    config = transformers_config(dict(model_config))
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    definition, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    # DeepSeek-LLM names Llama's class over a byte-level tokenizer.json. Some releases of transformers then build
-    # Llama 2's tokenizer, which loses every space, and all ignore its add_bos_token.
-    if (
-        not _has_byte_level_decoder(tokenizer)
-        and definition.exists()
-        and _is_byte_level(read_json(definition).get("decoder"))
-    ):
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    wants_bos = settings.exists() and read_json(settings).get("add_bos_token") and tokenizer.bos_token_id is not None
-    if wants_bos and tokenizer.bos_token_id not in tokenizer.encode(""):
-        tokenizer.add_bos_token = True
-    if isinstance(tokenizer.chat_template, str):  # an editor's byte order mark would open every prompt
-        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\N{BYTE ORDER MARK}")
-    return tokenizer
+def _load(source: TokenizerSource) -> Any:
+    folder = source.folder
+    if not any((folder / name).exists() for name in tokenizer_files.VOCABULARY_FILES):
+        if source.stand_in_size:
+            return stand_in_tokenizer(source.stand_in_size)
+        raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model or tekken.json")
+    try:
+        return tokenizer_files.load_tokenizer(folder, source.model_config)
+    except Exception as error:  # the tokenizers library raises the bare class
+        raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
 class Tokenizer:
     def __init__(self, source: TokenizerSource) -> None:
-        self.source, folder, stand_in_size = source, source.folder, source.stand_in_size
-        has_files = any(
-            (folder / name).exists()
-            for name in ("tokenizer.json", "tokenizer.model", "vocab.json", qwen_tokenizer.FILE)
-        )
-        if not (has_files or stand_in_size):
-            raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json")
-        try:
-            self.transformers = (
-                _load(folder, source.model_config) if has_files else stand_in_tokenizer(stand_in_size or 0)
-            )
-        except Exception as error:  # the tokenizers library raises the bare class
-            raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
+        with unchanged_files(source.folder, TOKENIZER_FILES, source.file_digests) as digests:
+            self.transformers = _load(source)
+            # Before overrides, and without a processor's.
+            self.own_templates = tokenizer_files.without_byte_order_mark(self.transformers.chat_template)
+            found = self.own_templates or tokenizer_files.processor_template(source.folder)
+        self.source = replace(source, file_digests=digests)  # so every process that loads it gets the same
         self._native = self.transformers.backend_tokenizer
         self._native.no_truncation()
         self._native.no_padding()
-        self._is_byte_level = _has_byte_level_decoder(self.transformers)
+        self._decoder = self._native.decoder
+        self._is_byte_level = tokenizer_files.has_byte_level_decoder(self.transformers)
         added = self._native.get_added_tokens_decoder()
         self.added_tokens = frozenset(added)
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        # Tags such as Qwen's <think> are not marked special, yet are no text. Gemma's <b> is part of its BPE model.
+        tags = {token: entry.content for token, entry in added.items() if re.fullmatch("<.+>", entry.content)}
+        in_model = self._native.model.token_to_id
+        self.control_tokens = self.special_tokens | {token for token, tag in tags.items() if in_model(tag) is None}
         self.size = max(self.vocab().values()) + 1
         self.eos_token_id: int | None = self.transformers.eos_token_id
-        if source.chat_template is not None:
-            self.transformers.chat_template = source.chat_template
+        self.transformers.chat_template = found if source.chat_template is None else source.chat_template or None
+        if source.chat_template:
             self._check_template()
 
     def _check_template(self) -> None:
@@ -90,17 +68,29 @@ class Tokenizer:
                 raise CheckpointError(f"line {fault.lineno} of chat_template is not valid Jinja: {fault}") from fault
 
     @property
+    def templates(self) -> ChatTemplates | None:
+        templates: ChatTemplates | None = self.transformers.chat_template
+        return templates
+
+    @property
     def template_text(self) -> str:
         """Of all its chat templates; a model may have a second one for tools."""
-        template = self.transformers.chat_template or ""
-        return template if isinstance(template, str) else "\n".join(template.values())
+        templates = self.templates or ""
+        return templates if isinstance(templates, str) else "\n".join(templates.values())
+
+    def template_for(self, has_tools: bool) -> str:
+        """The one that transformers will choose, or "" if it finds none."""
+        try:
+            return str(self.transformers.get_chat_template(tools=[{}] if has_tools else None))
+        except ValueError:
+            return ""
 
     def token_of(self, marker: str) -> int | None:
         token: int | None = self._native.token_to_id(marker)
         return token if token in self.added_tokens else None
 
     def vocabulary(self, end_tokens: Iterable[int]) -> Vocabulary:
-        return Vocabulary(self._native.to_str(), self.size, sorted(end_tokens))
+        return Vocabulary([*map(self.token_bytes, range(self.size))], self.control_tokens, sorted(end_tokens))
 
     @property
     def has_chat_template(self) -> bool:
@@ -112,8 +102,13 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not hold up the streams of other requests.
-        tokens: list[int] = self._native.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        tokens: list[int] = self._native.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return tokens
+
+    def encode_with_one_bos(self, text: str) -> list[int]:
+        """With a BOS where the model wants one, unless the text opens with it already."""
+        bos = self.transformers.bos_token
+        return self.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self._native.decode(tokens, skip_special_tokens=skip_special_tokens)
@@ -135,13 +130,17 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for in the middle of a text, which may be only part of a character."""
         piece: str = self._native.id_to_token(token) or ""
-        if token in self.added_tokens:
-            return piece.encode()
         if self._is_byte_level:
-            return b"".join(_BYTE_OF_SYMBOL.get(symbol) or symbol.encode() for symbol in piece)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            # Like the decoder, which leaves a token as it is spelled if any of its characters stands for no byte.
+            is_encoded = all(symbol in _BYTE_OF_SYMBOL for symbol in piece)
+            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece) if is_encoded else piece.encode()
+        if _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
-        return self.decode([token, token]).removeprefix(self.decode([token])).encode()  # a first token loses its space
+        if not piece:
+            return b""
+        # After another token, since a first one loses its space.
+        text: str = self._decoder.decode(["a", piece])[1:] if self._decoder else f" {piece}"
+        return text.encode()
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")

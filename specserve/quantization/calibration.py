@@ -83,7 +83,8 @@ def _tokens(record: Any, place: str, checkpoint: Checkpoint, most_characters: in
     if not text.strip():
         return []
     try:
-        return tokenizer.encode(text[:most_characters], add_special_tokens=is_plain)
+        text = text[:most_characters]
+        return tokenizer.encode_with_one_bos(text) if is_plain else tokenizer.encode(text, add_special_tokens=False)
     except TypeError as error:
         raise ConfigError(f"{place} is not valid Unicode") from error
 

@@ -9,6 +9,7 @@ import torch
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.recipe import FOUR_BIT_METHODS, MAX_CALIBRATION_TOKENS, PER_OUTPUT, Recipe
+from specserve_quant.digests import file_digest
 from specserve_quant.scheme import Scheme, fitting_group_size
 
 logger = logging.getLogger(__name__)
@@ -72,8 +73,5 @@ def scheme_of(recipe: Recipe, checkpoint: Checkpoint) -> Scheme | None:
 
 def weights_digest(checkpoint: Checkpoint) -> str:
     """SHA-256 over those of config.json and of each file of weights, in the order of their names."""
-    digest = hashlib.sha256()
-    for path in (checkpoint.folder / "config.json", *checkpoint.tensors.files):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    paths = (checkpoint.folder / "config.json", *checkpoint.tensors.files)
+    return hashlib.sha256(b"".join(bytes.fromhex(file_digest(path)) for path in paths)).hexdigest()

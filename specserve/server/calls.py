@@ -137,7 +137,8 @@ class Call(ABC):
         """The request's fields beat the server's and the model's defaults."""
         info = self._intake.info
         settings: Json = {"max_tokens": usual_max_tokens, **info.sampling_defaults, **fields, **self._fields}
-        default_max_tokens, params = settings["max_tokens"], SamplingParams(**settings | {"max_tokens": max_tokens})
+        default_max_tokens = settings.pop("max_tokens")
+        params = SamplingParams(max_tokens=max_tokens, **settings)
         template = replace(
             self._intake.template(params, self._scope),
             priority=self._priority,

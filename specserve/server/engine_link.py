@@ -43,7 +43,7 @@ class EngineLink:
         self.ended: asyncio.Future[str] = self._loop.create_future()
         self._warm: asyncio.Future[Warm] = self._loop.create_future()
         self.credentials: Credentials | None = None
-        self.has_refused = False  # whether it said why it cannot start
+        self.refusal: StartupFailure | None = None
         self._reason: str | None = None
         self._report_due_since: float | None = None
         threading.Thread(target=self._listen, daemon=True).start()
@@ -92,7 +92,7 @@ class EngineLink:
         elif isinstance(message, Warm):
             self._warm.set_result(message)
         elif isinstance(message, StartupFailure):
-            self._reason, self.has_refused = message.reason, True
+            self._reason, self.refusal = message.reason, message
         elif not self.ended.done():
             has_work = not isinstance(message, Report) or message.stats.running or message.stats.waiting
             self._report_due_since = time.monotonic() if has_work else None

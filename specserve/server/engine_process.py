@@ -16,6 +16,7 @@ from specserve.server.backlog import Backlog
 from specserve.server.garbage import long_lived_objects
 from specserve.server.tasks import switch_threads_often
 from specserve.server.wire import Adding, Cancel, Command, Report, ResetPrefixCache, Started, StartupFailure, Warm
+from specserve_quant.digests import ChangedFileError
 from specserve_quant.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -63,14 +64,22 @@ def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None
         connection.send(Report(updates, engine.stats(), engine.running_requests))
 
 
+def _index_vocabulary(engine: "Engine") -> None:
+    """Now, since at the first grammar it would pause every stream. A fault is told to the request that meets it."""
+    if engine.info.eos_tokens:
+        with contextlib.suppress(ValueError):
+            engine.compiler.tokenizer  # noqa: B018
+
+
 def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     try:
         with long_lived_objects():
             from specserve.engine.startup import start_engine
 
             engine = start_engine(config, announce=connection.send, on_lost_rank=_end_without_a_rank)
+            _index_vocabulary(engine)
     except (ConfigError, CheckpointError) as error:
-        connection.send(StartupFailure(str(error)))
+        connection.send(StartupFailure(str(error), is_final=isinstance(error, ChangedFileError)))
         return None
     memory = engine.verifier.runner.backend.memory()
     connection.send(Warm(memory.total - memory.free if memory else 0))

@@ -13,7 +13,7 @@ from specserve.errors import ConfigError
 from specserve.record_files import read_lines
 from specserve.server.api_errors import ApiError
 from specserve.server.settings import ServerConfig
-from specserve.setting_checks import optional_integer
+from specserve.setting_checks import optional_integer, refuse_blank
 
 KEY_VARIABLES = ("SPECSERVE_API_KEY", "VLLM_API_KEY")
 PRIORITY_RANGE = (-(2**63), 2**63 - 1)
@@ -80,7 +80,7 @@ class KeyRing:
         self._callers: dict[str, Caller] = {}
         given = config.api_key
         if given is None and config.api_key_file is None:
-            given = next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
+            given = _key_from_environment()
         for key in [] if given is None else (given or [""]) if isinstance(given, list) else [given]:
             self._add({"key": key}, "api_key")
         for place, entry in _read_key_file(config.api_key_file) if config.api_key_file else ():
@@ -104,9 +104,17 @@ class KeyRing:
             raise ConfigError(f"{place} needs a key of 1 to 1024 ASCII characters, no spaces; in YAML, quote it")
         if digest(key) in self._callers:
             raise ConfigError(f"{place} repeats a key")
+        refuse_blank(entry, _FIELDS[2:], place)
         requests, tokens = (optional_integer(f"{rate} of {place}", entry.get(rate), 1, 2**50) for rate in _FIELDS[2:4])
         highest = optional_integer(f"highest_priority of {place}", entry.get("highest_priority"), *PRIORITY_RANGE)
         self._callers[digest(key)] = Caller(str(name), digest(key), Rate(requests), Rate(tokens), highest)
+
+
+def _key_from_environment() -> str | None:
+    given = {name: os.environ[name] for name in KEY_VARIABLES if name in os.environ}
+    if given and not any(given.values()):
+        raise ConfigError(f"{next(iter(given))} is set but empty; give it a key, or unset it to serve without one")
+    return next(filter(None, given.values()), None)
 
 
 def _read_key_file(name: str) -> list[tuple[str, Any]]:

@@ -9,9 +9,19 @@ from specserve.chat.reasoning import REASONING_PARSERS
 from specserve.chat.tool_formats import TOOL_PARSERS
 from specserve.config import EngineConfig
 from specserve.errors import ConfigError
-from specserve.setting_checks import boolean, choice, integer, mapping, optional_text, refuse_unknown, text
+from specserve.setting_checks import (
+    boolean,
+    choice,
+    integer,
+    mapping,
+    optional_text,
+    refuse_blank,
+    refuse_unknown,
+    text,
+)
 
 MAX_REASON_CHARACTERS = 500
+PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate_record")
 
 
 @dataclass
@@ -77,5 +87,6 @@ def split_settings(
     """`on_server` is called before the engine's settings are read, which may log."""
     own = [setting.name for setting in fields(ServerConfig)]
     refuse_unknown(f"setting in {where}", settings, [*EngineConfig.setting_names(), *own, *vllm_settings.NAMES])
+    refuse_blank(settings, PROTECTIONS, where)
     on_server(server := ServerConfig(**{name: settings[name] for name in own if settings.get(name) is not None}))
     return EngineConfig.from_settings({name: value for name, value in settings.items() if name not in own}), server

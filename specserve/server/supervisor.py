@@ -21,12 +21,13 @@ _PATIENCE = 10  # times the first load, for a new engine to come up
 
 def pinned(config: EngineConfig, info: EngineInfo) -> EngineConfig:
     """For an engine that must give the same bits. A hub id, `auto` and free memory could come to mean otherwise."""
+    template = info.tokenizer.chat_template
     return replace(
         config,
         model=str(info.folder),
         revision=None,
         tokenizer=str(info.tokenizer.folder),
-        chat_template=info.tokenizer.chat_template,
+        chat_template=template if isinstance(template, str) and template else None,
         device=info.device,
         max_model_len=info.limits.max_model_len,
     )
@@ -88,6 +89,8 @@ class Supervisor:
                         await self.link.warm_up()
                         return
                     except EngineGoneError as error:
+                        if self.link.refusal and self.link.refusal.is_final:
+                            raise EngineGoneError(f"{self._last_end}, and {error}") from error
                         logger.error("The new engine did not start: %s", last := str(error))
                         await asyncio.sleep(1)
         except TimeoutError:

@@ -48,6 +48,7 @@ class Started:
 @dataclass(frozen=True)
 class StartupFailure:
     reason: str
+    is_final: bool = False  # whether another try is pointless
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from specserve import quantize
+from specserve import evaluate, quantize
 from specserve.cli import app
 from specserve_eval import stage
 from tests.support.quizzes import choice_rows, write_rows
@@ -43,6 +43,19 @@ def int8(_int8, tmp_path):
     return shutil.copytree(_int8, tmp_path / "int8")
 
 
+@pytest.fixture(scope="session")
+def _passed(_int8, small_gate, tmp_path_factory):
+    folder = shutil.copytree(_int8, tmp_path_factory.mktemp("passed") / "model")
+    assert evaluate(folder, gate=small_gate, use_cache=False).verdict == "PASS"
+    return folder
+
+
+@pytest.fixture
+def passed(_passed, tmp_path):
+    """Moved since its PASS, as a deploy would move it."""
+    return shutil.copytree(_passed, tmp_path / "my model")
+
+
 @pytest.fixture
 def damaged(base, tmp_path):
     folder = linked_copy(base, tmp_path / "damaged")
@@ -56,6 +69,12 @@ def loads(monkeypatch):
     loaded, start = [], stage.start_engine
     monkeypatch.setattr(stage, "start_engine", lambda config: loaded.append(config.model) or start(config))
     return loaded
+
+
+def flip_a_bit(folder):
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[-9] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
 
 
 def run(*arguments):

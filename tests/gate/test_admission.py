@@ -3,7 +3,6 @@
 import json
 import logging
 import shlex
-import shutil
 
 import pytest
 
@@ -11,33 +10,14 @@ from specserve import GateError, evaluate
 from specserve.config import EngineConfig
 from specserve_eval.admission import admit
 from specserve_eval.record import RECORD_FILE, read_runs, record_path
-from tests.gate.conftest import run
+from tests.gate.conftest import flip_a_bit, run
 from tests.support.quizzes import choice_rows, write_rows
 from tests.support.servers import running_server
 from tests.support.tiny_models import edit_json
 
 
-@pytest.fixture(scope="module")
-def _passed(_int8, small_gate, tmp_path_factory):
-    folder = shutil.copytree(_int8, tmp_path_factory.mktemp("passed") / "model")
-    assert evaluate(folder, gate=small_gate, use_cache=False).verdict == "PASS"
-    return folder
-
-
-@pytest.fixture
-def passed(_passed, tmp_path):
-    """Moved since its PASS, as a deploy would move it."""
-    return shutil.copytree(_passed, tmp_path / "my model")
-
-
 def check(folder, record=None, **settings):
     return admit(EngineConfig(str(folder), **settings), record, None)
-
-
-def flip_a_bit(folder):
-    content = bytearray((folder / "model.safetensors").read_bytes())
-    content[-9] ^= 1
-    (folder / "model.safetensors").write_bytes(content)
 
 
 def gauges(server):

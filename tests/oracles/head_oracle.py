@@ -35,7 +35,9 @@ def spread(logits, head, vocab):
 
 def eagle3(stated, tensors, target, hidden_states):
     if "transformer_layer_config" not in stated:
-        own = {"draft_vocab_size": stated["draft_vocab_size"], **stated.get("eagle_config", {})}
+        # SpecForge reads hidden_states[layer + 1], where speculators reads hidden_states[layer].
+        taps = {key: [layer + 1 for layer in layers] for key, layers in stated.get("eagle_config", {}).items()}
+        own = {"draft_vocab_size": stated["draft_vocab_size"], **taps}
         stated = own | {"transformer_layer_config": stated}
         tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
     head, steps = speculators_head(models.Eagle3DraftModel, stated, tensors, target), []

@@ -23,7 +23,8 @@ from tests.support.servers import running_server, wait_until
 
 @pytest.fixture(scope="module")
 def context(tiny):
-    return Context(Rig(tiny).intake, "m")
+    template = "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}"
+    return Context(Rig(tiny, chat_template=template).intake, "m")
 
 
 class LeavesLater(threading.Event):

@@ -21,16 +21,24 @@ def test_azures_csv_as_people_save_it(tmp_path, text):
     assert read_trace(path) == [Arrival(0, 300, 40), Arrival(1.5, 20, 1)]
 
 
+def test_whole_numbers_as_a_spreadsheet_writes_them(tmp_path):
+    path = write(tmp_path, "t.csv", AZURE.replace("300", "6755.0").replace(",40", ",1.374E+03"))
+    assert read_trace(path)[0] == Arrival(0, 6755, 1374)
+    path = write(tmp_path, "t.jsonl", '{"timestamp": 0, "input_length": 7.0, "output_length": 1e2, "hash_ids": [3.0]}')
+    assert read_trace(path) == [Arrival(0, 7, 100, blocks=(3,))]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("t.csv", "a,b\n1,2", "no header row"),
         ("t.csv", AZURE.replace("2023-11-17", "17.11.2023"), "timestamp in .*line 3"),
         ("t.csv", AZURE.replace("300", "many"), "contexttokens in .*line 2"),
+        *[("t.csv", AZURE.replace("300", bad), "contexttokens in") for bad in ("1.5E+00", "NaN", "1E+999999999")],
         ("t.jsonl", "[1]", "line 1 must be an object"),
         ("t.jsonl", "\n", "no requests"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_bad_trace_names_the_cause(tmp_path, name, text, message):
     with pytest.raises(ConfigError, match=message):

@@ -56,14 +56,12 @@ def save_eagle3(folder, layout="original", taps=None, family="llama", layers=1, 
         shapes |= _layer(f"layers.{layer}", HIDDEN, family)
     shapes |= {"input_norm": (count * HIDDEN,)} if switches.get("norm_before_fc") else {}
     shapes |= {f"fc_norm.{tap}": (HIDDEN,) for tap in range(count) if switches.get("fc_norm")}
-    own, tapped = (
-        LAYERS | {"model_type": family, "num_hidden_layers": layers},
-        {"eagle_aux_hidden_state_layer_ids": taps},
-    )
+    own, key = LAYERS | {"model_type": family, "num_hidden_layers": layers}, "eagle_aux_hidden_state_layer_ids"
     if layout == "original":
-        config = own | {"architectures": ["LlamaForCausalLM"]} | ({"eagle_config": tapped} if taps else {})
+        tapped = {"eagle_config": {key: [tap - 1 for tap in taps]}} if taps else {}
+        config = own | {"architectures": ["LlamaForCausalLM"]} | tapped
     else:
-        config = {"speculators_model_type": "eagle3", "transformer_layer_config": own} | tapped | switches
+        config = {"speculators_model_type": "eagle3", "transformer_layer_config": own, key: taps} | switches
         shapes["embed_tokens"] = (VOCAB, HIDDEN)
     return _save(folder, config | {"draft_vocab_size": draft_vocab}, shapes, draft_vocab)
 

@@ -18,6 +18,17 @@ _READERS: dict[str, Callable[[Settings], Format]] = {
 }
 # Older tools leave config.json alone and write one of these.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# NVIDIA's Model Optimizer may describe its quantization in this file alone.
+MODELOPT_FILE = "hf_quant_config.json"
+
+
+def _refuse_modelopt(path: Path) -> None:
+    stated = read_json(path).get("quantization")
+    algorithm = stated.get("quant_algo") if isinstance(stated, dict) else None
+    raise CheckpointError(
+        f"{path} says that NVIDIA's Model Optimizer quantized this model to {algorithm}, and the format modelopt "
+        f"is not supported; use a checkpoint in one of the formats {', '.join(_READERS)}, or quantize the 16-bit model"
+    )
 
 
 def detect_format(folder: Path) -> Format | None:
@@ -28,6 +39,9 @@ def detect_format(folder: Path) -> Format | None:
     for name, method in SIDE_FILES.items():
         if not settings and (folder / name).exists():
             path, settings = folder / name, {"quant_method": method} | read_json(folder / name)
+    names_its_format = isinstance(settings, dict) and "quant_method" in settings
+    if (folder / MODELOPT_FILE).exists() and not names_its_format:
+        _refuse_modelopt(folder / MODELOPT_FILE)
     if not settings:
         return None
     try:

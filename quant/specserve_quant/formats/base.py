@@ -26,7 +26,7 @@ class Format(ABC):
     def matrix(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
         """Whether a layer was skipped is taken from its tensors: tools disagree on how their lists match a name."""
         plain = f"{layer}.weight"
-        if plain in tensors and tensors.view(plain).dtype in FLOAT_TYPES:
+        if plain in tensors and tensors.dtype(plain) in FLOAT_TYPES:
             return tensors.read(plain, outputs, inputs)
         for unused in ("input_scale", "input_zero_point", "output_scale"):  # activations are scaled row by row here
             tensors.unread.discard(f"{layer}.{unused}")

@@ -129,7 +129,7 @@ def _zeros(tensors: TensorReader, name: str, weights: _Weights, shape: torch.Siz
     (outputs, groups), middle = shape, 1 << (weights.bits - 1)
     if weights.symmetric:
         return torch.full(shape, middle, dtype=torch.uint8)
-    if tensors.view(name).dtype == torch.int8:  # unpacked, and signed
+    if tensors.dtype(name) == torch.int8:  # unpacked, and signed
         signed = tensors.read(name, -(-outputs // rows_each), groups, types=[torch.int8]).int()
         if signed.min() < -middle or signed.max() >= middle:
             raise tensors.fault(name, f"has values beyond {weights.bits} bits")

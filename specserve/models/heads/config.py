@@ -13,6 +13,7 @@ from specserve_quant.folder import read_json
 
 KINDS = ("eagle3", "dflash")
 MAX_BLOCK = 64
+_EAGLE3_TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def _eagle3(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
     own = stated | (stated.get("eagle_config") or {})
     if own.get("use_aux_hidden_state") is False:
         raise ConfigError("use_aux_hidden_state false is not supported")
-    taps = own.get("eagle_aux_hidden_state_layer_ids") or (2, target_layers // 2, target_layers - 3)
+    # SpecForge, which writes `eagle_config`, names layers by their outputs.
+    by_output = (stated.get("eagle_config") or {}).get(_EAGLE3_TAPS) or ()
+    taps = [layer + 1 for layer in by_output] or stated.get(_EAGLE3_TAPS) or (2, target_layers // 2, target_layers - 3)
     switches = _switches(own, "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return replace(config, taps=tuple(taps), **switches)
 

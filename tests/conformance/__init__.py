@@ -1,0 +1,1 @@
+"""Runs published files through specserve beside transformers: `make conformance FILES=FOLDER`."""

@@ -1,0 +1,197 @@
+"""Tokenizers, chat templates and folders in the forms that they are published in."""
+
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from specserve import LLM, CheckpointError, SamplingParams, StructuredOutputsParams, quantize
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.heads.config import read_head_config
+from specserve.models.tokenizer import Tokenizer
+from specserve.quantization.calibration import _tokens
+from tests.conformance.run import check_folder
+from tests.conformance.tokenizers import check_tokenizer, transformers_tokenizer
+from tests.support.engines import HI, Rig
+from tests.support.heads import save_eagle3
+from tests.support.hubs import local_hub
+from tests.support.tiny_models import (
+    TEMPLATE,
+    byte_level_tokenizer,
+    edit_json,
+    linked_copy,
+    save_tiny_model,
+    sentencepiece_tokenizer,
+)
+from tests.support.tokenizer_files import gemma_like_tokenizer, remove_tokenizer, save_sentencepiece_model, save_tekken
+
+TOOLS = [{"type": "function", "function": {"name": "look"}}]
+PLAIN, FOR_TOOLS = f"plain {TEMPLATE}", "{{ tools | length }} tools " + TEMPLATE
+ONE = SamplingParams(max_tokens=1)
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return linked_copy(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer, gemma_like_tokenizer])
+def test_every_id_decodes_as_in_transformers(make, tmp_path):
+    make().save_pretrained(tmp_path)
+    assert "ids decode as in transformers" in check_tokenizer(tmp_path)
+
+
+def test_added_tokens_for_indentation_are_spaces_in_replies_and_in_grammars(tmp_path):
+    rig = Rig(save_tiny_model(tmp_path, tokenizer=(tokenizer := gemma_like_tokenizer())))
+    indent, bold = tokenizer.convert_tokens_to_ids(["▁▁▁▁", "<b>"])
+    assert rig.one("a", max_tokens=2, logit_bias={indent: 100}).text == " " * 8
+    form = StructuredOutputsParams(regex="a {1,4}(<b>|c)")
+    reply = rig.one("a", structured_outputs=form, logit_bias={indent: 100, bold: 100})
+    assert (reply.text, reply.tokens[1:3]) == ("a    <b>", [indent, bold])
+
+
+@pytest.mark.parametrize("save", [save_sentencepiece_model, save_tekken])
+def test_a_folder_with_only_the_original_tokenizer_file_loads_and_is_quantized(copy, save, tmp_path):
+    save(remove_tokenizer(copy))
+    assert check_tokenizer(copy)
+    variant = quantize(copy, tmp_path / "variant", method="int8", use_tqdm=False).path
+    before, after = (LLM(folder).chat(HI, ONE)[0].prompt_token_ids for folder in (copy, variant))
+    assert (
+        before == after == transformers_tokenizer(copy).apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
+    )
+
+
+def test_a_mistral_folder_with_both_tokenizers_uses_the_one_that_has_the_template(tmp_path):
+    folder = save_tiny_model(tmp_path, "mistral")
+    expected = LLM(folder).chat(HI, ONE)[0].prompt_token_ids
+    save_tekken(folder)
+    assert LLM(folder).chat(HI, ONE)[0].prompt_token_ids == expected
+
+
+def in_the_settings(folder):
+    edit_json(folder / "tokenizer_config.json", chat_template=PLAIN)
+
+
+def as_a_list_in_the_settings(folder):
+    named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": FOR_TOOLS}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+
+
+def in_files(folder):
+    (folder / "chat_template.jinja").write_text(PLAIN)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(FOR_TOOLS)
+
+
+def in_the_processors_file(folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN}))
+
+
+def in_the_processors_settings(folder):
+    (folder / "processor_config.json").write_text(json.dumps({"chat_template": PLAIN}))
+
+
+@pytest.mark.parametrize(
+    ("place", "has_one_for_tools"),
+    [
+        (in_the_settings, False),
+        (as_a_list_in_the_settings, True),
+        (in_files, True),
+        (in_the_processors_file, False),
+        (in_the_processors_settings, False),
+    ],
+)
+def test_templates_are_found_downloaded_and_carried_into_a_variant(
+    copy, place, has_one_for_tools, tmp_path, monkeypatch
+):
+    (copy / "chat_template.jinja").unlink()
+    place(copy)
+    variant = quantize(copy, tmp_path / "variant", method="int8", use_tqdm=False).path
+    with local_hub(copy, monkeypatch):
+        rigs = [Rig(copy), Rig(variant), Rig("org/model", download_dir=str(tmp_path / "hub"))]
+    for rig in rigs:
+        assert rig.intake.render_chat(HI) == "plain <s>user: Hi</s>"
+        assert (rig.intake.render_chat(HI, tools=TOOLS) == "1 tools <s>user: Hi</s>") == has_one_for_tools
+
+
+def test_a_variant_keeps_no_template_of_the_one_that_it_overwrites(tiny, copy, tmp_path):
+    (copy / "chat_template.jinja").unlink()
+    in_files(copy)
+    for model in (copy, tiny):
+        variant = quantize(model, tmp_path / "variant", method="int8", overwrite=True, use_tqdm=False).path
+    assert Checkpoint(str(variant)).tokenizer.templates == TEMPLATE
+
+
+def test_a_cache_that_another_program_filled_works_offline(copy, tmp_path, monkeypatch):
+    (copy / "params.json").write_text("{}")
+    with local_hub(copy, monkeypatch):
+        snapshot_download("org/model", cache_dir=tmp_path / "hub", ignore_patterns="params.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Rig("org/model", download_dir=str(tmp_path / "hub")).one(HI).tokens == Rig(copy).one(HI).tokens
+
+
+def test_a_modelopt_checkpoint_is_refused_before_its_weights_are_downloaded(copy, tmp_path, monkeypatch):
+    (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with local_hub(copy, monkeypatch) as downloads, pytest.raises(CheckpointError, match=r"to FP8, .* modelopt"):
+        LLM("org/model", download_dir=str(tmp_path / "hub"))
+    assert "hf_quant_config.json" in downloads
+    assert "model.safetensors" not in downloads
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "given", "message"),
+    [
+        ("adapter_config.json", '{"base_model_name_or_path": "org/base"}', "", "PEFT adapter for org/base.*merge"),
+        ("model-Q4_K_M.gguf", "GGUF", "model-Q4_K_M.gguf", "is a GGUF file.*give the folder"),
+        ("model-Q4_K_M.gguf", "GGUF", "", "is a GGUF file.*give the folder"),
+        ("params.json", "{}", "", "Mistral's or Meta's own format"),
+    ],
+    ids=range(4),
+)
+def test_what_is_no_model_is_called_by_its_name(tmp_path, name, content, given, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(CheckpointError, match=message):
+        LLM(tmp_path / given)
+
+
+def test_specforge_numbers_the_layers_by_their_outputs(tmp_path):
+    target = Checkpoint(str(save_tiny_model(tmp_path / "target", num_hidden_layers=6))).shape
+    save_eagle3(head := tmp_path / "head")
+    edit_json(head / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2, 4]})
+    assert read_head_config(head, "eagle3", target).taps == (2, 3, 5)
+    edit_json(head / "config.json", drop=["eagle_config"], eagle_aux_hidden_state_layer_ids=[1, 2, 4])
+    assert read_head_config(head, "eagle3", target).taps == (1, 2, 4)
+
+
+def test_a_calibration_text_that_opens_with_a_bos_gets_no_second(tmp_path):
+    checkpoint = Checkpoint(str(save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer())))
+    for text in ("ab", "<s>ab"):
+        tokens = _tokens({"text": text}, "line 1", checkpoint, 100)
+        assert (tokens[0], tokens.count(1)) == (1, 1)
+
+
+def test_the_conformance_command_tells_agreement_refusal_and_failure_apart(tiny, tmp_path, monkeypatch):
+    def statuses():
+        return {(result.kind, result.name): result.status for result in check_folder(tmp_path)}
+
+    model = save_tiny_model(tmp_path / "model", shard_size="50KB")
+    edit_json(shutil.copytree(tiny, tmp_path / "other") / "config.json", architectures=["GPT2LMHeadModel"])
+    save_eagle3(tmp_path / "head", taps=[1])
+    (tmp_path / "head/source.json").write_text('{"target": "config.model", "taps": [1]}')
+    checks = [
+        ("tokenizer", "model"),
+        ("template", "model/chat_template.jinja"),
+        ("tensor names", "model"),
+        ("head", "head"),
+    ]
+    assert (
+        statuses().items()
+        >= (dict.fromkeys([*checks, ("config", "model")], "ok") | {("config", "other"): "refused"}).items()
+    )
+
+    monkeypatch.setattr(Tokenizer, "token_bytes", lambda self, token: b"?")
+    monkeypatch.setattr(Tokenizer, "render_chat", lambda *arguments, **options: "?")
+    edit_json(model / "config.json", num_hidden_layers=3)
+    edit_json(tmp_path / "head/source.json", taps=[0])
+    assert statuses().items() >= dict.fromkeys(checks, "FAIL").items()
