@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from specserve_eval.guards import Guards
 from specserve_eval.plan import Plan
 from specserve_eval.results import Comparison, VariantResult, Verdict
 from specserve_eval.speed import time_in_turns
-from specserve_eval.subject import Subject
+from specserve_eval.subject import Item, Subject
 from specserve_eval.trial import Trial, check_comparable
 from specserve_eval.variant_names import Variant, read_variant, short_name
 
@@ -68,15 +69,19 @@ def compare(
         for task in plan.tasks:
             for batch in plan.in_batches(plan.items(task)):
                 reference.score(batch, plan.total)
+        changed: list[list[Item]] = []
         for index, subject in enumerate(tested, 1):
             trial = Trial(plan, guards, reference, subject)
-            verdict = trial.run(may_stop_early=False)
-            changed = findings.changed_answers(trial.paired, reference, subject)
-            results[index] = replace(results[index], gate=verdict, changed=changed)
+            results[index] = replace(results[index], gate=trial.run(may_stop_early=False))
+            changed.append(findings.changed_items(trial.paired, reference, subject))
+            subject.write_answers(changed[-1])
+        reference.write_answers([item for items in changed for item in items])  # last, to load it once at most
+        for index, (subject, items) in enumerate(zip(tested, changed, strict=True), 1):
+            results[index] = replace(results[index], changed=findings.changed_answers(items, reference, subject))
 
     fastest = {workload.name: _fastest_passing(results, index) for index, workload in enumerate(timed)}
     machine = f"{reference.identity.backend}, {shared.threads or host.usable_cores()} threads"
-    return Comparison(results[0], results[1:], fastest, machine)
+    return Comparison(results[0], results[1:], fastest, machine, datetime.now(UTC).isoformat(timespec="seconds"))
 
 
 def _workloads(names: Sequence[str] | str | None, prompts: Location | None) -> list[Workload]:

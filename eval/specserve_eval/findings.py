@@ -51,16 +51,19 @@ def paired(
     )
 
 
+def changed_items(items: Sequence[Item], baseline: Subject, candidate: Subject) -> list[Item]:
+    pairs = ((item, baseline.outcomes[item], candidate.outcomes[item]) for item in items)
+    return [item for item, before, after in pairs if (before.answer, before.score) != (after.answer, after.score)]
+
+
 def changed_answers(items: Sequence[Item], baseline: Subject, candidate: Subject) -> list[ChangedAnswer]:
-    """Those that became wrong first, then those that became right, then the rest."""
+    """Of changed items. Those that became wrong first, then those that became right, then the rest."""
     changed = []
     for item in items:
         before, after = baseline.outcomes[item], candidate.outcomes[item]
-        if (before.answer, before.score) != (after.answer, after.score):
-            difference = (after.score or 0) - (before.score or 0)
-            changed.append(
-                ChangedAnswer(item.task.name, before.prompt, before.expected, before.answer, after.answer, difference)
-            )
+        answers = baseline.answer(item), candidate.answer(item)
+        difference = (after.score or 0) - (before.score or 0)
+        changed.append(ChangedAnswer(item.task.name, before.prompt, before.expected, *answers, difference))
     return sorted(changed, key=lambda change: (not change.difference, change.difference))
 
 
@@ -68,7 +71,8 @@ def reasons(verdict: Verdict, tasks: Sequence[TaskResult], guards: Sequence[Guar
     """What gave the verdict."""
     found = [_of_task(task) for task in tasks if task.verdict == verdict]
     if verdict == Verdict.PASS:
-        return [*found, "No guard tripped."]
+        beyond = [_of_chance(guard) for guard in guards if abs(guard.estimate.value) > guard.limit]
+        return [*found, "No guard tripped.", *beyond]
     found += [_of_guard(guard) for guard in guards if guard.verdict == verdict]
     if verdict == Verdict.INCONCLUSIVE and not any(task.verdict for task in tasks):
         found.append("No task is right or wrong, and a PASS needs one.")
@@ -85,10 +89,20 @@ def _of_task(task: TaskResult) -> str:
     if task.verdict != Verdict.INCONCLUSIVE:
         side = "below" if task.verdict == Verdict.PASS else "above"
         return f"The loss on {task.name} is shown to be {side} {task.margin:g} points."
-    more = (
-        f"about {task.items_to_decide} would" if task.items_to_decide else "no number would, if it stays on the margin"
-    )
+    more = "no number would, if it stays on the margin"
+    if task.items_to_decide and task.difference and task.margin:
+        # A FAIL can come from fewer items than the least that a PASS takes.
+        likely = Verdict.PASS if task.difference.value > -task.margin else Verdict.FAIL
+        more = f"about {task.items_to_decide} would probably give a {likely}, if the others are like these"
     return f"{task.items} items of {task.name} do not show whether the loss is below {task.margin:g} points; {more}."
+
+
+def _of_chance(guard: GuardResult) -> str:
+    estimate = guard.estimate
+    return (
+        f"The {guard.name} shows a {estimate.value:+.0f}{guard.unit} and the limit is {guard.limit:g}, but chance can "
+        f"explain that: its interval, {estimate.low:+.0f} to {estimate.high:+.0f}, is not wholly past the limit."
+    )
 
 
 def _of_guard(guard: GuardResult) -> str:

@@ -117,6 +117,8 @@ class Comparison:
     variants: list[VariantResult]
     fastest_passing: dict[str, str | None]  # the variant's name, by workload
     machine: str
+    finished_at: str | None = None  # in ISO 8601
+    command: str | None = None  # None if it was made in Python
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **asdict(self)}

@@ -76,6 +76,24 @@ class Subject:
             texts = ["".join(part for part in request.args if isinstance(part, str)) for request in own]
             self.prompt_digests[item] = digest([self.tokenizer.encode_with_one_bos(text) for text in texts])
 
+    def write_answers(self, items: Sequence[Item]) -> None:
+        """Has the model write the answers that scoring has not shown, all at once."""
+        requests = [self._writing(item) for item in items if self.outcomes[item].answer is None]
+        if unanswered := [request for request in requests if self.recall(_question(request)) is None]:
+            self._ask(unanswered, lambda: None)
+
+    def answer(self, item: Item) -> str:
+        """After `write_answers`."""
+        scored = self.outcomes[item].answer
+        return str(json.loads(self.recall(_question(self._writing(item))) or b"")) if scored is None else scored
+
+    def _writing(self, item: Item) -> Instance:
+        """As many tokens as the expected answer has. lm-eval counts a space before that as part of it."""
+        (scoring,) = item.task.requests(item.number, partial(render_chat, self.tokenizer))
+        context, expected = scoring.args
+        options = {"until": [], "do_sample": False, "max_gen_toks": max(1, len(self.tokenizer.encode(expected, False)))}
+        return replace(scoring, request_type="generate_until", arguments=(context.rstrip(), options))
+
     def _ask(self, requests: list[Instance], on_answer: Callable[[], None]) -> None:
         def keep(kind: str, arguments: Any, answer: Any) -> None:
             self.remember([kind, arguments], json.dumps(answer).encode())

@@ -65,7 +65,7 @@ class Trial:
                 test, tally = self._rule.tests.get(task.name), self._tallies.get(task.name)
                 tasks.append(findings.paired(plan, task, items, self._baseline, self._candidate, test, tally))
                 if task.is_generated:
-                    before, after = ([model.outcomes[item].answer for item in items] for model in self._both)
+                    before, after = ([model.answer(item) for item in items] for model in self._both)
                     name = f"answer length in {task.name}"
                     guards.append(length_guard(name, before, after, plan.settings.max_length_change))
         if POOLED in self._rule.tests:

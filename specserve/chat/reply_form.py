@@ -1,11 +1,12 @@
 """What a chat's reply may hold, and the grammar that keeps it to that."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from specserve.chat.reasoning import Reasoning
 from specserve.chat.tool_formats import HERMES, ToolFormat
+from specserve.grammar.json_schema import Schema, outline
 from specserve.grammar.writer import ANY_TEXT, GrammarWriter
 from specserve.structured_outputs import StructuredOutputsParams
 
@@ -32,11 +33,23 @@ class ReplyForm:
         thinking = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
         return thinking + (self.style.markers if self.functions else [])
 
-    @property
-    def needs_grammar(self) -> bool:
-        return bool(self.must_call or self.structure or any(function.is_strict for function in self.functions))
+    def grammars(self, new_writer: Callable[[], GrammarWriter], param: str) -> list[str]:
+        """None if the reply is free. A function that is not strict is never refused, so looser grammars follow."""
+        if not (self.must_call or self.structure or any(function.is_strict for function in self.functions)):
+            return []
+        forms = [self]
+        if not all(function.is_strict for function in self.functions):
+            forms += [self._loosened(outline), self._loosened(lambda _: {"type": "object"})]
+        return [form._grammar(new_writer(), param) for form in forms]
 
-    def grammar(self, writer: GrammarWriter, param: str) -> str:
+    def _loosened(self, loosen: Callable[[Schema], Schema]) -> "ReplyForm":
+        functions = [
+            one if one.is_strict or not one.parameters else one._replace(parameters=loosen(one.parameters))
+            for one in self.functions
+        ]
+        return replace(self, functions=functions)
+
+    def _grammar(self, writer: GrammarWriter, param: str) -> str:
         answer = writer.rule(self._answer(writer, param))
         if self.reasoning is None:
             return writer.finish(answer)
@@ -62,6 +75,6 @@ class ReplyForm:
         return f"{ANY_TEXT} | {writer.up_to(style.opener)} {writer.literal(style.start[len(style.opener) :])} {calls}"
 
     def _call(self, writer: GrammarWriter, function: Function) -> str:
-        schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
-        arguments = writer.json(schema, is_lenient=not function.is_strict)
+        schema = {**(function.parameters or _NO_ARGUMENTS), "type": "object"}
+        arguments = writer.json(schema, "tools", is_lenient=not function.is_strict)
         return f"{writer.literal(self.style.head % function.name)} {arguments} {writer.literal(self.style.tail)}"

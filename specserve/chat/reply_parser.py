@@ -62,11 +62,14 @@ class ReplyParser:
                 yield from self._skip()
             else:
                 self._at = 0
-        if form.functions and style.has_bare_calls:
-            start = self._at
-            if not (yield from self._calls(is_announced=False)):
-                self._at = start
-        while (start := (yield from self._pass_on("content", style.opener if form.functions else ""))) >= 0:
+        opener, start = style.opener if form.functions else "", self._at
+        if form.functions and style.has_bare_calls and not (yield from self._calls(is_announced=False)):
+            self._at = start
+        if opener and form.structure and not self.num_calls:
+            # The reply is either calls or an answer, and a marker within an answer is text.
+            opener = opener if (yield from self._take(opener)) else ""
+            self._at = start
+        while (start := (yield from self._pass_on("content", opener))) >= 0:
             announced = self._at
             if not (yield from self._calls(is_announced=True)):
                 self._emit("content", self._text[start:announced])

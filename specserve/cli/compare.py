@@ -1,4 +1,7 @@
 import logging
+import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,6 +71,7 @@ def compare(
             max_items=max_items,
             **settings,
         )
+        comparison = replace(comparison, command=shlex.join(["specserve", *sys.argv[1:]]))
         if json:
             typer.echo(reports.as_json(comparison), nl=False)
         else:

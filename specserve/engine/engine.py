@@ -59,7 +59,7 @@ class Engine:
 
     def add_gradually(self, requests: list[Request], grammar: LLMatcher | None) -> Iterator[None]:
         """Adds one choice at each iteration. The requests are of one call, so only their prompts differ."""
-        settings = ReplySettings(requests[0], self.info, self.tokenizer, grammar)
+        settings = ReplySettings(requests[0], self.info, self.tokenizer, self.compiler, grammar)
         for request in requests:
             prompt = [self._token_ids[token] for token in request.prompt]
             prompt_scores = None if request.params.prompt_logprobs is None else PromptScores(request.scored_from)

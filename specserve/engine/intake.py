@@ -1,6 +1,7 @@
 """Turns what a caller sent into a request that the engine can run to its end, or says why it cannot."""
 
 import random
+import re
 import reprlib
 import uuid
 from array import array
@@ -57,6 +58,8 @@ class Intake:
         """The template writes every special token itself, so encode the result without adding any."""
         tools = options.get("tools") or ()
         template = options.get("chat_template") or self.tokenizer.template_for(has_tools=bool(tools))
+        if options.get("documents") and not re.search(r"\bdocuments\b", template):
+            raise RequestError("this model's chat template does not read documents; put them in a message", "documents")
         flat = for_template(messages, tools if may_call else (), template, self.tool_format)
         flat = [message | {"role": _Role(message["role"])} for message in flat]
         return self.tokenizer.render_chat(flat, variables or {}, **options)
@@ -145,8 +148,7 @@ class Intake:
         if params.structured_outputs is None:
             return None
         writer = self.grammar_writer()
-        self.trials.check(grammar := writer.finish(writer.structure(params.structured_outputs)), "structured_outputs")
-        return grammar
+        return self.trials.choose([writer.finish(writer.structure(params.structured_outputs))], "structured_outputs")
 
     def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
         if not (params.allowed_token_ids or params.bad_words):

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from specserve.engine.messages import EngineInfo, Request, Update
 from specserve.engine.text_stream import Detokenizer, StopScanner
+from specserve.grammar.compiler import Compiler
 from specserve.grammar.constraint import Constraint
 from specserve.models.tokenizer import Tokenizer
 from specserve.scheduling.score_table import PromptScores
@@ -22,9 +23,11 @@ _GREEDY_BELOW = 1e-5
 class ReplySettings:
     """What all choices of all requests of one call have in common."""
 
-    def __init__(self, request: Request, info: EngineInfo, tokenizer: Tokenizer, grammar: LLMatcher | None) -> None:
+    def __init__(
+        self, request: Request, info: EngineInfo, tokenizer: Tokenizer, compiler: Compiler, grammar: LLMatcher | None
+    ) -> None:
         params = request.params
-        self.info, self.tokenizer, self.grammar = info, tokenizer, grammar
+        self.info, self.tokenizer, self.compiler, self.grammar = info, tokenizer, compiler, grammar
         self.stop_tokens = frozenset(params.stop_token_ids or ())
         self.end_tokens = self.stop_tokens | info.eos_tokens
         self.is_constrained = bool(grammar or request.token_filter)
@@ -73,12 +76,12 @@ class Reply:
         params = request.params
         assert params.max_tokens is not None
         self.request, self.index = request, index
-        self._stop_tokens = settings.stop_tokens
+        self._settings = settings
         self.sequence = Sequence(
             tokens=prompt.copy(),
             max_length=len(prompt) + params.max_tokens,
             rule=_rule(request, index, settings.early_banned),
-            end_tokens=self._stop_tokens if params.ignore_eos and not request.grammar else settings.end_tokens,
+            end_tokens=settings.stop_tokens if params.ignore_eos and not request.grammar else settings.end_tokens,
             # Without prefix caching, blocks are still shared among the choices of one request.
             cache_salt=request.scope if settings.info.prefix_caching else request.id.encode(),
             num_top_logprobs=params.logprobs,
@@ -92,7 +95,7 @@ class Reply:
             # Tokens that are only scored stand for a reply, so compression meets them as it would meet that.
             context_length=len(prompt) if params.max_tokens or prompt_scores is None else request.scored_from,
         )
-        self._detokenizer = Detokenizer(settings.tokenizer, prompt, settings.skipped)
+        self._detokenizer = Detokenizer(settings.tokenizer, () if request.grammar else prompt, settings.skipped)
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
         self.has_started = False
         self.num_counted = 0  # prompt tokens that the engine's statistics include
@@ -136,19 +139,45 @@ class Reply:
             sequence.prediction.follow(token)
         if sequence.constraint:
             sequence.constraint.advance(token)
-        is_end, is_last = token in sequence.end_tokens, len(sequence.tokens) == sequence.max_length
+        is_end, is_last = self._is_end(token), len(sequence.tokens) == sequence.max_length
 
-        text = ""
-        if params.detokenize and (not is_end or params.include_stop_str_in_output):
-            text = self._detokenizer.add(token)
-        if params.detokenize and (is_end or is_last):
-            text += self._detokenizer.flush()
-        released, stop = self._scanner.add(text, may_stop=sequence.num_generated > params.min_tokens)
-        update.text += released
-
+        stop = self._add_text(token, is_end, is_last, update) if params.detokenize else None
         if stop is not None:
             update.finish_reason, update.stop_reason = "stop", stop
         elif is_end or is_last:
-            update.text += self._scanner.held
+            update.text += self._scanner.flush()
             update.finish_reason = "stop" if is_end else "length"
-            update.stop_reason = token if token in self._stop_tokens else None
+            update.stop_reason = token if is_end and token in self._settings.stop_tokens else None
+
+    def _is_end(self, token: int) -> bool:
+        if token not in self.sequence.end_tokens:
+            return False
+        dropped = b"" if self.request.params.include_stop_str_in_output else self._settings.tokenizer.token_bytes(token)
+        return token in self._settings.info.eos_tokens or self._keeps_its_form(len(dropped))
+
+    def _add_text(self, token: int, is_end: bool, is_last: bool, update: Update) -> str | None:
+        """Returns the stop string that the token completes."""
+        settings, params = self._settings, self.request.params
+        ends_grammar = self.request.grammar and token in settings.info.eos_tokens
+        has_text = not is_end or (params.include_stop_str_in_output and not ends_grammar)
+        text = self._detokenizer.add(token) if has_text else ""
+        if is_end or is_last:
+            text += self._detokenizer.flush()
+        released, stop = self._scanner.add(text, self._may_stop)
+        if stop is None and not is_end and token in settings.skipped:
+            name = settings.tokenizer.token_text(token)
+            if any(name in one for one in params.stop or ()):
+                more, stop = self._scanner.add(name, self._may_stop, is_shown=False)
+                released += more
+        update.text += released
+        return stop
+
+    def _may_stop(self, dropped: str) -> bool:
+        is_long_enough = self.sequence.num_generated > self.request.params.min_tokens
+        return is_long_enough and self._keeps_its_form(len(dropped.encode()) + self._detokenizer.num_pending_bytes)
+
+    def _keeps_its_form(self, num_dropped_bytes: int) -> bool:
+        """Under a grammar, a reply that ends with "stop" is always complete."""
+        if not (self.request.grammar and (constraint := self.sequence.constraint)):
+            return True
+        return constraint.is_complete_without(num_dropped_bytes, self._settings.compiler.tokenizer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from specserve.grammar.compiler import error_of
 from specserve.grammar.token_filter import TokenFilter, token_bits
@@ -40,6 +40,14 @@ class _Parser:
             return 0
         return int.from_bytes(mask, "little")
 
+    def accepts(self, reply: list[int], kept: int, ending: list[int]) -> bool:
+        """Whether the grammar is complete after the first `kept` tokens of the reply and then `ending`."""
+        self.allowed(reply, ())
+        assert self._matcher
+        matcher = self._matcher.deep_copy()
+        matcher.rollback(len(reply) - kept)
+        return matcher.consume_tokens(ending) and matcher.is_accepting()
+
 
 class Constraint:
     def __init__(
@@ -73,6 +81,15 @@ class Constraint:
     def forced(self, path: Path) -> int | None:
         bits = self._next(path)
         return bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
+    def is_complete_without(self, num_bytes: int, tokenizer: LLTokenizer) -> bool:
+        """Whether the reply still has the form that its grammar asks for, if it loses so many bytes at its end."""
+        assert self._parser
+        kept, tail = len(self._reply), b""
+        while len(tail) < num_bytes and kept:
+            kept -= 1
+            tail = tokenizer.decode_bytes([self._reply[kept]]) + tail
+        return self._parser.accepts(self._reply, kept, tokenizer.tokenize_bytes(tail[:-num_bytes]))
 
     def advance(self, token: int) -> None:
         self._reply.append(token)

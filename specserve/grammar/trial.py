@@ -5,7 +5,7 @@ import hashlib
 import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from specserve.abandonment import Abandoned, stop_if_abandoned
 from specserve.children import Child, connection_to_parent
@@ -18,28 +18,35 @@ _REMEMBERED = 4096
 _SECONDS_BETWEEN_CHECKS = 0.25  # so a quick trial never costs the next client a new process
 
 
-def _digest(grammar: str) -> bytes:
-    return hashlib.sha256(grammar.encode()).digest()
+def _digest(grammars: Sequence[str]) -> bytes:
+    return hashlib.sha256(grammars[0].encode()).digest()
 
 
 class Trials:
+    """Each method takes a grammar, and after it any looser ones that may stand in for it."""
+
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary, self._lock = vocabulary, threading.Lock()
         self._child: Child | None = None
-        self._passed: set[bytes] = set()
+        self._first_to_pass: dict[bytes, int] = {}
 
-    def has_passed(self, grammar: str) -> bool:
-        return _digest(grammar) in self._passed
+    def chosen(self, grammars: Sequence[str]) -> str | None:
+        """What `choose` returns, if that needs no trial."""
+        place = self._first_to_pass.get(_digest(grammars))
+        return grammars[place] if place is not None and place < len(grammars) else None
 
-    def check(self, grammar: str, param: str) -> None:
+    def choose(self, grammars: Sequence[str], param: str) -> str:
+        """The first that compiles."""
         with self._lock:
-            if self.has_passed(grammar):
-                return
-            if fault := self._try(grammar):
-                raise RequestError(f"{param} cannot be compiled: {fault}", param)
-            if len(self._passed) == _REMEMBERED:
-                self._passed.clear()
-            self._passed.add(_digest(grammar))
+            if known := self.chosen(grammars):
+                return known
+            if len(self._first_to_pass) == _REMEMBERED:
+                self._first_to_pass.clear()
+            for place, grammar in enumerate(grammars):
+                if not (fault := self._try(grammar)):
+                    self._first_to_pass[_digest(grammars)] = place
+                    return grammar
+            raise RequestError(f"{param} cannot be compiled: {fault}", param)
 
     def _try(self, grammar: str) -> str:
         if self._child is None or self._child.process.poll() is not None:

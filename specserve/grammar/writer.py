@@ -8,10 +8,12 @@ from typing import Any
 from llguidance import grammar_from
 
 from specserve.errors import RequestError
+from specserve.grammar.json_schema import Schema
+from specserve.grammar.schema_rewriting import for_llguidance
 from specserve.structured_outputs import StructuredOutputsParams
 
 # One space after a separator and no other whitespace. So a model cannot pad for ever, and keys are forced whole.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = "ANY_TEXT"
 
 
@@ -50,17 +52,20 @@ class GrammarWriter:
         """Any text, and then the marker."""
         return self.rule(f"{ANY_TEXT} {self.literal(marker)}", "" if marker in self._special_tokens else "[lazy]")
 
-    def json(self, schema: Mapping[str, Any], is_lenient: bool = False) -> str:
+    def json(self, schema: Schema, param: str, is_lenient: bool = False) -> str:
         """A lenient one passes over the keywords that cannot be enforced."""
-        return self._part({"json_schema": {**schema, "x-guidance": _JSON_STYLE | {"lenient": is_lenient}}})
+        options = _JSON_STYLE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+        return self._part({"json_schema": {**for_llguidance(schema, is_lenient, param), "x-guidance": options}})
 
     def structure(self, params: StructuredOutputsParams, param: str = "structured_outputs") -> str:
         if params.choice:
-            return self.rule(" | ".join(map(_quoted, params.choice)))
+            # As one terminal. As alternatives of a rule, the parser would keep an item for each.
+            self._rules.append(f"CHOICE: {' | '.join(map(_quoted, params.choice))}")
+            return "CHOICE"
         if params.regex is not None:
             return self._part(json.loads(grammar_from("regex", params.regex))["grammars"][0])
         if params.grammar is None:
-            return self.json(params.json if isinstance(params.json, dict) else {"type": "object"})
+            return self.json(params.json if isinstance(params.json, dict) else {"type": "object"}, param)
         try:
             return self._part({"lark_grammar": grammar_from("gbnf", params.grammar)})  # it passes Lark through
         except ValueError as error:

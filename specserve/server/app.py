@@ -172,6 +172,6 @@ def create_app(service: Service, admin: APIRouter | None = None) -> FastAPI:
         return path in open_paths or (admin is not None and path.startswith(f"{admin.prefix}/"))
 
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gateway, service.keys, is_open, service.record)
+    app.add_middleware(Gateway, service.keys, is_open, service.history.open_exchanges.add, service.record)
     openapi.complete(app, is_open if service.keys else lambda path: True)
     return app

@@ -7,6 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from specserve.chat.reply_form import ReplyForm
@@ -56,7 +57,8 @@ class Call(ABC):
         structure, param = body.structure()
         self._form = form = replace(form or ReplyForm(), structure=structure)
         self._grammar_param = param = "tools" if form.must_call else param
-        self._grammar = form.grammar(intake.grammar_writer(form.markers, param), param) if form.needs_grammar else None
+        self._grammars = form.grammars(partial(intake.grammar_writer, form.markers, param), param)
+        self._grammar = intake.trials.chosen(self._grammars) if self._grammars else None
         self._priority, self._caller = context.priority, hashlib.sha256(context.scope.encode()).hexdigest()
         self.stream = bool(body.stream)
         self.requests: list[Request] = []
@@ -78,12 +80,13 @@ class Call(ABC):
 
     @property
     def has_untried_grammar(self) -> bool:
-        return self._grammar is not None and not self._intake.trials.has_passed(self._grammar)
+        return bool(self._grammars) and self._grammar is None
 
     def try_grammar(self) -> None:
         """Before the call runs. It may take seconds."""
-        if self._grammar:
-            self._intake.trials.check(self._grammar, self._grammar_param)
+        if self.has_untried_grammar:
+            self._grammar = self._intake.trials.choose(self._grammars, self._grammar_param)
+            self.requests = [replace(request, grammar=self._grammar) for request in self.requests]
 
     def answered_by(self, fingerprint: str | None) -> None:
         if fingerprint:

@@ -21,6 +21,7 @@ def render(body: Conversation, context: Context) -> str:
         context.config.default_chat_template_kwargs | effort | (body.chat_template_kwargs or {}),
         may_call=body.tool_choice != "none",
         tools=body.tools or None,
+        documents=body.documents or None,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )

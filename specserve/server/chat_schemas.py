@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from specserve.chat.reply_form import Function
 from specserve.chat.reply_parser import FUNCTION_NAME
 from specserve.errors import RequestError
+from specserve.grammar.json_schema import types_of
 from specserve.server.json_body import MAX_TOOLS
 from specserve.server.schemas import Body, GenerationBody, ListOf, NumLogprobs
 from specserve.structured_outputs import check_size
@@ -24,6 +25,7 @@ class Conversation(Body):
 
     messages: ListOf[Message]
     tools: Annotated[ListOf[dict[str, Any]], Field(max_length=MAX_TOOLS)] | None = None  # templates see them as sent
+    documents: ListOf[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -61,7 +63,7 @@ def _function(tool: object, param: str = "tools") -> Function:
     match tool:
         case {"type": "function", "function": {"name": str(name)} as function} if FUNCTION_NAME.fullmatch(name):
             parameters = function.get("parameters")
-            if not isinstance(parameters, dict | None) or (parameters or {}).get("type", "object") != "object":
+            if not isinstance(parameters, dict | None) or "object" not in types_of(parameters or {}):
                 raise RequestError(f"the parameters of {name} must be the JSON Schema of an object", param)
             return Function(name, parameters, function.get("strict") is True)
         case {"type": str(kind)} if kind != "function":

@@ -29,7 +29,7 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE", "PATCH", "OPTIONS")
 _PROBES = ("/health", "/ready", "/ping", "/load", "/metrics", "/dashboard", "/dashboard/data")
 
 
-@dataclass
+@dataclass(eq=False)
 class Exchange:
     """One HTTP request. It holds no text of the client's but the id, which is checked."""
 
@@ -75,9 +75,14 @@ class Exchange:
 
 class Gateway:
     def __init__(
-        self, app: ASGIApp, keys: KeyRing, is_open: Callable[[str], bool], on_end: Callable[[Exchange], None]
+        self,
+        app: ASGIApp,
+        keys: KeyRing,
+        is_open: Callable[[str], bool],
+        on_start: Callable[[Exchange], None],
+        on_end: Callable[[Exchange], None],
     ) -> None:
-        self._app, self._keys, self._is_open, self._on_end = app, keys, is_open, on_end
+        self._app, self._keys, self._is_open, self._on_start, self._on_end = app, keys, is_open, on_start, on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -97,6 +102,7 @@ class Gateway:
                 message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
             await send(message)
 
+        self._on_start(exchange)
         try:
             if scope.get("state", {}).get("is_over_capacity") and scope["path"] not in _PROBES:
                 raise too_many_connections()

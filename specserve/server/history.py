@@ -3,10 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from heapq import nsmallest
 from typing import Any, NamedTuple
 
 from specserve.engine.messages import Stats
-from specserve.server.gateway import Exchange
+from specserve.server.gateway import HUNG_UP, Exchange
 from specserve.server.tickets import Ticket
 
 POINTS = 300
@@ -31,12 +32,14 @@ def _ratio(part: float, whole: float) -> float | None:
 class History:
     def __init__(self) -> None:
         self.points = deque[dict[str, float | None]](maxlen=POINTS)
+        self.open_exchanges: set[Exchange] = set()
         self._stats = deque([(time.monotonic(), Stats())], _RATE_POINTS + 1)
         # Apart, so that a flood of refusals cannot push out the requests that ran.
-        self._ran, self._statuses = deque[_Ended](maxlen=_MOST_REQUESTS), deque([[0, 0, 0]], _WINDOW)
+        self._ran, self._statuses = deque[_Ended](maxlen=_MOST_REQUESTS), deque([[0, 0, 0, 0]], _WINDOW)
 
     def record(self, exchange: Exchange) -> None:
-        for place, counts in enumerate((True, exchange.status >= 500, exchange.status == 429)):
+        is_clients_fault = 400 <= exchange.status < 500 and exchange.status not in (429, HUNG_UP)
+        for place, counts in enumerate((True, exchange.status >= 500, exchange.status == 429, is_clients_fault)):
             self._statuses[-1][place] += counts
         if exchange.ticket:
             self._ran.append(_Ended(exchange.ended, exchange.summary()))
@@ -50,8 +53,8 @@ class History:
         queue = [one["queue_seconds"] for one in ended] + [(one.started or now) - one.queued for one in tickets]
         ttft = [one["ttft_seconds"] for one in answered]
         ttft += [one.first_token - one.arrived for one in tickets if one.first_token]
-        requests, failed, refused = map(sum, zip(*self._statuses, strict=True))
-        self._statuses.append([0, 0, 0])
+        requests, failed, refused, bad = map(sum, zip(*self._statuses, strict=True))
+        self._statuses.append([0, 0, 0, 0])
         self.points.append(
             {
                 "time": time.time(),
@@ -65,6 +68,7 @@ class History:
                 "queue_p99": percentile(queue, 0.99),
                 "error_rate": _ratio(failed, requests),
                 "refusal_rate": _ratio(refused, requests),
+                "client_error_rate": _ratio(bad, requests),
                 "running": stats.running,
                 "waiting": stats.waiting,
                 "kv_usage": stats.kv_usage,
@@ -77,5 +81,8 @@ class History:
         )
 
     def slowest(self) -> list[dict[str, Any]]:
-        recent = (summary for at, summary in self._ran if at > time.monotonic() - POINTS)
+        """Those that are still open have no status."""
+        recent = [summary for at, summary in self._ran if at > time.monotonic() - POINTS]
+        oldest = nsmallest(_SLOWEST, (one for one in self.open_exchanges if one.ticket), key=lambda one: one.arrived)
+        recent += [one.summary() | {"status": None} for one in oldest]
         return sorted(recent, key=lambda summary: -summary["seconds"])[:_SLOWEST]

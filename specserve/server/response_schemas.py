@@ -6,14 +6,14 @@ from pydantic import BaseModel, Field
 
 from specserve.errors import RequestError
 from specserve.server.json_body import MAX_TOOLS
+from specserve.server.other_fields import NEEDING_STATE, REFUSED_IN_RESPONSES, refuse
 from specserve.server.schemas import Body, ListOf, MapOf, NumLogprobs, SamplingFields
 
 Json = dict[str, Any]
 
-_NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _PASSED_ON = (
     *SamplingFields.model_fields.keys() - {"n", "prompt_logprobs"},
-    *("stream", "parallel_tool_calls", "cache_salt", "chat_template_kwargs", "structured_outputs", "moderation"),
+    *("stream", "parallel_tool_calls", "cache_salt", "chat_template_kwargs", "structured_outputs", "include_reasoning"),
 )
 
 
@@ -33,6 +33,8 @@ class ReasoningOptions(BaseModel):
 
 
 class ResponsesBody(SamplingFields, Body):
+    REFUSED = REFUSED_IN_RESPONSES
+
     input: str | ListOf[Json]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -45,11 +47,14 @@ class ResponsesBody(SamplingFields, Body):
     include: ListOf[str] | None = None
     top_logprobs: NumLogprobs | None = None
     metadata: MapOf[str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Json | None = None
+    structured_outputs: Json | None = None
+    include_reasoning: bool | None = None
 
     def check(self) -> None:
-        for name in _NEEDS_STATE:
-            if (self.model_extra or {}).get(name):
-                raise RequestError(f"{name} is not supported: nothing is stored, so send the whole input", name)
+        refuse(self.model_extra, NEEDING_STATE, ": nothing is stored, so send the whole input")
 
     def as_chat(self) -> Json:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -16,6 +16,7 @@ from specserve.server.calls import Context, Json
 from specserve.server.chat import ChatCall
 from specserve.server.chat_schemas import ChatBody
 from specserve.server.response_schemas import ResponsesBody
+from specserve.server.truncation import truncated
 from specserve.structured_outputs import check_size
 from specserve_kernels.sampling import TokenScore
 
@@ -48,7 +49,8 @@ class ResponseCall(ChatCall):
             raise
 
     def __init__(self, body: ResponsesBody, context: Context) -> None:
-        super().__init__(ChatBody.of(body.as_chat()), context)
+        chat = ChatBody.of(body.as_chat())
+        super().__init__(truncated(chat, context) if body.truncation == "auto" else chat, context)
         params, self._grammar_param = self.requests[0].params, _OWN_NAMES.get(self._grammar_param, self._grammar_param)
         check_size(body.tool_choice, "tool_choice")
         self._output: list[Json] = []
@@ -63,6 +65,7 @@ class ResponseCall(ChatCall):
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
+            "truncation": body.truncation or "disabled",
         }
 
     def answered_by(self, fingerprint: str | None) -> None:

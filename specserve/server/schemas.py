@@ -1,27 +1,17 @@
 """What the bodies share, and that of a completion: OpenAI's fields, and vLLM's additions."""
 
 import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specserve.errors import RequestError
+from specserve.grammar.json_schema import has_constraint
 from specserve.sampling_params import MAX_LOGPROBS
 from specserve.server.json_body import parse_body
 from specserve.server.keys import PRIORITY_RANGE
+from specserve.server.other_fields import REFUSED_IN_GENERATION, Refusals, refuse
 from specserve.structured_outputs import StructuredOutputsParams
-
-# Fields that would change the reply and that we do not implement, each with the values that ask for nothing.
-# Ignoring one would pass off an unconstrained reply as a success. Other unknown fields are ignored, as in vLLM.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "functions": ([],),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-    **dict.fromkeys(["audio", "web_search_options", "moderation", "prompt_embeds", "chat_template"], ()),
-    **dict.fromkeys(["truncate_prompt_tokens", "thinking_token_budget", "lora_request"], ()),
-}
 
 T = TypeVar("T")
 # Every list and map of a body is one of these. Otherwise pydantic describes each bad entry, which takes seconds.
@@ -35,13 +25,23 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchema(BaseModel):
-    definition: dict[str, Any] | None = Field(None, alias="schema")
-
-
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: dict[str, Any] | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+    def wanted_schema(self) -> object:
+        """Beside OpenAI's place for it, those that clients of other servers use. None asks for any object."""
+        wrapper = self.json_schema or {}
+        is_bare = "schema" not in wrapper and wrapper.keys() - {"name", "description", "strict"}
+        given = [one for one in (wrapper if is_bare else wrapper.get("schema"), self.definition) if one is not None]
+        if len(given) > 1:
+            raise RequestError("response_format has two schemas", "response_format")
+        if self.type == "json_schema" and self.json_schema is None and not given:
+            raise RequestError("response_format needs a json_schema", "response_format")
+        if is_bare and not has_constraint(wrapper):
+            raise RequestError("response_format.json_schema needs its schema under the name schema", "response_format")
+        return given[0] if given else None
 
 
 class StructuredOutputs(BaseModel):
@@ -52,6 +52,11 @@ class StructuredOutputs(BaseModel):
     regex: str | None = None
     choice: ListOf[str] | None = None
     grammar: str | None = None
+    # vLLM's options. A value that asks for something has been refused, but for the first, which always holds here.
+    disable_any_whitespace: bool | None = Field(None, exclude=True)
+    disable_additional_properties: bool | None = Field(None, exclude=True)
+    structural_tag: None = Field(None, exclude=True)
+    whitespace_pattern: None = Field(None, exclude=True)
 
 
 class TextPart(BaseModel):
@@ -95,6 +100,7 @@ class SamplingFields(BaseModel):
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
+    REFUSED: ClassVar[Refusals] = {}
 
     model: str | None = None
     user: str | None = None
@@ -106,6 +112,7 @@ class Body(BaseModel):
 
     @classmethod
     def of(cls, fields: object) -> Self:
+        refuse(fields, cls.REFUSED)
         try:
             body = cls.model_validate(fields)
         except ValidationError as error:
@@ -128,6 +135,8 @@ class Invocation(Body):
 
 
 class GenerationBody(SamplingFields, Body):
+    REFUSED = REFUSED_IN_GENERATION
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     best_of: int | None = None
@@ -152,9 +161,7 @@ class GenerationBody(SamplingFields, Body):
         if self.structured_outputs:
             asked["structured_outputs"] = self.structured_outputs.model_dump(by_alias=True)
         if (form := self.response_format) and form.type != "text":
-            if form.type == "json_schema" and form.json_schema is None:
-                raise RequestError("response_format needs a json_schema", "response_format")
-            schema = form.json_schema.definition if form.json_schema and form.type == "json_schema" else None
+            schema = form.wanted_schema()
             asked["response_format"] = {"json_object": True} if schema is None else {"json": schema}
         if len(asked) > 1:
             raise RequestError(f"only one of {' and '.join(asked)} may be given", min(asked))
@@ -166,9 +173,6 @@ class GenerationBody(SamplingFields, Body):
         return None, "tools"
 
     def check(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if value is not None and value not in _UNSUPPORTED.get(name, (value,)):
-                raise RequestError(f"{name} is not supported", name)
         if self.stream_options and not self.stream:
             raise RequestError("stream_options is only allowed when stream is true", "stream_options")
         if self.best_of not in (None, self.n or 1):

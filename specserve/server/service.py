@@ -85,6 +85,7 @@ class Service(Collector, ABC):
         return [ticket for model in self.models for ticket in model.waitlist.tickets]
 
     def record(self, exchange: Exchange) -> None:
+        self.history.open_exchanges.discard(exchange)
         if not exchange.is_probe:
             metrics = exchange.model.metrics if exchange.model else self.metrics[0]
             metrics.count_request(exchange.route, exchange.method, exchange.status, exchange.code)
@@ -126,7 +127,9 @@ class Service(Collector, ABC):
                 logger.exception("Cannot sample the server's statistics")
 
     def _sample(self, should_log: bool) -> None:
-        self.history.sample(Stats.of_all([one.stats for one in self.metrics]), self.tickets(), _resident_bytes())
+        self.history.sample(
+            Stats.of_all([one.current_stats for one in self.metrics]), self.tickets(), _resident_bytes()
+        )
         point = self.history.points[-1]
         if should_log and point["busy"] and not self.config.disable_log_stats:
             figures = {name: round(value, 2) for name in _LOGGED if (value := point[name]) is not None}

@@ -9,10 +9,13 @@ from specserve.server.calls import Context, Json
 from specserve.server.chat import render
 from specserve.server.chat_schemas import Conversation, Message
 from specserve.server.json_body import MAX_TOKENIZED
+from specserve.server.other_fields import REFUSED_IN_PROMPTS
 from specserve.server.schemas import Body, ListOf
 
 
 class TokenizeBody(Conversation):
+    REFUSED = REFUSED_IN_PROMPTS
+
     messages: ListOf[Message] = Field(default_factory=list)
     prompt: str | None = None
     return_token_strs: bool | None = None

@@ -1,20 +1,27 @@
 import json
+import re
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from datetime import UTC, datetime
+from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from specserve import ConfigError, compare, evaluate
+from specserve import LLM, ConfigError, SamplingParams, compare, evaluate
 from specserve.config import EngineConfig
+from specserve_eval import findings
 from specserve_eval.record import RECORD_FILE
 from specserve_eval.reports import html, junit, markdown, tables
-from specserve_eval.results import ChangedAnswer
+from specserve_eval.results import ChangedAnswer, Estimate, GuardResult, Verdict
 from specserve_eval.variant_names import read_variant
 from tests.gate.conftest import run
-from tests.support.browsers import QUIET_BROWSER, needs_browser
+from tests.support.browsers import QUIET_BROWSER, needs_browser, off_screen, open_page
+from tests.support.quizzes import phrases, write_rows
 from tests.support.tiny_models import edit_tensors, linked_copy
 
 HOSTILE = '</td><script>document.title = "run"</script><img src=x onerror="alert(1)"> | [a](b) @all \x01 {{ 7 * 7 }}'
@@ -76,6 +83,7 @@ def test_the_command_times_in_turns_and_writes_its_report(base, damaged, small_g
         "-o",
         "a.md",
     ]
+    monkeypatch.setattr(sys, "argv", ["/bin/specserve", "compare", "my model"])
     ended = run("compare", base, damaged, "KV-cache-dtype=fp8", *options, "--margin", 1)
     assert ended.exit_code == 0, ended.output
     turns = [line.split("Timing ")[1].split(",")[0] for line in ended.stderr.splitlines() if "Timing " in line]
@@ -84,6 +92,38 @@ def test_the_command_times_in_turns_and_writes_its_report(base, damaged, small_g
     assert json.loads((tmp_path / "a.json").read_text())["fastest_passing"] == {"mine.txt": None}
     for name in ("specserve-report.html", "a.md"):
         assert "No variant passes; keep base." in (tmp_path / name).read_text()
+    page = (tmp_path / "specserve-report.html").read_text()
+    assert "specserve compare &#39;my model&#39;" in page
+    assert (datetime.now(UTC) - datetime.fromisoformat(re.search('datetime="(.*?)"', page)[1])).total_seconds() < 600
+
+
+def test_a_loglikelihood_item_shows_what_each_model_would_write(base, damaged, small_gate, prompts, tmp_path):
+    def written(model):
+        outputs = LLM(str(model)).generate(texts, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
+        return dict(zip(texts, (output.outputs[0].text for output in outputs), strict=True))
+
+    texts = phrases(600, seed=1)
+    right, wrong = written(base), written(damaged)
+    rows = [{"text": text, "word": word} for text, word in right.items() if re.fullmatch(r" \w+", word, re.ASCII)]
+    data = write_rows(tmp_path / "a.jsonl", rows)
+    (tmp_path / "task.yaml").write_text(
+        f"task: last_word\ndataset_path: json\ndataset_kwargs: {{data_files: {{test: {data}}}}}\n"
+        "test_split: test\noutput_type: loglikelihood\ndoc_to_text: text\ndoc_to_target: word\n"
+    )
+    found = compare(base, damaged, gate=small_gate, tasks=[tmp_path / "task.yaml"], prompts=prompts, rounds=1)
+    changed = found.variants[0].changed
+    assert len(changed) > 3
+    assert all((one.baseline, one.candidate) == (right[one.prompt], wrong[one.prompt]) for one in changed)
+
+
+def test_figures_that_seem_to_contradict_the_verdict_are_explained(comparison):
+    guard = GuardResult("answer length", Estimate(16, -2, 35), 10, "% change", Verdict.PASS)
+    assert findings.reasons(Verdict.PASS, [], [guard])[1].endswith("-2 to +35, is not wholly past the limit.")
+    assert findings.reasons(Verdict.PASS, [], [replace(guard, limit=20)]) == ["No guard tripped."]
+    task = replace(comparison.variants[0].gate.tasks[0], verdict=Verdict.INCONCLUSIVE, margin=2, items_to_decide=95)
+    for difference, likely in ((-9, "FAIL"), (-1, "PASS")):
+        open_task = replace(task, difference=Estimate(difference, -20, 5))
+        assert f"about 95 would probably give a {likely}" in findings.reasons(task.verdict, [open_task], [])[0]
 
 
 def test_how_a_variant_is_named(tmp_path):
@@ -139,7 +179,7 @@ def test_the_report_in_a_browser(comparison, tmp_path):
         passing, failing, _ = (bar.bounding_box() for bar in page.locator("#differences .interval").all())
         assert failing["x"] + failing["width"] < margin < passing["x"]
 
-        cells = page.locator("details").first.locator("td")
+        cells = page.locator(".answers").first.locator("td")
         assert not cells.first.is_visible()
         page.locator("summary").first.click()
         assert cells.first.is_visible()
@@ -147,3 +187,50 @@ def test_the_report_in_a_browser(comparison, tmp_path):
         for width in (1200, 390):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.fixture(scope="module")
+def crowded_report(comparison, tmp_path_factory):
+    """Eight variants on one spot, with long names that differ at the start or in the middle."""
+    names = [f"{start}-SmolLM2-360M-{middle}-Instruct-quantized" for start in ("awq", "gptq") for middle in "abcd"]
+    change = ChangedAnswer("quiz", f"Opening {'word ' * 900}Question?", "Expected.", "Before.", "After.", -1)
+    variants = [replace(comparison.variants[0], name=name, changed=[change]) for name in names]
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    path.write_text(html.of_comparison(replace(comparison, variants=variants, fastest_passing={"mine.txt": names[0]})))
+    return path
+
+
+@needs_browser
+def test_on_a_phone_nothing_is_off_screen_and_labels_can_be_told_apart(crowded_report):
+    with open_page(crowded_report.as_uri(), width=390) as (page, _):
+        page.locator("summary").first.click()
+        assert off_screen(page, "td, th, text, .mark") == []
+        labels = page.locator(".scatter .label").all()
+        assert len({label.text_content() for label in labels}) == 9
+        for one, other in combinations(
+            [
+                label.evaluate("one => { const box = one.getBBox(); return [box.x, box.y, box.width, box.height] }")
+                for label in labels
+            ],
+            2,
+        ):
+            assert any(
+                one[axis] + one[axis + 2] <= other[axis] or other[axis] + other[axis + 2] <= one[axis]
+                for axis in (0, 1)
+            )
+
+
+@needs_browser
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext on PATH")
+def test_all_of_the_report_prints_on_a4(crowded_report):
+    with open_page(crowded_report.as_uri()) as (page, _):
+        shown = page.locator("td").all_text_contents()
+        printed = subprocess.run(
+            ["pdftotext", "-raw", "-", "-"], input=page.pdf(format="A4"), capture_output=True, check=True
+        )
+        page.emulate_media(media="print")
+        page.set_viewport_size({"width": 688, "height": 1000})  # A4 within its margins
+        assert off_screen(page, "td, th, text") == []
+    words = Counter(printed.stdout.decode().split())
+    assert not Counter(" ".join(shown).split()) - words
+    assert words["Opening"] == words["Question?"] == words["After."] == 8

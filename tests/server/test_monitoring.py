@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.browsers import needs_browser, open_page
+from tests.support.browsers import needs_browser, off_screen, open_page
 from tests.support.servers import running_server, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -97,6 +98,51 @@ def test_the_dashboard_under_load(watched):
             assert set(fetched) == {f"{watched.url}/dashboard", f"{watched.url}/dashboard/data"}
         finally:
             page.close()
+
+
+@needs_browser
+def test_open_and_preempted_requests_bad_ones_and_a_stopped_server_on_a_phone(endless):
+    def listed():
+        return {one["request_id"]: one for one in server.http.get("/dashboard/data").json()["slowest"]}
+
+    def send(name, **fields):
+        return pool.submit(server.http.post, "/v1/completions", json=ENDLESS | fields, headers={"X-Request-Id": name})
+
+    flags, long_id = ["--max-num-seqs", 1, "--max-num-batched-tokens", 64, "--spec-method", "none"], "long-" + "x" * 90
+    with (
+        ThreadPoolExecutor(4) as pool,
+        running_server(endless, *flags, "--shutdown-timeout", 0) as server,
+        open_page(f"{server.url}/dashboard", width=390) as (page, _),
+    ):
+        server.http.post("/v1/completions", json={})
+        wait_until(lambda: page.locator("#client_error_rate").inner_text() == "100%", 10)
+
+        with server.http.stream("POST", "/v1/completions", json={"prompt": [5] * 120_000, "stream": True}):
+            wait_until(lambda: 0 < server.metric("prompt_tokens_total") < 120_000, 10)
+            ((status, prompt_tokens),) = [(one["status"], one["prompt_tokens"]) for one in listed().values()]
+            assert (status, prompt_tokens) == (None, 120_000)
+            server.engine_process().send_signal(signal.SIGSTOP)  # as in a long step
+            waiting = [send("short", max_tokens=1) for _ in range(3)]
+            wait_until(lambda: server.metric("num_requests_waiting") == 3, 5)
+            server.engine_process().send_signal(signal.SIGCONT)
+        assert [one.result().status_code for one in waiting] == [200] * 3
+
+        send(long_id)
+        wait_until(lambda: listed().get(long_id, {}).get("generated_tokens", 0) > 300, 10)
+        before = listed()[long_id]["queue_seconds"]
+        send("between", max_tokens=100).result()
+        assert server.metric("num_preemptions_total") > 0
+        wait_until(lambda: "between" in listed(), 5)
+        assert listed()[long_id]["queue_seconds"] - before >= listed()["between"]["decode_seconds"] / 2 > 0
+
+        page.get_by_text(long_id).click()
+        assert off_screen(page, "td, b") == []
+        drawn = page.locator("path").first.get_attribute("d")
+        wait_until(lambda: page.locator("path").first.get_attribute("d") != drawn, 10)
+        assert page.evaluate("getSelection().toString()").strip() == long_id
+        server.process.terminate()
+        page.get_by_text("these figures are from").wait_for()
+        assert float(page.locator("main").evaluate("main => getComputedStyle(main).opacity")) < 0.5
 
 
 def test_alerts_and_panels_use_only_metrics_that_exist(watched):

@@ -58,7 +58,7 @@ class Rig:
         """A choice outside the engine, to which a test commits tokens itself."""
         engine = self.engine
         grammar = engine.compiler.matcher(request.grammar) if request.grammar else None
-        settings = ReplySettings(request, engine.info, engine.tokenizer, grammar)
+        settings = ReplySettings(request, engine.info, engine.tokenizer, engine.compiler, grammar)
         return Reply(request, index, settings, list(request.prompt), None)
 
     def step(self):

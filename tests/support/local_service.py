@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import openai
 from starlette.testclient import TestClient
 
+from specserve.server.api_errors import ApiError
 from specserve.server.app import create_app
 from specserve.server.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
@@ -39,6 +40,8 @@ class LocalService(Service):
     def submit(self, ticket):
         self.seen += ticket.requests
         self._task = asyncio.create_task(self._deliver(ticket))
+        # Or a fault in it would leave the test waiting for ever.
+        self._task.add_done_callback(lambda task: ticket.fail(ApiError(500, f"the reply has not ended: {task!r}")))
 
     def withdraw(self, ticket):
         self._task.cancel()

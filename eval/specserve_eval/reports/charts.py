@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from specserve_eval.results import Comparison, Estimate, GateResult
 
-_LABEL_CHARACTERS, _CHARACTER_WIDTH, _LINE_HEIGHT = 26, 6.6, 14
-_ROW_HEIGHT = 24
+_LABEL_CHARACTERS, _CHARACTER_WIDTH, _LINE_HEIGHT = 22, 7.0, 15
+_ROW_HEIGHT = 34
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Point:
     difference: Estimate
     label_x: float
     label_y: float
+    leader_x: float  # where the line from the mark meets the label
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class TaskBand:
 class Forest:
     """Each task's differences, with their intervals and its margin."""
 
-    x: Axis
+    x: Axis  # in percent of the page's width
     bands: list[TaskBand]
 
 
@@ -93,58 +94,78 @@ def scatter(comparison: Comparison, workload: int) -> Scatter | None:
     if not judged[0][2]:
         return None
     margin = judged[0][1].plan["margin"]
+    labels = _labels(comparison)
     marks = [(comparison.baseline.name, "baseline", Estimate(0, 0, 0))]
     marks += [(name, gate.verdict, found) for name, gate, tasks in judged if (found := tasks[-1].difference)]
     speeds = [model.speeds[workload].tokens_per_second for model in (comparison.baseline, *comparison.variants)]
-    x = Axis.covering([0, 1.15 * max(speeds)], 56, 524)
+    x = Axis.covering([0, 1.15 * max(speeds)], 52, 384)
     y = Axis.covering([-1.2 * margin, margin / 2, *(end for *_, own in marks for end in (own.low, own.high))], 270, 14)
 
     points: list[Point] = []
-    for (name, verdict, difference), speed in zip(marks, speeds, strict=True):
-        label = _shortened(name)
-        left, line = _label_place(x.at(speed), y.at(difference.value), label, x, points)
-        points.append(Point(name, label, verdict, speed, difference, left, line))
+    centres = [(x.at(speed), y.at(difference.value)) for (*_, difference), speed in zip(marks, speeds, strict=True)]
+    taken = [_Box(across - 6, down - 6, across + 6, down + 6) for across, down in centres]
+    for (name, verdict, difference), speed, centre in zip(marks, speeds, centres, strict=True):
+        taken.append(box := _label_place(*centre, labels[name], x, y, taken))
+        leader = min(max(centre[0], box.left - 2), box.right)
+        points.append(Point(name, labels[name], verdict, speed, difference, box.left, box.bottom - 4, leader))
     return Scatter(comparison.baseline.speeds[workload].workload, x, y, margin, points)
 
 
 def forest(comparison: Comparison) -> Forest | None:
-    gates, bands, top = _gates(comparison), [], 4.0
+    gates, labels, bands, top = _gates(comparison), _labels(comparison), [], 4.0
     for results in zip(*(gate.tasks for _, gate in gates), strict=True):
         bars = [
-            Bar(name, _shortened(name), str(task.verdict), task.difference, top + _ROW_HEIGHT * (row + 1.5))
+            Bar(name, labels[name], str(task.verdict), task.difference, top + _ROW_HEIGHT * (row + 1.4))
             for row, ((name, _), task) in enumerate(zip(gates, results, strict=True))
             if task.difference
         ]
         if bars:
-            first, bottom = results[0], top + _ROW_HEIGHT * (len(bars) + 1)
-            bands.append(TaskBand(first.name, _shortened(first.name), first.margin or 0, top, bottom, bars))
+            first, bottom = results[0], top + _ROW_HEIGHT * (len(bars) + 0.7)
+            bands.append(
+                TaskBand(
+                    first.name, _shortened(first.name, 2 * _LABEL_CHARACTERS), first.margin or 0, top, bottom, bars
+                )
+            )
             top = bottom + 8
     if not bands:
         return None
     ends = [end for band in bands for bar in band.bars for end in (bar.difference.low, bar.difference.high)]
-    return Forest(Axis.covering([0, *ends, *(-1.2 * band.margin for band in bands)], 210, 940), bands)
+    return Forest(Axis.covering([0, *ends, *(-1.2 * band.margin for band in bands)], 4, 96), bands)
 
 
 def _gates(comparison: Comparison) -> list[tuple[str, GateResult]]:
     return [(variant.name, variant.gate) for variant in comparison.variants if variant.gate]
 
 
-def _shortened(name: str) -> str:
-    """Variants of one model differ at the end of their names."""
-    return name if len(name) <= _LABEL_CHARACTERS else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LABEL_CHARACTERS :]}"
+def _labels(comparison: Comparison) -> dict[str, str]:
+    """Shortened names can be alike, so a variant also has its number in the list at the top of the page."""
+    variants = enumerate((variant.name for variant in comparison.variants), 1)
+    labels = {name: f"{number}. {_shortened(name, _LABEL_CHARACTERS)}" for number, name in variants}
+    return labels | {comparison.baseline.name: _shortened(comparison.baseline.name, _LABEL_CHARACTERS)}
 
 
-def _label_place(x: float, y: float, label: str, axis: Axis, placed: list[Point]) -> tuple[float, float]:
-    """The nearest spot beside a point that lies within the chart and on no other label."""
-    width = _CHARACTER_WIDTH * len(label)
-    sides = [left for left in (x + 9, x - 9 - width) if axis.start <= left <= axis.end + 12 - width] or [axis.start]
-    spots = [(left, y + _LINE_HEIGHT * lines - 5) for lines in (0, 1.4, -1, 2.4, -2, 3.4, -3) for left in sides]
+def _shortened(name: str, length: int) -> str:
+    """Variants of one model differ at the start or at the end of their names."""
+    start = length // 2 - 1
+    return name if len(name) <= length else f"{name[:start]}\N{HORIZONTAL ELLIPSIS}{name[start + 1 - length :]}"
 
-    def is_free(left: float, line: float) -> bool:
-        return not any(
-            abs(line - other.label_y) < _LINE_HEIGHT - 1
-            and -width < left - other.label_x < _CHARACTER_WIDTH * len(other.label)
-            for other in placed
+
+class _Box(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def overlaps(self, other: "_Box") -> bool:
+        return (
+            self.left < other.right and other.left < self.right and self.top < other.bottom and other.top < self.bottom
         )
 
-    return next((spot for spot in spots if is_free(*spot)), spots[0])
+
+def _label_place(across: float, down: float, label: str, x: Axis, y: Axis, taken: list[_Box]) -> _Box:
+    """The nearest spot beside a mark that lies within the chart, and on no mark or other label."""
+    width = _CHARACTER_WIDTH * len(label)
+    lefts = [min(across + 12, x.end + 12 - width), max(across - 12 - width, x.start)]
+    tops = range(round(y.end), round(y.start) - _LINE_HEIGHT)
+    spots = [_Box(left, top, left + width, top + _LINE_HEIGHT) for top in tops for left in lefts]
+    return min(spots, key=lambda box: (sum(map(box.overlaps, taken)), abs(box.top + _LINE_HEIGHT / 2 - down)))

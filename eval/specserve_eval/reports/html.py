@@ -11,6 +11,12 @@ MAX_ANSWERS = 200  # of each variant
 MAX_CHARACTERS = 2000  # of each text
 
 
+def _shown(text: str) -> str:
+    """Mostly its end, where a prompt has its question."""
+    start = MAX_CHARACTERS // 4
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:start]} […] {text[start - MAX_CHARACTERS :]}"
+
+
 def of_comparison(comparison: Comparison) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -26,5 +32,5 @@ def of_comparison(comparison: Comparison) -> str:
         scatters=[scatter for scatter in scatters if scatter],
         forest=charts.forest(comparison),
         max_answers=MAX_ANSWERS,
-        max_characters=MAX_CHARACTERS,
+        shown=_shown,
     )

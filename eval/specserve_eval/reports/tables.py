@@ -64,13 +64,13 @@ def of_comparison(comparison: Comparison) -> list[Table]:
             gate.verdict,
             guard_figure(gate.guards[0]),
             _figure(gate.perplexity["candidate"], ".4g"),
-            f"{gate.guards[1].estimate.value:+.0f}%",
+            _estimate(gate.guards[1].estimate, "+.0f"),
         ]
         for variant, gate in zip(variants, gates, strict=True)
     ]
     for row, model in zip(overview, (baseline, *variants), strict=True):
         row += [size_text(model.weight_bytes), f"{model.kv_bytes_per_token / 1024:g} KiB"]
-    headings = ["Model", "Verdict", "KL", "Perplexity", "Answer length", "Weights", "KV a token"]
+    headings = ["Model", "Verdict", "KL, nats a token", "Perplexity", "Answer length, %", "Weights", "KV a token"]
     by_task = zip(*(gate.tasks for gate in gates), strict=True)
     return _filled(
         Table("Overview", headings, overview),
@@ -112,7 +112,7 @@ def _task_table(comparison: Comparison, results: tuple[TaskResult, ...]) -> Tabl
         rows = [[_figure(value, ".5g") for value in own.values()] for own in values]
         headings = ["Model", *values[0]]
     else:
-        title += f", margin {first.margin:g}"
+        title += f", in points, margin {first.margin:g}"
         rows = [[_estimate(first.baseline, ".1f"), *[_NOTHING] * 4]]
         rows += [
             [
@@ -142,7 +142,16 @@ def _speed_table(comparison: Comparison, index: int) -> Table:
         ]
         for model in (comparison.baseline, *comparison.variants)
     ]
-    headings = ["Model", "Tokens/s", "Rounds", "Speed", "TTFT P50", "Latency P99", "Drafts accepted", "Cost a million"]
+    headings = [
+        "Model",
+        "Tokens/s",
+        "Rounds, tokens/s",
+        "Speed",
+        "TTFT P50",
+        "Latency P99",
+        "Drafts accepted",
+        "Cost of 1M tokens",
+    ]
     return Table(f"Speed on {comparison.baseline.speeds[index].workload}", headings, rows)
 
 

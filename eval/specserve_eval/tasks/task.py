@@ -42,7 +42,7 @@ class Outcome:
     score: int | None  # 1 or 0; None where the task is not right or wrong
     metrics: dict[str, Any]
     prompt: str
-    answer: str
+    answer: str | None  # None where scoring shows only that the model would not write the expected one
     expected: str
 
 
@@ -131,7 +131,7 @@ class Task:
                 totals[metric] = total if math.isfinite(total) else None
         return totals
 
-    def _in_words(self, member: Any, doc: dict[str, Any], answered: list[Instance]) -> tuple[str, str, str]:
+    def _in_words(self, member: Any, doc: dict[str, Any], answered: list[Instance]) -> tuple[str, str | None, str]:
         """The item without its examples, the model's answer, and the expected one."""
         question, target = member.doc_to_text(doc), member.doc_to_target(doc)
         responses = [request.resps[0] for request in answered]
@@ -147,7 +147,7 @@ class Task:
             expected = choices[target] if isinstance(target, int) and target < len(choices) else target
             return str(question), choices[int(np.argmax(likelihoods))], str(expected)
         if member.OUTPUT_TYPE == "loglikelihood":
-            return str(question), str(target) if responses[0][1] else "(something else)", str(target)
+            return str(question), str(target) if responses[0][1] else None, str(target)
         if member.OUTPUT_TYPE == "generate_until":
             return str(question), responses[0], " | ".join(map(str, target if isinstance(target, list) else [target]))
         return "", "", ""
