@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from specserve.chat.reasoning import Reasoning
 from specserve.chat.tool_formats import HERMES, ToolFormat
@@ -15,7 +15,7 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 class Function(NamedTuple):
     name: str
-    parameters: dict[str, Any] | None = None
+    parameters: Schema | None = None
     is_strict: bool = False
 
 

@@ -74,7 +74,8 @@ def _include_bounds(schema: dict[str, Any]) -> None:
     """llguidance lets some numbers reach a bound that is exclusive."""
     for exclusive, inclusive, sign in (("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)):
         bound = schema.get(inclusive) if schema.get(exclusive) is True else schema.get(exclusive)  # true is draft 4's
-        if type(bound) not in (int, float) or type(other := schema.get(inclusive, bound)) not in (int, float):
+        other: Any = schema.get(inclusive, bound)
+        if type(bound) not in (int, float) or type(other) not in (int, float):
             continue
         # A step that fifteen digits show, so that a parser's rounding cannot undo it.
         exact = Decimal(str(bound))

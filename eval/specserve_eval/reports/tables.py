@@ -64,7 +64,7 @@ def of_comparison(comparison: Comparison) -> list[Table]:
             gate.verdict,
             guard_figure(gate.guards[0]),
             _figure(gate.perplexity["candidate"], ".4g"),
-            _estimate(gate.guards[1].estimate, "+.0f"),
+            _estimate(gate.guards[1].estimate, "+z.0f"),
         ]
         for variant, gate in zip(variants, gates, strict=True)
     ]
@@ -135,7 +135,7 @@ def _speed_table(comparison: Comparison, index: int) -> Table:
             f"{(speed := model.speeds[index]).tokens_per_second:.1f}",
             f"{min(speed.rounds):.1f} to {max(speed.rounds):.1f}" if len(speed.rounds) > 1 else _NOTHING,
             f"{_speed_ratio(model, comparison.baseline, index):.2f}x",
-            f"{speed.ttft_p50:.2f} s",
+            f"{speed.ttft_p50:.3f} s",
             f"{speed.latency_p99:.2f} s",
             _figure(speed.draft_acceptance, ".0%"),
             _figure(speed.cost_per_million_tokens, ".3g"),

@@ -1,0 +1,12 @@
+version: 1
+method: gptq
+format: compressed-tensors
+group-size: 64
+symmetric: true
+kv-cache-dtype: fp8
+calibration: chats.jsonl
+num-samples: 32
+seq-len: 512
+damping: 0.05
+seed: 3
+device: cpu
