@@ -38,7 +38,8 @@ set(AVX2 -mavx2 -mfma -mf16c)
 set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 if(SPECSERVE_EMULATION_HEADER)
-  set(EMULATED -O1 -include ${SPECSERVE_EMULATION_HEADER})
+  # -O1 unrolls the tiles, which takes five times as long to compile.
+  set(EMULATED -Og -include ${SPECSERVE_EMULATION_HEADER})
   add_kernel_library(avx512 DEFINE ISA_AVX512 FLAGS ${EMULATED})
   add_kernel_library(avx512_vnni DEFINE ISA_AVX512 ISA_VNNI FLAGS ${EMULATED})
   add_kernel_library(avx512_bf16 DEFINE ISA_AVX512 ISA_VNNI ISA_BF16 FLAGS ${EMULATED})

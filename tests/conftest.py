@@ -1,8 +1,12 @@
+import gc
 import logging
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from specserve import host
+from specserve.engine import devices
 from specserve.logs import LOGGERS
 from specserve_quant.folder import locate
 from tests.support.heads import save_dflash, save_eagle3
@@ -17,9 +21,23 @@ def pytest_collection_modifyitems(items):
     """A file's tests share their fixtures, and those of the kernels share a build, so each set has one worker."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group(folder if folder in ("kernels", "quant") else f"{folder}-{item.path.stem}")
-        )
+        group = folder if folder in ("kernels", "quant") else f"{folder}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group("real-server" if "server" in item.fixturenames else group))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """The libraries hold a million objects, which every full collection would otherwise scan."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_by_default():
+    """The other worker has the other core, so a second thread would only spin. Tests of threads ask for them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "host", SimpleNamespace(**vars(host) | {"usable_cores": lambda: 1}))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,9 @@
 
 import gc
 import weakref
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -66,7 +67,32 @@ def _mend():
     )
 
 
+def _remember_types():
+    """The interpreter describes the type and the shape of every intermediate value anew, in a third of its time."""
+    make_type, make_tensor, types = tl.block_type.__init__, tl.tensor.__init__, {}
+
+    def block_type(self, element_ty, shape):
+        key = (str(element_ty), *map(int, map(tl.core._unwrap_if_constexpr, shape)))
+        if key not in types:
+            make_type(self, element_ty, shape)
+            make_tensor(example := tl.tensor.__new__(tl.tensor), None, self)
+            self.of_tensors = vars(example)
+            types[key] = vars(self)
+        self.__dict__ = types[key].copy()
+
+    def tensor(self, handle, type):
+        if type.is_block():
+            self.__dict__ = type.of_tensors | {"handle": handle}
+        else:
+            make_tensor(self, handle, type)
+
+    numpy_type, by_name = interpreter._get_np_dtype, cache(lambda name: numpy_type(tl.dtype(name)))
+    interpreter._get_np_dtype = lambda dtype: by_name(dtype.name) if type(dtype) is tl.dtype else numpy_type(dtype)
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+
+
 _mend()
+_remember_types()
 
 
 @dataclass
@@ -77,18 +103,29 @@ class InterpretedCard(Card):
     _fetches: list = field(default_factory=list)
     memory: Memory = Memory(8 << 30, 8 << 30)  # noqa: RUF009
     _held: list = field(default_factory=list)
+    _is_skipping: bool = False
 
     @classmethod
     def of(cls, architecture=90, **settings):
         return cls("interpreter", architecture, 2, 227 << 10, torch.device("cpu"), **settings)
 
     def launch(self, kernel, grid, *arguments, **constants):
-        run = partial(super().launch, kernel, grid, *arguments, **constants)
-        if self._recording is None:
-            with np.errstate(all="ignore"):
-                run()
-        else:
-            self._recording.append(run)
+        interpret = partial(super().launch, kernel, grid, *arguments, **constants)
+
+        @np.errstate(all="ignore")
+        def run():
+            if not self._is_skipping:
+                interpret()
+
+        self.run(run)
+
+    @contextmanager
+    def skipping_kernels(self):
+        self._is_skipping = True
+        try:
+            yield
+        finally:
+            self._is_skipping = False
 
     def run(self, act):
         act() if self._recording is None else self._recording.append(act)
@@ -101,7 +138,6 @@ class InterpretedCard(Card):
         launches = self._launches_of(step)
         assert len(self._held) == held, "a graph may not allocate"
 
-        @np.errstate(all="ignore")
         def replay():
             for launch in launches:
                 launch()

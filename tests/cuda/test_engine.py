@@ -1,6 +1,7 @@
 """The whole engine on the GPU's kernels."""
 
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specserve import quantize
+from specserve.engine import memory, startup
 from tests import ON_GPU
 from tests.cuda.cards import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
@@ -17,6 +19,22 @@ from tests.support.tiny_models import save_tiny_model
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 20}
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
+
+
+@pytest.fixture(autouse=True)
+def _untimed_start(monkeypatch):
+    """Start-up runs some steps only to measure them, and drops their results. test_start_up.py interprets those."""
+
+    def without_kernels(function):
+        def run(runner, *others):
+            is_interpreted = runner.backend.is_queued and not ON_GPU
+            with runner.backend.card.skipping_kernels() if is_interpreted else nullcontext():
+                return function(runner, *others)
+
+        return run
+
+    monkeypatch.setattr(startup, "warm_up", without_kernels(startup.warm_up))
+    monkeypatch.setattr(memory, "_run_widest_step", without_kernels(memory._run_widest_step))
 
 
 def gap_from_transformers(rig, folder, length):

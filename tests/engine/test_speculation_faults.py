@@ -1,4 +1,4 @@
-"""Faults that speculation has caused in other servers, on SmolLM2-360M."""
+"""Faults that speculation has caused in other servers, on SmolLM2-135M, drafted by itself at 4 bits."""
 
 from importlib import resources
 
@@ -9,18 +9,19 @@ from tests.support.engines import HI, LOOP, Oracle, Rig, visible
 from tests.support.tiny_models import edit_json, linked_copy
 
 ARTICLES = yaml.safe_load((resources.files("specserve.bench") / "prompts.yaml").read_bytes())["load"]
-KV_BYTES = 2 * 64 * 2 * (32 * 5 + 30 * 3)  # a token in the 360M and the 135M
+KV_BYTES = 2 * 64 * 2 * 2 * 30 * 3  # a token in the target and the drafter
 
 
 @pytest.fixture(scope="module")
-def plain(smol_360m):
-    return Rig(smol_360m, spec_method="none")
+def plain(smol_135m):
+    return Rig(smol_135m, spec_method="none")
 
 
 @pytest.fixture(scope="module")
-def drafted_by(smol_360m):
+def drafted_by(smol_135m):
     def make(drafter, **settings):
-        return Rig(smol_360m, spec_method="draft_model", spec_model=drafter, spec_tokens=4, **settings)
+        rounded = {"method": "draft_model", "model": str(drafter), "quantization": "rtn"}
+        return Rig(smol_135m, speculative_config=rounded, spec_tokens=4, **settings)
 
     return make
 
@@ -31,9 +32,9 @@ def drafted(drafted_by, smol_135m):
 
 
 @pytest.fixture(scope="module")
-def with_oracle(smol_360m):
+def with_oracle(smol_135m):
     oracle = Oracle()
-    rig = Rig(smol_360m, drafters=[oracle], spec_method="none", spec_tokens=8)
+    rig = Rig(smol_135m, drafters=[oracle], spec_method="none", spec_tokens=8)
 
     def run(prompt, script, length, wrong_at=(), **params):
         oracle.script, oracle.length, oracle.wrong_at = script, length, wrong_at

@@ -32,7 +32,7 @@ class Server:
     def __init__(self, arguments, log, command, launcher=()):
         self.port, self._log = free_port(), log
         self.url = f"http://127.0.0.1:{self.port}"
-        named = ["--served-model-name", MODEL_NAME] * (command == "serve")
+        named = ["--served-model-name", MODEL_NAME, "--threads", 1] * (command == "serve")
         command = [*launcher, sys.executable, "-m", "specserve", command, "--port", self.port, *named]
         self.process = subprocess.Popen([*map(str, [*command, *arguments])], stdout=log, stderr=log)
         self.http = httpx.Client(base_url=self.url, timeout=120, headers={"Authorization": "Bearer unused"})
