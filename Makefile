@@ -33,9 +33,16 @@ $(HEAD_ORACLES)/.installed: $(ORACLE_VENV)/.installed
 serve: $(INSTALLED)
 	$(BIN)/specserve serve --config configs/smollm2.yaml $(ARGS)
 
-# Torch gets one thread in each worker, because its idle ones spin.
+# Torch gets one thread in each worker, because its idle ones spin. A third worker fills the others' waits.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) -m "not slow" $(ARGS)
 
 # Compares a folder of published configs, tokenizers, chat templates, heads and tensor lists with transformers.
 conformance: $(INSTALLED)

@@ -1,8 +1,11 @@
 """Lets work in a thread stop early, once the client that asked for it has left."""
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,3 +30,19 @@ def stop_if_abandoned() -> None:
     abandoned = _abandoned.get()
     if abandoned is not None and abandoned.is_set():
         raise Abandoned
+
+
+@contextmanager
+def stopping_at_calls_of(module: str) -> Iterator[None]:
+    """For a library's loop, which cannot call `stop_if_abandoned` itself."""
+
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_globals.get("__name__") == module:
+            stop_if_abandoned()
+
+    previous = sys.gettrace()
+    sys.settrace(on_call if _abandoned.get() else previous)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

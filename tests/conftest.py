@@ -9,6 +9,7 @@ from specserve import host
 from specserve.engine import devices
 from specserve.logs import LOGGERS
 from specserve_quant.folder import locate
+from tests.support.fork_server import fork_children
 from tests.support.heads import save_dflash, save_eagle3
 from tests.support.tiny_models import save_tiny_model
 
@@ -16,13 +17,27 @@ from tests.support.tiny_models import save_tiny_model
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
+# They take longest, so they start first and no worker is left alone with one at the end.
+FIRST = ["deploy-test_on_ray", "kernels", "quant", "cuda-test_compilation", "real-server"]
+# `make quick` leaves out whatever takes more than a few seconds: other compilers, Ray, and real models.
+SLOW_FIXTURES = {"smol_135m", "smol_360m"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests share their fixtures, and those of the kernels share a build, so each set has one worker."""
-    for item in items:
+    """Tests that share a fixture, or a build of the kernels, have one worker."""
+
+    def group(item):
         folder = item.path.parent.name
-        group = folder if folder in ("kernels", "quant") else f"{folder}-{item.path.stem}"
-        item.add_marker(pytest.mark.xdist_group("real-server" if "server" in item.fixturenames else group))
+        if "server" in item.fixturenames:
+            return "real-server"
+        return folder if folder in ("kernels", "quant") else f"{folder}-{item.path.stem}"
+
+    items.sort(key=lambda item: FIRST.index(group(item)) if group(item) in FIRST else len(FIRST))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+        if SLOW_FIXTURES & {*item.fixturenames} or "-emulated" in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,6 +52,13 @@ def _one_thread_by_default():
     """The other worker has the other core, so a second thread would only spin. Tests of threads ask for them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "host", SimpleNamespace(**vars(host) | {"usable_cores": lambda: 1}))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_children():
+    with pytest.MonkeyPatch.context() as patch:
+        fork_children(patch.setattr)
         yield
 
 

@@ -67,6 +67,7 @@ def test_only_bench_offers_it_and_says_so_and_the_gate_judges_no_random_weights(
     assert "random weights" in run("serve", "--require-gate").stderr
 
 
+@pytest.mark.slow
 def test_the_step_table_has_every_figure(shape, tiny_heads, capsys, monkeypatch):
     monkeypatch.setattr(step_table, "CONTEXT", 40)
     monkeypatch.setattr(step_table, "_REPLY", 8)

@@ -13,7 +13,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from specserve.abandonment import stop_if_abandoned
+from specserve.abandonment import stop_if_abandoned, stopping_at_calls_of
 from specserve.chat.messages import for_template
 from specserve.chat.tool_formats import tool_format
 from specserve.engine.messages import EngineInfo, Request
@@ -27,16 +27,6 @@ from specserve_kernels.sampling import NO_BIAS, LogitBias
 
 _PIECE_CHARACTERS = 1 << 17
 _TOKENS_AT_ONCE = 1 << 16  # a call into C holds the GIL, and so every stream, until it returns
-
-
-class _Role(str):
-    """Some templates compare roles as often as the square of the messages. This lets one be stopped midway."""
-
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        stop_if_abandoned()
-        return super().__eq__(other)
 
 
 class Intake:
@@ -61,8 +51,9 @@ class Intake:
         if options.get("documents") and not re.search(r"\bdocuments\b", template):
             raise RequestError("this model's chat template does not read documents; put them in a message", "documents")
         flat = for_template(messages, tools if may_call else (), template, self.tool_format)
-        flat = [message | {"role": _Role(message["role"])} for message in flat]
-        return self.tokenizer.render_chat(flat, variables or {}, **options)
+        # Some templates read as many fields as the square of the messages.
+        with stopping_at_calls_of("jinja2.sandbox"):
+            return self.tokenizer.render_chat(flat, variables or {}, **options)
 
     def marker_tokens(self, markers: Iterable[str]) -> dict[str, int]:
         return {marker: token for marker in markers if (token := self.tokenizer.token_of(marker)) is not None}

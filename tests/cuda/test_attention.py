@@ -27,6 +27,7 @@ LENGTHS = [67, 9, 1]
         (3, CacheSpec(3, 22, torch.float8_e5m2, window=40), torch.float16, 90),
     ],
 )
+@pytest.mark.slow
 def test_matches_the_reference_however_it_is_chunked(heads, spec, dtype, architecture):
     sequences, rope = make_inputs(heads, spec, normed=heads % 2 == 1, lengths=LENGTHS)
     sequences, backend = [rows.to(dtype).float() for rows in sequences], gpu_backend(architecture)
@@ -37,6 +38,7 @@ def test_matches_the_reference_however_it_is_chunked(heads, spec, dtype, archite
 
 
 @pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.slow
 def test_a_long_context_has_the_same_bits_in_one_program_or_in_several(window, monkeypatch):
     if not ON_GPU:  # the interpreter takes too long over a thousand rows
         monkeypatch.setattr(attention_jobs, "SEGMENT", 128)

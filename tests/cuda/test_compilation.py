@@ -18,6 +18,7 @@ KERNELS = {
 
 @pytest.mark.skipif(ON_GPU, reason="it needs no card")
 @pytest.mark.parametrize("architecture", [80, 86, 90])
+@pytest.mark.slow
 def test_every_kernel_compiles_and_fits_the_card(architecture):
     command = [sys.executable, "-m", "tests.cuda.compiler", str(architecture)]
     run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])

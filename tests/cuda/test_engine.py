@@ -68,6 +68,7 @@ def test_other_families_agree_with_transformers(tmp_path, name, shape):
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.slow
 def test_two_ranks_compress_and_draft_with_the_bits_of_one(tmp_path, monkeypatch):
     if not ON_GPU:
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
@@ -101,6 +102,7 @@ def test_a_4_bit_checkpoint_agrees_with_the_cpu(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["bf16", "fp8"])
+@pytest.mark.slow
 def test_graphs_batching_and_speculation_change_no_bit(tmp_path, settings, monkeypatch):
     monkeypatch.setattr("specserve.models.fp8_cache.PROBE_TOKENS", 8)
     model = save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1)
@@ -114,6 +116,7 @@ def test_graphs_batching_and_speculation_change_no_bit(tmp_path, settings, monke
 
 
 @pytest.mark.parametrize("head", [0, 1], ids=["eagle3", "dflash"])
+@pytest.mark.slow
 def test_trees_and_heads_change_no_bit(tiny, tiny_heads, head):
     plain, reply = Rig(tiny, gpu_backend(), spec_method="none", **SMALL), {"max_tokens": 6, "logprobs": 1, **SAMPLED}
     expected, second = plain.one([*range(20, 26)], **reply), SecondThoughts()

@@ -10,6 +10,7 @@ def test_experts_match_the_reference_whatever_the_other_rows(scheme):
 
 
 @pytest.mark.parametrize("spec", mixing.SPECS)
+@pytest.mark.slow
 def test_attention_and_its_totals_match_the_reference_however_they_are_chunked(spec):
     mixing.check_attention_and_its_totals(gpu_backend(), mixing.SPECS[spec], 67)
 

@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from specserve import evaluate, quantize
 from tests.support.deployments import rollout, status, steady_load
@@ -15,6 +16,7 @@ from tests.support.tiny_models import save_tiny_model
 RULES = {"steps": [10], "step-seconds": 0, "step-requests": 30, "max-slowdown": 1000}
 
 
+@pytest.mark.slow
 def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_byte(tmp_path, monkeypatch):
     monkeypatch.setenv("SPECSERVE_ADMIN_KEY", "admin")
     monkeypatch.setenv("SPECSERVE_CACHE", str(tmp_path / "cache"))
@@ -23,7 +25,7 @@ def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_
     (file := tmp_path / "deploy.yaml").write_text(
         json.dumps({"models": {"chat": {"model": str(base), "rollout": RULES}}})
     )
-    with running_server(file, command="deploy") as server:
+    with running_server(file, command="deploy", is_forked=False) as server:
         assert server.http.get("/admin/rollouts").status_code == 401
         with steady_load(server, pause=0.02) as answers:
             refusal = rollout(server, "start", "chat", int8)

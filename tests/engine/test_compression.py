@@ -21,6 +21,7 @@ TOKENS = [3 + (7 * place**2 + place) % 280 for place in range(400)]
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_replies_are_bit_identical_under_random_schedules(tiny, tiny_heads, tmp_path, method):
     settings, first = {"kv_compression": method, "kv_budget": 35}, 100 * METHODS.index(method)
     two_layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}

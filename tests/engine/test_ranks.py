@@ -52,6 +52,7 @@ def test_ranks_give_the_bits_of_one_and_end_with_the_engine(tmp_path, case):
     assert not any(process.is_running() for process in processes)
 
 
+@pytest.mark.slow
 def test_replies_are_bit_identical_under_random_schedules(tiny, tiny_heads):
     seen = check_random_schedules(
         {tiny: Rig(tiny, spec_method="none")}, tiny_heads, [35, 38, 39], tensor_parallel_size=2

@@ -10,6 +10,7 @@ from tests.support.tiny_models import save_tiny_model
 LONG = {"max_tokens": 40, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_replies_are_those_of_an_engine_that_waits(tiny, tiny_heads, tmp_path):
     other = str(save_tiny_model(tmp_path, seed=1))
     seen = check_random_schedules(

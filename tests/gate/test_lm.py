@@ -109,6 +109,7 @@ def test_the_stock_client_gets_the_same_scores_from_the_server(tiny):
     assert served == SpecserveLM(tiny, use_tqdm=False).loglikelihood([r for r in requests if r.args[0]])
 
 
+@pytest.mark.slow
 def test_lm_evals_command_line_finds_the_model(tiny, tmp_path):
     assert get_model("specserve") is SpecserveLM
     assert get_model("hf") is HFLM
@@ -119,6 +120,10 @@ def test_lm_evals_command_line_finds_the_model(tiny, tmp_path):
     )
     arguments = ["--model", "specserve", "--model_args", f"pretrained={tiny},kv_cache_dtype=float16"]
     arguments += ["--tasks", tmp_path / "own.yaml", "--output_path", tmp_path / "out"]
-    subprocess.run([sys.executable, "-m", "specserve_eval", *arguments], check=True, capture_output=True)
+    # As `python -m specserve_eval`, but without the index of lm-eval's own tasks, which takes twelve seconds.
+    command = """import functools, runpy, lm_eval.tasks as tasks
+tasks.TaskManager.__init__ = functools.partialmethod(tasks.TaskManager.__init__, include_defaults=False)
+runpy.run_module("specserve_eval", run_name="__main__")"""
+    subprocess.run([sys.executable, "-c", command, *arguments], check=True, capture_output=True)
     (path,) = (tmp_path / "out").rglob("results*.json")
     assert json.loads(path.read_text())["results"]["own"]["bits_per_byte,none"] > 1

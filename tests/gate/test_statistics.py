@@ -32,6 +32,7 @@ def simulate(trials, margin, tasks, seed=0, batch=100):
 
 
 @pytest.mark.parametrize(("items", "flips", "margin"), [(2376, 0.08, 0.02), (1319, 0.12, 0.01), (600, 0.03, 0.02)])
+@pytest.mark.slow
 def test_a_loss_on_the_margin_rarely_gets_either_verdict(items, flips, margin):
     shares, _ = simulate(4000, margin, {"task": (items, flips, margin)})
     assert 0.02 < shares["PASS"] <= 0.05

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from importlib import resources
 
 import pytest
+from lm_eval.tasks import TaskManager
 
 from specserve import ConfigError, GateError, evaluate
 from specserve_eval.settings import GateSettings, TaskSpec
-from specserve_eval.tasks import load_tasks
+from specserve_eval.tasks import definitions, load_tasks
 from specserve_eval.tasks.answer_items import read_items
 from specserve_eval.tasks.matching import is_match
 from tests.support.quizzes import choice_rows, phrases, write_rows
@@ -172,7 +174,10 @@ def test_gsm8k_has_one_prefix_and_one_filter(tmp_path):
         assert task.outcome(1, [request]).score == score
 
 
-def test_tasks_that_cannot_be_told_apart_or_found(quiz, tmp_path):
+def test_tasks_that_cannot_be_told_apart_or_found(quiz, tmp_path, monkeypatch):
+    # An index of all of lm-eval's tasks takes twelve seconds.
+    arc = TaskManager(include_path=str(resources.files("lm_eval.tasks") / "arc"), include_defaults=False)
+    monkeypatch.setattr(definitions, "_index", lambda: arc)
     copy = saved(tmp_path, "copy.jsonl", "\n".join(quiz.read_text().splitlines()[:99][::-1]))
     assert [len(task.order) for task in load_tasks([TaskSpec(copy), TaskSpec(quiz)], None, True)] == [99, 301]
     for other, message in [(quiz, "two tasks have the name quiz"), (copy, "copy has only items that quiz has too")]:

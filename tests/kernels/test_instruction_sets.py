@@ -45,6 +45,7 @@ def test_a_set_that_the_processor_lacks_is_refused(tiny):
 @pytest.mark.skipif(
     not (shutil.which(ARM_COMPILER) and shutil.which("qemu-aarch64")), reason=f"needs {ARM_COMPILER} and qemu-aarch64"
 )
+@pytest.mark.slow
 def test_the_portable_path_builds_and_runs_on_arm(tmp_path):
     cross = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", f"CMAKE_CXX_COMPILER={ARM_COMPILER}"]
     library = build_kernels("arm", *cross) / "libspecserve_portable.so"

@@ -52,6 +52,7 @@ def test_logprobs_agree_with_transformers_far_past_the_window(folders, name):
 
 
 @EACH_FAMILY
+@pytest.mark.slow
 def test_replies_are_bit_identical_under_random_schedules(folders, tiny, tiny_heads, name):
     folder, first = str(folders[name]), 50 * list(FAMILIES).index(name)
     seeds = range(first, first + (24 if name == "gemma3" else 4))
@@ -66,6 +67,7 @@ def test_replies_are_bit_identical_under_random_schedules(folders, tiny, tiny_he
     ids=["auto", "awq", "gptq", "fp8"],
 )
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen"])
+@pytest.mark.slow
 def test_the_quantized_model_is_the_one_that_was_measured(folders, tmp_path, name, settings):
     source = str(folders[name])
     result = quantize(source, tmp_path / "out", **QUICK, **settings)

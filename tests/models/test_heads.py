@@ -78,6 +78,7 @@ def compared(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.slow
 def test_logits_are_the_oracles(compared, name):
     ours, theirs = compared[name]
     assert len(ours) > 12

@@ -15,6 +15,7 @@ CASES = {name: (settings, {}) for name, settings in KINDS.items()} | {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_replies_are_bit_identical_under_random_schedules(variant, original, case):
     settings, serving = CASES[case]
     folder, first_seed = str(variant(**settings).path), 100 * list(CASES).index(case)

@@ -17,6 +17,7 @@ from specserve.quantization.run import held_out_tokens
 from specserve_eval.quality import compare_weights
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant import export
+from specserve_quant.quantizer import Quantizer
 from specserve_quant.workspace import Workspace, open_workspace
 from tests.quant.conftest import SHAPE
 from tests.support.tiny_models import edit_json, edit_tensors, linked_copy, save_tiny_model
@@ -74,7 +75,8 @@ def test_the_stored_model_is_the_one_that_was_measured(tmp_path, quick, method, 
     assert ("lm_head.weight" in load_file(result.path / "model.safetensors")) != shape.get("tie_word_embeddings", False)
 
 
-def test_calibrated_methods_beat_plain_rounding_on_a_real_model(smol_135m, tmp_path, text_file):
+def test_calibrated_methods_beat_plain_rounding_on_a_real_model(smol_135m, tmp_path, text_file, monkeypatch):
+    monkeypatch.setattr(Quantizer, "divergence", lambda *_: 0.0)  # the head takes longer than the three layers
     shallow = linked_copy(smol_135m, tmp_path / "shallow")
     kept = ("model.layers.0.", "model.layers.1.", "model.layers.2.", "model.norm", "model.embed")
     edit_tensors(shallow, lambda tensors: [tensors.pop(name) for name in list(tensors) if not name.startswith(kept)])

@@ -32,7 +32,9 @@ def completion(**fields):
 def limited(endless):
     raise_open_files_limit()
     launcher = ["sh", "-c", f'ulimit -n {OPEN_FILES} && exec "$@"', "sh"]
-    with running_server(endless, "--max-model-len", 8192, "--client-timeout", 3, launcher=launcher) as server:
+    with running_server(
+        endless, "--max-model-len", 8192, "--client-timeout", 3, launcher=launcher, is_forked=False
+    ) as server:
         yield server
         assert "Traceback" not in server.log()
 

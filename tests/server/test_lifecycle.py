@@ -28,12 +28,13 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_server_from_a_config_file(tiny, tmp_path):
     model = linked_copy(tiny, tmp_path / "model")
     edit_json(model / "generation_config.json", top_k=1, max_new_tokens=7, repetition_penalty=1.5)
     config = tmp_path / "serve.yaml"
     config.write_text(f"model: {model}\nmax-model-len: 32\noverride-generation-config: {{repetition_penalty: 1}}\n")
-    with running_server("--config", config, "--max-model-len", 64, wait=False) as server:
+    with running_server("--config", config, "--max-model-len", 64, wait=False, is_forked=False) as server:
         wait_until(server.health)
         early = server.http.post("/v1/completions", json=SHORT)
         assert (early.status_code, early.headers["retry-after"]) == (503, "1")
@@ -93,7 +94,7 @@ def test_sigterm_to_all_processes_lets_a_stream_finish(endless):
     with running_server(endless, "--shutdown-timeout", 60) as server:
         server.http.post("/v1/completions", json=SHORT | {"guided_regex": "a"})
         engine, stream = server.engine_process(), start_stream(server, 3000)
-        children = psutil.Process(server.process.pid).children()
+        children = [engine, *server.processes("trial")]
         engine.suspend()
         for process in (*children, server.process):
             process.terminate()
@@ -107,7 +108,7 @@ def test_sigterm_to_all_processes_lets_a_stream_finish(endless):
 
 
 def test_the_engine_does_not_outlive_a_killed_server(tiny):
-    with running_server(tiny, wait=False) as server:
+    with running_server(tiny, wait=False, is_forked=False) as server:
         wait_until(server.health)
         engine = server.engine_process()
         server.process.kill()

@@ -70,11 +70,11 @@ def test_a_dead_rank_is_a_crash_like_any_other(endless):
         fields = CALLS[0] | {"model": MODEL_NAME, "max_tokens": 400}
         stream = server.client.completions.create(stream=True, **fields)
         text = next(stream).choices[0].text
-        server.engine_process().children()[0].kill()
+        server.processes("rank_process")[0].kill()
         text += "".join(chunk.choices[0].text for chunk in stream)
         assert text == server.client.completions.create(**fields).choices[0].text
         assert server.metric("specserve:engine_restarts_total") == 1
-        (rank,) = server.engine_process().children()
+        (rank,) = server.processes("rank_process")
     wait_until(lambda: not rank.is_running() or rank.status() == "zombie", 20)
 
 

@@ -27,6 +27,7 @@ WORLDS = {
 
 
 @pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.slow
 def test_it_is_about_as_fast_as_the_best_fixed_length_or_faster(name):
     speed, fixed = simulate(WORLDS[name]).speed, [simulate(WORLDS[name], n).speed for n in (0, 1, 2, 4, 8)]
     assert speed >= 0.98 * fixed[0]

@@ -1,17 +1,21 @@
 """`specserve serve` as a real process on a loopback port."""
 
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.fork_server import ForkedProcess
 
 MODEL_NAME = "served"
 
@@ -29,12 +33,13 @@ def free_port():
 
 
 class Server:
-    def __init__(self, arguments, log, command, launcher=()):
+    def __init__(self, arguments, log, command, launcher, is_forked):
         self.port, self._log = free_port(), log
         self.url = f"http://127.0.0.1:{self.port}"
         named = ["--served-model-name", MODEL_NAME, "--threads", 1] * (command == "serve")
         command = [*launcher, sys.executable, "-m", "specserve", command, "--port", self.port, *named]
-        self.process = subprocess.Popen([*map(str, [*command, *arguments])], stdout=log, stderr=log)
+        start = ForkedProcess if is_forked else partial(subprocess.Popen, process_group=0)
+        self.process = start([*map(str, [*command, *arguments])], stdout=log, stderr=log)
         self.http = httpx.Client(base_url=self.url, timeout=120, headers={"Authorization": "Bearer unused"})
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
@@ -48,13 +53,18 @@ class Server:
         except httpx.TransportError:
             return None
 
+    def processes(self, module):
+        """Those that it has started, by the last part of their module's name."""
+        found = []
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                names = [process.name(), *(word.rpartition(".")[2] for word in process.cmdline())]
+                found += [process] * (module in names and os.getpgid(process.pid) == self.process.pid)
+        return found
+
     def engine_process(self):
         """None between one engine and the next."""
-        for child in psutil.Process(self.process.pid).children():
-            with suppress(psutil.NoSuchProcess):
-                if "specserve.server.engine_process" in child.cmdline():
-                    return child
-        return None
+        return next(iter(self.processes("engine_process")), None)
 
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -70,9 +80,10 @@ class Server:
 
 
 @contextmanager
-def running_server(*arguments, wait=True, command="serve", launcher=()):
+def running_server(*arguments, wait=True, command="serve", launcher=(), is_forked=True):
+    """Without `is_forked` it starts as it does for users, with its own imports and its own children."""
     with tempfile.NamedTemporaryFile() as log:
-        server = Server(arguments, log, command, launcher)
+        server = Server(arguments, log, command, launcher, is_forked)
         try:
             if wait:
                 wait_until(lambda: server.health() == 200)
