@@ -33,8 +33,8 @@ $(HEAD_ORACLES)/.installed: $(ORACLE_VENV)/.installed
 serve: $(INSTALLED)
 	$(BIN)/specserve serve --config configs/smollm2.yaml $(ARGS)
 
-# Torch gets one thread in each worker, because its idle ones spin. A third worker fills the others' waits.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+# Torch gets one thread in each worker, because its idle ones spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test: $(INSTALLED)
 	$(PYTEST) $(ARGS)

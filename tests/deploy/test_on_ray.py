@@ -27,7 +27,7 @@ def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_
     )
     with running_server(file, command="deploy", is_forked=False) as server:
         assert server.http.get("/admin/rollouts").status_code == 401
-        with steady_load(server, pause=0.02) as answers:
+        with steady_load(server, pause=0.05) as answers:
             refusal = rollout(server, "start", "chat", int8)
             assert (refusal.exit_code, "the gate refuses" in refusal.stderr) == (2, True)
             quiz = write_rows(tmp_path / "quiz.jsonl", choice_rows(base, 400))

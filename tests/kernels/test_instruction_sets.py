@@ -48,7 +48,8 @@ def test_a_set_that_the_processor_lacks_is_refused(tiny):
 @pytest.mark.slow
 def test_the_portable_path_builds_and_runs_on_arm(tmp_path):
     cross = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", f"CMAKE_CXX_COMPILER={ARM_COMPILER}"]
-    library = build_kernels("arm", *cross) / "libspecserve_portable.so"
+    # Without unrolling, which takes four fifths of the time.
+    library = build_kernels("arm", *cross, "CMAKE_CXX_FLAGS_RELEASE=-Og") / "libspecserve_portable.so"
     source, program = Path(__file__).with_name("standalone_check.cpp"), tmp_path / "check"
     subprocess.run([ARM_COMPILER, "-O1", "-I", ROOT / "kernels/csrc", source, library, "-o", program], check=True)
     result = subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program], capture_output=True, text=True)

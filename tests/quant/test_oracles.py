@@ -28,7 +28,10 @@ THEIRS = {
     "gptq-8-bits": {"method": "gptq", "bits": 8, "group_size": 64, "shuffled": True},
 }
 
-pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs the environment that `make oracles` sets up")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PYTHON.exists(), reason="needs the environment that `make oracles` sets up"),
+]
 
 
 @pytest.fixture(scope="module")

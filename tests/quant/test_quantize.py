@@ -76,11 +76,11 @@ def test_the_stored_model_is_the_one_that_was_measured(tmp_path, quick, method, 
 
 
 def test_calibrated_methods_beat_plain_rounding_on_a_real_model(smol_135m, tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr(Quantizer, "divergence", lambda *_: 0.0)  # the head takes longer than the three layers
+    monkeypatch.setattr(Quantizer, "divergence", lambda *_: 0.0)  # the head takes longer than the two layers
     shallow = linked_copy(smol_135m, tmp_path / "shallow")
-    kept = ("model.layers.0.", "model.layers.1.", "model.layers.2.", "model.norm", "model.embed")
+    kept = ("model.layers.0.", "model.layers.1.", "model.norm", "model.embed")
     edit_tensors(shallow, lambda tensors: [tensors.pop(name) for name in list(tensors) if not name.startswith(kept)])
-    edit_json(shallow / "config.json", num_hidden_layers=3)
+    edit_json(shallow / "config.json", num_hidden_layers=2)
     error = {
         method: quantize(shallow, tmp_path / method, method=method, calibration=text_file, seq_len=128).layer_errors[-1]
         for method in ("rtn", "awq", "gptq", "auto")

@@ -1,14 +1,14 @@
 import pytest
 
 from tests.support.engines import Rig
-from tests.support.servers import running_server
+from tests.support.servers import drafted_at_4_bits, running_server
 from tests.support.tiny_models import save_tiny_model
 
 
 @pytest.fixture(scope="session")
-def server(smol_360m, smol_135m):
-    flags = ["--spec-model", smol_135m, "--spec-tokens", 4, "--max-num-seqs", 4, "--max-num-batched-tokens", 32]
-    with running_server(smol_360m, *flags, "--max-model-len", 4096) as started:
+def server(smol_135m):
+    flags = [*drafted_at_4_bits(smol_135m), "--max-num-seqs", 4, "--max-num-batched-tokens", 32]
+    with running_server(smol_135m, *flags, "--max-model-len", 4096) as started:
         yield started
 
 

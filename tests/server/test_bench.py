@@ -11,7 +11,7 @@ from specserve.bench.measurements import Run, Timing, measure
 from specserve.bench.prompt_file import as_chat, read_prompts
 from specserve.bench.workloads import SPEC_BENCH, Workload, standard_workload
 from specserve.cli import app
-from tests.support.servers import free_port
+from tests.support.servers import drafted_at_4_bits, free_port
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -19,13 +19,13 @@ def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)])
 
 
-def test_a_server_and_the_in_process_engine_count_the_same(server, smol_360m, smol_135m, tmp_path):
+def test_a_server_and_the_in_process_engine_count_the_same(server, smol_135m, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("Count to twenty.\nName the planets.\n")
     common = ["--prompts", prompts, "--max-tokens", 12, "--json"]  # one at a time, or lookup would see who ends first
     remote, local = (
         json.loads(bench(*target, *common).stdout)["results"][0]
-        for target in (["--url", f"{server.url}/v1/"], [smol_360m, "--spec-model", smol_135m, "--spec-tokens", 4])
+        for target in (["--url", f"{server.url}/v1/"], [smol_135m, *drafted_at_4_bits(smol_135m)])
     )
     for name in ("requests", "prompt_tokens", "output_tokens", "tokens_per_step", "cache_emptied", "drafters"):
         assert remote[name] == local[name]

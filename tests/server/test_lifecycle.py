@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.support.engines import HI, Rig
 from tests.support.servers import MODEL_NAME, running_server, wait_until

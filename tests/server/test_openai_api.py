@@ -30,8 +30,8 @@ def events(server, path, **body):
     return [json.loads(event.removeprefix("data: ")) for event in data]
 
 
-def test_a_chat_is_the_reply_of_the_plain_engine(server, smol_360m):
-    expected = Rig(smol_360m, spec_method="none").one(HI, max_tokens=None, logprobs=2)
+def test_a_chat_is_the_reply_of_the_plain_engine(server, smol_135m):
+    expected = Rig(smol_135m, spec_method="none").one(HI, max_tokens=None, logprobs=2)
     body = server.http.post(
         "/v1/chat/completions", json={**GREEDY, "messages": HI, "logprobs": True, "top_logprobs": 2}
     )

@@ -1,5 +1,6 @@
 """`specserve serve` as a real process on a loopback port."""
 
+import json
 import os
 import socket
 import subprocess
@@ -24,7 +25,7 @@ def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(0.04)
 
 
 def free_port():
@@ -93,3 +94,8 @@ def running_server(*arguments, wait=True, command="serve", launcher=(), is_forke
             server.client.close()
             server.process.terminate()
             server.process.wait(30)
+
+
+def drafted_at_4_bits(model):
+    """Flags for a drafter that is mostly right, but not always."""
+    return ["--speculative-config", json.dumps({"model": model, "quantization": "rtn"}), "--spec-tokens", 4]
