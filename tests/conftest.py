@@ -8,6 +8,7 @@ import pytest
 from specserve import host
 from specserve.engine import devices
 from specserve.logs import LOGGERS
+from specserve.server.garbage import long_lived_objects
 from specserve_quant.folder import locate
 from tests.support.fork_server import fork_children
 from tests.support.heads import save_dflash, save_eagle3
@@ -21,6 +22,12 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 FIRST = ["deploy-test_on_ray", "kernels", "quant", "cuda-test_compilation", "real-server"]
 # `make quick` leaves out whatever takes more than a few seconds: other compilers, Ray, and real models.
 SLOW_FIXTURES = {"smol_135m", "smol_360m"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with long_lived_objects():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import NormalDist
 from typing import Self
 
@@ -50,12 +51,15 @@ def log_evidence(tally: Tally, margin: float) -> tuple[float, float]:
     it ever reaches 1 / alpha with a chance of at most alpha (Ville's inequality), however often one looks.
     """
     counts = np.array([tally.gained, tally.items - tally.gained - tally.lost, tally.lost])
-    returns = np.array([1, 0, -1]) + margin
-    below, above = (
-        float(np.logaddexp.reduce(np.log1p(np.outer(_BETS * largest, returns)) @ counts)) - math.log(len(_BETS))
-        for largest in (1 / (1 - margin), -1 / (1 + margin))
-    )
+    below, above = (float(np.logaddexp.reduce(gains @ counts)) - math.log(len(_BETS)) for gains in _log_gains(margin))
     return below, above
+
+
+@lru_cache
+def _log_gains(margin: float) -> list[np.ndarray]:
+    """For each side, of each bet on an item that is gained, unchanged or lost."""
+    returns = np.array([1, 0, -1]) + margin
+    return [np.log1p(np.outer(_BETS * largest, returns)) for largest in (1 / (1 - margin), -1 / (1 + margin))]
 
 
 def score_z(tally: Tally, difference: float) -> float:

@@ -110,6 +110,11 @@ class HostBatch(Batch):
             rows = slice(rows.stop, rows.stop + len(span.tokens))
             row_starts[sequence + 1] = rows.stop
             block_table[sequence, : len(span.blocks)] = span.blocks
+            if len(span.tokens) == 1:  # decoding, where the array operations below would take five times as long
+                row, place = rows.start, span.start - span.evicted
+                positions[row], places[row] = span.start, place
+                slots[row] = span.blocks[place // self.block_size] * self.block_size + place % self.block_size
+                continue
             positions[rows] = range(span.start, span.start + len(span.tokens))
             places[rows] = positions[rows] - span.evicted
             block_index, offset = np.divmod(places[rows], self.block_size)

@@ -13,7 +13,8 @@ _NATIVE = supported_instruction_sets()
 
 @cache
 def _emulated_builds():
-    return build_kernels("emulated", f"SPECSERVE_EMULATION_HEADER={Path(__file__).with_name('emulated_avx512.h')}")
+    header = Path(__file__).with_name("emulated_avx512.h")
+    return build_kernels("emulated", f"SPECSERVE_EMULATION_HEADER={header}", "CMAKE_UNITY_BUILD=ON")
 
 
 @pytest.fixture(params=INSTRUCTION_SETS, ids=lambda isa: isa if isa in _NATIVE else f"{isa}-emulated", scope="session")

@@ -22,7 +22,8 @@ def bench(*arguments):
 def test_a_server_and_the_in_process_engine_count_the_same(server, smol_135m, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("Count to twenty.\nName the planets.\n")
-    common = ["--prompts", prompts, "--max-tokens", 12, "--json"]  # one at a time, or lookup would see who ends first
+    # One at a time, or lookup would see who ends first.
+    common = ["--prompts", prompts, "--max-tokens", 12, "--ignore-eos", "--json"]
     remote, local = (
         json.loads(bench(*target, *common).stdout)["results"][0]
         for target in (["--url", f"{server.url}/v1/"], [smol_135m, *drafted_at_4_bits(smol_135m)])

@@ -46,7 +46,7 @@ def test_a_chat_is_the_reply_of_the_plain_engine(server, smol_135m):
 
 
 def test_a_streamed_chat_joins_up_to_the_whole_reply(server):
-    fields = {"n": 3, "temperature": 1.2, "seed": 4, "max_tokens": 12, "logprobs": True, "top_logprobs": 1}
+    fields = {"n": 3, "temperature": 2, "seed": 4, "max_tokens": 12, "logprobs": True, "top_logprobs": 1}
     whole = chat(server, **fields)
     with server.client.chat.completions.stream(model=MODEL_NAME, messages=HI, **fields) as stream:
         stream.until_done()
