@@ -92,6 +92,7 @@ class Reply:
             constraint=_constraint(request, settings),
             priority=request.priority,
             caller=request.caller,
+            call=settings,
             # Tokens that are only scored stand for a reply, so compression meets them as it would meet that.
             context_length=len(prompt) if params.max_tokens or prompt_scores is None else request.scored_from,
         )

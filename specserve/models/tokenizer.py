@@ -111,7 +111,7 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-        text: str = self._native.decode(tokens, skip_special_tokens=skip_special_tokens)
+        text: str = self._native.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]  # as in encode
         return text
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], **options: Any) -> str:

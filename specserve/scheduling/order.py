@@ -1,14 +1,16 @@
 """Who goes first, who is held back, and who gives way. Pure rules; the scheduler applies them."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from specserve.scheduling.sequence import Sequence
 
 AGEING_PERIOD = 4  # one admission in this many goes to the sequence that has waited longest
 LONG_REPLY = 128
 _LONG_PROMPT_CLASS = 2
-_ORDINARY_CONTEXT = 8192  # beyond it, attention decides what a prefill token costs
+_ORDINARY_CONTEXT = 4096  # beyond it, attention decides what a row costs
 _TURN = 16  # tokens that a sequence gains, once admitted, before it can be asked to give way
 
 
@@ -48,6 +50,18 @@ class Order:
         cost = 1 + (reader.computed - reader.evicted) // _ORDINARY_CONTEXT
         pauses_a_stream = cost > 1 and any(other.is_decoding for other in others)
         return cost if self.is_fair and self.chunks_prompts and pauses_a_stream else 1
+
+    def paced(self, decoding: list[Sequence], slots: int) -> list[Sequence]:
+        """Those that get a row in this step. Beside other calls, a call's choices with long contexts take turns."""
+        long = [one for one in decoding if one.computed - one.evicted >= _ORDINARY_CONTEXT] if self.is_fair else []
+        if not long or all(one.call is long[0].call for one in decoding):
+            return decoding
+        spent, resting = Counter[object](), set[Sequence]()
+        for sequence in sorted(long, key=attrgetter("num_generated")):
+            if spent[sequence.call] >= slots:
+                resting.add(sequence)
+            spent[sequence.call] += 1 + (sequence.computed - sequence.evicted) // _ORDINARY_CONTEXT
+        return [sequence for sequence in decoding if sequence not in resting]
 
     def gives_way(self, running: Sequence, newcomer: Sequence, may_pause_more: bool) -> bool:
         gained = len(running.tokens) - running.length_at_start

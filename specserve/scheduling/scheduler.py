@@ -78,7 +78,8 @@ class Scheduler:
         if not self.order.chunks_prompts:
             self._read_prompts(plan)
         if not plan.work:
-            for sequence in [sequence for sequence in self.running if sequence.is_decoding]:
+            decoding = [sequence for sequence in self.running if sequence.is_decoding]
+            for sequence in self.order.paced(decoding, self.limits.max_num_seqs):
                 if not sequence.awaits_its_last_token:
                     self._give(plan, sequence, 1)
         if self.order.chunks_prompts:
@@ -232,6 +233,8 @@ class Scheduler:
             return None
         may_pause_more = sum(other.num_generated > 0 for other in self.waiting) <= self.limits.max_num_seqs // 4
         willing = [other for other in self.running if self.order.gives_way(other, newcomer, may_pause_more)]
+        if any(other.call is newcomer.call for other in self.running):  # or a batch would push out every stream
+            willing = [other for other in willing if other.call is newcomer.call or other.priority > newcomer.priority]
         return max(willing, key=lambda other: (other.priority, len(other.tokens) - other.length_at_start), default=None)
 
     def _promised_pages(self) -> int:

@@ -36,6 +36,7 @@ class Sequence:
     constraint: "Constraint | None" = None
     priority: int = 0  # the lower, the sooner
     caller: str = ""
+    call: object = field(default_factory=object)  # the same for all choices of one API call
     context_length: int = 0  # tokens that are read before any is evicted
 
     computed: int = 0  # tokens whose KV the target holds

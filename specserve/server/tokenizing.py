@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from specserve.errors import RequestError
+from specserve.models.long_texts import encode_in_pieces
 from specserve.server.calls import Context, Json
 from specserve.server.chat import render
 from specserve.server.chat_schemas import Conversation, Message
@@ -34,7 +35,7 @@ def tokenize(body: TokenizeBody, context: Context) -> Json:
     add_special_tokens = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else not is_chat
     if intake.counts_more_than(text, MAX_TOKENIZED):
         raise RequestError(f"at most {MAX_TOKENIZED} tokens can be made at once", "messages" if is_chat else "prompt")
-    tokens = intake.tokenizer.encode(text, add_special_tokens)
+    tokens = encode_in_pieces(intake.tokenizer, text, add_special_tokens)
     pieces = map(intake.tokenizer.transformers.convert_ids_to_tokens, tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),

@@ -138,7 +138,10 @@ class Controller:
         least = 0.0 if self._pinned else max(LEAST_CHANCE, prices.of_row(market.rows))
         for work in candidates if market.rows < market.max_rows and least < 1 else ():
             cap = work.sequence.max_draft_tokens
-            tree = Tree(work, self._max_tokens if cap is None else min(cap, self._max_tokens), least)
+            most = self._max_tokens if cap is None else min(cap, self._max_tokens)
+            if work.sequence.constraint and not self._pinned:  # each guess takes a mask, whether it gets a row or not
+                most = min(most, max(1, (market.max_rows - market.rows) // len(candidates)))
+            tree = Tree(work, most, least)
             if tree.last_position > tree.root.position:
                 market.trees.append(tree)
         return market

@@ -78,6 +78,33 @@ def test_a_long_prompt_takes_smaller_chunks_beside_a_stream_as_its_context_grows
     assert chunks == sorted(chunks, reverse=True) and chunks[-2] < 32
 
 
+def steps_without_the_stream(rig, batch):
+    rig.engine.add(stream := rig.request([5], max_tokens=500, ignore_eos=True, max_spec_tokens=0))
+    for _ in range(order.LONG_REPLY + 1):
+        rig.step()
+    rig.engine.add(batch)
+    steps = []
+    while sum(bool(update.finish_reason) for step in steps for update in step) < batch.params.n:
+        steps.append(rig.step())
+    return [step for step in steps if stream.id not in {update.request_id for update in step}], steps
+
+
+def test_a_batch_does_not_push_out_a_long_stream(tiny):
+    rig = Rig(tiny, max_num_seqs=4, scheduling_policy="fair")
+    assert steps_without_the_stream(rig, rig.request([6], n=12, max_tokens=5, ignore_eos=True))[0] == []
+
+
+def test_choices_with_long_contexts_take_turns_beside_a_stream_with_the_same_bits(tiny, monkeypatch):
+    monkeypatch.setattr(order, "_ORDINARY_CONTEXT", 100)
+    rig = Rig(tiny, max_num_seqs=16, scheduling_policy="fair", spec_method="none")
+    batch = rig.request([6] * 310, n=12, max_tokens=9, temperature=1, seed=0, logprobs=1, ignore_eos=True)
+    expected = [*map(visible, rig.run([batch])[0])]
+    paused, steps = steps_without_the_stream(rig, batch)
+    own = [[update for update in step if update.request_id == batch.id] for step in steps]
+    assert (paused, max(map(len, own[12:]))) == ([], 4)
+    assert [*map(visible, join_updates([batch], [update for step in own for update in step])[0])] == expected
+
+
 def test_a_large_call_is_added_a_little_at_a_time_and_gives_the_same_replies(tiny):
     rig, updates = Rig(tiny, max_num_seqs=4), []
     requests = [rig.request([5 + place] * 20, n=5, temperature=1, seed=1, max_tokens=3) for place in range(10)]

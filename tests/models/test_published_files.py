@@ -1,12 +1,14 @@
 """Tokenizers, chat templates and folders in the forms that they are published in."""
 
 import json
+import random
 import shutil
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 
 from specserve import LLM, CheckpointError, SamplingParams, StructuredOutputsParams, quantize
+from specserve.models import long_texts
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads.config import read_head_config
 from specserve.models.tokenizer import Tokenizer
@@ -40,6 +42,19 @@ def copy(tiny, tmp_path):
 def test_every_id_decodes_as_in_transformers(make, tmp_path):
     make().save_pretrained(tmp_path)
     assert "ids decode as in transformers" in check_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer, gemma_like_tokenizer])
+def test_a_long_text_has_the_same_tokens_in_pieces(make, tmp_path, monkeypatch):
+    tokenizer = Rig(save_tiny_model(tmp_path, tokenizer=make(), vocab_size=512)).intake.tokenizer
+    monkeypatch.setattr(long_texts, "PIECE_CHARACTERS", 1500)
+    whole, rng = tokenizer.encode, random.Random(0)
+    parts = ["the", " fox", "ab", " a", "    ", "\n\n", "🦙", "é", "</s>", "1234"]
+    for text in ["".join(rng.choices(parts, k=4000)) for _ in range(4)] + ["ab" * 5000]:
+        with monkeypatch.context() as patch:  # so that it cannot fall back on the whole text
+            patch.setattr(tokenizer, "encode", lambda text, special: whole(text[:9], special))
+            in_pieces = long_texts.encode_in_pieces(tokenizer, text, True)
+        assert in_pieces == whole(text, True)
 
 
 def test_added_tokens_for_indentation_are_spaces_in_replies_and_in_grammars(tmp_path):
