@@ -30,6 +30,7 @@ class _Plan:
     work: dict[Sequence, Work] = field(default_factory=dict)
     is_closed: bool = False  # to all who wait
     is_kept_for_oldest: bool = False  # but for the reserved slots
+    awaited: set[bytes] = field(default_factory=set)  # the last digests of prompts that a running sequence computes
 
 
 class Scheduler:
@@ -204,8 +205,12 @@ class Scheduler:
         if plan.is_kept_for_oldest and not (sequence.priority < 0 and num_urgent < self.order.reserved_slots):
             return False
         reusable = self._reusable(sequence)
+        if reusable and reusable[-1] in plan.awaited:  # so a long prompt is not looked up for each of its choices
+            return False
         hits = self.pool.find_prefix(reusable)
         is_next_under_way = len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)])
+        if is_next_under_way:
+            plan.awaited.add(reusable[-1])
         if is_next_under_way or self._is_being_scored(sequence):
             return False  # it waits for that work instead of doing it twice. This is how choices share their prompt.
         while (lacks_blocks := self._lacks_blocks(sequence, hits)) or self._lacks_a_slot(sequence):
