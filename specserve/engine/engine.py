@@ -137,6 +137,7 @@ class Engine:
         for sequence, update in updates.items():
             if update.finish_reason:
                 self._retire(sequence)
+        self.controller.after_step()
         self._stats.steps += 1
         return list(updates.values())
 

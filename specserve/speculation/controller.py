@@ -118,6 +118,9 @@ class Controller:
         self._actual_seconds = _MEMORY * self._actual_seconds + actual - sum(invested.values())
         return actual, without
 
+    def after_step(self) -> None:
+        self._tell_own(lambda drafter: drafter.after_step())
+
     def retire(self, sequence: Choice) -> None:
         self._tell_own(lambda drafter: drafter.remember(sequence))
 

@@ -1,5 +1,6 @@
 """The tokens of earlier requests, indexed by their n-grams, in bounded memory."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -7,6 +8,7 @@ from specserve.speculation.matching import common_ending
 
 _GRAMS = (8, 3)  # the longer finds the right occurrence where the shorter has many
 _TOKENS_A_SHELF = 16  # what a shelf's own memory counts as
+_TOKENS_AT_ONCE = 8192
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Corpus:
     def clear(self) -> None:
         self._generations: list[dict[bytes, _Shelf]] = [{}, {}]
         self._young_size = 0
+        self._unindexed = deque[tuple[_Shelf, int, int]]()  # each with a text's number, and where to go on in it
 
     def add(self, scope: bytes, text: str) -> None:
         text = text[max(0, len(text) + _TOKENS_A_SHELF - self._half) :]
@@ -35,11 +38,22 @@ class Corpus:
         if self._young_size + len(text) + _TOKENS_A_SHELF > self._half:
             self._generations, self._young_size = [{}, self._generations[0]], 0
         shelf = self._generations[0].setdefault(scope, _Shelf())
-        for size in _GRAMS:
-            grams = (text[start : start + size] for start in range(len(text) - size))
-            shelf.places.update(zip(map(hash, grams), count(len(shelf.texts) * self._half + size)))
+        self._unindexed.append((shelf, len(shelf.texts), 0))
         shelf.texts.append(text)
         self._young_size += len(text) + _TOKENS_A_SHELF
+
+    def index_some(self) -> None:
+        """Once a step. All of a long text at once would pause the streams."""
+        left = _TOKENS_AT_ONCE
+        while self._unindexed and left > 0:
+            shelf, number, first = self._unindexed.popleft()
+            text, end = shelf.texts[number], first + left
+            for size in _GRAMS:
+                grams = (text[start : start + size] for start in range(first, min(end, len(text) - size)))
+                shelf.places.update(zip(map(hash, grams), count(number * self._half + first + size)))
+            if end < len(text):
+                self._unindexed.appendleft((shelf, number, end))
+            left -= len(text) - first
 
     def longest_match(self, scope: bytes, tail: str) -> tuple[int, str, int]:
         """The length of a match of the end of `tail`, the text that holds it, and its end there."""

@@ -71,6 +71,9 @@ class BuiltInDrafter(Drafter):
     @abstractmethod
     def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None: ...
 
+    def after_step(self) -> None:
+        """For work that no draft waits for."""
+
     def remember(self, sequence: Choice) -> None:
         """Learns of a sequence that has ended."""
 

@@ -56,6 +56,9 @@ class LookupDrafter(BuiltInDrafter):
             first = max(0, (sequence.num_cached or 0) - self._longest)
             self._corpus.add(sequence.cache_salt, self._text(sequence)[first:])
 
+    def after_step(self) -> None:
+        self._corpus.index_some()
+
     def forget(self) -> None:
         self._corpus.clear()
 

@@ -23,10 +23,22 @@ def test_the_last_match_is_the_longest_and_the_first_the_latest():
         assert found[:1] + found[-1:] == (every and [every[-1], max(every)])
 
 
+def test_a_long_text_is_indexed_over_several_steps():
+    corpus, text = Corpus(100_000), as_text(range(20_000))
+    corpus.add(b"", text)
+    for found in ([8199], [8199, 12_000], [8199, 12_000, 19_999]):
+        corpus.index_some()
+        ends = [
+            end for end in (8199, 12_000, 19_999) if corpus.longest_match(b"", text[end - 8 : end]) == (8, text, end)
+        ]
+        assert ends == found
+
+
 def test_the_corpus_keeps_the_newest_within_its_capacity():
     corpus, texts = Corpus(1000), [as_text(range(first, first + 100)) for first in range(0, 5000, 100)]
     for text in [as_text(range(9000, 20_000)), *texts]:
         corpus.add(b"", text)
+        corpus.index_some()
         shelves = [shelf for generation in corpus._generations for shelf in generation.values()]
         assert sum(len(shelf.places) for shelf in shelves) <= 2 * sum(len("".join(s.texts)) for s in shelves) <= 2000
     assert corpus.longest_match(b"", texts[-4][10:30]) == (20, texts[-4], 30)
