@@ -70,7 +70,7 @@ async def running_server() -> AsyncIterator[Server]:
     model = resources.files("specserve") / "configs/shapes/tiny"
     command = ["sh", "-c", f'ulimit -n {_OPEN_FILES} && exec "$@"', "sh", sys.executable, "-m", "specserve", "serve"]
     command += [str(model), "--load-format", "dummy", "--tokenizer", _TOKENIZER, "--port", str(port)]
-    command += ["--kv-cache-memory-bytes", "64M"]  # its pages count as added memory when they are first used
+    command += ["--kv-cache-memory-bytes", "48M"]  # its pages count as added memory when they are first used
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             server, status = Server(port, psutil.Process(process.pid)), 0

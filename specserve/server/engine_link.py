@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from specserve.engine.messages import EngineInfo
-from specserve.server.wire import Command, Credentials, Message, News, Report, StartupFailure, Warm
+from specserve.server.wire import Command, Credentials, Message, News, Report, StartupFailure, Warm, send_command
 
 
 class EngineGoneError(RuntimeError):
@@ -68,7 +68,7 @@ class EngineLink:
 
     def send(self, command: Command) -> None:
         self.expect_report()
-        self._sender.submit(self._peer.connection.send, command)  # if it fails, `_listen` reports why
+        self._sender.submit(send_command, self._peer.connection, command)  # if it fails, `_listen` reports why
 
     def expect_report(self) -> None:
         """For work that the engine's last report did not know of."""

@@ -15,7 +15,17 @@ from specserve.logs import log_to_stderr
 from specserve.server.backlog import Backlog
 from specserve.server.garbage import long_lived_objects
 from specserve.server.tasks import switch_threads_often
-from specserve.server.wire import Adding, Cancel, Command, Report, ResetPrefixCache, Started, StartupFailure, Warm
+from specserve.server.wire import (
+    Adding,
+    Cancel,
+    Command,
+    Report,
+    ResetPrefixCache,
+    Started,
+    StartupFailure,
+    Warm,
+    receive_commands,
+)
 from specserve_quant.digests import ChangedFileError
 from specserve_quant.errors import CheckpointError
 
@@ -27,9 +37,8 @@ _SECONDS_BETWEEN_REPORTS = 0.25  # while it only waits for a grammar, which is n
 
 
 def _listen(connection: Connection, commands: Commands) -> None:
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            commands.put(connection.recv())
+    for command in receive_commands(connection):
+        commands.put(command)
     os._exit(0)  # at once, even in the middle of a load or a step: nobody is left to serve
 
 

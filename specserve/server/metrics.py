@@ -101,12 +101,6 @@ class Metrics(Collector):
         for route in ("/v1/chat/completions", "/v1/completions", "/v1/responses"):
             for status in ("2xx", "4xx", "5xx"):
                 self._http.labels(*self._labels, route, "POST", status)
-        self.count_waiting: Callable[[], int] = lambda: 0  # choices that have not started
-
-    @property
-    def current_stats(self) -> Stats:
-        """The engine learns of new requests only between steps, and a step can take seconds."""
-        return self.stats.copy(waiting=max(self.stats.waiting, self.count_waiting()))
 
     def describe_engine(self, info: EngineInfo) -> None:
         self._info, self.stats.max_draft_tokens = info, info.max_draft_tokens
@@ -159,11 +153,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for collector in (self._finished, self._restarts, self._http, self._errors, *self._families.values()):
             yield from collector.collect()
-        stats = self.current_stats
         for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, text) in table.items():
                 family = family_type(f"vllm:{name}", text, labels=_LABELS)
-                family.add_metric(self._labels, getattr(stats, field))
+                family.add_metric(self._labels, getattr(self.stats, field))
                 yield family
         for name, (field, text) in _COUNTERS_BY_POSITION.items():
             by_position = CounterMetricFamily(f"vllm:{name}", text, labels=[*_LABELS, "position"])

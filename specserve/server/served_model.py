@@ -34,7 +34,6 @@ class ServedModel:
 
     def __post_init__(self) -> None:
         self.waitlist = Waitlist(self.config.max_waiting_requests, self.config.queue_timeout)
-        self.metrics.count_waiting = self.waitlist.count_waiting_choices
 
     @contextmanager
     def running(self, ticket: Ticket) -> Iterator[None]:

@@ -127,9 +127,7 @@ class Service(Collector, ABC):
                 logger.exception("Cannot sample the server's statistics")
 
     def _sample(self, should_log: bool) -> None:
-        self.history.sample(
-            Stats.of_all([one.current_stats for one in self.metrics]), self.tickets(), _resident_bytes()
-        )
+        self.history.sample(Stats.of_all([one.stats for one in self.metrics]), self.tickets(), _resident_bytes())
         point = self.history.points[-1]
         if should_log and point["busy"] and not self.config.disable_log_stats:
             figures = {name: round(value, 2) for name in _LOGGED if (value := point[name]) is not None}

@@ -55,9 +55,6 @@ class Waitlist:
     def num_waiting(self) -> int:
         return len(self._deadlines)
 
-    def count_waiting_choices(self) -> int:
-        return sum(ticket.open_choices for ticket in self._deadlines)
-
     def enter(self, ticket: Ticket, slots: int) -> None:
         """`slots` is the number of choices that can run at once."""
         waiting = [other for other in self._deadlines if not other.error]

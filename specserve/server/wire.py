@@ -1,6 +1,10 @@
 """The messages between the API process and the engine process, beside `Request` and `EngineInfo`."""
 
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
 
@@ -63,3 +67,16 @@ class Report:
 Command = list[Request] | Cancel | ResetPrefixCache
 News = Adding | Started | Report
 Message = Credentials | EngineInfo | Warm | StartupFailure | News
+
+
+def send_command(connection: Connection, command: Command) -> None:
+    """As a stream. `Connection.send` would hold the GIL, at both ends, for all the megabytes of a large call."""
+    with open(connection.fileno(), "wb", closefd=False) as stream:
+        pickle.dump(command, stream)
+
+
+def receive_commands(connection: Connection) -> Iterator[Command]:
+    """Until the connection ends."""
+    with suppress(EOFError, OSError, pickle.UnpicklingError), open(connection.fileno(), "rb", closefd=False) as stream:
+        while True:
+            yield pickle.load(stream)
