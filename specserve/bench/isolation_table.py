@@ -139,7 +139,7 @@ async def _print_tables(names: list[str], seconds: float) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser, rows = argparse.ArgumentParser(description=__doc__), [*HEAVY_REQUESTS, *_FLOODS]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
-    parser.add_argument("--seconds", type=float, default=30, help="after which a heavy request's client hangs up")
+    parser.add_argument("--seconds", type=float, default=15, help="after which a heavy request's client hangs up")
     given = parser.parse_args(arguments)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2 * _CONNECTIONS), most))
