@@ -34,7 +34,7 @@ class ReplyForm:
         return thinking + (self.style.markers if self.functions else [])
 
     def grammars(self, new_writer: Callable[[], GrammarWriter], param: str) -> list[str]:
-        """None if the reply is free. A function that is not strict is never refused, so looser grammars follow."""
+        """Empty if the reply is free. A function that is not strict is never refused, so looser grammars follow."""
         if not (self.must_call or self.structure or any(function.is_strict for function in self.functions)):
             return []
         forms = [self]

@@ -47,20 +47,20 @@ class Order:
 
     def prefill_cost(self, reader: Sequence, others: Iterable[Sequence]) -> int:
         """How many of a step's tokens each token of this prompt counts as, so that streams keep their pace."""
-        cost = 1 + (reader.computed - reader.evicted) // _ORDINARY_CONTEXT
+        cost = _row_cost(reader)
         pauses_a_stream = cost > 1 and any(other.is_decoding for other in others)
         return cost if self.is_fair and self.chunks_prompts and pauses_a_stream else 1
 
     def paced(self, decoding: list[Sequence], slots: int) -> list[Sequence]:
         """Those that get a row in this step. Beside other calls, a call's choices with long contexts take turns."""
-        long = [one for one in decoding if one.computed - one.evicted >= _ORDINARY_CONTEXT] if self.is_fair else []
+        long = [one for one in decoding if _row_cost(one) > 1] if self.is_fair else []
         if not long or all(one.call is long[0].call for one in decoding):
             return decoding
         spent, resting = Counter[object](), set[Sequence]()
         for sequence in sorted(long, key=attrgetter("num_generated")):
             if spent[sequence.call] >= slots:
                 resting.add(sequence)
-            spent[sequence.call] += 1 + (sequence.computed - sequence.evicted) // _ORDINARY_CONTEXT
+            spent[sequence.call] += _row_cost(sequence)
         return [sequence for sequence in decoding if sequence not in resting]
 
     def gives_way(self, running: Sequence, newcomer: Sequence, may_pause_more: bool) -> bool:
@@ -94,6 +94,11 @@ class CallerTurns:
         self._next_of_caller = {}
         for sequence in sequences:
             self._next_of_caller[sequence.caller] = max(sequence.turn + 1, self._next_of_caller.get(sequence.caller, 0))
+
+
+def _row_cost(sequence: Sequence) -> int:
+    """In rows of an ordinary context."""
+    return 1 + (sequence.computed - sequence.evicted) // _ORDINARY_CONTEXT
 
 
 def _is_short(sequence: Sequence) -> bool:
