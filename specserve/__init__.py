@@ -7,14 +7,13 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from specserve.errors import ConfigError, GateError, RequestError
+from specserve.errors import CheckpointError, ConfigError, GateError, QuantizationError, RequestError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.quantization.record import QuantizeResult
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Draft, Drafter
 from specserve.structured_outputs import StructuredOutputsParams
 from specserve_eval.results import Comparison, GateResult, Verdict
-from specserve_quant.errors import CheckpointError, QuantizationError
 
 if TYPE_CHECKING:
     from specserve.llm import LLM

@@ -20,3 +20,11 @@ class ContextError(RequestError):
     def __init__(self, demand: str, context: int, param: str) -> None:
         # Clients recognize this fault by OpenAI's opening words.
         super().__init__(f"This model's maximum context length is {context} tokens, but {demand}.", param)
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged, or uses something that specserve does not support."""
+
+
+class QuantizationError(ValueError):
+    """A quantization cannot start or go on: the cause is in its output folder, its model or its calibration."""

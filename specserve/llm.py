@@ -8,15 +8,15 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from specserve.config import EngineConfig
-from specserve.engine.intake import Intake
+from specserve.config.engine import EngineConfig
+from specserve.engine.input_processor import Intake
 from specserve.engine.messages import Request, Update, join_updates
-from specserve.engine.startup import start_engine
 from specserve.errors import RequestError
-from specserve.interrupts import uninterrupted
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
+from specserve.process.interrupts import uninterrupted
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Drafter
+from specserve.startup.start import start_engine
 from specserve_kernels.sampling import TokenScore
 
 Prompt = str | Sequence[int] | Mapping[str, Any]

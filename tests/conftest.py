@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from specserve import host
-from specserve.engine import devices
-from specserve.logs import LOGGERS
-from specserve.server.garbage import long_lived_objects
-from specserve_quant.folder import locate
+from specserve.checkpoint.folder import locate
+from specserve.process import host
+from specserve.process.garbage import long_lived_objects
+from specserve.process.logs import LOGGERS
+from specserve.startup import devices
 from tests.support.fork_server import fork_children
 from tests.support.heads import save_dflash, save_eagle3
 from tests.support.tiny_models import save_tiny_model

@@ -5,7 +5,7 @@ import pytest
 from specserve import ConfigError
 from specserve.cli.common import read_settings
 from specserve.deploy.deploy_file import read_deploy_file
-from specserve.server.keys import KeyRing
+from specserve.server.http.keys import KeyRing
 from specserve.server.settings import ServerConfig
 
 NAMES = ["api-key", "api-key-file", "require-gate", "gate-record"]

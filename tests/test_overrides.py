@@ -6,11 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 from specserve import CheckpointError, ConfigError
+from specserve.checkpoint import read_ahead
 from specserve.cli import app
-from specserve.config import EngineConfig
-from specserve.engine.model_plan import ModelPlan
-from specserve.models import read_ahead
+from specserve.config.engine import EngineConfig
 from specserve.server import lifecycle
+from specserve.startup.model_plan import ModelPlan
 from specserve_eval.baseline import origin
 from specserve_eval.fingerprint import identify
 from tests.support.engines import HI, Rig, visible

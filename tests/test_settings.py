@@ -3,11 +3,12 @@
 import pytest
 from typer.testing import CliRunner
 
-from specserve import LLM, ConfigError, host
+from specserve import LLM, ConfigError
 from specserve.cli import app
 from specserve.cli.common import read_settings
-from specserve.config import EngineConfig
-from specserve.limits import Limits, fit_limits
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import Limits, fit_limits
+from specserve.process import host
 from specserve.server import lifecycle
 
 GIB = 2**30

@@ -6,12 +6,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from specserve.config import EngineConfig
-from specserve.engine.model_plan import ModelPlan
+from specserve.checkpoint.sources import ChatTemplates
+from specserve.config.engine import EngineConfig
 from specserve.errors import GateError
-from specserve.models.sources import ChatTemplates
-from specserve.models.tokenizer import Tokenizer
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
+from specserve.startup.model_plan import ModelPlan
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_eval.fingerprint import differences, identify, pin, with_templates
 from specserve_eval.record import Run, read_runs, record_path
 from specserve_eval.results import ModelIdentity, Verdict

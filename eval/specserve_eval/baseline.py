@@ -3,14 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from specserve.config import EngineConfig
-from specserve.errors import GateError
+from specserve.checkpoint.folder import read_json
+from specserve.checkpoint.sources import Overrides
+from specserve.config.engine import EngineConfig
+from specserve.errors import CheckpointError, GateError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.sources import Overrides
 from specserve.quantization.plan import weights_digest
 from specserve.quantization.record import RECORD_FILE
-from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json
 
 # The settings that change a model's numbers, each at the value that leaves the checkpoint as it is.
 LOSSLESS: dict[str, Any] = {

@@ -10,8 +10,8 @@ import specserve
 import specserve_eval
 import specserve_kernels
 import specserve_quant
+from specserve.checkpoint.digests import file_digest
 from specserve_kernels.cpu.library import library_path
-from specserve_quant.digests import file_digest
 
 _LIBRARIES = ("lm_eval", "numpy", "tokenizers", "torch", "transformers")
 

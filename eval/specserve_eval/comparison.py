@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from specserve import host
 from specserve.bench.prompt_file import read_prompts
 from specserve.bench.workloads import PROMPT_FILE_MAX_TOKENS, Workload, standard_workload
+from specserve.config.checks import integer, number
 from specserve.errors import ConfigError
-from specserve.setting_checks import integer, number
+from specserve.process import host
 from specserve_eval import findings
 from specserve_eval.baseline import as_baseline
 from specserve_eval.gate import Location, announced, split_settings, workbench

@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from specserve.config import EngineConfig
-from specserve.engine.startup import start_engine
-from specserve.record_files import read_text
+from specserve.config.engine import EngineConfig
+from specserve.files.records import read_text
 from specserve.sampling_params import SamplingParams
+from specserve.startup.start import start_engine
 from specserve_eval import guard_text
 from specserve_eval.lm import SpecserveLM
 from specserve_eval.tasks import retrieval

@@ -10,18 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specserve.config import EngineConfig
-from specserve.engine.devices import Kernels, choose_kernels
-from specserve.engine.model_plan import ModelPlan
+from specserve.checkpoint.digests import file_digest, unchanged_files
+from specserve.checkpoint.folder import TOKENIZER_FILES, read_json
+from specserve.checkpoint.formats import SIDE_FILES
+from specserve.checkpoint.sources import ChatTemplates, PinnedFiles
+from specserve.config.engine import EngineConfig
 from specserve.errors import GateError
 from specserve.models.checkpoint import CONFIG_FILES, Checkpoint
-from specserve.models.sources import ChatTemplates, PinnedFiles
-from specserve.models.tokenizer import Tokenizer
-from specserve.models.tokenizer_files import uses_tekken
+from specserve.startup.devices import Kernels, choose_kernels
+from specserve.startup.model_plan import ModelPlan
+from specserve.tokenizer.files import uses_tekken
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_eval.results import ModelIdentity
-from specserve_quant.digests import file_digest, unchanged_files
-from specserve_quant.folder import TOKENIZER_FILES, read_json
-from specserve_quant.formats import SIDE_FILES
 
 # A name that is added here would void the stored verdicts of folders that have such a file.
 _TOKENIZER_FILES = (

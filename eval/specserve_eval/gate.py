@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from specserve.config import EngineConfig
+from specserve.config.checks import text
+from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
-from specserve.setting_checks import text
 from specserve_eval import record as records
 from specserve_eval.baseline import as_baseline, origin
 from specserve_eval.guards import Guards

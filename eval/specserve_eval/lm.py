@@ -15,15 +15,15 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from rich.console import Console
 from rich.progress import track
 
-from specserve.config import EngineConfig
+from specserve.config.checks import refuse_unknown
+from specserve.config.engine import EngineConfig
 from specserve.engine.engine import Engine
-from specserve.engine.intake import Intake
+from specserve.engine.input_processor import Intake
 from specserve.engine.messages import Request, Update
-from specserve.engine.startup import start_engine
 from specserve.errors import ConfigError
-from specserve.models.tokenizer import Tokenizer
 from specserve.sampling_params import SamplingParams
-from specserve.setting_checks import refuse_unknown
+from specserve.startup.start import start_engine
+from specserve.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from specserve.config import EngineConfig
+from specserve.checkpoint.folder import locate
+from specserve.config.engine import EngineConfig
 from specserve.engine.logits import next_token_logits
-from specserve.engine.startup import start_engine
+from specserve.files.records import JSON_SUFFIXES
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.calibration import read_calibration
-from specserve.record_files import JSON_SUFFIXES
+from specserve.startup.start import start_engine
 from specserve_kernels.quantized import QuantizedMatrix
-from specserve_quant.folder import locate
 
 _WINDOWS, _LENGTH = 16, 512
 

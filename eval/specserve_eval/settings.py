@@ -8,9 +8,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from specserve.config_file import read_config
+from specserve.config.checks import boolean, choice, integer, number, optional_integer, refuse_unknown, text
+from specserve.config.files import read_config
 from specserve.errors import ConfigError
-from specserve.setting_checks import boolean, choice, integer, number, optional_integer, refuse_unknown, text
 
 MAX_TASKS = 64
 MAX_GUARD_PROMPTS = 48

@@ -9,7 +9,7 @@ from statistics import median
 from specserve.bench.engine_target import EngineTarget
 from specserve.bench.measurements import Result, measure
 from specserve.bench.workloads import Workload
-from specserve.logs import without_start_up_log
+from specserve.process.logs import without_start_up_log
 from specserve_eval.results import Speed
 from specserve_eval.subject import Subject
 

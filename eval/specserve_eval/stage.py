@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
-from specserve.config import EngineConfig
-from specserve.engine.startup import start_engine
-from specserve.logs import without_start_up_log
+from specserve.config.engine import EngineConfig
+from specserve.process.logs import without_start_up_log
+from specserve.startup.start import start_engine
 from specserve_eval.lm import SpecserveLM
 
 # A model stays for this many times as long as it took to load, which bounds both swapping and work done in vain.

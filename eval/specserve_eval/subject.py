@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
 
-from specserve.config import EngineConfig
-from specserve.engine.model_plan import ModelPlan
+from specserve.config.engine import EngineConfig
+from specserve.startup.model_plan import ModelPlan
 from specserve_eval.build import build_digest
 from specserve_eval.fingerprint import digest, identify, pin
 from specserve_eval.lm import SHARING_BLOCK_SIZE, SpecserveLM, render_chat

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from specserve.config import EngineConfig
+from specserve.config.checks import refuse_unknown, text
+from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
-from specserve.setting_checks import refuse_unknown, text
 
 Variant = str | os.PathLike[str] | Mapping[str, Any]
 _SWITCHES = {"true": True, "on": True, "false": False, "off": False}

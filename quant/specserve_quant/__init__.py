@@ -1,1 +1,1 @@
-"""Checkpoint formats, and the methods that quantize a model."""
+"""The methods that quantize a model, and the pass over its layers."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from specserve_quant.layer_shape import MLP_NORM, ROUTER, MlpNames
+from specserve.models.layer_shape import MLP_NORM, ROUTER, MlpNames
 from specserve_quant.ledger import Ledger
 from specserve_quant.methods.hessian import hessian_of
 

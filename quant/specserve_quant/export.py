@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from specserve_quant.folder import TOKENIZER_FILES, read_json
+from specserve.checkpoint.folder import TOKENIZER_FILES, read_json
 from specserve_quant.workspace import save_tensors
 
 # A shard is in memory whole while it is written.

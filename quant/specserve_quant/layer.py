@@ -10,10 +10,10 @@ from accelerate import init_empty_weights
 from accelerate.utils import set_module_tensor_to_device
 from torch import nn
 
-from specserve_quant import layer_shape as parts
-from specserve_quant.layer_shape import LayerShape, MlpNames
-from specserve_quant.naming import Naming
-from specserve_quant.tensors import TensorReader
+from specserve.checkpoint.tensors import TensorReader
+from specserve.models import layer_shape as parts
+from specserve.models.layer_shape import LayerShape, MlpNames
+from specserve.models.naming import Naming
 
 Heads = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

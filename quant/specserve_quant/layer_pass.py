@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from specserve_quant import layer_shape as parts
+from specserve.models import layer_shape as parts
+from specserve.models.layer_shape import ATTENTION_NORM, MLP_NORM, OUTPUT, VALUE
 from specserve_quant.expert_pass import quantize_experts
-from specserve_quant.layer_shape import ATTENTION_NORM, MLP_NORM, OUTPUT, VALUE
 from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.hessian import Hessian, hessian_of
 from specserve_quant.methods.solver import aim_at_original

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from specserve.checkpoint.scheme import Scheme, round_to_nearest
+from specserve.models.layer_shape import QUERY, VALUE
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.layer import Layer
-from specserve_quant.layer_shape import QUERY, VALUE
 from specserve_quant.methods.solver import Method, Solver, fitting_damping
-from specserve_quant.scheme import Scheme, round_to_nearest
 
 
 @dataclass

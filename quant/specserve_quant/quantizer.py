@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
+from specserve.checkpoint.formats import WRITERS, compressed_tensors
+from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.tensors import TensorReader
+from specserve.errors import QuantizationError
+from specserve.models.layer_shape import ATTENTION_NORM, KEY, QUERY, ROUTER, VALUE, LayerShape
+from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, HEAD, Naming
 from specserve_kernels.quantized import FLOAT8
-from specserve_quant.errors import QuantizationError
-from specserve_quant.formats import WRITERS, compressed_tensors
 from specserve_quant.layer import Layer
 from specserve_quant.layer_pass import LayerPass, Streams
-from specserve_quant.layer_shape import ATTENTION_NORM, KEY, QUERY, ROUTER, VALUE, LayerShape
 from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.solver import Method
-from specserve_quant.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, HEAD, Naming
-from specserve_quant.scheme import Scheme
-from specserve_quant.tensors import TensorReader
 from specserve_quant.workspace import Workspace
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}

@@ -17,8 +17,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from specserve_quant.errors import CheckpointError, QuantizationError
-from specserve_quant.folder import TOKENIZER_FILES, WORK_FOLDER, read_json
+from specserve.checkpoint.folder import TOKENIZER_FILES, WORK_FOLDER, read_json
+from specserve.errors import CheckpointError, QuantizationError
 
 _PLAN = "plan.json"
 _CONFIG = "config.json"

@@ -8,12 +8,12 @@ from specserve.bench.measurements import Run, Speculation, Timing
 from specserve.bench.prompt_file import Messages
 from specserve.bench.synthetic import SyntheticVerifier
 from specserve.bench.workloads import Workload
-from specserve.config import EngineConfig
-from specserve.engine.intake import Intake
+from specserve.config.engine import EngineConfig
+from specserve.engine.input_processor import Intake
 from specserve.engine.messages import Request
-from specserve.engine.startup import start_engine
 from specserve.models.loaded import LoadedModel
 from specserve.sampling_params import SamplingParams
+from specserve.startup.start import start_engine
 
 
 class EngineTarget:

@@ -8,12 +8,12 @@ from statistics import median_high
 
 import torch
 
-from specserve.config import EngineConfig
-from specserve.engine.devices import make_backend
+from specserve.checkpoint.scheme import Scheme, fitting_group_size, round_to_nearest
+from specserve.config.engine import EngineConfig
 from specserve.models.families import read_architecture
+from specserve.startup.devices import make_backend
 from specserve_kernels.batch import Index, Rows
 from specserve_kernels.ops import Backend, Weight
-from specserve_quant.scheme import Scheme, fitting_group_size, round_to_nearest
 
 ROW_COUNTS = (1, 16, 64, 256, 2048)
 # Enough that no weight is still in the cache when its turn comes again.

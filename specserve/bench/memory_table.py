@@ -3,10 +3,10 @@
 import argparse
 from dataclasses import replace
 
-from specserve.config import EngineConfig
-from specserve.engine.memory import GPU_RESERVE
-from specserve.engine.model_plan import ModelPlan
-from specserve.limits import GPU_DEFAULTS
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import GPU_DEFAULTS
+from specserve.startup.memory import GPU_RESERVE
+from specserve.startup.model_plan import ModelPlan
 
 _LOGIT_ROWS = 512
 _MOST_CARDS = 8

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.record_files import read_message, read_records
+from specserve.files.records import read_message, read_records
 
 Messages = list[dict[str, Any]]
 

@@ -14,7 +14,7 @@ from typing import Any
 from specserve.bench.engine_target import EngineTarget
 from specserve.bench.prompt_file import as_chat
 from specserve.bench.workloads import Workload, standard_workload
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve.models.loaded import LoadedModel
 from specserve.speculation.kv_drafter import KvDrafter
 

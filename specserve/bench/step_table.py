@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from specserve.bench.engine_target import EngineTarget
 from specserve.bench.matmul_table import matmul_figures
-from specserve.config import EngineConfig
-from specserve.engine.intake import Intake
+from specserve.config.engine import EngineConfig
+from specserve.engine.input_processor import Intake
 from specserve.sampling_params import SamplingParams
 
 CONTEXT = 512

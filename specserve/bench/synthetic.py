@@ -3,7 +3,7 @@
 import random
 
 from specserve.engine.verifier import Verifier
-from specserve.scheduling.sequence import DraftRow
+from specserve.scheduler.sequence import DraftRow
 
 
 class SyntheticVerifier(Verifier):

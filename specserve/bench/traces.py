@@ -8,10 +8,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from specserve.config.checks import integer, number
 from specserve.errors import ConfigError
-from specserve.record_files import JSON_SUFFIXES, read_records
-from specserve.setting_checks import integer, number
-from specserve.table_files import read_table
+from specserve.files.records import JSON_SUFFIXES, read_records
+from specserve.files.tables import read_table
 
 _AZURE = ("timestamp", "contexttokens", "generatedtokens")
 _MOONCAKE = ("timestamp", "input_length", "output_length")

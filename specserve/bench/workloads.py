@@ -9,9 +9,9 @@ from pathlib import Path
 import yaml
 
 from specserve.bench.prompt_file import Messages, as_chat
+from specserve.config.checks import refuse_unknown
 from specserve.errors import ConfigError
-from specserve.record_files import read_records
-from specserve.setting_checks import refuse_unknown
+from specserve.files.records import read_records
 
 # name: (requests, max_tokens, concurrency)
 STANDARD = {"chat": (10, 96, 1), "edit": (3, 160, 1), "load": (20, 100, 20)}

@@ -13,7 +13,7 @@ from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
 from specserve.cli.rollout import rollout
 from specserve.cli.serve import serve
-from specserve.logs import log_to_stderr
+from specserve.process.logs import log_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=VllmStyleCommand)(serve)

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from specserve.cli.common import plain_failures, read_settings
 from specserve.cli.flags import with_engine_flags
+from specserve.config.checks import number
 from specserve.errors import ConfigError
-from specserve.setting_checks import number
 
 if TYPE_CHECKING:
     from specserve.bench.http_target import HttpTarget

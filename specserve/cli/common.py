@@ -7,12 +7,11 @@ from typing import Any
 
 import typer
 
-from specserve.config import EngineConfig
-from specserve.config_file import read_config
-from specserve.errors import ConfigError, GateError, RequestError
-from specserve.logs import log_to_stderr
+from specserve.config.engine import EngineConfig
+from specserve.config.files import read_config
+from specserve.errors import CheckpointError, ConfigError, GateError, RequestError
+from specserve.process.logs import log_to_stderr
 from specserve.server.settings import ServerConfig, split_settings
-from specserve_quant.errors import CheckpointError
 
 
 def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from specserve import vllm_settings
+from specserve.config import vllm_settings
 
 # Values stay text here. EngineConfig reads them, exactly as it reads those of a config file.
 _ENGINE_FLAGS = {

@@ -5,10 +5,9 @@ from typer import Argument, Option
 
 from specserve.cli import gate_flags
 from specserve.cli.common import any_failure_is_an_error
-from specserve.errors import ConfigError
-from specserve.limits import size_text
+from specserve.config.limits import size_text
+from specserve.errors import ConfigError, QuantizationError
 from specserve.quantization.recipe import FORMATS, METHODS
-from specserve_quant.errors import QuantizationError
 
 Text = str | None  # values stay text here; Recipe reads them, exactly as it reads those of a recipe file
 

@@ -10,8 +10,8 @@ from specserve.cli.flags import with_server_flags
 def serve(model: Annotated[str | None, Argument(help="A hub id or a folder.")] = None, **flags: Any) -> None:
     """Serve a model behind the OpenAI API."""
     from specserve.server import lifecycle
-    from specserve.server.engine_link import EngineGoneError
-    from specserve.server.metrics import GateStatus
+    from specserve.server.engine_client.link import EngineGoneError
+    from specserve.server.monitoring.metrics import GateStatus
 
     with plain_failures(EngineGoneError):
         config, server = read_settings({"model": model, **flags})

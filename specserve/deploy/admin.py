@@ -10,10 +10,10 @@ from specserve.deploy.client import ADMIN_KEY_VARIABLE
 from specserve.deploy.deploy_file import Exposure, check_label
 from specserve.deploy.front import Front
 from specserve.errors import ConfigError
-from specserve.server.api_errors import ApiError
-from specserve.server.bodies import Bodies
-from specserve.server.keys import bearer, digest
-from specserve.server.schemas import Body
+from specserve.server.api.schemas import Body
+from specserve.server.http.bodies import Bodies
+from specserve.server.http.errors import ApiError
+from specserve.server.http.keys import bearer, digest
 
 
 class Order(Body):

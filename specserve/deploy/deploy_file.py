@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specserve.config import EngineConfig
-from specserve.config_file import read_config, with_plain_switches
+from specserve.config.checks import choice, mapping, number, refuse_blank, text
+from specserve.config.engine import EngineConfig
+from specserve.config.files import read_config, with_plain_switches
 from specserve.deploy.judge import RolloutRules
 from specserve.deploy.scaling import Autoscaling, section
 from specserve.errors import ConfigError
 from specserve.server.settings import PROTECTIONS, ServerConfig, split_settings
-from specserve.setting_checks import choice, mapping, number, refuse_blank, text
 
 # There is one endpoint, so all models have the same.
 _OF_THE_ENDPOINT = (

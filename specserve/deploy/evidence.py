@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from specserve.deploy.judge import Sample
-from specserve.server.history import percentile
-from specserve.server.tickets import Ticket
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.monitoring.history import percentile
 
 _KEPT = 20_000
 _SHOWN_SECONDS = 300

@@ -15,13 +15,13 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from specserve.deploy.deploy_file import ModelEntry
 from specserve.deploy.evidence import sample_of
 from specserve.deploy.judge import Sample
+from specserve.deploy.replica_listener import Hello, Line, Switchboard
 from specserve.deploy.state import StateFile
-from specserve.deploy.switchboard import Hello, Line, Switchboard
 from specserve.deploy.traffic import Traffic
 from specserve.deploy.variant import Variant
 from specserve.errors import ConfigError
-from specserve.server.gateway import Exchange
-from specserve.server.metrics import GateStatus, Metrics
+from specserve.server.http.gateway import Exchange
+from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service, still_loading
 from specserve.server.settings import ServerConfig
@@ -156,7 +156,7 @@ class Front(Service):
 
     async def _open(self) -> None:
         # transformers takes seconds to import. That happens while the replicas start.
-        importing = asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
+        importing = asyncio.to_thread(importlib.import_module, "specserve.engine.input_processor")
         await first_failure(*(traffic.open() for traffic in self._traffic.values()), importing)
         self.has_opened.set()
 

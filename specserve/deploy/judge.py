@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from scipy.stats import binom, mannwhitneyu
 
+from specserve.config.checks import integer, number
 from specserve.errors import ConfigError
-from specserve.server.history import percentile
-from specserve.setting_checks import integer, number
+from specserve.server.monitoring.history import percentile
 
 # The evidence is weighed again every second, so one look must be very sure.
 _SURE, _DOUBTFUL = 1e-4, 0.05

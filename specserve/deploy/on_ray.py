@@ -13,9 +13,9 @@ from typing import Any
 import ray
 from ray import serve
 
-from specserve.children import command
-from specserve.deploy.switchboard import Address, Hello, dial
+from specserve.deploy.replica_listener import Address, Hello, dial
 from specserve.errors import ConfigError
+from specserve.process.children import command
 
 _OBJECT_STORE_BYTES = 100 << 20  # nothing of ours passes through it
 

@@ -4,14 +4,13 @@ import os
 import threading
 from dataclasses import dataclass
 
-from specserve.children import connection_to_parent
-from specserve.config import EngineConfig
-from specserve.errors import ConfigError, GateError
-from specserve.logs import log_to_stderr
+from specserve.config.engine import EngineConfig
+from specserve.errors import CheckpointError, ConfigError, GateError
+from specserve.process.children import connection_to_parent
+from specserve.process.garbage import long_lived_objects
+from specserve.process.logs import log_to_stderr
 from specserve.server import engine_process
-from specserve.server.garbage import long_lived_objects
-from specserve.server.wire import Credentials, StartupFailure
-from specserve_quant.errors import CheckpointError
+from specserve.server.engine_client.messages import Credentials, StartupFailure
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Orders:
 
 
 def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
-    from specserve.engine.model_plan import ModelPlan
+    from specserve.startup.model_plan import ModelPlan
     from specserve_eval.admission import admit
     from specserve_eval.fingerprint import identify, pin
 

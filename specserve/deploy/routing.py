@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from specserve.engine.messages import Request
-from specserve.server.dispatcher import Station
-from specserve.server.tickets import Ticket
+from specserve.server.engine_client.dispatcher import Station
+from specserve.server.engine_client.request_state import Ticket
 
 _BLOCK = 16
 _CHOICE_IN_TOKENS = 32  # what running beside one more reply costs, as tokens of prompt

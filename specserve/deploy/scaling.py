@@ -8,8 +8,8 @@ from datetime import UTC, datetime, tzinfo
 from typing import Any, NamedTuple, Self, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from specserve.config.checks import choice, integer, mapping, number, refuse_unknown, text
 from specserve.errors import ConfigError
-from specserve.setting_checks import choice, integer, mapping, number, refuse_unknown, text
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 from specserve.deploy.evidence import sample_of
 from specserve.deploy.variant import Variant
-from specserve.server.api_errors import ApiError
-from specserve.server.tickets import Ticket
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.http.errors import ApiError
 
 _running: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 

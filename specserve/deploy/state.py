@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.record_files import read_text
+from specserve.files.records import read_text
 
 FORMAT_VERSION = 1
 

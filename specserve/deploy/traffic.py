@@ -16,7 +16,7 @@ from specserve.deploy.shadow import cast_shadow
 from specserve.deploy.state import StateFile
 from specserve.deploy.variant import Variant
 from specserve.errors import ConfigError
-from specserve.server.tickets import Ticket
+from specserve.server.engine_client.request_state import Ticket
 
 logger = logging.getLogger(__name__)
 

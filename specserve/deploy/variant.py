@@ -12,21 +12,21 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from specserve.checkpoint.folder import locate
 from specserve.deploy.deploy_file import Exposure, ModelEntry, label_for
 from specserve.deploy.evidence import Evidence
+from specserve.deploy.replica_listener import Hello, Line
 from specserve.deploy.replica_process import Orders
 from specserve.deploy.routing import Replica, by_prefix_and_load
 from specserve.deploy.scaling import Load, Scaler
-from specserve.deploy.switchboard import Hello, Line
 from specserve.engine.messages import EngineInfo
-from specserve.server.dispatcher import Dispatcher
-from specserve.server.engine_link import EngineGoneError, EngineLink
-from specserve.server.metrics import GateStatus, Metrics
+from specserve.server.engine_client.dispatcher import Dispatcher
+from specserve.server.engine_client.link import EngineGoneError, EngineLink
+from specserve.server.engine_client.messages import Credentials
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
 from specserve.server.single_engine import for_serving, make_intake
-from specserve.server.tickets import Ticket
-from specserve.server.wire import Credentials
-from specserve_quant.folder import locate
 
 logger = logging.getLogger(__name__)
 

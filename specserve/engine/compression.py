@@ -4,10 +4,10 @@ from collections.abc import Sequence as Blocks
 
 import torch
 
-from specserve.limits import SINK_TOKENS, Compression
+from specserve.config.limits import SINK_TOKENS, Compression
 from specserve.models.eviction import first_and_latest
 from specserve.models.runner import ModelRunner
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.sequence import Sequence
 from specserve_kernels.batch import Span
 
 

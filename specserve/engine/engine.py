@@ -9,14 +9,14 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
-from specserve.engine.reply import Reply, ReplySettings
+from specserve.engine.output_processor import Reply, ReplySettings
 from specserve.engine.verifier import Verdict, Verification, Verifier
 from specserve.grammar.compiler import Compiler
-from specserve.models.tokenizer import Tokenizer
-from specserve.scheduling.scheduler import Scheduler
-from specserve.scheduling.score_table import PromptScores
-from specserve.scheduling.sequence import Sequence, Work
+from specserve.scheduler.scheduler import Scheduler
+from specserve.scheduler.score_table import PromptScores
+from specserve.scheduler.sequence import Sequence, Work
 from specserve.speculation.controller import Controller, Round
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Stopwatch
 
 

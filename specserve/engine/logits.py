@@ -7,7 +7,7 @@ from collections.abc import Sequence as Tokens
 import torch
 
 from specserve.engine.engine import Engine
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.sequence import Sequence
 from specserve_kernels.batch import Span
 from specserve_kernels.sampling import SamplingRule
 

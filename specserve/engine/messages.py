@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from specserve.checkpoint.sources import TokenizerSource
+from specserve.config.limits import Limits
 from specserve.grammar.token_filter import TokenFilter
-from specserve.limits import Limits
-from specserve.models.sources import TokenizerSource
 from specserve.sampling_params import SamplingParams
-from specserve.scheduling.score_table import PromptScores, ScoreTable
-from specserve.scheduling.sequence import DraftRow
+from specserve.scheduler.score_table import PromptScores, ScoreTable
+from specserve.scheduler.sequence import DraftRow
 from specserve_kernels.sampling import NO_BIAS, LogitBias, TokenScore
 
 

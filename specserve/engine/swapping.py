@@ -3,10 +3,10 @@
 import logging
 import time
 
-from specserve import host
-from specserve.limits import Limits, size_text
+from specserve.config.limits import Limits, size_text
 from specserve.models.runner import ModelRunner
-from specserve.scheduling.swap import SwapSpace
+from specserve.process import host
+from specserve.scheduler.swap import SwapSpace
 from specserve.speculation.costs import StepCost
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from specserve.models.runner import ModelRunner
-from specserve.scheduling.sequence import DraftRow, Work
+from specserve.scheduler.sequence import DraftRow, Work
 from specserve_kernels.batch import Rows, Span
 from specserve_kernels.sampling import Draw, Question, Sampled, TokenScore
 

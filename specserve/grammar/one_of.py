@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import permutations
 from typing import Any
 
-from specserve.abandonment import stop_if_abandoned
 from specserve.grammar.json_schema import Schema, map_at, names_at, referred_to, types_of, values_of
+from specserve.process.abandonment import stop_if_abandoned
 
 _MAX_WORK = 1 << 20  # names and values compared, which take about a second
 _MAX_PARTS = 16

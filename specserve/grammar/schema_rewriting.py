@@ -5,10 +5,10 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from specserve.abandonment import stop_if_abandoned
 from specserve.errors import RequestError
 from specserve.grammar.json_schema import Schema, names_at, referred_to
 from specserve.grammar.one_of import OneOfRewriter
+from specserve.process.abandonment import stop_if_abandoned
 from specserve.structured_outputs import MAX_SCHEMA_DEPTH
 
 _HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}

@@ -7,11 +7,11 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
-from specserve.abandonment import Abandoned, stop_if_abandoned
-from specserve.children import Child, connection_to_parent
 from specserve.errors import RequestError
 from specserve.grammar.compiler import Compiler, error_of
 from specserve.grammar.vocabulary import Vocabulary
+from specserve.process.abandonment import Abandoned, stop_if_abandoned
+from specserve.process.children import Child, connection_to_parent
 
 SECONDS = 5
 _REMEMBERED = 4096

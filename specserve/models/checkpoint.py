@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
-from specserve.models.architecture import Architecture
-from specserve.models.dummy import RandomTensors
+from specserve.checkpoint.digests import unchanged_files
+from specserve.checkpoint.dummy import RandomTensors
+from specserve.checkpoint.folder import locate, read_config_json
+from specserve.checkpoint.formats import MODELOPT_FILE, SIDE_FILES, detect_format
+from specserve.checkpoint.formats.base import Format
+from specserve.checkpoint.generation_defaults import read_eos_tokens, read_generation_config
+from specserve.checkpoint.read_ahead import reading_ahead
+from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.sources import Overrides, TokenizerSource
+from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
+from specserve.distributed.tp_group import Team
+from specserve.errors import CheckpointError
+from specserve.models.config import Architecture
 from specserve.models.families import describe_architecture
-from specserve.models.generation_defaults import read_eos_tokens, read_generation_config
 from specserve.models.loader import WeightLoader
-from specserve.models.read_ahead import reading_ahead
-from specserve.models.sources import Overrides, TokenizerSource
-from specserve.models.team import Team
-from specserve.models.tokenizer import Tokenizer
+from specserve.models.naming import FINAL_NORM, Naming
 from specserve.models.weights import DecoderWeights, Precision
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Backend
-from specserve_quant.digests import unchanged_files
-from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import locate, read_config_json
-from specserve_quant.formats import MODELOPT_FILE, SIDE_FILES, detect_format
-from specserve_quant.formats.base import Format
-from specserve_quant.naming import FINAL_NORM, Naming
-from specserve_quant.scheme import Scheme
-from specserve_quant.tensors import FLOAT_TYPES, TensorReader
 
 CONFIG_FILES = ("config.json", "generation_config.json", *SIDE_FILES, MODELOPT_FILE)
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import torch
 
-from specserve.limits import SINK_TOKENS, Compression
+from specserve.config.limits import SINK_TOKENS, Compression
+from specserve.distributed.tp_group import Member, on_every_rank
 from specserve.models.kv_pool import KvPool
-from specserve.models.team import Member, on_every_rank
 from specserve_kernels.batch import Span
 
 # A reply copies forwards from the token that it has found. With three after it too, long numbers lose their ends.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from specserve.models.architecture import Architecture
+from specserve.checkpoint.folder import read_json, transformers_config
+from specserve.errors import CheckpointError
+from specserve.models import layer_shape as parts
+from specserve.models.config import Architecture
+from specserve.models.layer_shape import Experts, Latent
+from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, Naming
 from specserve.models.rope import RopeSpec, read_rope
-from specserve_quant import layer_shape as parts
-from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json, transformers_config
-from specserve_quant.layer_shape import Experts, Latent
-from specserve_quant.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, Naming
 
 Stated = dict[str, Any]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from specserve.limits import Limits
+from specserve.config.limits import Limits
 from specserve.models.slots import SlotCopies, slots_of
 from specserve_kernels.batch import Index, Rows, Span
 from specserve_kernels.ops import Backend, Norm, Weight

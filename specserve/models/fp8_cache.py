@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from specserve.limits import Limits
+from specserve.config.limits import Limits
 from specserve.models.loaded import LoadedModel
 from specserve.models.runner import ModelRunner
 from specserve_kernels.batch import Span

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from specserve.limits import Limits, Windows
-from specserve.models.architecture import Architecture
+from specserve.config.limits import Limits, Windows
+from specserve.distributed.tp_group import Member, on_every_rank
+from specserve.models.config import Architecture
 from specserve.models.loaded import LoadedModel
 from specserve.models.slots import SlotCopies
-from specserve.models.team import Member, on_every_rank
 from specserve_kernels.batch import Batch, Span
 
 Pairs = Sequence[tuple[int, int]]

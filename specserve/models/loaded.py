@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from specserve.limits import Windows
-from specserve.models.architecture import Architecture
-from specserve.models.team import Team
+from specserve.config.limits import Windows
+from specserve.distributed.tp_group import Team
+from specserve.models.config import Architecture
 from specserve.models.weights import DecoderWeights
 from specserve_kernels.ops import Backend
 

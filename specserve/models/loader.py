@@ -9,21 +9,21 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from specserve.limits import size_text
-from specserve.models import latent
-from specserve.models.architecture import Architecture
-from specserve.models.team import Team
+from specserve.checkpoint.formats.base import Format
+from specserve.checkpoint.formats.kv_scales import read_kv_scales
+from specserve.checkpoint.scheme import Scheme, round_to_nearest
+from specserve.checkpoint.tensors import TensorReader
+from specserve.config.limits import size_text
+from specserve.distributed.tp_group import Team
+from specserve.errors import CheckpointError
+from specserve.models import layer_shape as parts
+from specserve.models import mla
+from specserve.models.config import Architecture
+from specserve.models.layer_shape import LayerShape, MlpNames
+from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
 from specserve.models.weights import DecoderWeights, Head, LatentWeights, LayerWeights, Mixture, Mlp, Precision
 from specserve_kernels.ops import Backend, ExpertWeights, Norm, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
-from specserve_quant import layer_shape as parts
-from specserve_quant.errors import CheckpointError
-from specserve_quant.formats.base import Format
-from specserve_quant.formats.kv_scales import read_kv_scales
-from specserve_quant.layer_shape import LayerShape, MlpNames
-from specserve_quant.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
-from specserve_quant.scheme import Scheme, round_to_nearest
-from specserve_quant.tensors import TensorReader
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class WeightLoader:
         up, _ = self._part(prefix, shape, parts.LATENT_UP)
         into, out_of = (
             self._stack(prefix, [self._pack({prefix: matrix}, None) for matrix in matrices])
-            for matrices in latent.absorb(up.dequantize() if isinstance(up, QuantizedMatrix) else up, shape)
+            for matrices in mla.absorb(up.dequantize() if isinstance(up, QuantizedMatrix) else up, shape)
         )
         return LatentWeights(
             query_down=self._linear(prefix, shape, [parts.QUERY_DOWN]) if is_low else None,
@@ -142,7 +142,7 @@ class WeightLoader:
             into_latent=into,
             latent=self._linear(prefix, shape, [parts.LATENT_DOWN]),
             latent_norm=norms[parts.LATENT_NORM],
-            latent_columns=latent.columns(shape.latent, into.count).to(self._backend.device),
+            latent_columns=mla.columns(shape.latent, into.count).to(self._backend.device),
             out_of_latent=out_of,
         )
 

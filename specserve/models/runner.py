@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from specserve.limits import MAX_BRANCHES, Compression, Limits
-from specserve.models.architecture import Architecture
+from specserve.config.limits import MAX_BRANCHES, Compression, Limits
+from specserve.distributed.tp_group import Member, on_every_rank
+from specserve.models.config import Architecture
 from specserve.models.decoder import Decoder
 from specserve.models.eviction import Evictor
 from specserve.models.features import FeatureStore, Fusion
 from specserve.models.kv_pool import KvPool, Pairs, Table
 from specserve.models.loaded import LoadedModel
 from specserve.models.slots import SlotCopies
-from specserve.models.team import Member, on_every_rank
 from specserve.models.weights import Head
 from specserve.models.workspace import Workspace
 from specserve_kernels.batch import Rows, Span

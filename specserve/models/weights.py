@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from specserve.checkpoint.scheme import Scheme
 from specserve_kernels.ops import ExpertWeights, Norm, Weight
-from specserve_quant.scheme import Scheme
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import torch
 
-from specserve.models.team import Team
+from specserve.distributed.tp_group import Team
+from specserve.models.layer_shape import Experts
 from specserve_kernels.batch import Index, Rows
 from specserve_kernels.ops import Backend, ExpertWeights, Norm, Routes, Weight
-from specserve_quant.layer_shape import Experts
 
 
 class Workspace:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from specserve.errors import ConfigError, RequestError
+from specserve.files.records import JSON_SUFFIXES, read_lines, read_message, read_records
 from specserve.models.checkpoint import Checkpoint
-from specserve.record_files import JSON_SUFFIXES, read_lines, read_message, read_records
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,16 @@ from itertools import cycle, islice
 
 import torch
 
-from specserve import host, sample_text
+from specserve import sample_text
+from specserve.config.limits import size_text
 from specserve.errors import RequestError
-from specserve.limits import size_text
 from specserve.llm import LLM
-from specserve.logs import without_start_up_log
 from specserve.models.checkpoint import Checkpoint
+from specserve.process import host
+from specserve.process.logs import without_start_up_log
 from specserve.quantization.calibration import cut_windows
 from specserve.sampling_params import SamplingParams
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
+from specserve.checkpoint.digests import file_digest
+from specserve.checkpoint.scheme import Scheme, fitting_group_size
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.recipe import FOUR_BIT_METHODS, MAX_CALIBRATION_TOKENS, PER_OUTPUT, Recipe
-from specserve_quant.digests import file_digest
-from specserve_quant.scheme import Scheme, fitting_group_size
 
 logger = logging.getLogger(__name__)
 

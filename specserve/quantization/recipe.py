@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from specserve.config_file import read_config
+from specserve.config.checks import boolean, choice, integer, number, optional_integer, refuse_unknown, text
+from specserve.config.files import read_config
 from specserve.errors import ConfigError
-from specserve.setting_checks import boolean, choice, integer, number, optional_integer, refuse_unknown, text
 
 FOUR_BIT_METHODS = ("auto", "awq", "gptq", "rtn")
 METHODS = (*FOUR_BIT_METHODS, "int8", "fp8", "none")

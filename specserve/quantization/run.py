@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from specserve import sample_text
+from specserve.config.checks import text
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization import plan
@@ -21,7 +22,6 @@ from specserve.quantization.calibration import read_calibration
 from specserve.quantization.own_text import write_calibration
 from specserve.quantization.recipe import Recipe
 from specserve.quantization.record import RECORD_FILE, RECORD_VERSION, QuantizeResult
-from specserve.setting_checks import text
 from specserve_quant import export
 from specserve_quant.methods.solver import METHODS
 from specserve_quant.quantizer import Job, LayerReport, Quantizer

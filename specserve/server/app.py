@@ -11,19 +11,19 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from specserve.server import openapi, tokenizing
-from specserve.server.api_errors import ApiError
-from specserve.server.bodies import Bodies
-from specserve.server.calls import Call, Context, Json
-from specserve.server.chat import ChatCall
-from specserve.server.chat_schemas import ChatBody
-from specserve.server.completions import CompletionCall
-from specserve.server.gateway import Exchange, Gateway
-from specserve.server.generation import GenerationResponse
-from specserve.server.response_schemas import ResponsesBody
-from specserve.server.responses import ResponseCall
-from specserve.server.schemas import Body, CompletionBody, Invocation
-from specserve.server.sending import SlicedJsonResponse, until_hang_up
+from specserve.server.api import openapi, tokenizing
+from specserve.server.api.calls import Call, Context, Json
+from specserve.server.api.chat import ChatCall
+from specserve.server.api.chat_schemas import ChatBody
+from specserve.server.api.completions import CompletionCall
+from specserve.server.api.generation import GenerationResponse
+from specserve.server.api.response_schemas import ResponsesBody
+from specserve.server.api.responses import ResponseCall
+from specserve.server.api.schemas import Body, CompletionBody, Invocation
+from specserve.server.http.bodies import Bodies
+from specserve.server.http.errors import ApiError
+from specserve.server.http.gateway import Exchange, Gateway
+from specserve.server.http.sending import SlicedJsonResponse, until_hang_up
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service
 
@@ -119,7 +119,7 @@ def _model_routes(service: Service) -> APIRouter:
 
 def _operating_routes(service: Service) -> APIRouter:
     router = APIRouter()
-    page = resources.files("specserve.server").joinpath("dashboard.html").read_bytes()
+    page = resources.files("specserve.server.monitoring").joinpath("dashboard.html").read_bytes()
 
     @router.get("/health", response_class=Response)
     @router.get("/ping", response_class=Response)

@@ -8,14 +8,14 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from specserve.children import connection_to_parent
-from specserve.config import EngineConfig
-from specserve.errors import ConfigError
-from specserve.logs import log_to_stderr
+from specserve.checkpoint.digests import ChangedFileError
+from specserve.config.engine import EngineConfig
+from specserve.errors import CheckpointError, ConfigError
+from specserve.process.children import connection_to_parent
+from specserve.process.garbage import long_lived_objects
+from specserve.process.logs import log_to_stderr
 from specserve.server.backlog import Backlog
-from specserve.server.garbage import long_lived_objects
-from specserve.server.tasks import switch_threads_often
-from specserve.server.wire import (
+from specserve.server.engine_client.messages import (
     Adding,
     Cancel,
     Command,
@@ -26,8 +26,7 @@ from specserve.server.wire import (
     Warm,
     receive_commands,
 )
-from specserve_quant.digests import ChangedFileError
-from specserve_quant.errors import CheckpointError
+from specserve.server.tasks import switch_threads_often
 
 if TYPE_CHECKING:
     from specserve.engine.engine import Engine
@@ -83,7 +82,7 @@ def _index_vocabulary(engine: "Engine") -> None:
 def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     try:
         with long_lived_objects():
-            from specserve.engine.startup import start_engine
+            from specserve.startup.start import start_engine
 
             engine = start_engine(config, announce=connection.send, on_lost_rank=_end_without_a_rank)
             _index_vocabulary(engine)

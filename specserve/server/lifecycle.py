@@ -11,13 +11,13 @@ from types import FrameType
 import uvicorn
 from fastapi import APIRouter
 
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
-from specserve.logs import log_to_stderr
-from specserve.server.api_errors import ApiError
+from specserve.process.logs import log_to_stderr
 from specserve.server.app import create_app
-from specserve.server.connections import LISTEN_BACKLOG, Connections, HttpConnection, raise_open_files_limit
-from specserve.server.metrics import GateStatus
+from specserve.server.http.connections import LISTEN_BACKLOG, Connections, HttpConnection, raise_open_files_limit
+from specserve.server.http.errors import ApiError
+from specserve.server.monitoring.metrics import GateStatus
 from specserve.server.service import Service, shutting_down
 from specserve.server.settings import ServerConfig
 from specserve.server.single_engine import SingleEngine

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from specserve.server.metrics import Metrics
+from specserve.server.engine_client.admission_queue import Waitlist
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.monitoring.metrics import Metrics
 from specserve.server.settings import ServerConfig
-from specserve.server.tickets import Ticket
-from specserve.server.waitlist import Waitlist
 
 if TYPE_CHECKING:
-    from specserve.engine.intake import Intake
+    from specserve.engine.input_processor import Intake
 
 
 class Engines(Protocol):

@@ -14,15 +14,15 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from specserve.engine.messages import Stats
-from specserve.logs import with_fields
-from specserve.server.api_errors import ApiError
-from specserve.server.gateway import Exchange
-from specserve.server.history import History
-from specserve.server.keys import KeyRing
-from specserve.server.metrics import Metrics
+from specserve.process.logs import with_fields
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.http.errors import ApiError
+from specserve.server.http.gateway import Exchange
+from specserve.server.http.keys import KeyRing
+from specserve.server.monitoring.history import History
+from specserve.server.monitoring.metrics import Metrics
 from specserve.server.served_model import ServedModel
 from specserve.server.settings import ServerConfig
-from specserve.server.tickets import Ticket
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from specserve import vllm_settings
 from specserve.chat.reasoning import REASONING_PARSERS
 from specserve.chat.tool_formats import TOOL_PARSERS
-from specserve.config import EngineConfig
-from specserve.errors import ConfigError
-from specserve.setting_checks import (
+from specserve.config import vllm_settings
+from specserve.config.checks import (
     boolean,
     choice,
     integer,
@@ -19,6 +17,8 @@ from specserve.setting_checks import (
     refuse_unknown,
     text,
 )
+from specserve.config.engine import EngineConfig
+from specserve.errors import ConfigError
 
 MAX_REASON_CHARACTERS = 500
 PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate_record")

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve.engine.messages import EngineInfo
-from specserve.server.api_errors import ApiError
-from specserve.server.dispatcher import Dispatcher, Station
-from specserve.server.garbage import long_lived_objects
-from specserve.server.metrics import GateStatus, Metrics
+from specserve.process.garbage import long_lived_objects
+from specserve.server.engine_client.dispatcher import Dispatcher, Station
+from specserve.server.engine_client.supervisor import Supervisor
+from specserve.server.http.errors import ApiError
+from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service, still_loading
 from specserve.server.settings import ServerConfig
-from specserve.server.supervisor import Supervisor
 from specserve.server.tasks import first_failure
 
 if TYPE_CHECKING:
-    from specserve.engine.intake import Intake
+    from specserve.engine.input_processor import Intake
 
 
 def for_serving(config: EngineConfig) -> EngineConfig:
@@ -27,8 +27,8 @@ def for_serving(config: EngineConfig) -> EngineConfig:
 
 
 def make_intake(info: EngineInfo, config: EngineConfig, server: ServerConfig) -> "Intake":
-    from specserve.engine.intake import Intake
-    from specserve.models.tokenizer import Tokenizer
+    from specserve.engine.input_processor import Intake
+    from specserve.tokenizer.tokenizer import Tokenizer
 
     return Intake(info, Tokenizer(info.tokenizer), config.seed, server.tool_call_parser)
 
@@ -48,7 +48,7 @@ class SingleEngine(Service):
     async def _open(self, supervisor: Supervisor) -> None:
         # transformers takes seconds to import and a tokenizer to load. Both happen while the engine starts.
         with long_lived_objects():
-            await asyncio.to_thread(importlib.import_module, "specserve.engine.intake")
+            await asyncio.to_thread(importlib.import_module, "specserve.engine.input_processor")
             info = await asyncio.shield(supervisor.link.described)
             intake = await asyncio.to_thread(make_intake, info, self._engine_config, self.config)
         await supervisor.warm.wait()

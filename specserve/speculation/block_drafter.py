@@ -1,7 +1,7 @@
 """Drafts with a DFlash head, whose one step guesses a whole block."""
 
 from specserve.models.heads.dflash import DFlashRunner
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.sequence import Sequence
 from specserve.speculation import policy
 from specserve.speculation.costs import Load
 from specserve.speculation.kv_drafter import KvDrafter

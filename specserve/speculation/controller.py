@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from specserve.scheduling.branches import Branch, Branches
-from specserve.scheduling.scheduler import Scheduler
-from specserve.scheduling.sequence import DraftRow, Work
-from specserve.scheduling.sequence import Sequence as Choice
+from specserve.scheduler.branches import Branch, Branches
+from specserve.scheduler.scheduler import Scheduler
+from specserve.scheduler.sequence import DraftRow, Work
+from specserve.scheduler.sequence import Sequence as Choice
 from specserve.speculation.account import STAKE, Account
 from specserve.speculation.costs import Load, StepCost
 from specserve.speculation.drafter import BuiltInDrafter, Draft, Drafter

@@ -4,8 +4,8 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from specserve.scheduling.branches import Branch, Branches
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.branches import Branch, Branches
+from specserve.scheduler.sequence import Sequence
 from specserve.speculation import policy
 from specserve.speculation.costs import Load
 from specserve.speculation.kv_drafter import KvDrafter

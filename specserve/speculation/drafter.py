@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from specserve.scheduling.sequence import Sequence as Choice
+from specserve.scheduler.sequence import Sequence as Choice
 from specserve.speculation.market import Market
 from specserve.speculation.odds import Odds
 from specserve.speculation.tree import Guess, Tree

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from specserve.models.runner import ModelRunner
-from specserve.scheduling.scheduler import Scheduler
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.scheduler import Scheduler
+from specserve.scheduler.sequence import Sequence
 from specserve.speculation import policy
 from specserve.speculation.costs import Load, StepCost
 from specserve.speculation.drafter import BuiltInDrafter

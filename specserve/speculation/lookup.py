@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.sequence import Sequence
 from specserve.speculation.corpus import Corpus
 from specserve.speculation.drafter import BuiltInDrafter
 from specserve.speculation.market import Market

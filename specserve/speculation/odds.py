@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.sequence import Sequence
 
 _SUREST = 0.99
 _FADE_PER_IDLE_STEP = 0.995

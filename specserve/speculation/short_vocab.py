@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from specserve.scheduling.sequence import Sequence
+from specserve.scheduler.sequence import Sequence
 from specserve.speculation.costs import StepCost
 from specserve.speculation.policy import Prices
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from specserve.scheduling.sequence import Work
+from specserve.scheduler.sequence import Work
 from specserve.speculation.odds import Estimate, Odds
 from specserve.speculation.policy import Prices
 

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from specserve.checkpoint.tensors import TensorReader
+from specserve.errors import CheckpointError
 from specserve.models.checkpoint import read_model_config
 from specserve.models.heads.config import head_kind, read_head_config
 from specserve.models.loader import WeightLoader
+from specserve.models.naming import FINAL_NORM
 from specserve.models.weights import Precision
-from specserve_quant.errors import CheckpointError
-from specserve_quant.naming import FINAL_NORM
-from specserve_quant.tensors import TensorReader
 
 
 def _read(path):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from specserve import CheckpointError, ConfigError
 from specserve.models.heads.config import head_kind
-from specserve.models.tokenizer_files import VOCABULARY_FILES
+from specserve.tokenizer.files import VOCABULARY_FILES
 from tests.conformance.models import check_config, check_head, check_tensor_names
 from tests.conformance.templates import check_template
 from tests.conformance.tokenizers import check_tokenizer

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from specserve.engine.intake import Intake
-from specserve.models.sources import TokenizerSource
-from specserve.models.tokenizer import Tokenizer
+from specserve.checkpoint.sources import TokenizerSource
+from specserve.engine.input_processor import Intake
+from specserve.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny_models import byte_level_tokenizer
 
 _SYSTEM, _USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où est\n  Paris ?"}

@@ -5,13 +5,13 @@ import random
 
 from transformers import AutoTokenizer, MistralCommonBackend
 
-from specserve.engine.text_stream import Detokenizer
+from specserve.checkpoint.sources import TokenizerSource
+from specserve.engine.detokenizer import Detokenizer
 from specserve.grammar.compiler import Compiler, error_of
 from specserve.grammar.writer import GrammarWriter
-from specserve.models.sources import TokenizerSource
-from specserve.models.tokenizer import Tokenizer
-from specserve.models.tokenizer_files import uses_tekken
 from specserve.structured_outputs import StructuredOutputsParams
+from specserve.tokenizer.files import uses_tekken
+from specserve.tokenizer.tokenizer import Tokenizer
 
 TEXTS = [
     "def f(x):\n    if x:\n\t\treturn  [1,   22]\n\n\n",

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from specserve_kernels.batch import Span
 from specserve_kernels.cuda.backend import CudaBackend
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.ops import CacheSpec, Norm, Rope
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
 from specserve_kernels.sampling import Draw, Question, SamplingRule

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.ops import Memory, Stopwatch
 
 # numpy lacks these types, so the interpreter holds their bits, and would compute with them as integers.

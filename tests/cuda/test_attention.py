@@ -8,7 +8,7 @@ from specserve_kernels.cuda import attention_jobs
 from specserve_kernels.ops import CacheSpec
 from specserve_kernels.reference import ReferenceBackend
 from tests import ON_GPU
-from tests.cuda.cards import gpu_backend
+from tests.cuda.devices import gpu_backend
 from tests.kernels.attending import attend, make_inputs
 from tests.kernels.buffers import assert_same_bits
 

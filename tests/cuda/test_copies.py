@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from specserve_kernels.ops import CacheSpec
-from tests.cuda.cards import gpu_backend
+from tests.cuda.devices import gpu_backend
 from tests.kernels.copying import check_copy_slots, check_place
 
 

@@ -9,9 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specserve import quantize
-from specserve.engine import memory, startup
+from specserve.startup import memory
+from specserve.startup import start as startup
 from tests import ON_GPU
-from tests.cuda.cards import gpu_backend
+from tests.cuda.devices import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
 from tests.support.families import save_family
 from tests.support.schedules import check_random_schedules
@@ -72,7 +73,7 @@ def test_other_families_agree_with_transformers(tmp_path, name, shape):
 def test_two_ranks_compress_and_draft_with_the_bits_of_one(tmp_path, monkeypatch):
     if not ON_GPU:
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-        monkeypatch.setattr("specserve.engine.ranks.RANK_MODULE", "tests.cuda.rank_process")
+        monkeypatch.setattr("specserve.startup.ranks.RANK_MODULE", "tests.cuda.rank_process")
     model, settings = (
         save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1),
         SMALL | {"kv_compression": "snapkv", "kv_budget": 32},

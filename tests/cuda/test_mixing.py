@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cuda.cards import gpu_backend
+from tests.cuda.devices import gpu_backend
 from tests.kernels import mixing
 
 

@@ -6,7 +6,7 @@ import torch
 
 from specserve_kernels.reference import ReferenceBackend
 from specserve_kernels.sampling import Draw, Question, SamplingRule, is_promise
-from tests.cuda.cards import gpu_backend
+from tests.cuda.devices import gpu_backend
 from tests.kernels.buffers import rows_of
 from tests.kernels.test_sampling import check_nan_is_reported, check_runners_up, random_draw
 

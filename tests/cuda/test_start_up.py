@@ -7,15 +7,15 @@ import torch
 
 from specserve import LLM, ConfigError
 from specserve.cli.common import read_settings
-from specserve.config import EngineConfig
-from specserve.engine import memory
-from specserve.engine.devices import choose_kernels
-from specserve.engine.model_plan import ModelPlan
+from specserve.config.engine import EngineConfig
+from specserve.startup import memory
+from specserve.startup.devices import choose_kernels
+from specserve.startup.model_plan import ModelPlan
 from specserve_eval.fingerprint import identify
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.ops import Memory
 from tests import ON_GPU
-from tests.cuda.cards import gpu_backend
+from tests.cuda.devices import gpu_backend
 from tests.support.engines import TINY_KV_BYTES, Rig
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="it makes up its cards")

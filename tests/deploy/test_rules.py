@@ -13,7 +13,7 @@ from specserve.deploy.routing import Replica, by_prefix_and_load
 from specserve.deploy.scaling import Autoscaling, Load, Scaler
 from specserve.deploy.state import StateFile
 from specserve.engine.messages import Request
-from specserve.server.tickets import Ticket
+from specserve.server.engine_client.request_state import Ticket
 
 MONDAY = datetime(2024, 1, 1, tzinfo=UTC).timestamp()
 

@@ -14,9 +14,9 @@ from specserve.deploy.routing import Replica
 from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
 from specserve.engine.messages import Request, Stats, Update
+from specserve.server.engine_client.messages import Report
+from specserve.server.engine_client.request_state import Ticket
 from specserve.server.served_model import ServedModel
-from specserve.server.tickets import Ticket
-from specserve.server.wire import Report
 
 USERS = [f"user {number}" for number in range(2000)]
 CANARY = {"model": "new", "override_gate": "a hurry"}

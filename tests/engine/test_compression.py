@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specserve import LLM, ConfigError
+from specserve.config.limits import Compression
 from specserve.engine.logits import next_token_logits
-from specserve.limits import Compression
 from specserve.models.eviction import choose
 from specserve_kernels.reference import ReferenceBackend
 from tests.support.engines import TINY_KV_BYTES, Rig, visible

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specserve.engine import startup
+from specserve.startup import start as startup
 from specserve_kernels.ops import Stopwatch
 from tests.support.engines import FixedCost, Rig
 from tests.support.tiny_models import save_tiny_model

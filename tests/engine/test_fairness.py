@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from specserve.engine.swapping import HostMover
-from specserve.scheduling.order import AGEING_PERIOD
+from specserve.scheduler.policy import AGEING_PERIOD
 from tests.support.engines import TINY_KV_BYTES, Rig, visible
 from tests.support.tiny_models import save_tiny_model
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from specserve.engine.messages import join_updates
-from specserve.scheduling import order
+from specserve.scheduler import policy
 from specserve.server import backlog
 from specserve.server.backlog import Backlog
 from tests.support.engines import Oracle, Rig, visible
@@ -66,7 +66,7 @@ def test_keys_take_turns_in_the_queue(tiny):
 
 
 def test_a_long_prompt_takes_smaller_chunks_beside_a_stream_as_its_context_grows(tiny, monkeypatch):
-    monkeypatch.setattr(order, "_ORDINARY_CONTEXT", 100)
+    monkeypatch.setattr(policy, "_ORDINARY_CONTEXT", 100)
     rig, chunks = Rig(tiny, max_num_batched_tokens=65, scheduling_policy="fair"), []
     rig.engine.add(rig.request([5], max_tokens=400, ignore_eos=True, max_spec_tokens=0))
     rig.step()
@@ -80,7 +80,7 @@ def test_a_long_prompt_takes_smaller_chunks_beside_a_stream_as_its_context_grows
 
 def steps_without_the_stream(rig, batch):
     rig.engine.add(stream := rig.request([5], max_tokens=500, ignore_eos=True, max_spec_tokens=0))
-    for _ in range(order.LONG_REPLY + 1):
+    for _ in range(policy.LONG_REPLY + 1):
         rig.step()
     rig.engine.add(batch)
     steps = []
@@ -95,7 +95,7 @@ def test_a_batch_does_not_push_out_a_long_stream(tiny):
 
 
 def test_choices_with_long_contexts_take_turns_beside_a_stream_with_the_same_bits(tiny, monkeypatch):
-    monkeypatch.setattr(order, "_ORDINARY_CONTEXT", 100)
+    monkeypatch.setattr(policy, "_ORDINARY_CONTEXT", 100)
     rig = Rig(tiny, max_num_seqs=16, scheduling_policy="fair", spec_method="none")
     batch = rig.request([6] * 310, n=12, max_tokens=9, temperature=1, seed=0, logprobs=1, ignore_eos=True)
     expected = [*map(visible, rig.run([batch])[0])]

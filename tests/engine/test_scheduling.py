@@ -1,6 +1,6 @@
 import pytest
 
-from specserve.scheduling.blocks import BlockPool
+from specserve.scheduler.blocks import BlockPool
 from specserve_kernels.cpu.backend import CpuBackend
 from tests.support.engines import TINY_KV_BYTES, Rig, audit_blocks, visible
 from tests.support.tiny_models import save_tiny_model

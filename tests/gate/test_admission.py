@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from specserve import GateError, evaluate
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve_eval.admission import admit
 from specserve_eval.record import RECORD_FILE, read_runs, record_path
 from tests.gate.conftest import flip_a_bit, run

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from specserve import CheckpointError, evaluate
-from specserve.config import EngineConfig
-from specserve.engine.startup import start_engine
+from specserve.checkpoint.tensors import TensorReader
+from specserve.config.engine import EngineConfig
+from specserve.startup.start import start_engine
 from specserve_eval import build, stage, subject
 from specserve_eval.admission import admit
 from specserve_eval.record import RECORD_FILE
-from specserve_quant.tensors import TensorReader
 from tests.gate.conftest import flip_a_bit
 from tests.support.servers import running_server
 from tests.support.tiny_models import edit_json

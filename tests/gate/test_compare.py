@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from specserve import LLM, ConfigError, SamplingParams, compare, evaluate
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve_eval import findings
 from specserve_eval.record import RECORD_FILE
 from specserve_eval.reports import html, junit, markdown, tables

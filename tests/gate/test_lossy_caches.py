@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from specserve import GateError, evaluate
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve.models.checkpoint import Checkpoint
 from specserve_eval import compression_table, guard_text
 from specserve_eval.admission import admit

@@ -10,12 +10,12 @@ from tiktoken.load import load_tiktoken_bpe
 
 from specserve import LLM, quantize
 from specserve.engine.logits import next_token_logits
-from specserve.models import qwen_tokenizer
+from specserve.errors import CheckpointError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.weights import Precision
 from specserve.quantization.run import held_out_tokens
+from specserve.tokenizer import qwen
 from specserve_kernels.reference import ReferenceBackend
-from specserve_quant.errors import CheckpointError
 from specserve_quant.expert_pass import tokens_for
 from tests.models.test_agreement import gaps
 from tests.support.engines import Rig
@@ -104,7 +104,9 @@ def test_an_expert_that_calibration_never_reaches_is_quantized_on_its_nearest_mi
 
 def test_a_file_of_many_tensors_is_opened_once_and_not_for_each(folders, monkeypatch):
     checkpoint, opened = Checkpoint(str(folders["mixtral"])), []
-    monkeypatch.setattr("specserve_quant.tensors.safe_open", lambda *given: opened.append(given) or safe_open(*given))
+    monkeypatch.setattr(
+        "specserve.checkpoint.tensors.safe_open", lambda *given: opened.append(given) or safe_open(*given)
+    )
     checkpoint.load_weights(ReferenceBackend(), Precision(torch.float32))
     assert len(opened) == 1
 
@@ -162,15 +164,15 @@ def test_the_first_qwen_is_qwen2_under_other_names(folders):
 @pytest.mark.parametrize("saved", [lambda data: data, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n")])
 def test_its_tokens_are_those_of_tiktoken(folders, tmp_path, monkeypatch, saved):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
-    table, text = folders["qwen"] / qwen_tokenizer.FILE, "Whether the 1234 others' caf\u00e9\n\n  there<|im_end|>"
+    table, text = folders["qwen"] / qwen.FILE, "Whether the 1234 others' caf\u00e9\n\n  there<|im_end|>"
     (tmp_path / table.name).write_bytes(saved(table.read_bytes()))
     theirs = tiktoken.Encoding(
         "qwen",
-        pat_str=qwen_tokenizer._WORDS,
+        pat_str=qwen._WORDS,
         mergeable_ranks=load_tiktoken_bpe(str(table)),
         special_tokens={"<|im_end|>": 266},
     )
-    ours = qwen_tokenizer.load(tmp_path / table.name)
+    ours = qwen.load(tmp_path / table.name)
     assert ours.encode(text) == theirs.encode(text, allowed_special="all")
     assert ours.decode(ours.encode(text)) == text
 

@@ -8,11 +8,11 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from specserve import LLM, CheckpointError, SamplingParams, StructuredOutputsParams, quantize
-from specserve.models import long_texts
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads.config import read_head_config
-from specserve.models.tokenizer import Tokenizer
 from specserve.quantization.calibration import _tokens
+from specserve.tokenizer import long_texts
+from specserve.tokenizer.tokenizer import Tokenizer
 from tests.conformance.run import check_folder
 from tests.conformance.tokenizers import check_tokenizer, transformers_tokenizer
 from tests.support.engines import HI, Rig

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from specserve import LLM, CheckpointError, ConfigError
-from specserve_quant.formats import words
+from specserve.checkpoint.formats import words
 from tests.support.tiny_models import edit_json, edit_tensors, linked_copy
 from tests.support.variants import dequantized, edit_quantization, logprobs, matrices, quantization_config
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from specserve import ConfigError, host, quantize
+from specserve import ConfigError, quantize
 from specserve.cli import app
 from specserve.models.checkpoint import Checkpoint
+from specserve.process import host
 from specserve.quantization.calibration import read_calibration
 from specserve.quantization.own_text import write_calibration
 from specserve.quantization.recipe import Recipe

@@ -4,13 +4,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from specserve.checkpoint.scheme import Scheme, extremes, round_to_nearest
+from specserve.errors import QuantizationError
 from specserve.models.checkpoint import Checkpoint
-from specserve_quant.errors import QuantizationError
 from specserve_quant.layer import Layer
 from specserve_quant.methods.feedback import Feedback
 from specserve_quant.methods.hessian import Hessian, damped_cholesky, importance
 from specserve_quant.methods.solver import METHODS, Solver, aim_at_original
-from specserve_quant.scheme import Scheme, extremes, round_to_nearest
 from tests.support.tiny_models import save_tiny_model
 from tests.support.variants import TOKENS
 

@@ -5,12 +5,12 @@ import json
 from dataclasses import asdict, is_dataclass
 
 from specserve import LLM, SamplingParams
-from specserve.config_file import read_config
+from specserve.config.files import read_config
 from specserve.deploy.deploy_file import read_deploy_file
 from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
 from specserve.quantization.recipe import Recipe
-from specserve.server.keys import KeyRing
+from specserve.server.http.keys import KeyRing
 from specserve.server.settings import ServerConfig, split_settings
 from specserve_eval.settings import GateSettings
 from tests.deploy.test_traffic import Fleet

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from specserve import GateError, evaluate, quantize
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
 from specserve_eval.admission import admit
 from specserve_eval.record import RECORD_FILE as GATE_RECORD

@@ -8,15 +8,15 @@ import time
 
 import pytest
 
-from specserve.abandonment import Abandoned, run_until_abandoned, stop_if_abandoned
 from specserve.grammar import trial
-from specserve.server.calls import Context
-from specserve.server.chat import ChatCall
-from specserve.server.chat_schemas import ChatBody
-from specserve.server.completions import CompletionCall
-from specserve.server.json_body import parse_body
-from specserve.server.schemas import CompletionBody
-from specserve.server.worker_threads import WorkerThreads
+from specserve.process.abandonment import Abandoned, run_until_abandoned, stop_if_abandoned
+from specserve.server.api.calls import Context
+from specserve.server.api.chat import ChatCall
+from specserve.server.api.chat_schemas import ChatBody
+from specserve.server.api.completions import CompletionCall
+from specserve.server.api.schemas import CompletionBody
+from specserve.server.http.json_body import parse_body
+from specserve.server.http.worker_threads import WorkerThreads
 from tests.support.engines import HI, Rig
 from tests.support.servers import running_server, wait_until
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specserve import ConfigError
-from specserve.server.keys import KeyRing
+from specserve.server.http.keys import KeyRing
 from specserve.server.settings import ServerConfig
 from tests.support.engines import Rig
 from tests.support.local_service import local_service

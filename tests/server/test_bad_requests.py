@@ -6,7 +6,7 @@ from functools import reduce
 
 import pytest
 
-from specserve.server.bodies import MAX_BODY_BYTES
+from specserve.server.http.bodies import MAX_BODY_BYTES
 from tests.support.engines import HI, LOOP
 from tests.support.servers import MODEL_NAME, wait_until
 

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from specserve.server.calls import Context
-from specserve.server.chat import ChatCall
-from specserve.server.chat_schemas import ChatBody
-from specserve.server.completions import CompletionCall
-from specserve.server.json_writer import json_pieces
-from specserve.server.schemas import CompletionBody
+from specserve.server.api.calls import Context
+from specserve.server.api.chat import ChatCall
+from specserve.server.api.chat_schemas import ChatBody
+from specserve.server.api.completions import CompletionCall
+from specserve.server.api.schemas import CompletionBody
+from specserve.server.http.json_writer import json_pieces
 from tests.support.engines import Rig
 from tests.support.tiny_models import linked_copy, save_tiny_model, sentencepiece_tokenizer
 

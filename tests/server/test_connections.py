@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from specserve.deploy import switchboard
+from specserve.deploy import replica_listener
 from specserve.server import service
-from specserve.server.connections import MAX_HEAD_BYTES, MAX_OPEN_FILES, MAX_PIPELINED, raise_open_files_limit
+from specserve.server.http.connections import MAX_HEAD_BYTES, MAX_OPEN_FILES, MAX_PIPELINED, raise_open_files_limit
 from tests.support.engines import Rig
 from tests.support.local_service import LocalService
 from tests.support.servers import running_server, wait_until
@@ -52,7 +52,7 @@ def read_to_the_end(connection):
 
 def test_the_soft_limit_on_open_files_is_raised():
     code = (
-        "from resource import *; from specserve.server.connections import raise_open_files_limit;"
+        "from resource import *; from specserve.server.http.connections import raise_open_files_limit;"
         "setrlimit(RLIMIT_NOFILE, (256, 2000)); print(raise_open_files_limit(), *getrlimit(RLIMIT_NOFILE))"
     )
     assert MAX_OPEN_FILES > 2000
@@ -131,7 +131,7 @@ def test_the_listener_for_replicas_waits_when_it_is_out_of_files(monkeypatch):
         raise OSError(24, "Too many open files") if len(calls) < 4 else KeyboardInterrupt
 
     calls = []
-    monkeypatch.setattr(switchboard, "time", SimpleNamespace(sleep=lambda seconds: calls.append("sleep")))
+    monkeypatch.setattr(replica_listener, "time", SimpleNamespace(sleep=lambda seconds: calls.append("sleep")))
     with pytest.raises(KeyboardInterrupt):
-        switchboard.Switchboard._accept(SimpleNamespace(_listener=SimpleNamespace(accept=accept), _greet=None))
+        replica_listener.Switchboard._accept(SimpleNamespace(_listener=SimpleNamespace(accept=accept), _greet=None))
     assert calls == ["accept", "sleep", "accept", "sleep", "accept"]

@@ -7,12 +7,13 @@ import pytest
 
 from specserve import SamplingParams
 from specserve.engine.messages import Request, Stats, Update
-from specserve.server import gateway, tickets
-from specserve.server.dispatcher import Dispatcher, Station
-from specserve.server.gateway import Exchange
-from specserve.server.metrics import GateStatus, Metrics
-from specserve.server.tickets import GUILTY_AFTER, SUSPECT_AFTER, Ticket
-from specserve.server.wire import Adding, Cancel, Report, Started
+from specserve.server.engine_client import request_state
+from specserve.server.engine_client.dispatcher import Dispatcher, Station
+from specserve.server.engine_client.messages import Adding, Cancel, Report, Started
+from specserve.server.engine_client.request_state import GUILTY_AFTER, SUSPECT_AFTER, Ticket
+from specserve.server.http import gateway
+from specserve.server.http.gateway import Exchange
+from specserve.server.monitoring.metrics import GateStatus, Metrics
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def attach(dispatcher):
 
 
 def submit(dispatcher, name, losses=0, **params):
-    ticket = Ticket([Request(name, [1], SamplingParams(**params))], tickets.time.monotonic())
+    ticket = Ticket([Request(name, [1], SamplingParams(**params))], request_state.time.monotonic())
     for _ in range(losses):
         ticket.lose_engine()
     dispatcher.submit(ticket)
@@ -116,7 +117,7 @@ def test_preemptions_and_replays_count_as_time_in_the_queue(dispatcher, monkeypa
         clock.now += seconds
 
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    for module in (tickets, gateway):
+    for module in (request_state, gateway):
         monkeypatch.setattr(module, "time", clock)
     station, ticket = attach(dispatcher), submit(dispatcher, "long reply")
     exchange = Exchange("id", "POST", clock.now, ticket=ticket)

@@ -12,10 +12,10 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as response
 from typing_extensions import get_type_hints, is_typeddict
 
-from specserve.server.chat_schemas import ChatBody
-from specserve.server.other_fields import NEEDING_STATE
-from specserve.server.response_schemas import ResponsesBody
-from specserve.server.schemas import CompletionBody
+from specserve.server.api.chat_schemas import ChatBody
+from specserve.server.api.other_fields import NEEDING_STATE
+from specserve.server.api.response_schemas import ResponsesBody
+from specserve.server.api.schemas import CompletionBody
 from tests.support.engines import HI, Rig
 from tests.support.local_service import local_service
 from tests.support.tiny_models import save_tiny_model

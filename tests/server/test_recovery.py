@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from specserve.config import EngineConfig
+from specserve.config.engine import EngineConfig
 from specserve.engine.messages import Stats, Update
-from specserve.server import supervisor
-from specserve.server.dispatcher import Dispatcher
+from specserve.server.engine_client import supervisor
+from specserve.server.engine_client.dispatcher import Dispatcher
+from specserve.server.engine_client.messages import Report, Started, Warm
+from specserve.server.engine_client.request_state import GUILTY_AFTER, Ticket
 from specserve.server.settings import ServerConfig
-from specserve.server.tickets import GUILTY_AFTER, Ticket
-from specserve.server.wire import Report, Started, Warm
 from tests.support.engines import Rig
 from tests.support.servers import MODEL_NAME, running_server, wait_until
 

@@ -10,16 +10,16 @@ from array import array
 import pytest
 
 from specserve.errors import RequestError
-from specserve.server import json_body
-from specserve.server.calls import Context
-from specserve.server.chat_schemas import ChatBody
-from specserve.server.completions import CompletionCall
-from specserve.server.json_body import parse_body
-from specserve.server.json_writer import SLICE_BYTES, json_pieces, next_slice
-from specserve.server.response_schemas import ResponsesBody
-from specserve.server.schemas import CompletionBody
-from specserve.server.tickets import Ticket
-from specserve.server.tokenizing import DetokenizeBody, TokenizeBody
+from specserve.server.api.calls import Context
+from specserve.server.api.chat_schemas import ChatBody
+from specserve.server.api.completions import CompletionCall
+from specserve.server.api.response_schemas import ResponsesBody
+from specserve.server.api.schemas import CompletionBody
+from specserve.server.api.tokenizing import DetokenizeBody, TokenizeBody
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.http import json_body
+from specserve.server.http.json_body import parse_body
+from specserve.server.http.json_writer import SLICE_BYTES, json_pieces, next_slice
 from tests.support.engines import HI, Rig
 from tests.support.local_service import local_service
 

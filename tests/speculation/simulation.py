@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass, replace
 from types import SimpleNamespace
 
-from specserve.limits import Limits
-from specserve.scheduling.scheduler import Scheduler
-from specserve.scheduling.sequence import Sequence
+from specserve.config.limits import Limits
+from specserve.scheduler.scheduler import Scheduler
+from specserve.scheduler.sequence import Sequence
 from specserve.speculation.controller import Controller
 from specserve.speculation.costs import Load, StepCost
 from specserve.speculation.draft_model import ModelDrafter

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from specserve import LLM, ConfigError, Drafter, SamplingParams
-from specserve.engine import startup
-from specserve.engine.known_drafters import known_drafter
+from specserve.checkpoint.folder import read_json
 from specserve.models.families import read_architecture
 from specserve.speculation.costs import StepCost
 from specserve.speculation.policy import Prices
 from specserve.speculation.short_vocab import ShortVocab
-from specserve_quant.folder import read_json
+from specserve.startup import start as startup
+from specserve.startup.known_drafters import known_drafter
 from tests.support.engines import HI, TINY_KV_BYTES, Rig, SecondThoughts, visible
 from tests.support.tiny_models import byte_level_tokenizer, edit_tensors, save_tiny_model
 

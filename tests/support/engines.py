@@ -3,13 +3,13 @@
 from collections import Counter
 
 from specserve import Drafter, SamplingParams
-from specserve.config import EngineConfig
-from specserve.engine.intake import Intake
+from specserve.config.engine import EngineConfig
+from specserve.engine.input_processor import Intake
 from specserve.engine.messages import join_updates
-from specserve.engine.reply import Reply, ReplySettings
-from specserve.engine.startup import start_engine
+from specserve.engine.output_processor import Reply, ReplySettings
 from specserve.speculation.account import Account
 from specserve.speculation.costs import StepCost
+from specserve.startup.start import start_engine
 
 LOOP = "red green blue pink gray red green blue pink gray red"
 HI = [{"role": "user", "content": "Hi"}]

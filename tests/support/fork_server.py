@@ -22,10 +22,10 @@ from multiprocessing import connection
 from pathlib import Path
 from types import SimpleNamespace
 
-from specserve import children
+from specserve.process import children
 
 _PRELOADED = [
-    *("specserve.cli", "specserve.engine.startup", "specserve.engine.intake", "specserve.server.lifecycle"),
+    *("specserve.cli", "specserve.startup.start", "specserve.engine.input_processor", "specserve.server.lifecycle"),
     *("specserve_eval.admission", "specserve_kernels.cpu.backend", "transformers.activations"),
     "transformers.models.llama.configuration_llama",
 ]

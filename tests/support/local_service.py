@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import openai
 from starlette.testclient import TestClient
 
-from specserve.server.api_errors import ApiError
 from specserve.server.app import create_app
-from specserve.server.metrics import GateStatus, Metrics
+from specserve.server.http.errors import ApiError
+from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service
 from specserve.server.settings import ServerConfig

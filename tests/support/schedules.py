@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import replace
 
 from specserve import Drafter, StructuredOutputsParams
-from specserve.config import EngineConfig
-from specserve.engine.drafter_plans import plan_named_drafter
+from specserve.config.engine import EngineConfig
 from specserve.engine.messages import join_updates
-from specserve.engine.model_plan import ModelPlan
-from specserve.engine.reply import _rule
+from specserve.engine.output_processor import _rule
 from specserve.models.checkpoint import Checkpoint
+from specserve.startup.drafter_plans import plan_named_drafter
+from specserve.startup.model_plan import ModelPlan
 from tests.support.engines import Rig, audit_blocks, visible
 
 CONSTRAINTS = [

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from specserve.limits import size_text
+from specserve.config.limits import size_text
 from specserve_eval.results import Comparison, Estimate, GateResult, GuardResult, TaskResult, VariantResult
 
 INTERVALS = "Accuracy is in points. Brackets hold 92% intervals, which are those of the gate's final test."

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.record_files import JSON_SUFFIXES
+from specserve.files.records import JSON_SUFFIXES
 from specserve_eval.settings import TaskSpec
 from specserve_eval.tasks import definitions
 from specserve_eval.tasks.answer_items import read_items

@@ -10,8 +10,8 @@ from string import ascii_lowercase
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.record_files import JSON_SUFFIXES, read_records
-from specserve.table_files import read_table
+from specserve.files.records import JSON_SUFFIXES, read_records
+from specserve.files.tables import read_table
 
 _PROMPT_KEYS = ("instruction", "context", "prompt", "question", "input")  # in the order in which they are joined
 _ANSWER_KEYS = ("answer", "expected", "expected_answer", "expected_output", "answers", "target", "output")

@@ -12,9 +12,9 @@ from typing import Any
 import datasets
 from lm_eval.tasks.manager import TaskManager, load_yaml
 
+from specserve.config.checks import refuse_unknown
 from specserve.errors import ConfigError, GateError
-from specserve.record_files import read_records
-from specserve.setting_checks import refuse_unknown
+from specserve.files.records import read_records
 
 MAX_DEFINITION_BYTES = 1 << 20
 _FOLDER_NAMES = {"wikitext": "wikitext2"}

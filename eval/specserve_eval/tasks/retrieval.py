@@ -8,7 +8,7 @@ import random
 import re
 from typing import Any
 
-from specserve.models.tokenizer import Tokenizer
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_eval.tasks import definitions
 
 NAME = "retrieval"

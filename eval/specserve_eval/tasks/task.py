@@ -13,8 +13,8 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.samplers import ContextSampler, FirstNSampler
 
+from specserve.config.checks import refuse_unknown
 from specserve.errors import ConfigError, GateError
-from specserve.setting_checks import refuse_unknown
 from specserve_eval.fingerprint import digest
 from specserve_eval.settings import TaskSpec
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from specserve_kernels.cuda import attention_jobs
 from specserve_kernels.cuda.attention_jobs import KEYS, MAX_PARTIALS, MOST_ROWS_ALL_NARROW, NARROW_QUERIES
 from specserve_kernels.cuda.batch import DeviceBatch
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.cuda.device_code import attention as attention_code
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.ops import WHOLE_WEIGHT, KvCache, Rope

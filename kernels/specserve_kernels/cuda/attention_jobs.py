@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 
 KEYS = 64
 SEGMENT = 512

@@ -12,7 +12,7 @@ import torch
 from specserve_kernels.batch import Batch, Index, Rows
 from specserve_kernels.cuda import attention, experts, packing
 from specserve_kernels.cuda.batch import DeviceBatch, DeviceIndex
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.experts import DeviceRoutes
 from specserve_kernels.cuda.linear import Linear, row_block

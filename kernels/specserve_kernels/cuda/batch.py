@@ -7,7 +7,7 @@ import torch
 
 from specserve_kernels.batch import Batch, Index, Span
 from specserve_kernels.cuda.attention_jobs import AttentionJobs
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 
 
 class DeviceIndex(Index):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import routing as routing_code
 from specserve_kernels.cuda.linear import prepare_inputs

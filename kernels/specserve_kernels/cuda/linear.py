@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight, Piece

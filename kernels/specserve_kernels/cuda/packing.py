@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.ops import ExpertWeights, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 

@@ -16,7 +16,7 @@ import triton
 
 from specserve_kernels import noise
 from specserve_kernels.batch import Rows
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.cuda.device_code import sampling as sampling_code
 from specserve_kernels.operands import live_row
 from specserve_kernels.sampling import (

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from specserve_kernels.cuda.card import Card
+from specserve_kernels.cuda.device import Card
 from specserve_kernels.cuda.packing import FP8_BLOCK, WIDEST_TILE, Piece
 
 MOST_ROWS_SPREAD = 256

@@ -2,8 +2,8 @@
 
 import torch
 
+from specserve.checkpoint.scheme import Scheme
 from specserve_quant.methods.hessian import damped_cholesky, importance
-from specserve_quant.scheme import Scheme
 
 _BLOCK = 64
 

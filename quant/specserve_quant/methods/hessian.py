@@ -5,7 +5,7 @@ from itertools import chain
 
 import torch
 
-from specserve_quant.errors import QuantizationError
+from specserve.errors import QuantizationError
 
 _STRIP = 384
 _DAMPING_STEP = 10

@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from specserve_quant.scheme import Scheme, extremes, row_chunks
+from specserve.checkpoint.scheme import Scheme, extremes, row_chunks
 
 # From errors [groups, rows, size], which it may overwrite, to a loss [groups, rows].
 Loss = Callable[[torch.Tensor], torch.Tensor]

@@ -9,7 +9,7 @@ With a p-norm for the largest weight this is convex in log s, and every scale is
 
 import torch
 
-from specserve_quant.scheme import Scheme, row_chunks
+from specserve.checkpoint.scheme import Scheme, row_chunks
 
 _NORM_ORDER = 8
 _ITERATIONS = 12

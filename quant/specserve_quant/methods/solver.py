@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from specserve.checkpoint.scheme import Scheme
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.methods import ranges
 from specserve_quant.methods.feedback import Feedback, polish
 from specserve_quant.methods.hessian import damped_cholesky, importance
 from specserve_quant.methods.scaling import search_scales
-from specserve_quant.scheme import Scheme
 
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.73, 0.65)
 # Feedback moves the weights after their grid is fixed, so a finer search would be lost.

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specserve.errors import ConfigError
-from specserve.models.architecture import Architecture
+from specserve.checkpoint.folder import read_json
+from specserve.config.checks import boolean, integer
+from specserve.errors import CheckpointError, ConfigError
+from specserve.models.config import Architecture
 from specserve.models.families import describe_architecture
-from specserve.setting_checks import boolean, integer
-from specserve_quant.errors import CheckpointError
-from specserve_quant.folder import read_json
 
 KINDS = ("eagle3", "dflash")
 MAX_BLOCK = 64

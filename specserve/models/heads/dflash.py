@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from specserve.limits import Limits
+from specserve.config.limits import Limits
 from specserve.models.decoder import Decoder
 from specserve.models.features import FeatureStore
 from specserve.models.heads.weights import LoadedHead

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specserve.limits import Limits
+from specserve.config.limits import Limits
 from specserve.models.decoder import Decoder
 from specserve.models.features import FeatureStore
 from specserve.models.heads.weights import LoadedHead

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from specserve.models.dummy import RandomTensors
+from specserve.checkpoint.dummy import RandomTensors
+from specserve.checkpoint.tensors import TensorReader
 from specserve.models.features import Fusion
 from specserve.models.heads.config import HeadConfig
 from specserve.models.loaded import LoadedModel
 from specserve.models.loader import WeightLoader
+from specserve.models.naming import HEAD
 from specserve.models.weights import DecoderWeights, Head, Precision
 from specserve_kernels.ops import Norm, Weight
-from specserve_quant.naming import HEAD
-from specserve_quant.tensors import TensorReader
 
 # Of use in training only.
 _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")

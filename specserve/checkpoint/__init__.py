@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and reads its tensors in each quantized format."""

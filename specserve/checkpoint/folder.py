@@ -1,0 +1,108 @@
+"""Finds a checkpoint's folder, on disk or on the hub, and reads its JSON files."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specserve.errors import CheckpointError
+
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+_TEMPLATE_FOLDER_FILES = "additional_chat_templates/*.jinja"
+# Patterns of every file from which transformers reads a tokenizer or a chat template.
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model*", "tekken.json", "tiktoken.model", "*.tiktoken", "vocab.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _TEMPLATE_FOLDER_FILES),
+    *PROCESSOR_FILES,
+)
+_GGUF = "a GGUF file, which is llama.cpp's format; give the folder or hub id of the model that it was made from"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# Most repositories hold the weights several times over. The first form that is there is taken.
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
+# Where a quantization keeps its progress, within its output folder.
+WORK_FOLDER = ".unfinished"
+
+
+def locate(
+    model: str,
+    revision: str | None = None,
+    vet: Callable[[Path], object] = lambda folder: None,
+    weights: bool = True,
+    download_dir: str | None = None,
+) -> Path:
+    """The folder of a model given by path or hub id. `vet` sees it before any weights are downloaded."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if (folder / WORK_FOLDER).is_dir() and not (folder / "config.json").exists():
+            raise CheckpointError(f"{model} holds an unfinished quantization; run the same command again to resume it")
+        vet(folder)
+        return folder
+    if ".gguf" in folder.name.lower():
+        raise CheckpointError(f"{model} is {_GGUF}")
+    if folder.exists() or model.startswith((".", "/", "~")):
+        raise CheckpointError(f"{model} is not a folder; give a folder with config.json in it, or a hub id")
+
+    folder = _download(model, revision, _SMALL_FILES, download_dir)
+    _download(model, revision, [_TEMPLATE_FOLDER_FILES], download_dir)
+    vet(folder)
+    for pattern in _WEIGHT_FILES if weights else ():
+        folder = _download(model, revision, [pattern], download_dir)
+        if any(folder.glob(pattern)):
+            break
+    return folder
+
+
+def _download(model: str, revision: str | None, patterns: list[str], download_dir: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
+
+    # The hub's `*` also matches a slash, and subfolders hold other forms of the model.
+    ignored = None if "/" in patterns[0] else "*/*"
+    try:
+        return Path(
+            snapshot_download(
+                model, revision=revision, cache_dir=download_dir, allow_patterns=patterns, ignore_patterns=ignored
+            )
+        )
+    except IncompleteSnapshotError as error:
+        # Offline, in a cache that another program filled. A file that is really needed is missed by name later.
+        return Path(error.snapshot_path)
+    except Exception as error:  # those of its HTTP client have no common base with its own
+        raise CheckpointError(f"{model} is neither a folder nor a model that the hub serves: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_config_json(folder: Path) -> dict[str, Any]:
+    """If there is none, the error says what the folder holds instead of a model."""
+    if (folder / "config.json").exists():
+        return read_json(folder / "config.json")
+    if (folder / "adapter_config.json").exists():
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
+        raise CheckpointError(
+            f"{folder} is a PEFT adapter for {base}, not a whole model; "
+            "merge the two with PEFT's merge_and_unload(), save the result, and give that folder"
+        )
+    if (folder / "params.json").exists():
+        raise CheckpointError(
+            f"{folder} has params.json and no config.json, so it is in Mistral's or Meta's own format; "
+            "give the same model in transformers' format"
+        )
+    if any(folder.glob("*.gguf")) or "gguf" in str(folder).lower():  # a hub repository's weights are not here yet
+        raise CheckpointError(f"{folder} has no config.json; its model is {_GGUF}")
+    raise CheckpointError(f"{folder} has no config.json, so it is not a model's folder")
+
+
+def transformers_config(stated: dict[str, Any]) -> Any:
+    """transformers supplies each family's defaults, and reads the old and the new spelling of rope settings."""
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**{key: value for key, value in stated.items() if key != "quantization_config"})

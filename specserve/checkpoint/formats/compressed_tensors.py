@@ -1,0 +1,183 @@
+"""compressed-tensors: packed integers of 4 or 8 bits, plain int8, FP8, and the scheme of an FP8 KV cache."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from specserve.checkpoint.formats import words
+from specserve.checkpoint.formats.base import (
+    WORDS,
+    Format,
+    Settings,
+    Writer,
+    block_shape,
+    group_size,
+    pattern,
+    read_block_scales,
+    read_float8,
+    read_order,
+    setting,
+)
+from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.tensors import TensorReader
+from specserve.errors import CheckpointError
+from specserve_kernels.quantized import Matrix, QuantizedMatrix
+
+_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense")
+KV_CACHE_SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+
+
+@dataclass(frozen=True)
+class _Weights:
+    bits: int
+    is_float: bool
+    is_packed: bool
+    symmetric: bool
+    block: tuple[int | None, int | None]  # the outputs and the inputs that share a scale; None is all
+    is_shuffled: bool
+
+
+def _weights(group: Settings, layout: str) -> _Weights:
+    layout = setting(group, "format", _LAYOUTS, layout)
+    weights = group["weights"]
+    is_float, is_packed = setting(weights, "type", ["int", "float"], "int") == "float", layout == "pack-quantized"
+    bits = setting(weights, "num_bits", [4, 8] if is_packed and not is_float else [8], 8)
+    symmetric = setting(weights, "symmetric", [True] if is_float else [True, False], True)
+    usual = "tensor" if weights.get("group_size") is None else "group"
+    block: tuple[int | None, int | None]
+    match setting(weights, "strategy", ["tensor", "channel", "group", "block"], usual):
+        case "tensor":
+            block = None, None
+        case "channel":
+            block = 1, None
+        case "group":
+            block = 1, group_size("group_size", weights.get("group_size"))
+        case _:
+            block = block_shape("block_structure", weights.get("block_structure"))
+    return _Weights(bits, is_float, is_packed, symmetric, block, weights.get("actorder") in ("group", "dynamic", True))
+
+
+def _specificity(target: str) -> int:
+    """A module's name beats a pattern, and a pattern beats a class."""
+    return 2 if target == "Linear" else target.startswith("re:")
+
+
+class CompressedTensors(Format):
+    names: tuple[str, ...] = ("compressed-tensors",)
+
+    def __init__(self, settings: Settings) -> None:
+        layout = setting(settings, "format", [*_LAYOUTS, "mixed-precision"], "dense")
+        setting(settings.get("sparsity_config") or {}, "format", ["dense"], "dense")
+        if settings.get("transform_config"):
+            raise CheckpointError("transform_config is not supported")
+        if cache := settings.get("kv_cache_scheme"):
+            if (cache.get("num_bits"), cache.get("type"), cache.get("symmetric", True)) != (8, "float", True):
+                raise CheckpointError("kv_cache_scheme must be symmetric 8-bit float")
+            self.wants_fp8_cache = True
+        targets = [
+            (target, _weights(group, layout))
+            for group in (settings.get("config_groups") or {}).values()
+            if group.get("weights")
+            for target in group["targets"]
+        ]
+        self._targets = [
+            (target, pattern("targets", target[3:]) if target.startswith("re:") else None, weights)
+            for target, weights in sorted(targets, key=lambda entry: _specificity(entry[0]))
+        ]
+        kinds = {"fp8" if weights.is_float else "int8" for _, weights in targets if weights.bits == 8}
+        self.names = (*self.names, *sorted(kinds))
+
+    def _weights_of(self, layer: str) -> _Weights | None:
+        for target, match, weights in self._targets:
+            if match.match(layer) if match else target in (layer, "Linear"):
+                return weights
+        return None
+
+    def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
+        weights = self._weights_of(layer)
+        if weights is None:
+            return tensors.read(f"{layer}.weight", outputs, inputs)
+        block = weights.block[0] or outputs, weights.block[1] or inputs
+        scales = read_block_scales(tensors, f"{layer}.weight_scale", outputs, inputs, block)
+        if weights.symmetric and (name := f"{layer}.weight_zero_point") in tensors:
+            if tensors.view(name).float().any():
+                raise tensors.fault(name, "is not zero, but config.json says that the weights are symmetric")
+            tensors.unread.discard(name)
+        if weights.is_float:
+            return read_float8(tensors, layer, scales, inputs, block[1])
+
+        bits = weights.bits
+        if weights.is_packed:
+            packed = tensors.read(f"{layer}.weight_packed", outputs, words.words_for(inputs, bits), types=WORDS)
+            codes = words.unpack(packed, bits, inputs)
+        else:
+            codes = tensors.read(f"{layer}.weight", outputs, inputs, types=[torch.int8]).view(torch.uint8) ^ 0x80
+        if (name := f"{layer}.weight_shape") in tensors:
+            stated = tensors.read(name, 2, types=(torch.int64, torch.int32)).tolist()
+            if stated != [outputs, inputs]:
+                raise tensors.fault(name, f"is {stated}; config.json implies {[outputs, inputs]}")
+        if weights.is_shuffled:
+            tensors.view(f"{layer}.weight_g_idx")
+        order = read_order(tensors, f"{layer}.weight_g_idx", inputs, block[1])
+        zeros = _zeros(tensors, f"{layer}.weight_zero_point", weights, scales.shape, block[0])
+        return QuantizedMatrix(codes, scales, zeros, bits, block[1], order)
+
+
+def _zeros(tensors: TensorReader, name: str, weights: _Weights, shape: torch.Size, rows_each: int) -> torch.Tensor:
+    (outputs, groups), middle = shape, 1 << (weights.bits - 1)
+    if weights.symmetric:
+        return torch.full(shape, middle, dtype=torch.uint8)
+    if tensors.dtype(name) == torch.int8:  # unpacked, and signed
+        signed = tensors.read(name, -(-outputs // rows_each), groups, types=[torch.int8]).int()
+        if signed.min() < -middle or signed.max() >= middle:
+            raise tensors.fault(name, f"has values beyond {weights.bits} bits")
+        return (signed + middle).byte()[torch.arange(outputs) // rows_each]
+    packed = tensors.read(name, words.words_for(outputs, weights.bits), groups, types=WORDS)
+    return words.unpack(packed.T, weights.bits, outputs).T
+
+
+def _tensors(matrix: QuantizedMatrix, scheme: Scheme) -> dict[str, torch.Tensor]:
+    tensors = {"weight_scale": matrix.scales.to(scheme.scale_dtype)}
+    if scheme.is_float:
+        return tensors | {"weight": matrix.codes}
+    if not scheme.symmetric:
+        tensors["weight_zero_point"] = words.pack(matrix.zeros.T, matrix.bits).T
+    return tensors | {
+        "weight_packed": words.pack(matrix.codes, matrix.bits),
+        "weight_shape": torch.tensor(matrix.shape),
+    }
+
+
+def config(scheme: Scheme | None) -> dict[str, Any]:
+    """None is for weights that stay as they are."""
+    layout = "dense" if scheme is None else "float-quantized" if scheme.is_float else "pack-quantized"
+    groups = {}
+    if scheme:
+        weights = {
+            "num_bits": scheme.bits,
+            "type": "float" if scheme.is_float else "int",
+            "symmetric": scheme.symmetric,
+            "strategy": "group" if scheme.group_size else "channel",
+            "group_size": scheme.group_size,
+            "dynamic": False,
+        }
+        groups["group_0"] = {
+            "targets": ["Linear"],
+            "format": layout,
+            "weights": weights,
+            "input_activations": None,
+            "output_activations": None,
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed" if scheme else "frozen",
+        "config_groups": groups,
+        "ignore": ["lm_head"],
+        "kv_cache_scheme": None,
+    }
+
+
+WRITER = Writer(_tensors, config, lambda modules: {"ignore": [rf"re:{re.escape(name)}\b" for name in modules]})

@@ -1,0 +1,21 @@
+"""Checkpoints whose quant_method is fp8: one scale for a matrix, or one for each block of it."""
+
+from specserve.checkpoint.formats.base import Format, Settings, block_shape, read_block_scales, read_float8, setting
+from specserve.checkpoint.tensors import TensorReader
+from specserve_kernels.quantized import QuantizedMatrix
+
+
+class Fp8(Format):
+    names = ("fp8",)
+
+    def __init__(self, settings: Settings) -> None:
+        setting(settings, "fmt", ["e4m3"], "e4m3")
+        setting(settings, "activation_scheme", ["dynamic", "static"], "dynamic")
+        block = settings.get("weight_block_size")
+        self._block = None if block is None else block_shape("weight_block_size", block)
+
+    def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> QuantizedMatrix:
+        # Despite its name, the scale of a block multiplies like any other.
+        name = f"{layer}.weight_scale_inv" if self._block else f"{layer}.weight_scale"
+        block = self._block or (outputs, inputs)
+        return read_float8(tensors, layer, read_block_scales(tensors, name, outputs, inputs, block), inputs, block[1])

@@ -1,0 +1,1 @@
+"""The settings: how they are declared, read from flags and files, and checked."""

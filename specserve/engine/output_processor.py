@@ -1,0 +1,184 @@
+"""The one place where a token is committed. Every rule that ends a reply lives here, drafted or not."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+from llguidance import LLMatcher
+
+from specserve.engine.detokenizer import Detokenizer, StopScanner
+from specserve.engine.messages import EngineInfo, Request, Update
+from specserve.grammar.compiler import Compiler
+from specserve.grammar.constraint import Constraint
+from specserve.scheduler.score_table import PromptScores
+from specserve.scheduler.sequence import Sequence
+from specserve.speculation.prediction import Prediction
+from specserve.tokenizer.tokenizer import Tokenizer
+from specserve_kernels.sampling import SamplingRule, TokenScore
+
+# Below this, dividing by the temperature overflows long before it changes a choice.
+_GREEDY_BELOW = 1e-5
+
+
+class ReplySettings:
+    """What all choices of all requests of one call have in common."""
+
+    def __init__(
+        self, request: Request, info: EngineInfo, tokenizer: Tokenizer, compiler: Compiler, grammar: LLMatcher | None
+    ) -> None:
+        params = request.params
+        self.info, self.tokenizer, self.compiler, self.grammar = info, tokenizer, compiler, grammar
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        self.end_tokens = self.stop_tokens | info.eos_tokens
+        self.is_constrained = bool(grammar or request.token_filter)
+        self.early_banned = [] if self.is_constrained else sorted(self.end_tokens)  # a constraint sees to min_tokens
+        self.skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
+
+
+def _rule(request: Request, index: int, early_banned: list[int]) -> SamplingRule:
+    params = request.params
+    identity = f"{params.seed} {index} ".encode() + array("i", request.prompt).tobytes()
+    return SamplingRule(
+        key=int.from_bytes(hashlib.sha256(identity).digest()[:8], "little"),
+        temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+        top_k=max(0, params.top_k),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        prompt_length=len(request.prompt),
+        bias=request.bias,
+        early_banned=early_banned,
+        banned_until=len(request.prompt) + params.min_tokens,
+    )
+
+
+def _constraint(request: Request, settings: ReplySettings) -> Constraint | None:
+    if not settings.is_constrained:
+        return None
+    vocab, min_tokens = settings.info.num_tokens, request.params.min_tokens
+    return Constraint(vocab, settings.grammar, request.token_filter, settings.end_tokens, min_tokens)
+
+
+class Reply:
+    """One choice of a request, from its arrival to its end."""
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        settings: ReplySettings,
+        prompt: list[int],
+        prompt_scores: PromptScores | None,
+    ) -> None:
+        """`prompt` is the request's, as a list. It is copied."""
+        params = request.params
+        assert params.max_tokens is not None
+        self.request, self.index = request, index
+        self._settings = settings
+        self.sequence = Sequence(
+            tokens=prompt.copy(),
+            max_length=len(prompt) + params.max_tokens,
+            rule=_rule(request, index, settings.early_banned),
+            end_tokens=settings.stop_tokens if params.ignore_eos and not request.grammar else settings.end_tokens,
+            # Without prefix caching, blocks are still shared among the choices of one request.
+            cache_salt=request.scope if settings.info.prefix_caching else request.id.encode(),
+            num_top_logprobs=params.logprobs,
+            num_top_prompt_logprobs=params.prompt_logprobs or 0,
+            prompt_scores=prompt_scores,
+            max_draft_tokens=params.max_spec_tokens,
+            prediction=Prediction(request.prediction) if request.prediction else None,
+            constraint=_constraint(request, settings),
+            priority=request.priority,
+            caller=request.caller,
+            call=settings,
+            # Tokens that are only scored stand for a reply, so compression meets them as it would meet that.
+            context_length=len(prompt) if params.max_tokens or prompt_scores is None else request.scored_from,
+        )
+        self._detokenizer = Detokenizer(settings.tokenizer, () if request.grammar else prompt, settings.skipped)
+        self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
+        self.has_started = False
+        self.num_counted = 0  # prompt tokens that the engine's statistics include
+
+    def resume(self, tokens: Iterable[int]) -> None:
+        """Goes through the tokens that another engine has committed. Their text has been sent."""
+        sent = Update(self.request.id, self.index)
+        for token in tokens:
+            self._commit_token(token, sent)
+
+    def commit(self, tokens: list[int], scores: list[TokenScore], ends_in_nan: bool = False) -> Update:
+        """Takes the target's tokens one by one, up to the first that ends the reply."""
+        sequence, update = self.sequence, Update(self.request.id, self.index)
+        if sequence.num_generated == 0:
+            update.prompt_scores = sequence.prompt_scores
+            update.num_cached = sequence.num_cached or 0
+        if sequence.prompt_scores is not None and sequence.prompt_scores.has_nan:
+            tokens, ends_in_nan = [], True
+        for token in tokens:
+            if sequence.constraint and (reason := sequence.constraint.dead_end):
+                update.fail("constraint_failed", reason)
+                break
+            self._commit_token(token, update)
+            if update.finish_reason:
+                break
+        if ends_in_nan and not update.finish_reason:
+            update.fail("nan_logits", "the model's logits are NaN; its weights or its quantization may be damaged")
+        elif not tokens:  # max_tokens is 0
+            update.finish_reason = "length"
+        if update.finish_reason and (prediction := sequence.prediction):
+            update.accepted_prediction_tokens = prediction.num_accepted
+            update.rejected_prediction_tokens = prediction.num_rejected
+        update.scores = scores[: len(update.tokens)]
+        return update
+
+    def _commit_token(self, token: int, update: Update) -> None:
+        sequence, params = self.sequence, self.request.params
+        sequence.tokens.append(token)
+        update.tokens.append(token)
+        if sequence.prediction:
+            sequence.prediction.follow(token)
+        if sequence.constraint:
+            sequence.constraint.advance(token)
+        is_end, is_last = self._is_end(token), len(sequence.tokens) == sequence.max_length
+
+        stop = self._add_text(token, is_end, is_last, update) if params.detokenize else None
+        if stop is not None:
+            update.finish_reason, update.stop_reason = "stop", stop
+        elif is_end or is_last:
+            update.text += self._scanner.flush()
+            update.finish_reason = "stop" if is_end else "length"
+            update.stop_reason = token if is_end and token in self._settings.stop_tokens else None
+
+    def _is_end(self, token: int) -> bool:
+        if token not in self.sequence.end_tokens:
+            return False
+        dropped = b"" if self.request.params.include_stop_str_in_output else self._settings.tokenizer.token_bytes(token)
+        return token in self._settings.info.eos_tokens or self._keeps_its_form(len(dropped))
+
+    def _add_text(self, token: int, is_end: bool, is_last: bool, update: Update) -> str | None:
+        """Returns the stop string that the token completes."""
+        settings, params = self._settings, self.request.params
+        ends_grammar = self.request.grammar and token in settings.info.eos_tokens
+        has_text = not is_end or (params.include_stop_str_in_output and not ends_grammar)
+        text = self._detokenizer.add(token) if has_text else ""
+        if is_end or is_last:
+            text += self._detokenizer.flush()
+        released, stop = self._scanner.add(text, self._may_stop)
+        if stop is None and not is_end and token in settings.skipped:
+            name = settings.tokenizer.token_text(token)
+            if any(name in one for one in params.stop or ()):
+                more, stop = self._scanner.add(name, self._may_stop, is_shown=False)
+                released += more
+        update.text += released
+        return stop
+
+    def _may_stop(self, dropped: str) -> bool:
+        is_long_enough = self.sequence.num_generated > self.request.params.min_tokens
+        return is_long_enough and self._keeps_its_form(len(dropped.encode()) + self._detokenizer.num_pending_bytes)
+
+    def _keeps_its_form(self, num_dropped_bytes: int) -> bool:
+        """Under a grammar, a reply that ends with "stop" is always complete."""
+        if not (self.request.grammar and (constraint := self.sequence.constraint)):
+            return True
+        return constraint.is_complete_without(num_dropped_bytes, self._settings.compiler.tokenizer)

@@ -1,0 +1,1 @@
+"""Readers for the text files and tables that users bring."""

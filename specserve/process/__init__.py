@@ -1,0 +1,1 @@
+"""What the server's processes share: children, logs, signals, and the machine's limits."""

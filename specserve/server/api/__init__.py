@@ -1,0 +1,1 @@
+"""The OpenAI API: each route's request and response."""

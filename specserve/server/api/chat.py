@@ -1,0 +1,130 @@
+"""/v1/chat/completions."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from specserve.chat.reasoning import REASONING_PARSERS
+from specserve.chat.reply_form import ReplyForm
+from specserve.chat.reply_parser import Piece, ReplyParser
+from specserve.engine.messages import Update
+from specserve.server.api.calls import Call, Context, Json, finite
+from specserve.server.api.chat_schemas import ChatBody, Conversation
+from specserve_kernels.sampling import TokenScore
+
+
+def render(body: Conversation, context: Context) -> str:
+    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    return context.intake.render_chat(
+        [message.model_dump() for message in body.messages],
+        context.config.default_chat_template_kwargs | effort | (body.chat_template_kwargs or {}),
+        may_call=body.tool_choice != "none",
+        tools=body.tools or None,
+        documents=body.documents or None,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+@dataclass
+class _Choice:
+    parser: ReplyParser
+    calls_sent: int = 0
+    tokens_to_closer: int = 0  # of its reasoning, if it has any
+    last_bytes: bytes | None = b""  # None once the closer has come
+
+
+class ChatCall(Call):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, context: Context) -> None:
+        intake, (functions, must_call), text = context.intake, body.functions(), render(body, context)
+        prompt = intake.encode(text, body.add_special_tokens, param="messages")
+        parser = context.config.reasoning_parser
+        reasoning = REASONING_PARSERS[parser].after(text) if parser else None
+        super().__init__(
+            body, context, ReplyForm(reasoning, functions, intake.tool_format, must_call, body.may_call_several)
+        )
+        logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        self._add_requests([prompt], "messages", body.max_completion_tokens or body.max_tokens, None, logprobs=logprobs)
+        last = body.messages[-1]
+        self._echo = last.content if body.echo and last.role == "assistant" and isinstance(last.content, str) else ""
+        self._repeats_prompt |= bool(self._echo)
+        self._hides_reasoning = body.include_reasoning is False
+        self._choices = defaultdict[int, _Choice](lambda: _Choice(ReplyParser(self._form)))
+
+    def _whole_choice(self, update: Update) -> Json:
+        texts, calls = {"content": self._echo, "reasoning": ""}, list[Json]()
+        for piece in self._read(update):
+            if piece.kind == "name":
+                calls.append(self._new_call(piece.text))
+            elif piece.kind == "arguments":
+                calls[-1]["function"]["arguments"] += piece.text
+            else:
+                texts[piece.kind] += piece.text
+        content = texts["content"] or (None if calls or texts["reasoning"] else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        message |= (_reasoning(texts["reasoning"]) if texts["reasoning"] else {}) | (
+            {"tool_calls": calls} if calls else {}
+        )
+        return {"message": message, "logprobs": self._logprobs(update), **self._ending(update)}
+
+    def _chunk_choices(self, update: Update, is_first: bool, even_if_empty: bool) -> Iterator[Json]:
+        if is_first:
+            yield {"delta": {"role": "assistant", "content": self._echo}, "logprobs": None, "finish_reason": None}
+        deltas = [self._delta(piece, self._choices[update.index]) for piece in self._read(update)]
+        for number, delta in enumerate(deltas or [{"content": ""}] * bool(update.scores or even_if_empty)):
+            yield {"delta": delta, "logprobs": None if number else self._logprobs(update), "finish_reason": None}
+        if update.finish_reason:
+            yield {"delta": {}, "logprobs": None, **self._ending(update)}
+
+    def _read(self, update: Update) -> list[Piece]:
+        choice = self._choices[update.index]
+        if self._form.reasoning:
+            closer = self._form.reasoning.closer.encode()
+            for token in update.tokens:
+                if choice.last_bytes is not None:
+                    seen = choice.last_bytes + self._tokenizer.token_bytes(token)
+                    choice.tokens_to_closer += 1
+                    choice.last_bytes = None if closer in seen else seen[-len(closer) :]
+        pieces = choice.parser.feed(update.text, is_last=update.finish_reason is not None)
+        return [piece for piece in pieces if not (self._hides_reasoning and piece.kind == "reasoning")]
+
+    def _delta(self, piece: Piece, choice: _Choice) -> Json:
+        if piece.kind in ("content", "reasoning"):
+            return {"content": piece.text} if piece.kind == "content" else _reasoning(piece.text)
+        choice.calls_sent += piece.kind == "name"
+        call = self._new_call(piece.text) if piece.kind == "name" else {"function": {"arguments": piece.text}}
+        return {"tool_calls": [{"index": choice.calls_sent - 1, **call}]}
+
+    def _new_call(self, name: str) -> Json:
+        unique = uuid.uuid4().hex
+        call_id = unique[:9] if self._form.style.has_short_ids else f"call_{unique}"
+        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+
+    def _ending(self, update: Update) -> Json:
+        parser = self._choices[update.index].parser
+        has_called = update.finish_reason == "stop" and parser.num_calls and not parser.is_call_open
+        return super()._ending(update) | ({"finish_reason": "tool_calls"} if has_called else {})
+
+    def _token_details(self) -> Json:
+        count = sum(choice.tokens_to_closer for choice in self._choices.values() if choice.parser.has_reasoned)
+        return super()._token_details() | ({"reasoning_tokens": count} if self._form.reasoning else {})
+
+    def _logprobs(self, update: Update) -> Json | None:
+        return {"content": self._token_logprobs(update.scores), "refusal": None} if update.scores else None
+
+    def _token_logprobs(self, scores: Iterable[TokenScore]) -> Iterator[Json]:
+        for score in scores:
+            top = [self._token(*entry) for entry in score.top]
+            yield self._token(score.token, score.logprob) | {"top_logprobs": top}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        raw = self._tokenizer.token_bytes(token)
+        return {"token": raw.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(raw)}
+
+
+def _reasoning(text: str) -> Json:
+    """Under both of the names that clients look for."""
+    return {"reasoning": text, "reasoning_content": text}

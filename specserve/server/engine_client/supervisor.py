@@ -1,0 +1,97 @@
+"""Keeps an engine running on this machine."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from specserve.config.engine import EngineConfig
+from specserve.engine.messages import EngineInfo
+from specserve.process.children import Child
+from specserve.server.engine_client.dispatcher import Dispatcher, Station
+from specserve.server.engine_client.link import EngineGoneError, EngineLink
+from specserve.server.settings import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 10  # times the first load, for a new engine to come up
+
+
+def pinned(config: EngineConfig, info: EngineInfo) -> EngineConfig:
+    """For an engine that must give the same bits. A hub id, `auto` and free memory could come to mean otherwise."""
+    template = info.tokenizer.chat_template
+    return replace(
+        config,
+        model=str(info.folder),
+        revision=None,
+        tokenizer=str(info.tokenizer.folder),
+        chat_template=template if isinstance(template, str) and template else None,
+        device=info.device,
+        max_model_len=info.limits.max_model_len,
+    )
+
+
+def _stamps(folder: Path) -> list[tuple[str, int, int]]:
+    paths = (path for pattern in ("*.safetensors", "*.bin", "*config.json") for path in folder.glob(pattern))
+    return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists())
+
+
+class Supervisor:
+    def __init__(self, config: EngineConfig, server: ServerConfig, dispatcher: Dispatcher[Station]) -> None:
+        self._config, self._server, self._dispatcher = config, server, dispatcher
+        self._launch(config)
+        self.on_restart: Callable[[], None] = lambda: None
+        self.warm = asyncio.Event()
+        self.device_bytes = 0
+        self._last_end: str | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the last engine ended, until the next has finished a step or has nothing to replay."""
+        is_well = any(station.stats.steps or not station.sent for station in self._dispatcher.stations)
+        self._last_end = None if is_well else self._last_end
+        return self._last_end
+
+    async def run(self) -> None:
+        """Until it is cancelled. Raises EngineGoneError if an engine cannot start."""
+        try:
+            began = time.monotonic()
+            self.device_bytes = (await self.link.warm_up()).device_bytes
+            info = self.link.described.result()
+            config, stamps = pinned(self._config, info), _stamps(info.folder)
+            patience = max(self._server.stall_timeout, _PATIENCE * (time.monotonic() - began))
+            self.warm.set()
+            while True:
+                self._dispatcher.attach(station := Station(self.link))
+                self._last_end = reason = await self.link.watch(self._server.stall_timeout)
+                logger.error("Restarting the engine, with %d requests to replay: %s", len(station.sent), reason)
+                self._dispatcher.detach(station)
+                await self._start_again(config, patience)
+                if _stamps(info.folder) != stamps:
+                    raise EngineGoneError(f"{reason}, and the files in {info.folder} have changed since it began")
+                self.on_restart()
+        finally:
+            self._child.kill()
+
+    def _launch(self, config: EngineConfig) -> None:
+        self._child = Child("specserve.server.engine_process", (config, self._server.log_format))
+        self.link = EngineLink(self._child)
+
+    async def _start_again(self, config: EngineConfig, patience: float) -> None:
+        last = "it did not come up"
+        try:
+            async with asyncio.timeout(patience):
+                while True:
+                    self._launch(config)
+                    try:
+                        await self.link.warm_up()
+                        return
+                    except EngineGoneError as error:
+                        if self.link.refusal and self.link.refusal.is_final:
+                            raise EngineGoneError(f"{self._last_end}, and {error}") from error
+                        logger.error("The new engine did not start: %s", last := str(error))
+                        await asyncio.sleep(1)
+        except TimeoutError:
+            raise EngineGoneError(f"{self._last_end}, and no other started in {patience:.0f} seconds: {last}") from None

@@ -1,0 +1,1 @@
+"""The HTTP layer: connections, keys, request bodies and errors."""

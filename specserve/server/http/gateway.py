@@ -1,0 +1,136 @@
+"""What every HTTP request passes through: its id, its key, its errors and its line in the log."""
+
+import logging
+import re
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from specserve.errors import RequestError
+from specserve.process.logs import with_fields
+from specserve.server.engine_client.request_state import Ticket
+from specserve.server.http.errors import ApiError, too_many_connections
+from specserve.server.http.keys import Caller, KeyRing
+
+if TYPE_CHECKING:
+    from specserve.server.served_model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+HUNG_UP = 499  # as nginx logs it
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE", "PATCH", "OPTIONS")
+_PROBES = ("/health", "/ready", "/ping", "/load", "/metrics", "/dashboard", "/dashboard/data")
+
+
+@dataclass(eq=False)
+class Exchange:
+    """One HTTP request. It holds no text of the client's but the id, which is checked."""
+
+    id: str
+    method: str
+    arrived: float = field(default_factory=time.monotonic)
+    ended: float = 0.0
+    route: str = "none"
+    caller: Caller = field(default_factory=Caller)
+    status: int = HUNG_UP  # for a stream, that of its ending
+    code: str | None = None
+    model: "ServedModel | None" = None
+    ticket: Ticket | None = None
+
+    @staticmethod
+    def of(scope: Scope) -> "Exchange":
+        exchange: Exchange = scope["exchange"]
+        return exchange
+
+    @property
+    def is_probe(self) -> bool:
+        return self.route in _PROBES
+
+    def summary(self) -> dict[str, Any]:
+        """Its sizes, and where its time went, or has gone so far. The phases add up to `seconds`."""
+        end = self.ended or time.monotonic()
+        facts = {"request_id": self.id, "status": self.status, "seconds": round(end - self.arrived, 3)}
+        if not (ticket := self.ticket):
+            return facts
+        started, first = ticket.started or end, ticket.first_token or end
+        paused_in_prefill, paused_in_decode = ticket.paused_seconds(end)
+        phases = {
+            "check": ticket.queued - self.arrived,
+            "queue": started - ticket.queued + paused_in_prefill + paused_in_decode,
+            "prefill": first - started - paused_in_prefill,
+            "decode": end - first - paused_in_decode,
+        }
+        sizes = ("priority", "prompt_tokens", "cached_tokens", "generated_tokens", "replays")
+        seconds = {f"{name}_seconds": round(max(0.0, span), 3) for name, span in phases.items()}
+        ttft = round(ticket.first_token - self.arrived, 3) if ticket.first_token else None
+        return facts | {name: getattr(ticket, name) for name in sizes} | seconds | {"ttft_seconds": ttft}
+
+
+class Gateway:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: KeyRing,
+        is_open: Callable[[str], bool],
+        on_start: Callable[[Exchange], None],
+        on_end: Callable[[Exchange], None],
+    ) -> None:
+        self._app, self._keys, self._is_open, self._on_start, self._on_end = app, keys, is_open, on_start, on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        scope["exchange"] = exchange = Exchange(
+            given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else uuid.uuid4().hex,
+            scope["method"] if scope["method"] in _METHODS else "OTHER",
+        )
+        has_answered = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal has_answered
+            if message["type"] == "http.response.start":
+                has_answered, exchange.status = True, message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+            await send(message)
+
+        self._on_start(exchange)
+        try:
+            if scope.get("state", {}).get("is_over_capacity") and scope["path"] not in _PROBES:
+                raise too_many_connections()
+            if not self._is_open(scope["path"]):
+                exchange.caller = self._keys.identify(headers.get("authorization", ""))
+            await self._app(scope, receive, send_with_id)
+        except Exception as fault:
+            error = _as_api_error(fault, exchange)
+            if not has_answered:
+                await error.response()(scope, receive, send_with_id)
+            exchange.status, exchange.code = error.status, error.code
+        finally:
+            exchange.ended, exchange.route = time.monotonic(), getattr(scope.get("route"), "path", "none")
+            self._on_end(exchange)
+            if not exchange.is_probe:
+                fields = exchange.summary() | {"key": exchange.caller.name, "error": exchange.code}
+                logger.info("%s %s", exchange.method, exchange.route, extra=with_fields(**fields))
+        return None
+
+
+def _as_api_error(fault: Exception, exchange: Exchange) -> ApiError:
+    if isinstance(fault, ApiError):
+        return fault
+    if isinstance(fault, RequestError):
+        return ApiError.of(fault)
+    if isinstance(fault, ClientDisconnect):
+        return ApiError(HUNG_UP, "the client has hung up")
+    # Without its message, which may quote a prompt.
+    frames = "".join(traceback.format_tb(fault.__traceback__))
+    logger.error("Traceback of %s:\n%s", type(fault).__name__, frames, extra=with_fields(request_id=exchange.id))
+    return ApiError(500, f"internal error; see request {exchange.id} in the server's log")

@@ -1,0 +1,197 @@
+"""Prometheus metrics, under vLLM's names so that existing dashboards and autoscalers keep working."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from specserve.engine.messages import EngineInfo, Stats, Update
+from specserve.server.engine_client.request_state import Ticket
+
+_LABELS = ["model_name", "engine"]
+_SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5, 7.5)]
+_TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
+
+# name: (field of Stats, help)
+_GAUGES = {
+    "num_requests_running": ("running", "Choices that hold KV blocks."),
+    "num_requests_waiting": ("waiting", "Choices waiting for a slot or for blocks."),
+    "kv_cache_usage_perc": ("kv_usage", "Share of the KV blocks in use, from 0 to 1."),
+    "gpu_cache_usage_perc": ("kv_usage", "The older name of kv_cache_usage_perc."),
+}
+_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
+    "prompt_tokens_cached": ("cached_prompt_tokens", "Prompt tokens that came from the prefix cache."),
+    "prefix_cache_queries": ("prompt_tokens", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("cached_prompt_tokens", "Tokens found in the prefix cache."),
+    "generation_tokens": ("generated_tokens", "Tokens generated."),
+    "num_preemptions": ("preemptions", "Times that a choice lost its blocks or its slot to another."),
+    "spec_decode_num_drafts": ("drafts", "Drafts verified."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
+    "spec_decode_num_verified_tokens": ("draft_tokens", "Drafted tokens that were verified: all of them."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens that were accepted."),
+}
+_COUNTERS_BY_POSITION = {
+    "spec_decode_num_verified_tokens_per_pos": ("drafted_by_position", "Verified tokens by place in the draft."),
+    "spec_decode_num_accepted_tokens_per_pos": ("accepted_by_position", "Accepted tokens by place in the draft."),
+}
+_OWN = {
+    "kv_cache_fill": (GaugeMetricFamily, "kv_fill", "Share of the KV slots in use that hold a token."),
+    "busy_seconds": (CounterMetricFamily, "busy_seconds", "Spent in steps."),
+    "swapped_in_tokens": (CounterMetricFamily, "swapped_in_tokens", "Restored from the swap space."),
+    "decode_seconds": (CounterMetricFamily, "decode_seconds", "Spent on drafting and verifying."),
+    "plain_decode_seconds": (CounterMetricFamily, "plain_decode_seconds", "The same tokens, undrafted."),
+    "speculation_gain": (GaugeMetricFamily, "gain", "Estimated speed over plain decoding, since the start."),
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between the steps that gave a choice tokens.",
+    "request_time_per_output_token_seconds": "Decode time over the tokens after the first.",
+    "e2e_request_latency_seconds": "From arrival to the last token.",
+    "request_queue_time_seconds": "In the queue before the first step.",
+    "request_prefill_time_seconds": "From leaving the queue to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_inference_time_seconds": "From leaving the queue to the last token.",
+    "request_prompt_tokens": "Prompt tokens of a finished choice.",
+    "request_generation_tokens": "Generated tokens of a finished choice.",
+    "iteration_tokens_total": "Rows in a step, drafts included.",
+}
+
+
+@dataclass(frozen=True)
+class GateStatus:
+    """On what grounds the model serves. Neither is set if the gate was not asked."""
+
+    passed_plan: str | None = None
+    override_reason: str | None = None
+
+
+class Metrics(Collector):
+    """Of one model. `engine` tells apart those of the same name."""
+
+    def __init__(self, model_name: str, gate: GateStatus, engine: str = "0") -> None:
+        self._labels, self.gate = [model_name, engine], gate
+        self.stats = Stats()
+        self._info: EngineInfo | None = None
+        self._finished = Counter(
+            "vllm:request_success", "Choices finished.", [*_LABELS, "finished_reason"], registry=None
+        )
+        self._restarts = Counter("specserve:engine_restarts", "Engines that replaced another.", _LABELS, registry=None)
+        self._http = Counter(
+            "http_requests",
+            "Requests. A stream counts by its ending.",
+            [*_LABELS, "handler", "method", "status"],
+            registry=None,
+        )
+        self._errors = Counter("specserve:errors", "Requests refused or failed.", [*_LABELS, "code"], registry=None)
+        self._families = {
+            name: Histogram(
+                f"vllm:{name}", text, _LABELS, registry=None, buckets=_SECONDS if "seconds" in name else _TOKENS
+            )
+            for name, text in _HISTOGRAMS.items()
+        }
+        self._histograms = {name: family.labels(*self._labels) for name, family in self._families.items()}
+        # A counter that first appears at 1 shows no rate.
+        self._restarts.labels(*self._labels)
+        for reason in ("stop", "length"):
+            self._finished.labels(*self._labels, reason)
+        for route in ("/v1/chat/completions", "/v1/completions", "/v1/responses"):
+            for status in ("2xx", "4xx", "5xx"):
+                self._http.labels(*self._labels, route, "POST", status)
+
+    def describe_engine(self, info: EngineInfo) -> None:
+        self._info, self.stats.max_draft_tokens = info, info.max_draft_tokens
+
+    def record_stats(self, stats: Stats) -> None:
+        before, self.stats = self.stats, stats
+        if stats.steps > before.steps:
+            self._observe(iteration_tokens_total=stats.rows - before.rows)
+
+    def count_restart(self) -> None:
+        self._restarts.labels(*self._labels).inc()
+
+    def count_request(self, route: str, method: str, status: int, code: str | None) -> None:
+        self._http.labels(*self._labels, route, method, f"{status // 100}xx").inc()
+        if status >= 400:
+            self._errors.labels(*self._labels, code or str(status)).inc()
+
+    def timer(self, ticket: Ticket) -> Callable[[Update], None]:
+        """Feeds the histograms from a call's updates."""
+        prompt_lengths = {request.id: len(request.prompt) for request in ticket.requests}
+        choices: dict[tuple[str, int], tuple[float, float, int]] = {}  # the first and latest update, and the tokens
+
+        def record(update: Update) -> None:
+            now, choice = time.monotonic(), (update.request_id, update.index)
+            first, latest, tokens = choices.get(choice, (now, now, 0))
+            if choice in choices:
+                self._observe(inter_token_latency_seconds=now - latest)
+            else:
+                self._observe(time_to_first_token_seconds=now - ticket.arrived)
+            choices[choice] = first, now, (tokens := tokens + len(update.tokens))
+            if update.finish_reason:
+                self._finished.labels(*self._labels, update.finish_reason).inc()
+                self._observe(
+                    e2e_request_latency_seconds=now - ticket.arrived,
+                    request_queue_time_seconds=ticket.started - ticket.queued,
+                    request_inference_time_seconds=now - ticket.started,
+                    request_prefill_time_seconds=first - ticket.started,
+                    request_decode_time_seconds=now - first,
+                    request_time_per_output_token_seconds=(now - first) / max(1, tokens - 1),
+                    request_prompt_tokens=prompt_lengths[update.request_id],
+                    request_generation_tokens=tokens,
+                )
+
+        return record
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+    def collect(self) -> Iterator[Metric]:
+        for collector in (self._finished, self._restarts, self._http, self._errors, *self._families.values()):
+            yield from collector.collect()
+        for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (field, text) in table.items():
+                family = family_type(f"vllm:{name}", text, labels=_LABELS)
+                family.add_metric(self._labels, getattr(self.stats, field))
+                yield family
+        for name, (field, text) in _COUNTERS_BY_POSITION.items():
+            by_position = CounterMetricFamily(f"vllm:{name}", text, labels=[*_LABELS, "position"])
+            for position, count in enumerate(getattr(self.stats, field)):
+                by_position.add_metric([*self._labels, str(position)], count)
+            yield by_position
+        yield from self._own()
+        names = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        lora = GaugeMetricFamily("vllm:lora_requests_info", "There are never any.", labels=[*_LABELS, *names])
+        lora.add_metric([*self._labels, "0", "", ""], time.time())
+        yield lora
+        for name, label, value, text in (
+            ("passed", "plan", self.gate.passed_plan, "1 if the model serves on a PASS of the gate."),
+            ("overridden", "reason", self.gate.override_reason, "1 if it serves by --override-gate, without one."),
+        ):
+            gauge = GaugeMetricFamily(f"specserve:gate_{name}", text, labels=[*_LABELS, label])
+            gauge.add_metric([*self._labels, value or ""], value is not None)
+            yield gauge
+        if self._info:
+            limits, names = self._info.limits, ["block_size", "num_gpu_blocks", "enable_prefix_caching"]
+            cache = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.", labels=[*_LABELS, *names])
+            cache.add_metric(
+                [*self._labels, *map(str, (limits.block_size, limits.num_blocks, self._info.prefix_caching))], 1
+            )
+            yield cache
+
+    def _own(self) -> Iterator[Metric]:
+        stats = self.stats
+        for name, counts in (("drafted", stats.drafted), ("accepted", stats.accepted)):
+            text = f"Tokens {name}, by drafter and by depth in the draft."
+            family = CounterMetricFamily(f"specserve:{name}_tokens", text, labels=[*_LABELS, "drafter", "position"])
+            for drafter, position in stats.drafted:
+                family.add_metric([*self._labels, drafter, str(position)], counts[drafter, position])
+            yield family
+        for name, (kind, field, text) in _OWN.items():
+            single = kind(f"specserve:{name}", text, labels=_LABELS)
+            single.add_metric(self._labels, getattr(stats, field))
+            yield single

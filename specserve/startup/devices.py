@@ -1,0 +1,62 @@
+"""Chooses the device and the kernels that an engine runs on."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from specserve.config.engine import EngineConfig
+from specserve.errors import ConfigError
+from specserve.process import host
+from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.cpu.library import instruction_set, library_path
+from specserve_kernels.cuda.device import OLDEST_ARCHITECTURE, Card
+from specserve_kernels.ops import Backend
+
+
+class Kernels(NamedTuple):
+    device: str
+    instruction_set: str
+    has_fp8: bool = False
+
+
+def choose_kernels(config: EngineConfig) -> Kernels:
+    """Takes none of a GPU's memory, so the API process may ask too."""
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"device is cuda, but torch {torch.__version__} sees no GPU")
+    if config.device == "cpu" or not torch.cuda.is_available():
+        try:
+            return Kernels("cpu", instruction_set(config.cpu_isa))
+        except ValueError as error:
+            raise ConfigError(f"cpu_isa: {error}") from error
+    if config.tensor_parallel_size > (count := max(1, torch.cuda.device_count())):
+        raise ConfigError(f"tensor_parallel_size is {config.tensor_parallel_size}, but torch sees only {count} GPUs")
+    card = Card.current()
+    if card.architecture < OLDEST_ARCHITECTURE:
+        raise ConfigError(
+            f"{card.name} is sm_{card.architecture}, and the GPU kernels need sm_{OLDEST_ARCHITECTURE} or later; "
+            "set device to cpu"
+        )
+    if find_spec("triton") is None:
+        raise ConfigError("the GPU kernels need the package triton; install it, or set device to cpu")
+    return Kernels("cuda", f"sm_{card.architecture}", card.has_fp8)
+
+
+def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
+    kernels = choose_kernels(config)
+    if kernels.device == "cpu":
+        threads = max(1, (config.threads or host.usable_cores()) // config.tensor_parallel_size)
+        return CpuBackend(threads, library_path(kernels.instruction_set))
+    if config.tensor_parallel_size > 1:
+        torch.cuda.set_device(rank)
+    import triton
+
+    from specserve_kernels.cuda.backend import CudaBackend
+
+    try:  # now, and not after the weights have loaded
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it raises many kinds, assertions too
+        raise ConfigError(
+            f"Triton cannot start; it needs libcuda, a C compiler and Python's headers: {error}"
+        ) from error
+    return CudaBackend(Card.current(), use_graphs=not config.enforce_eager)

@@ -1,0 +1,188 @@
+"""The drafter with weights: how it will be held in memory, and how it is joined to the target.
+
+It cannot change the output, so it runs as cheaply as still guesses well.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from specserve.checkpoint.dummy import RandomTensors
+from specserve.checkpoint.folder import locate, read_config_json
+from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.sources import Overrides
+from specserve.checkpoint.tensors import TensorReader
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import Limits, size_text
+from specserve.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.heads.config import KINDS, HeadConfig, head_kind, read_head_config
+from specserve.models.heads.dflash import DFlashRunner
+from specserve.models.heads.eagle3 import Eagle3Runner
+from specserve.models.heads.weights import HeadLoader
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import DRAFTER_LOGIT_ROWS, ModelRunner, activation_bytes
+from specserve.models.weights import Precision
+from specserve.scheduler.scheduler import Scheduler
+from specserve.speculation.block_drafter import BlockDrafter
+from specserve.speculation.costs import StepCost
+from specserve.speculation.draft_model import ModelDrafter, SelfDrafter
+from specserve.speculation.drafter import Drafter
+from specserve.speculation.short_vocab import ShortVocab
+from specserve.startup.model_plan import ModelPlan, scheme_at_load
+
+logger = logging.getLogger(__name__)
+
+_INT8 = Scheme(8, 256)
+_SCHEMES = {None: _INT8, "int8": _INT8, "rtn": Scheme(4, 64, symmetric=False), "none": None}
+
+# Gives the loaded models buffers and KV pools. The target's runner comes first.
+MakeRunners = Callable[[Limits], list[ModelRunner]]
+
+
+class DrafterPlan(ABC):
+    label: str  # for the log
+
+    @abstractmethod
+    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int: ...
+
+    @abstractmethod
+    def kv_bytes_per_token(self) -> int: ...
+
+    @abstractmethod
+    def load(self, target: LoadedModel) -> MakeRunners: ...
+
+    @abstractmethod
+    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter: ...
+
+
+def _precision(config: EngineConfig, target: ModelPlan) -> Precision:
+    scheme = _SCHEMES[config.speculation.quantization]
+    is_wide = scheme is None and target.precision.dtype == torch.float32
+    return Precision(torch.float32 if is_wide else torch.bfloat16, scheme, scheme and _INT8)
+
+
+class DraftModelPlan(DrafterPlan):
+    def __init__(self, name: str, revision: str | None, config: EngineConfig, target: ModelPlan) -> None:
+        def vet(checkpoint: Checkpoint) -> None:
+            checkpoint.check_can_draft_for(target.checkpoint)
+
+        overrides = Overrides(download_dir=config.download_dir)
+        self.label, checkpoint = name, Checkpoint(name, revision, config.has_dummy_weights, vet, overrides)
+        shape, precision = checkpoint.shape, _precision(config, target)
+        head = shape.vocab_size * shape.hidden_size
+        self._short_vocab = ShortVocab.of(
+            target.checkpoint.num_tokens,
+            target.checkpoint.tokenizer.added_tokens,
+            head / (head + shape.layer_parameters),
+        )
+        precision = replace(precision, short_vocab=self._short_vocab.tokens if self._short_vocab else ())
+        kv_dtype = torch.float8_e4m3fn if target.kv_dtype.itemsize == 1 else precision.dtype
+        self._model = ModelPlan(checkpoint, precision, kv_dtype, is_drafter=True)
+
+    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+        return self._model.fixed_bytes(max_rows, 3 * DRAFTER_LOGIT_ROWS)
+
+    def kv_bytes_per_token(self) -> int:
+        return self._model.kv_bytes_per_token()
+
+    def load(self, target: LoadedModel) -> MakeRunners:
+        model = self._model.load(target.backend)
+        return lambda limits: [ModelRunner(target, limits), ModelRunner(model, limits)]
+
+    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
+        drafter = ModelDrafter("draft_model", runner, cost, scheduler, num_tokens)
+        drafter.short_vocab = self._short_vocab if runner.model.weights.short_head else None
+        return drafter
+
+
+class SelfPlan(DrafterPlan):
+    label = "its own 4-bit copy"
+
+    def __init__(self, config: EngineConfig, target: ModelPlan) -> None:
+        if target.checkpoint.format or config.quantization:
+            raise ConfigError(f"spec_method self drafts for an unquantized model, and this is {target}")
+        precision = Precision(target.precision.dtype, scheme_at_load("rtn", target.checkpoint), _INT8)
+        self._model = replace(target, precision=precision, is_drafter=True, ranks=1, windows=None)
+        self._shares_kv = target.ranks == 1  # one rank holds only some of the target's heads
+
+    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+        return self._model.fixed_bytes(max_rows, DRAFTER_LOGIT_ROWS)
+
+    def kv_bytes_per_token(self) -> int:
+        return 0 if self._shares_kv else self._model.kv_bytes_per_token()
+
+    def load(self, target: LoadedModel) -> MakeRunners:
+        if not self._shares_kv:
+            model = self._model.load(target.backend)
+            return lambda limits: [ModelRunner(target, limits), ModelRunner(model, limits)]
+        weights = self._model.checkpoint.load_weights(target.backend, self._model.precision)
+        copy = replace(target, weights=weights, is_drafter=True)
+        return lambda limits: [own := ModelRunner(target, limits), ModelRunner(copy, limits, pool=own.pool)]
+
+    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
+        return (SelfDrafter if self._shares_kv else ModelDrafter)("self", runner, cost, scheduler, num_tokens)
+
+
+class HeadPlan(DrafterPlan):
+    def __init__(self, name: str, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
+        self.label, self._head, self._precision = f"the {head.kind} head {name}", head, _precision(config, target)
+        self._is_dummy, self._tap_width = config.has_dummy_weights, len(head.taps) * target.checkpoint.shape.hidden_size
+        self._folder = locate(
+            name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
+        )
+        self._target = target
+        self._tensors = None if self._is_dummy else TensorReader(self._folder)
+
+    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+        shape = self._head.shape
+        weights = (
+            shape.layer_parameters
+            + (shape.vocab_size + self._head.draft_vocab_size + self._tap_width) * shape.hidden_size
+        )
+        buffers = activation_bytes(shape, max_rows, 2 * DRAFTER_LOGIT_ROWS) + 8 * max_rows * self._tap_width
+        return weights * (1 if self._precision.layers else self._precision.dtype.itemsize) + buffers
+
+    def kv_bytes_per_token(self) -> int:
+        shape = self._head.shape
+        feature = 4 * shape.hidden_size  # as a CPU holds it
+        return feature + sum(spec.bytes_per_token for spec in shape.cache_specs(self._precision.dtype))
+
+    def load(self, target: LoadedModel) -> MakeRunners:
+        tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
+        lender = target
+        if target.team.size > 1:  # what it borrows of embedding and head must be whole
+            lender = replace(
+                target, weights=self._target.checkpoint.loader(target.backend, self._target.precision).load_ends()
+            )
+        head = HeadLoader(tensors, self._head, lender, self._precision).load_head()
+        logger.info("Weights of %s, with those that it shares: %s", self.label, size_text(head.model.weights.nbytes))
+
+        def make_runners(limits: Limits) -> list[ModelRunner]:
+            own = ModelRunner(target, limits, head.fusion)
+            assert own.features
+            return [own, (Eagle3Runner if head.config.kind == "eagle3" else DFlashRunner)(head, limits, own.features)]
+
+        return make_runners
+
+    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
+        kind = self._head.kind
+        return (ModelDrafter if kind == "eagle3" else BlockDrafter)(kind, runner, cost, scheduler, num_tokens)
+
+
+def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan | None:
+    speculation = config.speculation
+    if speculation.method == "self":
+        return SelfPlan(config, target)
+    if (name := speculation.model) is None:
+        return None
+    folder = locate(name, speculation.revision, weights=False, download_dir=config.download_dir)
+    kind = head_kind(read_config_json(folder))
+    if speculation.method in KINDS and kind not in (None, speculation.method):
+        raise ConfigError(f"spec_method is {speculation.method}, but {name} is a head of the kind {kind}")
+    if kind := kind or (speculation.method if speculation.method in KINDS else None):
+        return HeadPlan(name, read_head_config(folder, kind, target.checkpoint.shape), config, target)
+    return DraftModelPlan(name, speculation.revision, config, target)

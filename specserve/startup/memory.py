@@ -1,0 +1,96 @@
+"""Fits the engine's limits to the memory: by an estimate before the weights load, and on a GPU by measuring after."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import CPU_DEFAULTS, GPU_DEFAULTS, Limits, batched_tokens, fit_limits, size_text
+from specserve.errors import ConfigError
+from specserve.models.runner import ModelRunner
+from specserve.process import host
+from specserve.speculation.calibration import blank_span
+from specserve.startup.drafter_plans import DrafterPlan, MakeRunners
+from specserve.startup.model_plan import ModelPlan
+from specserve_kernels.ops import Backend
+from specserve_kernels.sampling import Draw, Question, SamplingRule
+
+logger = logging.getLogger(__name__)
+
+# For what a trial cannot show: the token lists of penalized requests, and the allocator's rounding of the pool.
+GPU_RESERVE = 256 << 20
+
+
+class MemoryBudget:
+    def __init__(self, config: EngineConfig, target: ModelPlan, drafter: DrafterPlan | None, backend: Backend) -> None:
+        self._at_start = memory = backend.memory()
+        # Ranks on a CPU share its memory. Of several GPUs, the first holds the most.
+        models: Sequence[ModelPlan | DrafterPlan] = [
+            *[target] * (1 if memory else target.ranks),
+            *filter(None, [drafter]),
+        ]
+        self._config, self._models, self._backend, self._windows = config, models, backend, target.windows
+        self._bytes_per_token = sum(model.kv_bytes_per_token() for model in models)
+        self._positions = target.checkpoint.shape.rope.max_positions
+        self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
+        if memory is None:
+            self._allowed, self._source = host.available_memory(), "are free"
+            return
+        # As in vLLM, a stated size of the cache beats the share.
+        share = 1 if config.kv_cache_memory_bytes else config.gpu_memory_utilization
+        self._allowed = max(0, min(int(share * memory.total), memory.free) - GPU_RESERVE)
+        is_capped = share * memory.total < memory.free
+        self._source = f"are within gpu_memory_utilization {share:g}" if is_capped else "are free on the GPU"
+
+    @property
+    def needs_measuring(self) -> bool:
+        return self._at_start is not None
+
+    def estimate(self) -> Limits:
+        rows, backend = batched_tokens(self._config, self._defaults), self._backend
+        if rows > backend.max_rows:
+            raise ConfigError(f"max_num_batched_tokens is {rows}, and at most {backend.max_rows} on {backend.name}")
+        return self._fit(sum(model.fixed_bytes(rows, backend.logit_rows) for model in self._models))
+
+    def measure(self, make_runners: MakeRunners, estimated: Limits) -> Limits:
+        """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""
+        trials = make_runners(replace(estimated, num_blocks=1))
+        for runner in trials:
+            _run_widest_step(runner)
+        peak = self._backend.memory()
+        assert peak is not None and self._at_start is not None
+        # The trial's buffers must be enough, so the context may not grow past the one that it had.
+        fitted = self._fit(self._at_start.free - peak.free + trials[0].team.shortfall)
+        return replace(fitted, max_model_len=min(fitted.max_model_len, estimated.max_model_len))
+
+    def report(self, limits: Limits) -> None:
+        logger.info(
+            "KV cache: %s for %d tokens; max_model_len %d, max_num_seqs %d, max_num_batched_tokens %d",
+            size_text(limits.num_blocks * limits.block_size * self._bytes_per_token),
+            limits.longest_sequence,
+            limits.max_model_len,
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+        )
+        if limits.max_model_len < self._positions and not self._config.max_model_len:
+            logger.warning(
+                "The KV cache limits the context to %d of the model's %d tokens", limits.max_model_len, self._positions
+            )
+
+    def _fit(self, fixed: int) -> Limits:
+        if fixed >= self._allowed:
+            raise ConfigError(
+                f"weights and buffers need {size_text(fixed)} of memory, but {size_text(self._allowed)} {self._source}"
+            )
+        return fit_limits(
+            self._config, self._positions, self._bytes_per_token, self._allowed - fixed, self._defaults, self._windows
+        )
+
+
+def _run_widest_step(runner: ModelRunner) -> None:
+    """Buffers have their full size from the start. What is left to grow is the sampler's, with penalties."""
+    runner.forward([blank_span(runner, runner.backend.logit_rows)])
+    rule = SamplingRule(temperature=1.0, repetition_penalty=1.1)
+    for _, logits in runner.logits():
+        runner.backend.sample(logits, logits.width, [Draw(0, rule, [0])])
+        runner.backend.score(logits, logits.width, [Question(0, 0, 1)])

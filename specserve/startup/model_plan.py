@@ -1,0 +1,148 @@
+"""How a model will be held in memory, decided before its weights are read."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from specserve import sample_text
+from specserve.checkpoint.scheme import Scheme, fitting_group_size
+from specserve.checkpoint.sources import Overrides
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import Windows
+from specserve.distributed.tp_group import Team
+from specserve.errors import ConfigError
+from specserve.files.records import read_text
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.fp8_cache import Fp8Cache
+from specserve.models.kv_pool import paged_windows
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import activation_bytes
+from specserve.models.weights import Precision
+from specserve_kernels.ops import Backend
+from specserve_kernels.quantized import FLOAT8
+
+logger = logging.getLogger(__name__)
+
+# In nats a token: about what plain rounding to 4 bits costs a small model, and far more than a healthy cache does.
+MAX_FP8_CACHE_KL = 0.25
+_KV_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme | None:
+    if quantization is None or (checkpoint.format and quantization in checkpoint.format.names):
+        return None
+    if checkpoint.format:
+        raise ConfigError(
+            f"quantization is {quantization}, but {checkpoint.name} is quantized as {checkpoint.format.names[0]}; "
+            "leave the setting out"
+        )
+    if quantization == "rtn":
+        return Scheme(4, fitting_group_size(checkpoint.shape.input_widths) or 32, False, scale_dtype=checkpoint.dtype())
+    if quantization in ("int8", "fp8"):
+        return Scheme(8, is_float=quantization == "fp8", scale_dtype=checkpoint.dtype())
+    raise ConfigError(
+        f"quantization is {quantization}, but {checkpoint.name} is not quantized; run specserve quantize first, "
+        "or choose rtn, int8 or fp8, which quantize at load"
+    )
+
+
+def _overrides(config: EngineConfig) -> Overrides:
+    template = config.chat_template
+    if pinned := config.pinned_files:
+        return Overrides(config.hf_overrides, config.tokenizer, pinned.chat_templates, config.download_dir, pinned)
+    if template is not None and "{" not in template:  # as in vLLM, it is a template or the file that holds one
+        template = read_text(Path(template).expanduser())
+        if "{" not in template:
+            raise ConfigError(f"{config.chat_template} holds no Jinja template")
+    return Overrides(config.hf_overrides, config.tokenizer, template, config.download_dir)
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    checkpoint: Checkpoint
+    precision: Precision
+    kv_dtype: torch.dtype
+    is_drafter: bool = False
+    loading_workers: int = 1
+    ranks: int = 1
+    windows: Windows | None = None
+
+    @classmethod
+    def for_target(cls, config: EngineConfig) -> Self:
+        ranks = config.tensor_parallel_size
+
+        def vet(checkpoint: Checkpoint) -> None:
+            if ranks not in (sizes := checkpoint.shape.parallel_sizes):
+                listed = ", ".join(map(str, sizes))
+                raise ConfigError(f"tensor_parallel_size {ranks} does not divide {checkpoint.name}; these do: {listed}")
+
+        checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights, vet, _overrides(config))
+        dtype = checkpoint.dtype(config.dtype)
+        scheme = scheme_at_load(config.quantization, checkpoint)
+        cache = config.kv_cache_dtype
+        if cache == "auto" and checkpoint.format and checkpoint.format.wants_fp8_cache:
+            cache = "fp8_e4m3"
+        kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
+        precision = Precision(dtype, scheme, round_activations=config.quantize_activations)
+        # Compression moves tokens between blocks, and bounds the sliding layers too.
+        windows = None if config.kv_compression else paged_windows(checkpoint.shape)
+        return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows)
+
+    def __str__(self) -> str:
+        layout, scheme = self.checkpoint.format, self.precision.layers
+        rounded = scheme and f"{'fp' if scheme.is_float else 'int'}{scheme.bits}"
+        weights = layout.names[0] if layout else rounded or self.precision.dtype
+        return f"{self.checkpoint.name} with {weights} weights and {self.kv_dtype} KV".replace(" torch.", " ")
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether on a CPU activations may become integers, which they do only where they meet integer weights."""
+        scheme = self.precision.layers
+        has_integers = not scheme.is_float if scheme else any(not kind.is_floating_point for kind in self._stored())
+        return self.precision.round_activations and has_integers
+
+    @property
+    def narrows_activations(self) -> bool:
+        """Whether on a card with FP8 arithmetic activations may become FP8, to meet such weights."""
+        scheme = self.precision.layers
+        return self.precision.round_activations and (scheme.is_float if scheme else FLOAT8 in self._stored())
+
+    def _stored(self) -> Iterator[torch.dtype]:
+        tensors = self.checkpoint.tensors
+        return (tensors.dtype(name) for name in (tensors if self.checkpoint.format else ()))
+
+    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+        """On one rank. Shares and what is gathered of them take about twice the buffers."""
+        buffers = activation_bytes(self.checkpoint.shape, max_rows, min(max_rows, logit_rows) * min(2, self.ranks))
+        return self.checkpoint.weight_bytes(self.precision) // self.ranks + buffers * min(2, self.ranks)
+
+    def kv_bytes_per_token(self) -> int:
+        """Of a page, on one rank."""
+        specs = self.checkpoint.shape.cache_specs(self.kv_dtype, self.ranks)
+        return sum(spec.bytes_per_token for spec in specs if not (self.windows and spec.window))
+
+    def load(self, backend: Backend, team: Team | None = None) -> LoadedModel:
+        team = team or Team()
+        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, team)
+        team.meet()
+        model = LoadedModel(
+            self.checkpoint.shape, weights, backend, self.kv_dtype, None, self.is_drafter, team, self.windows
+        )
+        return replace(model, kv_scales=self._fp8_scales(model)) if self.kv_dtype.itemsize == 1 else model
+
+    def _fp8_scales(self, model: LoadedModel) -> torch.Tensor:
+        checkpoint = self.checkpoint
+        text = checkpoint.tokenizer.encode(sample_text.read().held_out[0], add_special_tokens=True)
+        tokens = [token for token in text if token < checkpoint.num_tokens]
+        scales, divergence = Fp8Cache(model, tokens).calibrate()
+        logger.info("FP8 KV of %s: KL %.4f from an exact cache, on a sample text", checkpoint.name, divergence)
+        if not (self.is_drafter or checkpoint.is_dummy or divergence <= MAX_FP8_CACHE_KL):
+            raise ConfigError(
+                f"an FP8 KV cache would spoil {checkpoint.name}: its KL from an exact cache is {divergence:.2f} "
+                f"on a sample text, and the limit is {MAX_FP8_CACHE_KL}; set kv_cache_dtype to bfloat16"
+            )
+        return scales

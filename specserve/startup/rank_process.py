@@ -1,0 +1,71 @@
+"""A rank other than the first: it loads its share of the target, and then repeats what the first tells it."""
+
+import logging
+import os
+import select
+import shutil
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from specserve.distributed.tp_group import Team
+from specserve.errors import CheckpointError, ConfigError
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import ModelRunner
+from specserve.process.children import connection_to_parent
+from specserve.process.logs import log_to_stderr
+from specserve.startup import devices
+from specserve.startup.model_plan import ModelPlan
+from specserve.startup.ranks import Call, NewRunner, Posting, join_group
+from specserve_kernels.ops import Backend
+
+
+class _Follower(Team):
+    def __init__(self, leader: Connection, posting: Posting, backend: Backend) -> None:
+        super().__init__(posting.rank, posting.config.tensor_parallel_size)
+        self._leader, self._meeting_file, self._backend = leader, posting.meeting_file, backend
+
+    def meet(self) -> None:
+        logging.disable(logging.INFO)  # the rest would repeat the first rank's lines
+        self._leader.send(self._backend.memory())
+        self._leader.recv()
+        join_group(self, self._meeting_file, self._backend.device)
+
+
+def _end_with(leader: Connection, posting: Posting) -> None:
+    hang_ups = select.poll()
+    hang_ups.register(leader.fileno(), select.POLLRDHUP)
+    hang_ups.poll()
+    shutil.rmtree(Path(posting.meeting_file).parent, ignore_errors=True)
+    os._exit(0)  # at once, even in the middle of a load or a gather
+
+
+def _obey(leader: Connection, model: LoadedModel) -> None:
+    runners: list[ModelRunner] = []
+    while True:
+        order: Call | NewRunner = leader.recv()
+        if isinstance(order, Call):
+            getattr(model.team.members[order.member], order.method)(*order.arguments)
+            continue
+        runners = [runner for runner in runners if runner.number in order.alive]
+        model.backend.memory()  # gives back what those held
+        runners.append(ModelRunner(model, order.limits))
+
+
+def main() -> None:
+    leader = connection_to_parent()
+    posting: Posting = leader.recv()
+    (watcher := threading.Thread(target=_end_with, args=[leader, posting], daemon=True)).start()
+    if posting.log_format:
+        log_to_stderr(posting.log_format)
+    try:
+        backend = devices.make_backend(posting.config, posting.rank)
+        _obey(leader, ModelPlan.for_target(posting.config).load(backend, _Follower(leader, posting, backend)))
+    except (ConfigError, CheckpointError) as error:
+        leader.send(str(error))
+    except EOFError:
+        watcher.join()
+
+
+if __name__ == "__main__":
+    main()

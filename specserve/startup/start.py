@@ -1,0 +1,158 @@
+"""From settings to a warm engine. Whatever can be refused is refused before the weights are loaded."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from specserve.checkpoint.generation_defaults import read_sampling_defaults
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import Limits
+from specserve.engine.compression import RunnerCompressor
+from specserve.engine.engine import Engine
+from specserve.engine.messages import EngineInfo
+from specserve.engine.swapping import make_swap_space
+from specserve.engine.verifier import Verifier
+from specserve.errors import CheckpointError, ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.loaded import LoadedModel
+from specserve.models.runner import ModelRunner
+from specserve.scheduler.compression import Evictions
+from specserve.scheduler.policy import Order
+from specserve.scheduler.scheduler import Scheduler
+from specserve.speculation.calibration import warm_up
+from specserve.speculation.controller import Controller
+from specserve.speculation.drafter import Drafter
+from specserve.startup.devices import make_backend
+from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, MakeRunners, plan_named_drafter
+from specserve.startup.host_drafters import host_drafters
+from specserve.startup.known_drafters import known_drafter
+from specserve.startup.memory import MemoryBudget
+from specserve.startup.model_plan import ModelPlan
+from specserve.startup.ranks import Leader
+from specserve_kernels.ops import Backend
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(
+    config: EngineConfig,
+    backend: Backend | None = None,
+    drafters: Sequence[Drafter] = (),
+    announce: Callable[[EngineInfo], None] = lambda info: None,
+    loaded: LoadedModel | None = None,
+    on_lost_rank: Callable[[], object] | None = None,
+) -> Engine:
+    """`backend` replaces this machine's own, and `drafters` join the configured ones.
+
+    `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
+    `loaded` is the target as another engine on that backend holds it, to be shared.
+    """
+    backend, speculation = backend or make_backend(config), config.speculation
+    target = ModelPlan.for_target(config)
+    named = plan_named_drafter(config, target)
+    plan = named or _plan_known_drafter(config, target, backend)
+    drafters = host_drafters(config, drafters, has_model=plan is not None)
+    checkpoint, budget = target.checkpoint, MemoryBudget(config, target, plan, backend)
+    info = _describe(config, checkpoint, budget.estimate(), backend)
+    if not budget.needs_measuring:
+        announce(info)
+    logger.info("Running %s on %s", target, backend.name)
+    if config.has_dummy_weights:
+        logger.warning("The weights are random, so replies mean nothing")
+
+    loaded = loaded or _load(config, target, backend)
+    if on_lost_rank and isinstance(loaded.team, Leader):
+        loaded.team.on_loss(on_lost_rank)
+    make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
+    if plan:
+        try:
+            make_runners = plan.load(loaded)
+        except CheckpointError as error:
+            if named:
+                raise
+            _say_why_not(plan.label, error)
+            plan = None
+    if budget.needs_measuring:
+        info = replace(info, limits=budget.measure(make_runners, info.limits))
+        backend.memory()  # gives back the trial's
+        announce(info)
+    budget.report(info.limits)
+    runners, scheduler = make_runners(info.limits), Scheduler(info.limits, _order(config, info.limits, backend))
+    runners[0].pool.window_pages = scheduler.pool.window_pages
+    if compression := info.limits.compression:
+        logger.info("KV compression: %s, to %d tokens. It is lossy", compression.method, compression.budget)
+        scheduler.evictions = Evictions(info.limits, scheduler.pool, RunnerCompressor(compression, *runners))
+    names = ", ".join([drafter.name for drafter in drafters] + ([plan.label] if plan else []))
+    length = f"{'always' if speculation.pinned else 'up to'} {speculation.max_tokens} tokens"
+    logger.info("Speculation: %s", f"{names}; {length}" if names else "off")
+    if plan:
+        drafters.append(plan.drafter(runners[1], warm_up(runners[1]), scheduler, info.num_tokens))
+    cost = warm_up(runners[0])
+    if config.swap_space:
+        scheduler.swap = make_swap_space(config.swap_space, runners[0], cost, info.limits)
+    controller = Controller(
+        scheduler, backend, drafters, cost, info.num_tokens, speculation.max_tokens, speculation.pinned
+    )
+    return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(runners[0], info.num_tokens))
+
+
+def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedModel:
+    if target.ranks == 1:
+        return target.load(backend)
+    leader = Leader(config, target, backend)
+    try:
+        loaded = target.load(backend, leader)
+    except BaseException:
+        leader.dismiss()
+        raise
+    leader.is_obeyed = True
+    return loaded
+
+
+def _order(config: EngineConfig, limits: Limits, backend: Backend) -> Order:
+    policy, slots, reserved = config.scheduling_policy or "fcfs", limits.max_num_seqs, config.high_priority_slots
+    if reserved is None:
+        reserved = min(-(-slots // 8), slots - 1) if policy == "priority" else 0
+    elif reserved >= slots:
+        raise ConfigError(f"high_priority_slots is {reserved}, which leaves none of the {slots} slots for the others")
+    return Order(policy, config.enable_chunked_prefill, reserved, backend.busy_rows)
+
+
+def _plan_known_drafter(config: EngineConfig, target: ModelPlan, backend: Backend) -> DrafterPlan | None:
+    """Nobody asked for it, so it may neither stop the start nor shorten the context."""
+    if (
+        config.speculation.method != "auto"
+        or config.has_dummy_weights
+        or not (name := known_drafter(target.checkpoint))
+    ):
+        return None
+    context = MemoryBudget(config, target, None, backend).estimate().max_model_len
+    try:
+        plan = DraftModelPlan(name, None, config, target)
+        if (shorter := MemoryBudget(config, target, plan, backend).estimate().max_model_len) < context:
+            raise ConfigError(f"it would cut the context to {shorter} tokens; to allow that, name it as spec_model")
+    except (CheckpointError, ConfigError) as error:
+        _say_why_not(name, error)
+        return None
+    return plan
+
+
+def _say_why_not(drafter: str, error: Exception) -> None:
+    logger.warning("Drafting by lookup, without the draft model %s: %s", drafter, str(error).splitlines()[0])
+
+
+def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits, backend: Backend) -> EngineInfo:
+    stated = checkpoint.generation_config if config.generation_config == "auto" else {}
+    defaults = read_sampling_defaults(stated, config.override_generation_config)
+    logger.info("Sampling defaults: %s", ", ".join(f"{key}={value}" for key, value in defaults.items()) or "OpenAI's")
+    return EngineInfo(
+        folder=checkpoint.folder,
+        tokenizer=checkpoint.tokenizer.source,
+        device=backend.device.type,
+        limits=limits,
+        num_tokens=checkpoint.num_tokens,
+        eos_tokens=frozenset(token for token in checkpoint.eos_tokens() if 0 <= token < checkpoint.num_tokens),
+        sampling_defaults=defaults,
+        prefix_caching=config.enable_prefix_caching,
+        max_draft_tokens=config.speculation.max_tokens,
+    )
