@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specserve.config.engine import EngineConfig
-from specserve.engine.input_processor import Intake
+from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
@@ -30,7 +30,7 @@ class LLM:
         settings.pop("disable_log_stats", None)  # only a server logs them
         config = EngineConfig.from_settings({"model": model, **settings})
         self._engine = start_engine(config, drafters=drafters)
-        self._intake = Intake(self._engine.info, self._engine.tokenizer, config.seed)
+        self._input_processor = InputProcessor(self._engine.info, self._engine.tokenizer, config.seed)
         self._lock = threading.Lock()
 
     def generate(
@@ -62,9 +62,10 @@ class LLM:
         }
         conversations: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         texts = [
-            self._intake.render_chat(conversation, chat_template_kwargs, **options) for conversation in conversations
+            self._input_processor.render_chat(conversation, chat_template_kwargs, **options)
+            for conversation in conversations
         ]
-        prompts = [(text, self._intake.encode(text, add_special_tokens=False)) for text in texts]
+        prompts = [(text, self._input_processor.encode(text, add_special_tokens=False)) for text in texts]
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -89,7 +90,7 @@ class LLM:
         if not isinstance(prompt, Sized):
             raise RequestError(f"a prompt is text or a list of token ids, got {prompt!r}", "prompt")
         return (
-            (prompt, self._intake.encode(prompt, add_special_tokens=True))
+            (prompt, self._input_processor.encode(prompt, add_special_tokens=True))
             if isinstance(prompt, str)
             else (None, prompt)
         )
@@ -124,7 +125,7 @@ class LLM:
         # As in vLLM's LLM, and unlike the API, a reply that reaches the end of the context ends there with "length".
         if params.max_tokens and len(prompt) + params.max_tokens > self._engine.info.limits.max_model_len:
             params = replace(params, max_tokens=None)
-        return self._intake.request(prompt, params)
+        return self._input_processor.request(prompt, params)
 
     def _output(self, text: str | None, request: Request, choices: list[Update]) -> RequestOutput:
         scored = request.params.logprobs is not None

@@ -11,7 +11,7 @@ from specserve import LLM, CheckpointError, SamplingParams
 from specserve.bench import memory_table, step_table
 from specserve.bench.synthetic import SyntheticVerifier
 from specserve.cli import app
-from specserve.models.families import read_architecture
+from specserve.models.families import read_model_config
 from tests.support.engines import HI, Rig
 from tests.support.servers import MODEL_NAME, running_server
 from tests.support.tiny_models import edit_json
@@ -84,7 +84,7 @@ def test_the_step_table_has_every_figure(shape, tiny_heads, capsys, monkeypatch)
     [("llama-3.1-8b", 8.03), ("llama-3.2-1b", 1.24), ("llama-3.1-70b", 70.55), ("qwen3-30b-a3b", 30.52)],
 )
 def test_the_bundled_shapes_have_their_models_sizes(name, billions):
-    shape = read_architecture(Path(__file__).parents[1] / "configs" / "shapes" / name)
+    shape = read_model_config(Path(__file__).parents[1] / "configs" / "shapes" / name)
     assert round((shape.layer_parameters + shape.vocab_parameters) / 1e9, 2) == billions
 
 

@@ -54,7 +54,7 @@ def test_a_template_from_a_file_or_as_text(tiny, tmp_path):
     template = "{% for m in messages %}\n[{{ m.content }}]\n{% endfor %}\n"
     (tmp_path / "t.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
     for given in (template, tmp_path / "t.jinja"):
-        assert Rig(tiny, chat_template=given).intake.render_chat(HI) == "[Hi]\n"
+        assert Rig(tiny, chat_template=given).input_processor.render_chat(HI) == "[Hi]\n"
     with pytest.raises(ConfigError, match="cannot read absent"):
         Rig(tiny, chat_template="absent.jinja")
     with pytest.raises(CheckpointError, match="line 1 of chat_template"):

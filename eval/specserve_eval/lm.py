@@ -18,7 +18,7 @@ from rich.progress import track
 from specserve.config.checks import refuse_unknown
 from specserve.config.engine import EngineConfig
 from specserve.engine.engine import Engine
-from specserve.engine.input_processor import Intake
+from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request, Update
 from specserve.errors import ConfigError
 from specserve.sampling_params import SamplingParams
@@ -56,7 +56,7 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
         self.engine, self._show_progress = pretrained, use_tqdm
         self.tokenizer = self.engine.tokenizer.transformers
         self.max_length = self.engine.info.limits.max_model_len
-        self._intake = Intake(self.engine.info, self.engine.tokenizer)
+        self._input_processor = InputProcessor(self.engine.info, self.engine.tokenizer)
         self._has_truncated = False
 
     @property
@@ -108,7 +108,7 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
         return self._answer("generate_until", [request.args for request in requests], generating, _text)
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
-        return self._intake.request(prompt, params)
+        return self._input_processor.request(prompt, params)
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Update]]:
         """Each request's number and whole reply, as they finish."""

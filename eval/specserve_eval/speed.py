@@ -49,7 +49,7 @@ def _take_turn(subject: Subject, workloads: Sequence[Workload]) -> _Turn:
         after = target.engine.stats()
         drafts.append((after.accepted_tokens - before.accepted_tokens, after.draft_tokens - before.draft_tokens))
     runner = target.engine.verifier.runner
-    return _Turn(runner.weight_bytes * runner.team.size, results, drafts)
+    return _Turn(runner.weight_bytes * runner.tp_group.size, results, drafts)
 
 
 def _speed(turns: list[_Turn], index: int, hourly_price: float | None) -> Speed:

@@ -1,6 +1,6 @@
 // The C interface of a kernel library. specserve_kernels/cpu/abi.py mirrors these structs field by field.
 //
-// Every op is row-invariant: the bits of an output row depend on that row's inputs and on the library,
+// Every op is batch-invariant: the bits of an output row depend on that row's inputs and on the library,
 // never on the other rows or on the number of threads. Callers validate; nothing here checks a bound.
 #pragma once
 
@@ -18,7 +18,7 @@ struct Index {
   const int32_t* count;
 };
 
-struct Rows {
+struct Activations {
   float* data;  // [count, width]
   const int32_t* count;
   int32_t width;
@@ -81,25 +81,25 @@ struct PackOp {
 struct EmbedOp {
   Weight table;
   Index tokens;
-  Rows out;
+  Activations out;
   int32_t first_token;  // the table holds these; any other token gets zeros
   int32_t end_token;
   float scale;
 };
 
 struct SelectOp {
-  Rows x;
+  Activations x;
   Index rows;
-  Rows out;
+  Activations out;
 };
 
 struct PlaceOp {
-  Rows x;
+  Activations x;
   Norm norm;
   const int32_t* rows;     // [x.count]: the row of `out` for each; null for the same
   const int32_t* columns;  // [x.width]: the column of `out` for each; null for a run from `first_column`
   int32_t first_column;
-  Rows out;
+  Activations out;
   int32_t accumulates;
 };
 
@@ -113,10 +113,10 @@ struct CopySlotsOp {
 enum Finish : int32_t { STORE = 0, ADD = 1, GATE = 2 };
 
 struct LinearOp {
-  Rows x;
+  Activations x;
   Norm norm;
   Weight weight;
-  Rows out;
+  Activations out;
   int32_t first_column;  // of `out`
   int32_t columns;
   Finish finish;
@@ -132,29 +132,29 @@ struct Routes {
 };
 
 struct RouteOp {
-  Rows logits;
+  Activations logits;
   Routes routes;  // out
   int32_t normalizes;
   float scale;
 };
 
 struct ExpertLinearOp {
-  Rows x;  // an input for each row, or for each pair
+  Activations x;  // an input for each row, or for each pair
   Norm norm;
   const Weight* weights;  // [experts]
   Routes routes;
-  Rows out;  // a result for each pair
+  Activations out;  // a result for each pair
 };
 
 struct MixOp {
-  Rows x;  // a result for each pair
+  Activations x;  // a result for each pair
   Routes routes;
-  Rows out;
+  Activations out;
   int32_t accumulates;
 };
 
 struct RopeOp {
-  Rows qkv;
+  Activations qkv;
   Batch batch;
   KvCache cache;
   const float* table;  // [positions, key_dim]: cosines, then sines
@@ -164,10 +164,10 @@ struct RopeOp {
 };
 
 struct AttentionOp {
-  Rows qkv;
+  Activations qkv;
   Batch batch;
   KvCache cache;
-  Rows out;
+  Activations out;
   int32_t sees_later_rows;  // of its own sequence
   float scale;              // of the scores
 };
@@ -176,7 +176,7 @@ struct AttentionOp {
 constexpr float WHOLE_WEIGHT = 1 << 30;
 
 struct WeighKeysOp {
-  Rows qkv;
+  Activations qkv;
   Batch batch;
   KvCache cache;
   int64_t* totals;  // [heads, capacity]

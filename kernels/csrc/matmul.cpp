@@ -203,7 +203,7 @@ void specserve_expert_linear(Runtime* runtime, const void* arguments) {
   std::vector<int32_t> filled = starts;
   for (int pair = 0; pair < count; pair++) pairs[filled[expert_of(pair)]++] = pair;
 
-  const Rows x{op.x.data, nullptr, op.weights[0].inputs}, out{op.out.data, nullptr, op.out.width / top_k};
+  const Activations x{op.x.data, nullptr, op.weights[0].inputs}, out{op.out.data, nullptr, op.out.width / top_k};
   std::vector<ExpertJob> jobs;
   size_t bytes = 0;
   for (int expert = 0; expert < op.routes.experts; expert++) {

@@ -37,7 +37,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Activations:
     """Activations, one row for each entry of `index`."""
 
     data: torch.Tensor  # [capacity, width]
@@ -93,10 +93,10 @@ class Batch(ABC):
 
 
 class HostBatch(Batch):
-    def __init__(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> None:
-        super().__init__(Index(max_rows), Index(max_rows), block_size)
-        self.positions, self.places = _int32(max_rows), _int32(max_rows)
-        self.slots = _int32(max_rows)  # block * block_size + offset
+    def __init__(self, max_num_tokens: int, max_sequences: int, max_blocks: int, block_size: int) -> None:
+        super().__init__(Index(max_num_tokens), Index(max_num_tokens), block_size)
+        self.positions, self.places = _int32(max_num_tokens), _int32(max_num_tokens)
+        self.slots = _int32(max_num_tokens)  # block * block_size + offset
         self.num_sequences = _int32(1)
         self.row_starts = _int32(max_sequences + 1)
         self.block_table = _int32(max_sequences, max_blocks)

@@ -2,7 +2,7 @@
 
 import torch
 
-from specserve_kernels.batch import Index, Rows
+from specserve_kernels.batch import Activations, Index
 from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Routes
 
 
@@ -11,7 +11,7 @@ def expect(what: str, actual: object, expected: object) -> None:
         raise ValueError(f"{what} is {actual}, expected {expected}")
 
 
-def expect_rows(rows: Rows, width: int, index: Index) -> None:
+def expect_rows(rows: Activations, width: int, index: Index) -> None:
     expect("the width of a buffer", rows.width, width)
     if rows.index is not index:
         raise ValueError("the buffers of one op must follow the same index")
@@ -25,7 +25,9 @@ def expect_floats(what: str, tensor: torch.Tensor, width: int, device: torch.dev
     )
 
 
-def expect_place(x: Rows, out: Rows, columns: int | torch.Tensor, rows: Index | None, accumulate: bool) -> None:
+def expect_place(
+    x: Activations, out: Activations, columns: int | torch.Tensor, rows: Index | None, accumulate: bool
+) -> None:
     if rows is None:
         expect_rows(out, out.width, x.index)
     if isinstance(columns, torch.Tensor):
@@ -35,7 +37,9 @@ def expect_place(x: Rows, out: Rows, columns: int | torch.Tensor, rows: Index | 
         raise ValueError(f"{x.width} columns from column {columns} on do not fit in {out.width}")
 
 
-def expect_pairs(x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None) -> int:
+def expect_pairs(
+    x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None
+) -> int:
     """Returns the pairs of a row."""
     top_k = routes.top_k if routes else weights.count
     expect("the number of experts", routes.experts if routes else top_k, weights.count)
@@ -54,7 +58,7 @@ def expect_totals(totals: torch.Tensor, spec: CacheSpec) -> None:
     )
 
 
-def live_row(logits: Rows, row: int) -> int:
+def live_row(logits: Activations, row: int) -> int:
     if not 0 <= row < len(logits.index):
         raise ValueError(f"row {row} is outside the {len(logits.index)} rows of logits")
     return row

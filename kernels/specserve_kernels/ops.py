@@ -1,7 +1,7 @@
 """The op interface: all that a model may ask of a backend.
 
 The layer ops write into buffers, return nothing and read every size from the buffers, so `capture` can record
-them. A serving backend is row-invariant: a row's bits do not depend on the rows beside it, on the block size or
+them. A serving backend is batch-invariant: a row's bits do not depend on the rows beside it, on the block size or
 on the number of threads.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from specserve_kernels.batch import Batch, HostBatch, Index, Rows
+from specserve_kernels.batch import Activations, Batch, HostBatch, Index
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
 
@@ -142,11 +142,11 @@ WHOLE_WEIGHT = 1 << 30  # of a query's attention, as `weigh_keys` counts it
 class Backend(ABC):
     name: str
     device = torch.device("cpu")  # where norms and rope tables must lie
-    is_queued = False  # whether ops return before they have run, and sampling gives promises
-    max_rows = 1 << 20
+    is_async = False  # whether ops return before they have run, and sampling gives promises
+    max_num_tokens = 1 << 20
     # Logits exist for this many rows at a time, so scoring a long prompt takes no more memory than decoding.
-    logit_rows = 96
-    busy_rows = 12  # from about here on, a step is bound by arithmetic
+    max_num_logits = 96
+    compute_bound_tokens = 12  # from about here on, a step is bound by arithmetic
 
     def memory(self) -> Memory | None:
         """Of the device, unless it is the host's."""
@@ -158,12 +158,12 @@ class Backend(ABC):
     def index(self, capacity: int) -> Index:
         return Index(capacity)
 
-    def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
+    def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:
         """A backend may hold them in a wider type than `dtype`."""
-        return Rows(torch.empty(len(index.values), width, dtype=torch.float32), index)
+        return Activations(torch.empty(len(index.values), width, dtype=torch.float32), index)
 
-    def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
-        return HostBatch(max_rows, max_sequences, max_blocks, block_size)
+    def batch(self, max_num_tokens: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
+        return HostBatch(max_num_tokens, max_sequences, max_blocks, block_size)
 
     def routes(self, index: Index, experts: int, top_k: int) -> Routes:
         choices = torch.zeros(len(index.values), top_k, dtype=torch.int32)
@@ -216,18 +216,18 @@ class Backend(ABC):
         return tokens.values
 
     @abstractmethod
-    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+    def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         """out = scale * table[tokens - first_token], or 0 outside it. The table is plain, or of 8-bit integers."""
 
     @abstractmethod
-    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+    def select(self, x: Activations, rows: Index, out: Activations) -> None:
         """out = x[rows]"""
 
     @abstractmethod
     def place(
         self,
-        x: Rows,
-        out: Rows,
+        x: Activations,
+        out: Activations,
         columns: int | torch.Tensor = 0,
         rows: Index | None = None,
         norm: Norm | None = None,
@@ -244,17 +244,23 @@ class Backend(ABC):
 
     @abstractmethod
     def linear(
-        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+        self,
+        x: Activations,
+        weight: Weight,
+        out: Activations,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        gelu: bool = False,
     ) -> None:
         """out = norm(x) @ weight.T + bias, added to `out` if `accumulate`. A gate is SiLU, or GELU's tanh form."""
 
     @abstractmethod
-    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         """Takes the likeliest experts, the lowest on a tie. Shares are `scale` times the softmax over them, or all."""
 
     @abstractmethod
     def expert_linear(
-        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+        self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
     ) -> None:
         """`linear` for each pair. A row of `out` holds its pairs side by side, and one of `x` those or a single input.
 
@@ -262,38 +268,40 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+    def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
         """out = the sum of a row's pairs in `x`, each times its share."""
 
     @abstractmethod
-    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
 
     @abstractmethod
-    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
         """All keys and values come from the cache, this step's too."""
 
     @abstractmethod
-    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
         """Adds the attention that each key gets from a batch of one span to `totals`: [KV heads, slots], int64.
 
         Integer sums have no order, so it does not matter how the rows are cut into batches.
         """
 
     @abstractmethod
-    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         """Chooses among the first `vocab` tokens; the rest of a row is padding."""
 
     @abstractmethod
-    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         """Logprobs are normalized over the whole row, as in transformers, but padding is never listed."""
 
-    def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
+    def start_sampling(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> Sampled:
         """`sample`, without the wait."""
         choices = self.sample(logits, vocab, draws)
         return Sampled([choice.token for choice in choices], lambda: choices)
 
-    def start_scoring(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> Callable[[], list[TokenScore]]:
+    def start_scoring(
+        self, logits: Activations, vocab: int, questions: Sequence[Question]
+    ) -> Callable[[], list[TokenScore]]:
         """`score`, whose wait is left to the function that it returns."""
         scores = self.score(logits, vocab, questions) if questions else []
         return lambda: scores

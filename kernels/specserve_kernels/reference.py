@@ -1,4 +1,4 @@
-"""Every op in plain torch: slow, obvious, and the measure of the other backends. Not row-invariant."""
+"""Every op in plain torch: slow, obvious, and the measure of the other backends. Not batch-invariant."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from specserve_kernels import noise
-from specserve_kernels.batch import Batch, HostBatch, Index, Rows
+from specserve_kernels.batch import Activations, Batch, HostBatch, Index
 from specserve_kernels.ops import WHOLE_WEIGHT, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.sampling import NAN_CONFIDENCE, Choice, Draw, Question, TokenScore
@@ -56,14 +56,14 @@ def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _split_heads(qkv: Rows, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
+def _split_heads(qkv: Activations, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
     """Views of the queries, keys and values, each [rows, heads, width]."""
     shapes = (spec.query_heads(qkv.width), spec.query_dim), (spec.heads, spec.key_dim), (spec.heads, spec.head_dim)
     parts = qkv.live.split([heads * width for heads, width in shapes], dim=1)
     return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
 
 
-def _attend(qkv: Rows, batch: Batch, cache: KvCache) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+def _attend(qkv: Activations, batch: Batch, cache: KvCache) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
     """For each span: its rows, their weights as [heads, rows, keys], and the values as [keys, heads, head_dim]."""
     assert isinstance(batch, HostBatch)
     spec = cache.spec
@@ -149,19 +149,19 @@ class ReferenceBackend(Backend):
     def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
         return step
 
-    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+    def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, DenseWeight)
         own = tokens.live - first_token
         nearest = own.clamp(0, table.outputs - 1)
         out.live.copy_(table.parts[0].matrix[nearest] * (scale * (own == nearest))[:, None])
 
-    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+    def select(self, x: Activations, rows: Index, out: Activations) -> None:
         out.live.copy_(x.data[rows.live])
 
     def place(
         self,
-        x: Rows,
-        out: Rows,
+        x: Activations,
+        out: Activations,
         columns: int | torch.Tensor = 0,
         rows: Index | None = None,
         norm: Norm | None = None,
@@ -176,19 +176,25 @@ class ReferenceBackend(Backend):
         slots[targets.live] = slots[sources.live]
 
     def linear(
-        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+        self,
+        x: Activations,
+        weight: Weight,
+        out: Activations,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        gelu: bool = False,
     ) -> None:
         result = _multiply(_normalize(x.live, norm), weight, gelu)
         out.live.copy_(out.live + result if accumulate else result)
 
-    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         ranked, rows = logits.live.softmax(dim=1).sort(descending=True, stable=True), len(logits.index)
         shares = ranked.values[:, : routes.top_k]
         routes.choices[:rows] = ranked.indices[:, : routes.top_k]
         routes.shares[:rows] = scale * (shares / shares.sum(dim=1, keepdim=True) if normalizes else shares)
 
     def expert_linear(
-        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+        self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
     ) -> None:
         assert isinstance(weights, _DenseExperts)
         rows = len(x.index)
@@ -199,11 +205,11 @@ class ReferenceBackend(Backend):
                 inputs[choices == expert], weight
             )
 
-    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+    def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
         result = torch.einsum("rk,rkw->rw", routes.shares[: len(x.index)], x.live.unflatten(1, (-1, out.width)))
         out.live.copy_(out.live + result if accumulate else result)
 
-    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
         assert isinstance(batch, HostBatch)
         rows, spec = len(batch.tokens), cache.spec
         queries, keys, values = _split_heads(qkv, spec)
@@ -215,15 +221,15 @@ class ReferenceBackend(Backend):
         entries = torch.cat([keys / key_scales, _normalize(values, rope.value_norm) / value_scales], dim=2)
         cache.data.flatten(0, 1)[batch.slots[:rows]] = entries.clamp(-limit, limit).to(spec.dtype)
 
-    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
         for rows, weights, values in _attend(qkv, batch, cache):
             out.data[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
-    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
         ((_, weights, values),) = _attend(qkv, batch, cache)
         totals[:, : len(values)] += (weights * WHOLE_WEIGHT).long().view(cache.spec.heads, -1, len(values)).sum(dim=1)
 
-    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         choices = []
         for draw in draws:
             scores = processed_scores(logits.data[draw.row, :vocab], draw)
@@ -234,7 +240,7 @@ class ReferenceBackend(Backend):
             choices.append(Choice(token, NAN_CONFIDENCE if has_nan else float(scores.softmax(dim=0)[token])))
         return choices
 
-    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         scores = []
         for row, token, num_top in questions:
             values = logits.data[row].double().clone()

@@ -126,7 +126,7 @@ class Layer(nn.Module):
             stream = stream + self.run_norm(parts.MLP_OUTPUT_NORM, self.run(names.down, self.activate(names, normed)))
         return stream
 
-    def _latent_heads(self, normed: torch.Tensor, latent: parts.Latent) -> Heads:
+    def _latent_heads(self, normed: torch.Tensor, latent: parts.MLAConfig) -> Heads:
         plain = latent.plain_dim
         queries = (
             self.run(parts.QUERY_UP, self.low_query(normed)) if latent.query_rank else self.run(parts.QUERY, normed)

@@ -9,7 +9,7 @@ from specserve.bench.prompt_file import Messages
 from specserve.bench.synthetic import SyntheticVerifier
 from specserve.bench.workloads import Workload
 from specserve.config.engine import EngineConfig
-from specserve.engine.input_processor import Intake
+from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request
 from specserve.models.loaded import LoadedModel
 from specserve.sampling_params import SamplingParams
@@ -25,7 +25,7 @@ class EngineTarget:
         if synthetic_acceptance is not None:
             self.name += f", synthetic acceptance {synthetic_acceptance:g}"
             self.engine.verifier = SyntheticVerifier(self.engine.verifier, synthetic_acceptance)
-        self._intake = Intake(self.engine.info, self.engine.tokenizer, config.seed)
+        self._input_processor = InputProcessor(self.engine.info, self.engine.tokenizer, config.seed)
 
     def run(self, workload: Workload) -> Run:
         engine = self.engine
@@ -59,7 +59,7 @@ class EngineTarget:
     def request(self, messages: Messages, workload: Workload) -> Request:
         is_chat = self.engine.tokenizer.has_chat_template
         if is_chat:
-            text = self._intake.render_chat(messages, add_generation_prompt=True)
+            text = self._input_processor.render_chat(messages, add_generation_prompt=True)
         else:
             text = "".join(f"{message.get('content')}\n\n" for message in messages)
         asked: dict[str, Any] = {
@@ -69,4 +69,4 @@ class EngineTarget:
             "max_spec_tokens": workload.max_spec_tokens,
         }
         params = SamplingParams(**self.engine.info.sampling_defaults | asked)
-        return self._intake.request(self._intake.encode(text, add_special_tokens=not is_chat), params)
+        return self._input_processor.request(self._input_processor.encode(text, add_special_tokens=not is_chat), params)

@@ -10,9 +10,9 @@ import torch
 
 from specserve.checkpoint.scheme import Scheme, fitting_group_size, round_to_nearest
 from specserve.config.engine import EngineConfig
-from specserve.models.families import read_architecture
+from specserve.models.families import read_model_config
 from specserve.startup.devices import make_backend
-from specserve_kernels.batch import Index, Rows
+from specserve_kernels.batch import Activations, Index
 from specserve_kernels.ops import Backend, Weight
 
 ROW_COUNTS = (1, 16, 64, 256, 2048)
@@ -32,8 +32,8 @@ def _milliseconds(backend: Backend, step: Callable[[], None]) -> float:
 
 
 def _recorded(backend: Backend, index: Index, weights: list[Weight]) -> Callable[[], None]:
-    def rows(width: int) -> Rows:
-        buffer = backend.rows(index, width, torch.bfloat16)
+    def rows(width: int) -> Activations:
+        buffer = backend.activations(index, width, torch.bfloat16)
         buffer.data.normal_()
         return buffer
 
@@ -53,7 +53,7 @@ def _by_torch(inputs: list[torch.Tensor], matrices: list[torch.Tensor]) -> None:
 
 def matmul_figures(model: str) -> Iterator[tuple[str, float]]:
     gc.collect()
-    shape, backend = read_architecture(Path(model)), make_backend(EngineConfig(model))
+    shape, backend = read_model_config(Path(model)), make_backend(EngineConfig(model))
     hidden, queries, mlp = shape.hidden_size, shape.heads * shape.head_dim, shape.mlp_size
     sizes = [
         (queries + 2 * shape.kv_heads * shape.head_dim, hidden),

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from specserve.bench.engine_target import EngineTarget
 from specserve.bench.matmul_table import matmul_figures
 from specserve.config.engine import EngineConfig
-from specserve.engine.input_processor import Intake
+from specserve.engine.input_processor import InputProcessor
 from specserve.sampling_params import SamplingParams
 
 CONTEXT = 512
@@ -36,12 +36,12 @@ class _Subject:
         usual = {"load_format": "dummy", "spec_method": "none", "max_model_len": 2 * PREFILL, "max_num_seqs": 256}
         config = EngineConfig.from_settings({"model": model, "max_num_batched_tokens": PREFILL} | usual | settings)
         self.engine = EngineTarget(config, acceptance).engine
-        self._intake, self._random = Intake(self.engine.info, self.engine.tokenizer), random.Random(0)
+        self._input_processor, self._random = InputProcessor(self.engine.info, self.engine.tokenizer), random.Random(0)
 
     def _add(self, requests: int, prompt: int, reply: int) -> set[str]:
         params = SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True)
         prompts = [self._random.choices(range(self.engine.info.num_tokens), k=prompt) for _ in range(requests)]
-        added = [self._intake.request(tokens, params) for tokens in prompts]
+        added = [self._input_processor.request(tokens, params) for tokens in prompts]
         for request in added:
             self.engine.add(request)
         return {request.id for request in added}

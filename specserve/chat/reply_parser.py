@@ -21,7 +21,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass
-class Piece:
+class ReplyPart:
     """A name opens a call, and is always whole. Arguments belong to the last name."""
 
     kind: Kind
@@ -38,15 +38,15 @@ def _string(raw: str) -> str | None:
 class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self._form, self._text, self._at, self._has_ended = form, "", 0, False
-        self._pieces: list[Piece] = []
+        self._pieces: list[ReplyPart] = []
         self._reading = self._reply()
         self.has_reasoned = False
         self.num_calls = 0
         self.is_call_open = False
 
-    def feed(self, text: str, is_last: bool) -> list[Piece]:
+    def feed(self, text: str, is_last: bool) -> list[ReplyPart]:
         if not self._form.markers:
-            return [Piece("content", text)] if text else []
+            return [ReplyPart("content", text)] if text else []
         self._text, self._has_ended, self._pieces = self._text + text, is_last, []
         next(self._reading, None)
         return self._pieces
@@ -199,4 +199,4 @@ class ReplyParser:
         if self._pieces and self._pieces[-1].kind == kind != "name":
             self._pieces[-1].text += text
         else:
-            self._pieces.append(Piece(kind, text))
+            self._pieces.append(ReplyPart(kind, text))

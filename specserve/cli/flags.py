@@ -27,7 +27,7 @@ _ENGINE_FLAGS = {
     "tensor_parallel_size": ("N", "GPUs, or processes on a CPU, that share the model. Default: 1."),
     "max_model_len": ("N", "Longest prompt plus reply. Default: the model's, or what the KV cache holds."),
     "max_num_seqs": ("N", "Choices that run at once. Default: 64; 256 on a GPU."),
-    "max_num_batched_tokens": ("N", "Rows in a step, drafts included. Default: 256; 2048 on a GPU."),
+    "max_num_batched_tokens": ("N", "Activations in a step, drafts included. Default: 256; 2048 on a GPU."),
     "block_size": ("N", "Tokens in a KV block: 8, 16 (default) or 32."),
     "kv_cache_memory_bytes": ("SIZE", "For the KV of target and drafter, such as 2G. Default: up to 4G on a CPU."),
     "gpu_memory_utilization": ("SHARE", "Of the GPU's memory, for weights, buffers and KV together. Default: 0.9."),

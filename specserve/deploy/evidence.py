@@ -6,18 +6,20 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from specserve.deploy.judge import Sample
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.monitoring.history import percentile
 
 _KEPT = 20_000
 _SHOWN_SECONDS = 300
 
 
-def sample_of(ticket: Ticket, has_failed: bool = False) -> Sample:
-    is_whole = not (ticket.open_choices or ticket.error)
-    end = ticket.last_token if is_whole else time.monotonic()
-    tokens = ticket.generated_tokens if is_whole else None
-    return Sample((ticket.first_token or end) - ticket.arrived, end - ticket.arrived, tokens, has_failed)
+def sample_of(request_state: RequestState, has_failed: bool = False) -> Sample:
+    is_whole = not (request_state.open_choices or request_state.error)
+    end = request_state.last_token if is_whole else time.monotonic()
+    tokens = request_state.generated_tokens if is_whole else None
+    return Sample(
+        (request_state.first_token or end) - request_state.arrived, end - request_state.arrived, tokens, has_failed
+    )
 
 
 class Evidence:
@@ -28,7 +30,7 @@ class Evidence:
     def add(self, sample: Sample) -> None:
         self._samples.append((time.monotonic(), sample))
 
-    def since(self, start: float, live: Iterable[Ticket] = ()) -> list[Sample]:
+    def since(self, start: float, live: Iterable[RequestState] = ()) -> list[Sample]:
         """Requests that hang are the worst evidence of all, so those still open count too."""
         return [*(sample for at, sample in self._samples if at >= start), *map(sample_of, live)]
 

@@ -15,7 +15,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from specserve.deploy.deploy_file import ModelEntry
 from specserve.deploy.evidence import sample_of
 from specserve.deploy.judge import Sample
-from specserve.deploy.replica_listener import Hello, Line, Switchboard
+from specserve.deploy.replica_listener import Hello, Line, ReplicaListener
 from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
 from specserve.deploy.variant import Variant
@@ -66,7 +66,7 @@ class Front(Service):
         joining = self._ray_thread.submit(_join, self._ray_address)
         try:
             self._cluster = await asyncio.wrap_future(joining)
-            self._switchboard = Switchboard(self._cluster.host, self._answer)
+            self._replica_listener = ReplicaListener(self._cluster.host, self._answer)
             await first_failure(self._open(), self._tick())
         finally:
             for variant in self._pools.values():
@@ -91,7 +91,9 @@ class Front(Service):
         )
         most = entry.autoscaling.most + entry.autoscaling.warm_spares
         self._pools[variant.pool] = variant
-        await self._on_ray(lambda: self._cluster.run(variant.pool, self._switchboard.address, most, cpus, float(gpus)))
+        await self._on_ray(
+            lambda: self._cluster.run(variant.pool, self._replica_listener.address, most, cpus, float(gpus))
+        )
 
     def dismiss(self, variant: Variant) -> None:
         self._pools.pop(variant.pool).close()
@@ -120,15 +122,17 @@ class Front(Service):
             variant.reset_prefix_cache()
 
     def device_bytes(self) -> int:
-        return sum(replica.device_bytes for variant in self._pools.values() for replica in variant.stations)
+        return sum(replica.device_bytes for variant in self._pools.values() for replica in variant.handles)
 
     def record(self, exchange: Exchange) -> None:
         super().record(exchange)
         has_failed = exchange.status >= 500 or exchange.code == "queue_full"
         for variant in self._pools.values():
-            if exchange.model and variant.model is exchange.model and (exchange.ticket or has_failed):
+            if exchange.model and variant.model is exchange.model and (exchange.request_state or has_failed):
                 variant.evidence.add(
-                    sample_of(exchange.ticket, has_failed) if exchange.ticket else Sample(0, 0, None, True)
+                    sample_of(exchange.request_state, has_failed)
+                    if exchange.request_state
+                    else Sample(0, 0, None, True)
                 )
 
     def dashboard(self) -> dict[str, Any]:
@@ -144,7 +148,7 @@ class Front(Service):
         for variant in self._pools.values():
             counts = {
                 "serving": len(variant.active),
-                "spare": len(variant.stations) - len(variant.active),
+                "spare": len(variant.handles) - len(variant.active),
                 "wanted": variant.wanted,
             }
             for state, value in counts.items():

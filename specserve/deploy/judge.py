@@ -59,24 +59,24 @@ class Finding(NamedTuple):
     text: str
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     breach: str | None = None
     objection: str | None = None  # to the next step; it may pass with more requests
 
 
-def judge(canary: Sequence[Sample], stable: Sequence[Sample], rules: RolloutRules) -> Verdict:
+def judge(canary: Sequence[Sample], stable: Sequence[Sample], rules: RolloutRules) -> Judgement:
     lengths, usual = ([one.tokens for one in samples if one.tokens is not None] for samples in (canary, stable))
     if not canary or len(usual) < _LEAST_BASELINE:
-        return Verdict(objection="there are too few requests to compare")
+        return Judgement(objection="there are too few requests to compare")
     findings = [_errors(canary, stable, rules), *([_length(lengths, usual, rules)] if lengths else [])]
     for name, of in (("TTFT", lambda one: one.ttft), ("latency", lambda one: one.latency)):
         findings += [_slowness(name, of, share, canary, stable, rules) for share in (0.5, 0.99)]
     doubt, text = min(findings)
     if doubt < _SURE:
-        return Verdict(breach=text)
+        return Judgement(breach=text)
     if (fewest := min(len(lengths), len(usual))) < rules.step_requests:
-        return Verdict(objection=f"{fewest} of {rules.step_requests} requests have been answered")
-    return Verdict(objection=text if doubt < _DOUBTFUL else None)
+        return Judgement(objection=f"{fewest} of {rules.step_requests} requests have been answered")
+    return Judgement(objection=text if doubt < _DOUBTFUL else None)
 
 
 def _at_least(count: int, trials: int, chance: float) -> float:

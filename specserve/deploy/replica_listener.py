@@ -60,7 +60,7 @@ def dial(address: Address, hello: Hello) -> Line:
     return line
 
 
-class Switchboard:
+class ReplicaListener:
     def __init__(self, host: str, answer: Callable[[Hello, Line], None]) -> None:
         """`answer` is called in a thread of the line's own."""
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from specserve.engine.messages import Request
-from specserve.server.engine_client.dispatcher import Station
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.dispatcher import EngineHandle
+from specserve.server.engine_client.request_state import RequestState
 
 _BLOCK = 16
 _CHOICE_IN_TOKENS = 32  # what running beside one more reply costs, as tokens of prompt
 
 
 @dataclass(eq=False)
-class Replica(Station):
+class Replica(EngineHandle):
     node: str = ""
     pid: int = 0
     device_bytes: int = 0
@@ -45,8 +45,8 @@ def _blocks(request: Request) -> list[int]:
     return chain[1:]
 
 
-def by_prefix_and_load(ticket: Ticket, replicas: Sequence[Replica]) -> Replica:
-    blocks = _blocks(ticket.requests[0])
+def by_prefix_and_load(request_state: RequestState, replicas: Sequence[Replica]) -> Replica:
+    blocks = _blocks(request_state.requests[0])
     # A hit counts twice: it spares this call's wait, and that of the calls behind it.
     best = min(replicas, key=lambda replica: (replica.backlog - 2 * replica.cached(blocks), len(replica.seen)))
     best.remember(blocks)

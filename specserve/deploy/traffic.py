@@ -16,7 +16,7 @@ from specserve.deploy.shadow import cast_shadow
 from specserve.deploy.state import StateFile
 from specserve.deploy.variant import Variant
 from specserve.errors import ConfigError
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Traffic:
         left = 100.0
         for variant in self.others:
             mode, percent = variant.exposure
-            if mode != "shadow" and variant.stations and _draw(user, variant.label) * left < 100 * percent:
+            if mode != "shadow" and variant.handles and _draw(user, variant.label) * left < 100 * percent:
                 return variant
             left -= percent * (mode != "shadow")
         return self.stable
@@ -127,10 +127,10 @@ class Traffic:
 
     def promote(self, reason: str) -> None:
         old, new = self.stable, self._require_challenger()
-        if not new.stations:
+        if not new.handles:
             raise ConfigError(f"{new.label} has no warm replica")
         self._record("promoted", new, reason, new, None)
-        new.exposure, new.on_submit, old.on_submit = _STABLE, self._shadow, lambda ticket: None
+        new.exposure, new.on_submit, old.on_submit = _STABLE, self._shadow, lambda request_state: None
         self._retire(old, is_distrusted=False)
 
     def roll_back(self, reason: str) -> None:
@@ -155,7 +155,7 @@ class Traffic:
                 raise ConfigError(fault)
             old, variant.exposure, variant.heir = self.stable, _STABLE, None
             self._record("rolled back", old, reason, variant, None)
-            variant.on_submit, old.on_submit = self._shadow, lambda ticket: None
+            variant.on_submit, old.on_submit = self._shadow, lambda request_state: None
             self._retire(old, is_distrusted=False)
         finally:
             self._starting = None
@@ -166,7 +166,7 @@ class Traffic:
             variant.tick(floor=variant is not self.stable and variant not in self._leaving)
         for variant, (since, is_distrusted) in list(self._leaving.items()):
             variant.hand_over(self._given_up_by(variant, is_distrusted))
-            if not variant.tickets and now - since > _LINGER_SECONDS:
+            if not variant.request_states and now - since > _LINGER_SECONDS:
                 del self._leaving[variant]
                 self._fleet.dismiss(variant)
 
@@ -178,12 +178,12 @@ class Traffic:
         if canary.fault or canary.losses >= _MOST_LOSSES:
             self.roll_back(canary.fault or f"it has lost {canary.losses} replicas")
         elif canary.exposure.mode == "rollout":
-            samples = (variant.evidence.since(began, variant.tickets) for variant in (canary, self.stable))
+            samples = (variant.evidence.since(began, variant.request_states) for variant in (canary, self.stable))
             breach, objection = judge(next(samples), next(samples), rules)
             self._objection = objection or ""
             if breach or (breach := self._stuck(canary)):
                 self.roll_back(breach)
-            elif not objection and canary.stations and time.monotonic() - began >= rules.step_seconds:
+            elif not objection and canary.handles and time.monotonic() - began >= rules.step_seconds:
                 self._advance(canary)
 
     def status(self) -> dict[str, Any]:
@@ -201,12 +201,12 @@ class Traffic:
                 if variant.metrics.gate.override_reason
                 else None,
                 "serving": len(variant.active),
-                "spare": len(variant.stations) - len(variant.active),
+                "spare": len(variant.handles) - len(variant.active),
                 "wanted": variant.wanted,
                 "note": variant.fault or (self._objection if variant is self.challenger else ""),
                 "replicas": [
                     {"node": one.node, "pid": one.pid, "requests": len(one.sent), "tokens": one.stats.generated_tokens}
-                    for one in variant.stations
+                    for one in variant.handles
                 ],
                 **variant.evidence.figures(),
             }
@@ -225,19 +225,19 @@ class Traffic:
     def _stuck(self, canary: Variant) -> str | None:
         """Clients that wait on a dead canary send nothing more, so there may never be enough requests to count."""
         stable = self.stable.evidence.figures()["latency_p99"]
-        silences = [time.monotonic() - max(one.last_token, one.arrived) for one in canary.tickets]
+        silences = [time.monotonic() - max(one.last_token, one.arrived) for one in canary.request_states]
         if stable is not None and (longest := max(silences, default=0)) > max(3 * _STUCK_SECONDS, 10 * stable):
             return f"a request has had no token for {longest:.0f} seconds"
         return None
 
     @staticmethod
-    def _given_up_by(variant: Variant, is_distrusted: bool) -> Callable[[Ticket], bool]:
+    def _given_up_by(variant: Variant, is_distrusted: bool) -> Callable[[RequestState], bool]:
         """A reply that has begun stays with its variant for as long as that can go on with it."""
         now = time.monotonic()
-        return lambda ticket: (
-            (is_distrusted or not variant.stations)
-            if not ticket.first_token
-            else (is_distrusted or variant.fault is not None) and now - ticket.last_token > _STUCK_SECONDS
+        return lambda request_state: (
+            (is_distrusted or not variant.handles)
+            if not request_state.first_token
+            else (is_distrusted or variant.fault is not None) and now - request_state.last_token > _STUCK_SECONDS
         )
 
     def _retire(self, variant: Variant, is_distrusted: bool) -> None:
@@ -253,7 +253,7 @@ class Traffic:
         """Replies move between variants, and are compared, as token ids."""
         assert variant.model
         assert self.stable.model
-        if variant.model.intake.tokenizer.vocab() != self.stable.model.intake.tokenizer.vocab():
+        if variant.model.input_processor.tokenizer.vocab() != self.stable.model.input_processor.tokenizer.vocab():
             raise ConfigError(
                 f"{variant.label} has other tokens than {self.stable.label}; deploy it as a model of its own"
             )
@@ -288,7 +288,7 @@ class Traffic:
         )
         self.stable = stable or self.stable
 
-    def _shadow(self, ticket: Ticket) -> None:
+    def _shadow(self, request_state: RequestState) -> None:
         for variant in self.others:
-            if variant.exposure.mode == "shadow" and variant.stations and _draw(None, "") < variant.exposure.percent:
-                cast_shadow(variant, ticket)
+            if variant.exposure.mode == "shadow" and variant.handles and _draw(None, "") < variant.exposure.percent:
+                cast_shadow(variant, request_state)

@@ -23,7 +23,7 @@ from specserve.engine.messages import EngineInfo
 from specserve.server.engine_client.dispatcher import Dispatcher
 from specserve.server.engine_client.link import EngineGoneError, EngineLink
 from specserve.server.engine_client.messages import Credentials
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
 from specserve.server.single_engine import for_serving, make_intake
@@ -51,7 +51,7 @@ class Variant(Dispatcher[Replica]):
         self.fault: str | None = None  # why its last replica could not start
         self.losses = 0  # of replicas that were wanted
         self.heir: Variant | None = None  # takes its calls where it cannot
-        self.on_submit: Callable[[Ticket], None] = lambda ticket: None
+        self.on_submit: Callable[[RequestState], None] = lambda request_state: None
         self.scaler = Scaler(entry.autoscaling, time.time())
         self.wanted = self.scaler.serving + entry.autoscaling.warm_spares
         self._credentials: Credentials | None = None
@@ -61,42 +61,47 @@ class Variant(Dispatcher[Replica]):
 
     @property
     def active(self) -> Sequence[Replica]:
-        return self.stations[: self.scaler.serving]
+        return self.handles[: self.scaler.serving]
 
     @property
-    def tickets(self) -> list[Ticket]:
-        return list(self.model.waitlist.tickets) if self.model else []
+    def request_states(self) -> list[RequestState]:
+        return list(self.model.admission_queue.request_states) if self.model else []
 
-    def route(self, ticket: Ticket, stations: Sequence[Replica]) -> Replica:
-        ticket.fingerprint = self.fingerprint
+    def route(self, request_state: RequestState, handles: Sequence[Replica]) -> Replica:
+        request_state.fingerprint = self.fingerprint
         if self.entry.routing == "prefix":
-            return by_prefix_and_load(ticket, stations)
-        return stations[next(self._turns) % len(stations)]
+            return by_prefix_and_load(request_state, handles)
+        return handles[next(self._turns) % len(handles)]
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, request_state: RequestState) -> None:
         self._arrivals += 1
-        self.on_submit(ticket)
-        super().submit(ticket)
+        self.on_submit(request_state)
+        super().submit(request_state)
 
-    def withdraw(self, ticket: Ticket) -> None:
-        super().withdraw(ticket)
+    def withdraw(self, request_state: RequestState) -> None:
+        super().withdraw(request_state)
         if self.heir:
-            self.heir.withdraw(ticket)
+            self.heir.withdraw(request_state)
 
     def reset_prefix_cache(self) -> None:
         super().reset_prefix_cache()
-        for replica in self.stations:
+        for replica in self.handles:
             replica.seen.clear()
 
-    def fits(self, ticket: Ticket) -> bool:
-        context = self.model.intake.info.limits.max_model_len if self.model else 0
-        return all(len(request.prompt) + (request.params.max_tokens or 0) <= context for request in ticket.requests)
+    def fits(self, request_state: RequestState) -> bool:
+        context = self.model.input_processor.info.limits.max_model_len if self.model else 0
+        return all(
+            len(request.prompt) + (request.params.max_tokens or 0) <= context for request in request_state.requests
+        )
 
-    def hand_over(self, which: Callable[[Ticket], bool]) -> None:
-        for ticket in [*self.unsent, *(ticket for replica in self.stations for ticket in replica.sent)]:
-            if self.heir and which(ticket) and self.heir.fits(ticket):
-                super().withdraw(ticket)
-                self.heir.submit(ticket)
+    def hand_over(self, which: Callable[[RequestState], bool]) -> None:
+        for request_state in [
+            *self.unsent,
+            *(request_state for replica in self.handles for request_state in replica.sent),
+        ]:
+            if self.heir and which(request_state) and self.heir.fits(request_state):
+                super().withdraw(request_state)
+                self.heir.submit(request_state)
 
     def tick(self, floor: int) -> None:
         now, busy = time.monotonic(), self.metrics.stats.busy_seconds
@@ -105,9 +110,9 @@ class Variant(Dispatcher[Replica]):
             self._counts.popleft()
         (then, arrivals, busy_then), stats = self._counts[0], self.metrics.stats
         seconds = max(_LOAD_SECONDS, now - then)
-        kv_usage = sum(replica.stats.kv_usage for replica in self.stations)
-        calls = len(self.unsent) + sum(len(replica.sent) for replica in self.stations)
-        waiting = max(stats.waiting, len(self.unsent) + sum(len(one.sent) - len(one.started) for one in self.stations))
+        kv_usage = sum(replica.stats.kv_usage for replica in self.handles)
+        calls = len(self.unsent) + sum(len(replica.sent) for replica in self.handles)
+        waiting = max(stats.waiting, len(self.unsent) + sum(len(one.sent) - len(one.started) for one in self.handles))
         load = Load(
             len(self.active),
             calls,
@@ -118,14 +123,14 @@ class Variant(Dispatcher[Replica]):
         )
         if self._is_closed:
             return
-        self.scaler.update(time.time(), load, len(self.stations), floor if self.model else 1)
+        self.scaler.update(time.time(), load, len(self.handles), floor if self.model else 1)
         if (wanted := self.scaler.serving + self.entry.autoscaling.warm_spares) != self.wanted:
             logger.info(
                 "Scaling %s, variant %s, from %d replicas to %d", self.entry.name, self.label, self.wanted, wanted
             )
             self.wanted = wanted
         if self.model:
-            self.model.slots = max(1, len(self.active)) * self.model.intake.info.limits.max_num_seqs
+            self.model.slots = max(1, len(self.active)) * self.model.input_processor.info.limits.max_num_seqs
         self._share_the_queue()
         self.dispatch()
 
@@ -145,7 +150,7 @@ class Variant(Dispatcher[Replica]):
             self.attach(replica)
             self._open(None)
             reason = await link.watch(self.config.stall_timeout)
-            if len(self.stations) <= self.wanted and not self._is_closed:
+            if len(self.handles) <= self.wanted and not self._is_closed:
                 logger.error(
                     "Replaying %d requests of %s, variant %s: %s",
                     len(replica.sent),
@@ -184,10 +189,10 @@ class Variant(Dispatcher[Replica]):
         if self.model is None:
             await self._describe(info, credentials)
         assert self.model
-        if info.limits.max_model_len < self.model.intake.info.limits.max_model_len:
+        if info.limits.max_model_len < self.model.input_processor.info.limits.max_model_len:
             raise EngineGoneError(f"it has room for only {info.limits.max_model_len} tokens of context")
         self.fault, self._failed_starts = None, 0
-        self.model.waitlist.forget_pause()
+        self.model.admission_queue.forget_pause()
         tokens = info.limits.num_blocks * info.limits.block_size * info.prefix_caching
         return Replica(link, node=node, pid=credentials.pid, device_bytes=warm.device_bytes, cache_tokens=tokens)
 
@@ -201,7 +206,7 @@ class Variant(Dispatcher[Replica]):
             name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, revision)
             folder = await asyncio.to_thread(locate, name, revision, weights=False, download_dir=config.download_dir)
             info = replace(info, tokenizer=replace(info.tokenizer, folder=folder))
-        intake = await asyncio.to_thread(make_intake, info, config, self.config)
+        input_processor = await asyncio.to_thread(make_intake, info, config, self.config)
         self.fingerprint = f"{self.label}-{credentials.fingerprint[:8]}"
         self.metrics.gate = GateStatus(
             credentials.passed_plan, None if credentials.passed_plan else self.config.override_gate
@@ -209,13 +214,16 @@ class Variant(Dispatcher[Replica]):
         self.metrics.describe_engine(info)
         has_priorities = config.scheduling_policy == "priority"
         self.model = self.model or ServedModel(
-            self.entry.name, self.config, intake, self, self.metrics, has_priorities, info.limits.max_num_seqs
+            self.entry.name, self.config, input_processor, self, self.metrics, has_priorities, info.limits.max_num_seqs
         )
 
     def _share_the_queue(self) -> None:
         """Calls that wait on one replica are routed anew once another, perhaps a new one, has none waiting."""
-        queues = [[ticket for ticket in replica.sent if ticket not in replica.started] for replica in self.stations]
+        queues = [
+            [request_state for request_state in replica.sent if request_state not in replica.started]
+            for replica in self.handles
+        ]
         if any(not queue for queue in queues[: len(self.active)]) and len(longest := max(queues, key=len)) > 1:
-            for ticket in longest[len(longest) // 2 :]:
-                super().withdraw(ticket)
-                self.unsent[ticket] = None
+            for request_state in longest[len(longest) // 2 :]:
+                super().withdraw(request_state)
+                self.unsent[request_state] = None

@@ -16,19 +16,19 @@ from specserve.config.limits import Limits
 
 P = ParamSpec("P")
 R = TypeVar("R")
-M = TypeVar("M", bound="Member")
+M = TypeVar("M", bound="Replicated")
 
 
-class Team:
+class TPGroup:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.group: Any = None  # of torch.distributed, from `meet` on
-        self.members: WeakValueDictionary[int, Member] = WeakValueDictionary()
-        self.is_obeyed = False  # whether the other ranks wait to be told what this one does
+        self.group: Any = None  # of torch.distributed, from `rendezvous` on
+        self.members: WeakValueDictionary[int, Replicated] = WeakValueDictionary()
+        self.drives_workers = False  # whether the other ranks wait to be told what this one does
         self.shortfall = 0  # bytes by which another rank's GPU has less free than this one's
         self._numbers = count()
 
-    def meet(self) -> None:
+    def rendezvous(self) -> None:
         """Called once this rank holds its weights. Returns when all do."""
 
     def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
@@ -40,7 +40,7 @@ class Team:
     def dismiss(self) -> None:
         """Ends the other ranks, after which `tell` raises."""
 
-    def enroll(self, member: "Member") -> int:
+    def enroll(self, member: "Replicated") -> int:
         """All ranks make their members in the same order, so their numbers agree."""
         self.members[number := next(self._numbers)] = member
         return number
@@ -56,19 +56,19 @@ class Team:
     def gather(self, part: torch.Tensor, parts: torch.Tensor) -> None:
         self.group._allgather_base(parts.view(-1), part.view(-1)).wait()  # the public call takes only global groups
 
-    def add_up(self, part: torch.Tensor) -> None:
+    def all_reduce(self, part: torch.Tensor) -> None:
         """In no fixed order: so for integers, or where all ranks but one hold 0."""
         self.group.allreduce([part]).wait()
 
-    def copy_from_first(self, tensor: torch.Tensor) -> None:
+    def broadcast(self, tensor: torch.Tensor) -> None:
         self.group.broadcast([tensor]).wait()
 
 
-class Member:
+class Replicated:
     """An object of which each rank has a copy."""
 
-    def __init__(self, team: Team) -> None:
-        self.team, self.number = team, team.enroll(self)
+    def __init__(self, tp_group: TPGroup) -> None:
+        self.tp_group, self.number = tp_group, tp_group.enroll(self)
 
 
 def on_every_rank(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenate[M, P], R]:
@@ -76,18 +76,18 @@ def on_every_rank(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenat
 
     @wraps(method)
     def call(self: M, /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        team = self.team
-        if not team.is_obeyed:
+        tp_group = self.tp_group
+        if not tp_group.drives_workers:
             return method(self, *arguments, **keywords)
         assert not keywords
-        team.is_obeyed = False
+        tp_group.drives_workers = False
         try:
-            team.tell(self.number, method.__name__, arguments)
+            tp_group.tell(self.number, method.__name__, arguments)
             return method(self, *arguments, **keywords)
         except BaseException:
-            team.dismiss()  # they are in the middle of it, and would pair their gathers with those of another call
+            tp_group.dismiss()  # they are in the middle of it, and would pair their gathers with those of another call
             raise
         finally:
-            team.is_obeyed = True
+            tp_group.drives_workers = True
 
     return call

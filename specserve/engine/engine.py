@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
-from specserve.engine.output_processor import Reply, ReplySettings
+from specserve.engine.output_processor import OutputProcessor, OutputSettings
 from specserve.engine.verifier import Verdict, Verification, Verifier
 from specserve.grammar.compiler import Compiler
 from specserve.scheduler.scheduler import Scheduler
@@ -41,7 +41,7 @@ class Engine:
         self.on_start: Callable[[set[str]], None] = lambda request_ids: None  # called before their first step
         # Prompts point to these, where an int object for each of their tokens would take five times the memory.
         self._token_ids = list(range(info.num_tokens))
-        self._replies: dict[Sequence, Reply] = {}
+        self._replies: dict[Sequence, OutputProcessor] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
         self._ahead: _Flight | None = None
 
@@ -59,13 +59,13 @@ class Engine:
 
     def add_gradually(self, requests: list[Request], grammar: LLMatcher | None) -> Iterator[None]:
         """Adds one choice at each iteration. The requests are of one call, so only their prompts differ."""
-        settings = ReplySettings(requests[0], self.info, self.tokenizer, self.compiler, grammar)
+        settings = OutputSettings(requests[0], self.info, self.tokenizer, self.compiler, grammar)
         for request in requests:
             prompt = [self._token_ids[token] for token in request.prompt]
             prompt_scores = None if request.params.prompt_logprobs is None else PromptScores(request.scored_from)
             sibling: Sequence | None = None
             for index, tokens in request.choices.items():
-                reply = Reply(request, index, settings, prompt, None if tokens else prompt_scores)
+                reply = OutputProcessor(request, index, settings, prompt, None if tokens else prompt_scores)
                 reply.resume(tokens)
                 if sibling:
                     reply.sequence.copy_digests(sibling, self.info.limits.block_size)
@@ -87,7 +87,7 @@ class Engine:
         """Finishes one step. On a GPU it first starts the next, where that cannot depend on this one's tokens."""
         started = time.perf_counter()
         current, self._ahead = self._ahead or self._launch(self.scheduler.schedule()), None
-        if self.verifier.runner.backend.is_queued:
+        if self.verifier.runner.backend.is_async:
             self._run_ahead(current)
         updates = self._land(current)
         self._stats.busy_seconds += time.perf_counter() - started
@@ -162,7 +162,7 @@ class Engine:
             stats.count_draft(work.draft, verdict.accepted[:accepted])
         return update
 
-    def _count_prefill(self, reply: Reply, end: int) -> None:
+    def _count_prefill(self, reply: OutputProcessor, end: int) -> None:
         """Chunk by chunk, so that a long prompt shows while it runs. What a preemption repeats is counted once."""
         if reply.num_counted == 0:
             self._stats.cached_prompt_tokens += reply.sequence.num_cached or 0

@@ -29,7 +29,7 @@ _PIECE_CHARACTERS = 1 << 17
 _TOKENS_AT_ONCE = 1 << 16  # a call into C holds the GIL, and so every stream, until it returns
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self, info: EngineInfo, tokenizer: Tokenizer, seed: int | None = None, tool_parser: str | None = None
     ) -> None:

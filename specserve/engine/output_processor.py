@@ -20,7 +20,7 @@ from specserve_kernels.sampling import SamplingRule, TokenScore
 _GREEDY_BELOW = 1e-5
 
 
-class ReplySettings:
+class OutputSettings:
     """What all choices of all requests of one call have in common."""
 
     def __init__(
@@ -54,21 +54,21 @@ def _rule(request: Request, index: int, early_banned: list[int]) -> SamplingRule
     )
 
 
-def _constraint(request: Request, settings: ReplySettings) -> Constraint | None:
+def _constraint(request: Request, settings: OutputSettings) -> Constraint | None:
     if not settings.is_constrained:
         return None
     vocab, min_tokens = settings.info.num_tokens, request.params.min_tokens
     return Constraint(vocab, settings.grammar, request.token_filter, settings.end_tokens, min_tokens)
 
 
-class Reply:
+class OutputProcessor:
     """One choice of a request, from its arrival to its end."""
 
     def __init__(
         self,
         request: Request,
         index: int,
-        settings: ReplySettings,
+        settings: OutputSettings,
         prompt: list[int],
         prompt_scores: PromptScores | None,
     ) -> None:

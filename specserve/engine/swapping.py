@@ -20,13 +20,13 @@ class HostMover:
     def __init__(self, runner: ModelRunner, cost: StepCost, limits: Limits) -> None:
         self.save, self.restore, self.discard = runner.pool.save, runner.pool.restore, runner.pool.discard
         self._cost, self._block_size = cost, limits.block_size
-        self.block_bytes = runner.pool.block_bytes * runner.team.size
+        self.block_bytes = runner.pool.block_bytes * runner.tp_group.size
         many = min(_TRIAL_BLOCKS, limits.num_blocks)
         self._fixed_seconds, for_many = (min(self._round_trip(count) for _ in range(2)) for count in (1, many))
         self._block_seconds = max(0.0, for_many - self._fixed_seconds) / many
 
     def is_cheaper_than_computing(self, num_blocks: int) -> bool:
-        computing = num_blocks * self._block_size * self._cost.per_row
+        computing = num_blocks * self._block_size * self._cost.per_token
         return self._fixed_seconds + num_blocks * self._block_seconds < computing
 
     def _round_trip(self, count: int) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from specserve.models.runner import ModelRunner
 from specserve.scheduler.sequence import DraftRow, Work
-from specserve_kernels.batch import Rows, Span
+from specserve_kernels.batch import Activations, Span
 from specserve_kernels.sampling import Draw, Question, Sampled, TokenScore
 
 
@@ -131,7 +131,7 @@ class Verifier:
                 paths[index] = [*paths[row.parent], index]
         return max(paths.values(), key=len)
 
-    def _ask(self, logits: Rows, outputs: list[_Output], verification: Verification) -> None:
+    def _ask(self, logits: Activations, outputs: list[_Output], verification: Verification) -> None:
         # All rows are sampled and scored at once, each as if its ancestors were accepted.
         backend, draws, questions, lists = self.runner.backend, [], [], []
         for row, (verdict, position, drafted) in enumerate(outputs):

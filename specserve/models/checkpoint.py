@@ -16,10 +16,10 @@ from specserve.checkpoint.read_ahead import reading_ahead
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.sources import Overrides, TokenizerSource
 from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
-from specserve.distributed.tp_group import Team
+from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError
-from specserve.models.config import Architecture
-from specserve.models.families import describe_architecture
+from specserve.models.config import ModelConfig
+from specserve.models.families import parse_model_config
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import FINAL_NORM, Naming
 from specserve.models.weights import DecoderWeights, Precision
@@ -35,10 +35,10 @@ def _bytes_each(scheme: Scheme | None, dtype: torch.dtype) -> float:
 
 def read_model_config(
     folder: Path, overrides: Overrides | None = None
-) -> tuple[dict[str, Any], Architecture, Format | None]:
+) -> tuple[dict[str, Any], ModelConfig, Format | None]:
     """Raises for a model that is not supported. It needs no weights, so it runs before they are downloaded."""
     config = (overrides or Overrides()).applied_to(read_config_json(folder))
-    return config, describe_architecture(config, folder / "config.json"), detect_format(folder)
+    return config, parse_model_config(config, folder / "config.json"), detect_format(folder)
 
 
 class Checkpoint:
@@ -106,15 +106,15 @@ class Checkpoint:
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
 
     def load_weights(
-        self, backend: Backend, precision: Precision, workers: int = 1, team: Team | None = None
+        self, backend: Backend, precision: Precision, workers: int = 1, tp_group: TPGroup | None = None
     ) -> DecoderWeights:
         """`workers` bounds the files that are read at once."""
         with reading_ahead([] if self.is_dummy else self.tensors.files[1:], workers - 1):
-            return self.loader(backend, precision, team).load(self.name)
+            return self.loader(backend, precision, tp_group).load(self.name)
 
-    def loader(self, backend: Backend, precision: Precision, team: Team | None = None) -> WeightLoader:
+    def loader(self, backend: Backend, precision: Precision, tp_group: TPGroup | None = None) -> WeightLoader:
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors
-        return WeightLoader(tensors, self.format, self.shape, backend, precision, self.naming, team)
+        return WeightLoader(tensors, self.format, self.shape, backend, precision, self.naming, tp_group)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""

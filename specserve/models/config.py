@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from specserve.models import layer_shape as parts
-from specserve.models.layer_shape import Experts, Latent, LayerShape, MatrixShape, MlpNames, NormShape
+from specserve.models.layer_shape import LayerShape, MatrixShape, MLAConfig, MlpNames, MoEConfig, NormShape
 from specserve.models.naming import Naming
 from specserve.models.rope import RopeSpec
 from specserve_kernels.ops import CacheSpec
@@ -15,7 +15,7 @@ _LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ModelConfig:
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -37,8 +37,8 @@ class Architecture:
     score_scale: float | None = None
     gelu: bool = False
     window_rope: RopeSpec | None = None  # where layers with a window have their own
-    latent: Latent | None = None
-    experts: Experts | None = None
+    latent: MLAConfig | None = None
+    experts: MoEConfig | None = None
     dense_layers: frozenset[int] = frozenset()  # that have no experts all the same
     non_causal_layers: frozenset[int] = frozenset()
     namings: tuple[Naming, ...] = (Naming(),)  # that its files may follow
@@ -97,7 +97,7 @@ class Architecture:
             for layer, window in enumerate(self.windows)
         ]
 
-    def _layer(self, window: int | None, experts: Experts | None) -> LayerShape:
+    def _layer(self, window: int | None, experts: MoEConfig | None) -> LayerShape:
         matrices, norms = self._latent_attention(self.latent) if self.latent else self._attention()
         matrices[parts.OUTPUT] = MatrixShape(self.heads * self.head_dim, self.hidden_size, self.output_bias)
         if experts is None:
@@ -123,7 +123,7 @@ class Architecture:
             dict.fromkeys([parts.QUERY_NORM, parts.KEY_NORM] * self.qk_norm, NormShape(self.head_dim, self.norm_eps)),
         )
 
-    def _latent_attention(self, latent: Latent) -> tuple[dict[str, MatrixShape], dict[str, NormShape]]:
+    def _latent_attention(self, latent: MLAConfig) -> tuple[dict[str, MatrixShape], dict[str, NormShape]]:
         hidden, queries = self.hidden_size, self.heads * (latent.plain_dim + latent.rope_dim)
         matrices = {
             parts.LATENT_DOWN: MatrixShape(hidden, latent.rank + latent.rope_dim, self.qkv_bias),

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from specserve.config.limits import SINK_TOKENS, Compression
-from specserve.distributed.tp_group import Member, on_every_rank
+from specserve.distributed.tp_group import Replicated, on_every_rank
 from specserve.models.kv_pool import KvPool
 from specserve_kernels.batch import Span
 
@@ -34,14 +34,19 @@ def first_and_latest(length: int, budget: int, device: torch.device) -> torch.Te
     return (places + (length - budget) * (places >= SINK_TOKENS))[None]
 
 
-class Evictor(Member):
+class Evictor(Replicated):
     def __init__(
-        self, pool: KvPool, compression: Compression, totals: torch.Tensor, weigh: Callable[[Span], None], max_rows: int
+        self,
+        pool: KvPool,
+        compression: Compression,
+        totals: torch.Tensor,
+        weigh: Callable[[Span], None],
+        max_num_tokens: int,
     ) -> None:
         """`weigh` adds a span's attention to `totals`, which is [layers, KV heads, places]."""
-        super().__init__(pool.team)
+        super().__init__(pool.tp_group)
         self._pool, self._compression = pool, compression
-        self._totals, self._weigh, self._max_rows = totals, weigh, max_rows
+        self._totals, self._weigh, self._max_rows = totals, weigh, max_num_tokens
         self._sums: dict[int, torch.Tensor] = {}  # of each sequence, on the host
 
     @on_every_rank
@@ -75,13 +80,13 @@ class Evictor(Member):
 
     def _from_all_ranks(self, sums: torch.Tensor) -> torch.Tensor:
         """Ranks that hold the same KV head have each seen only their own queries."""
-        team, heads = self.team, self._pool.kv_heads
-        if heads >= team.size:
+        tp_group, heads = self.tp_group, self._pool.kv_heads
+        if heads >= tp_group.size:
             return sums
         everyone = sums.new_zeros(heads, sums.shape[1])
-        everyone[team.share(heads)] = sums
-        team.add_up(everyone)
-        return everyone[team.share(heads)]
+        everyone[tp_group.share(heads)] = sums
+        tp_group.all_reduce(everyone)
+        return everyone[tp_group.share(heads)]
 
     @on_every_rank
     def forget(self, key: int) -> None:

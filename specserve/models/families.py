@@ -1,4 +1,4 @@
-"""Reads each family's config.json into an Architecture, and refuses by name whatever we would run wrongly."""
+"""Reads each family's config.json into an ModelConfig, and refuses by name whatever we would run wrongly."""
 
 import math
 from collections.abc import Callable
@@ -11,8 +11,8 @@ import torch
 from specserve.checkpoint.folder import read_json, transformers_config
 from specserve.errors import CheckpointError
 from specserve.models import layer_shape as parts
-from specserve.models.config import Architecture
-from specserve.models.layer_shape import Experts, Latent
+from specserve.models.config import ModelConfig
+from specserve.models.layer_shape import MLAConfig, MoEConfig
 from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, Naming
 from specserve.models.rope import RopeSpec, read_rope
 
@@ -50,14 +50,14 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _common(config: Any, rope: RopeSpec | None = None, **particular: Any) -> Architecture:
+def _common(config: Any, rope: RopeSpec | None = None, **particular: Any) -> ModelConfig:
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if heads % config.num_key_value_heads:
         raise ValueError(f"num_key_value_heads ({config.num_key_value_heads}) must divide the {heads} heads")
     if not particular.get("gelu"):
         _only(vars(config), "hidden_act", "silu", "swish")
-    shape = Architecture(
+    shape = ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
@@ -82,34 +82,34 @@ def _biases(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
 
 
-def _llama(stated: Stated) -> Architecture:
+def _llama(stated: Stated) -> ModelConfig:
     config = _config(stated)
     return _common(config, **_biases(config), mlp_bias=config.mlp_bias)
 
 
-def _mistral(stated: Stated) -> Architecture:
+def _mistral(stated: Stated) -> ModelConfig:
     return _common(_config(stated))
 
 
-def _mixtral(stated: Stated) -> Architecture:
+def _mixtral(stated: Stated) -> ModelConfig:
     config = _config(stated)
     renamed = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-    experts = Experts(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+    experts = MoEConfig(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
     return _common(config, experts=experts, namings=(Naming((*renamed.items(),)),))
 
 
-def _qwen2(stated: Stated) -> Architecture:
+def _qwen2(stated: Stated) -> ModelConfig:
     return _common(_config(stated), qkv_bias=True)
 
 
-def _qwen3(stated: Stated) -> Architecture:
+def _qwen3(stated: Stated) -> ModelConfig:
     config = _config(stated)
     return _common(config, **_biases(config), qk_norm=True)
 
 
-def _qwen3_moe(stated: Stated) -> Architecture:
+def _qwen3_moe(stated: Stated) -> ModelConfig:
     config = _config(stated)
-    experts = Experts(
+    experts = MoEConfig(
         config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, 0, config.norm_topk_prob
     )
     skipped = (layer for layer in range(config.num_hidden_layers) if (layer + 1) % config.decoder_sparse_step)
@@ -119,7 +119,7 @@ def _qwen3_moe(stated: Stated) -> Architecture:
     )
 
 
-def _first_qwen(stated: Stated) -> Architecture:
+def _first_qwen(stated: Stated) -> ModelConfig:
     """Qwen2 under other names, up to `seq_length`. Past that it would scale its rope and its scores."""
     for name in ("no_bias", "scale_attn_weights", "rotary_pct"):
         _only(stated, name, True)
@@ -158,7 +158,7 @@ def _first_qwen(stated: Stated) -> Architecture:
     )
 
 
-def _deepseek_v2(stated: Stated) -> Architecture:
+def _deepseek_v2(stated: Stated) -> ModelConfig:
     for name, only in {
         "topk_method": "greedy",
         "scoring_func": "softmax",
@@ -178,8 +178,8 @@ def _deepseek_v2(stated: Stated) -> Architecture:
         kv_heads=1,
         head_dim=config.v_head_dim,
         score_scale=sharpening**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim),
-        latent=Latent(config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim, config.q_lora_rank),
-        experts=Experts(
+        latent=MLAConfig(config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim, config.q_lora_rank),
+        experts=MoEConfig(
             config.n_routed_experts,
             config.num_experts_per_tok,
             size,
@@ -191,7 +191,7 @@ def _deepseek_v2(stated: Stated) -> Architecture:
     )
 
 
-def _gemma3_text(stated: Stated) -> Architecture:
+def _gemma3_text(stated: Stated) -> ModelConfig:
     _only(stated, "hidden_activation", "gelu_pytorch_tanh")
     _only(stated, "use_bidirectional_attention", False)
     for name in ("attn_logit_softcapping", "final_logit_softcapping"):
@@ -218,7 +218,7 @@ def _gemma3_text(stated: Stated) -> Architecture:
     )
 
 
-def _gemma3(stated: Stated) -> Architecture:
+def _gemma3(stated: Stated) -> ModelConfig:
     """The text model within. transformers has stored it under two prefixes."""
     outer = {name: stated[name] for name in ("torch_dtype", "dtype") if name in stated}
     shape = _gemma3_text(outer | stated["text_config"] | {"model_type": "gemma3_text"})
@@ -234,7 +234,7 @@ def _gemma3(stated: Stated) -> Architecture:
 
 class Family(NamedTuple):
     model_type: str
-    describe: Callable[[Stated], Architecture]
+    describe: Callable[[Stated], ModelConfig]
 
 
 FAMILIES = {
@@ -251,12 +251,12 @@ FAMILIES = {
 }
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    return describe_architecture(read_json(path), path)
+    return parse_model_config(read_json(path), path)
 
 
-def describe_architecture(stated: Stated, path: Path) -> Architecture:
+def parse_model_config(stated: Stated, path: Path) -> ModelConfig:
     try:
         return _family(stated).describe(stated)
     except Exception as error:  # transformers' validators raise many kinds

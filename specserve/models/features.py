@@ -11,12 +11,12 @@ import torch
 
 from specserve.config.limits import Limits
 from specserve.models.slots import SlotCopies, slots_of
-from specserve_kernels.batch import Index, Rows, Span
+from specserve_kernels.batch import Activations, Index, Span
 from specserve_kernels.ops import Backend, Norm, Weight
 
 
 @dataclass(frozen=True)
-class Fusion:
+class AuxHiddenFusion:
     taps: Sequence[int]  # the layers whose inputs are joined, in this order
     tap_norms: Sequence[Norm | None]
     joint_norm: Norm | None
@@ -24,20 +24,25 @@ class Fusion:
     dtype: torch.dtype
 
 
-class FeatureStore:
-    def __init__(self, fusion: Fusion, backend: Backend, limits: Limits, tokens: Index, copies: SlotCopies) -> None:
+class HiddenStateCache:
+    def __init__(
+        self, fusion: AuxHiddenFusion, backend: Backend, limits: Limits, tokens: Index, copies: SlotCopies
+    ) -> None:
         self._fusion, self._ops, self._block_size, self._copies = fusion, backend, limits.block_size, copies
         width, rows = fusion.weight.outputs, limits.max_num_batched_tokens
         self.first_spare = limits.num_blocks * limits.block_size  # a step's worth of rows from here on is the head's
-        self.rows = backend.rows(backend.index(self.first_spare + rows), width, fusion.dtype)
+        self.rows = backend.activations(backend.index(self.first_spare + rows), width, fusion.dtype)
         self._slots = backend.index(rows)
-        self._joined, self._fused = backend.rows(tokens, fusion.weight.inputs), backend.rows(tokens, width)
-        self._moving = backend.rows(copies.sources, width, fusion.dtype)
+        self._joined, self._fused = (
+            backend.activations(tokens, fusion.weight.inputs),
+            backend.activations(tokens, width),
+        )
+        self._moving = backend.activations(copies.sources, width, fusion.dtype)
 
     def load(self, spans: Sequence[Span]) -> None:
         self._slots.set(slots_of(spans, self._block_size))
 
-    def tap(self, layer: int, stream: Rows) -> None:
+    def tap(self, layer: int, stream: Activations) -> None:
         fusion = self._fusion
         for number, tapped in enumerate(fusion.taps):
             if tapped == layer:

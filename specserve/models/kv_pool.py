@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from specserve.config.limits import Limits, Windows
-from specserve.distributed.tp_group import Member, on_every_rank
-from specserve.models.config import Architecture
+from specserve.distributed.tp_group import Replicated, on_every_rank
+from specserve.models.config import ModelConfig
 from specserve.models.loaded import LoadedModel
 from specserve.models.slots import SlotCopies
 from specserve_kernels.batch import Batch, Span
@@ -27,7 +27,7 @@ class Table(NamedTuple):
     copies: SlotCopies
 
 
-def paged_windows(shape: Architecture) -> Windows | None:
+def paged_windows(shape: ModelConfig) -> Windows | None:
     """None where too few layers would gain, or none keeps the whole sequence and so the block's identity."""
     full, sliding = shape.windows.count(None), [window for window in shape.windows if window]
     return Windows(max(sliding), -(-len(sliding) // full)) if 0 < full <= len(sliding) else None
@@ -42,12 +42,12 @@ def _places(model: LoadedModel) -> list[tuple[int, int]]:
     return [divmod(order.index(layer), windows.count(None)) for layer in range(len(windows))]
 
 
-class KvPool(Member):
+class KvPool(Replicated):
     def __init__(self, model: LoadedModel, limits: Limits) -> None:
-        super().__init__(model.team)
+        super().__init__(model.tp_group)
         self._backend, self._windows, self._block_size = model.backend, model.windows, limits.block_size
         self._window_groups = range(model.windows.pages if model.windows else 0)
-        specs, places = model.shape.cache_specs(model.kv_dtype, model.team.size), _places(model)
+        specs, places = model.shape.cache_specs(model.kv_dtype, model.tp_group.size), _places(model)
         memory = {
             place: model.backend.kv_cache(spec, limits.num_blocks, limits.block_size)
             for spec, (group, place) in zip(specs, places, strict=True)

@@ -39,7 +39,7 @@ class NormShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Experts:
+class MoEConfig:
     count: int
     top_k: int
     size: int
@@ -53,7 +53,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Latent:
+class MLAConfig:
     """Every head's key and value follow from one vector of `rank`. The rotated part of a key is shared as it is."""
 
     rank: int
@@ -69,8 +69,8 @@ class LayerShape:
     head_dim: int
     window: int | None
     score_scale: float | None
-    latent: Latent | None
-    experts: Experts | None
+    latent: MLAConfig | None
+    experts: MoEConfig | None
     gelu: bool
     norm_offset: float  # a norm multiplies by this plus its stored weight
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 import torch
 
 from specserve.config.limits import Windows
-from specserve.distributed.tp_group import Team
-from specserve.models.config import Architecture
+from specserve.distributed.tp_group import TPGroup
+from specserve.models.config import ModelConfig
 from specserve.models.weights import DecoderWeights
 from specserve_kernels.ops import Backend
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    shape: Architecture
+    shape: ModelConfig
     weights: DecoderWeights
     backend: Backend
     kv_dtype: torch.dtype
     kv_scales: torch.Tensor | None = None  # [layers, 2, KV heads], for an FP8 cache
     is_drafter: bool = False
-    team: Team = field(default_factory=Team)
+    tp_group: TPGroup = field(default_factory=TPGroup)
     windows: Windows | None = None  # if its sliding layers have pages of their own

@@ -14,14 +14,14 @@ from specserve.checkpoint.formats.kv_scales import read_kv_scales
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.checkpoint.tensors import TensorReader
 from specserve.config.limits import size_text
-from specserve.distributed.tp_group import Team
+from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError
 from specserve.models import layer_shape as parts
 from specserve.models import mla
-from specserve.models.config import Architecture
+from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import LayerShape, MlpNames
 from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
-from specserve.models.weights import DecoderWeights, Head, LatentWeights, LayerWeights, Mixture, Mlp, Precision
+from specserve.models.weights import DecoderWeights, Head, LayerWeights, MLAWeights, Mlp, MoEWeights, Precision
 from specserve_kernels.ops import Backend, ExpertWeights, Norm, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
@@ -35,26 +35,26 @@ class WeightLoader:
         self,
         tensors: TensorReader,
         layout: Format | None,
-        shape: Architecture,
+        shape: ModelConfig,
         backend: Backend,
         precision: Precision,
         naming: Naming | None = None,
-        team: Team | None = None,
+        tp_group: TPGroup | None = None,
     ) -> None:
         self._tensors, self._layout, self._shape = tensors, layout, shape
         self._backend, self._precision = backend, precision
-        self._naming, self._team = naming or Naming(), team or Team()
+        self._naming, self._tp_group = naming or Naming(), tp_group or TPGroup()
 
     def load(self, label: str) -> DecoderWeights:
-        shape, tensors, team = self._shape, self._tensors, self._team
+        shape, tensors, tp_group = self._shape, self._tensors, self._tp_group
         console, description = Console(stderr=True), f"Loading {escape(label)}"
-        is_shown = console.is_terminal and team.rank == 0
+        is_shown = console.is_terminal and tp_group.rank == 0
         indexes = track(range(len(shape.layers)), description, console=console, transient=True, disable=not is_shown)
         layers = [self._layer(f"model.layers.{index}", shape.layers[index]) for index in indexes]
         weights = replace(self.load_ends(), layers=layers)
         tensors.unread.difference_update(self._naming.foreign_in(tensors))
         tensors.refuse_unread()
-        where = f" on rank {team.rank}" if team.size > 1 else ""
+        where = f" on rank {tp_group.rank}" if tp_group.size > 1 else ""
         logger.info("Weights of %s%s: %s", label, where, size_text(weights.nbytes))
         return weights
 
@@ -82,7 +82,7 @@ class WeightLoader:
 
     def _own_tokens(self, table: Matrix) -> Matrix:
         """All ranks' shares are equally long, so the last may end in rows of zeros."""
-        own = self._team.share(table.shape[0])
+        own = self._tp_group.share(table.shape[0])
 
         def cut(rows: torch.Tensor) -> torch.Tensor:
             missing = own.stop - own.start - len(rows[own])
@@ -108,26 +108,26 @@ class WeightLoader:
             mlp=self._mlp(prefix, shape, shape.mlp) if shape.mlp else None,
             mixture=self._mixture(prefix, shape) if shape.experts else None,
             mlp_output_norm=norms.get(parts.MLP_OUTPUT_NORM),
-            kv_scales=None if scales is None else scales[:, self._team.share(self._shape.kv_heads)],
+            kv_scales=None if scales is None else scales[:, self._tp_group.share(self._shape.kv_heads)],
         )
 
     def _mlp(self, prefix: str, shape: LayerShape, names: MlpNames) -> Mlp:
         return Mlp(self._linear(prefix, shape, names[:2], gated=True), self._linear(prefix, shape, [names.down]))
 
-    def _mixture(self, prefix: str, shape: LayerShape) -> Mixture:
+    def _mixture(self, prefix: str, shape: LayerShape) -> MoEWeights:
         assert shape.experts
         mlps = [self._mlp(prefix, shape, names) for names in shape.experts.names]
         router = self._matrix(f"{prefix}.{parts.ROUTER}", shape.experts.count, shape.hidden_size)
         self._drop_zero_bias(f"{prefix}.{parts.ROUTER}")
         # A near tie picks another expert, so the router is as exact as the device is fast at.
-        dtype = self._precision.dtype if self._backend.is_queued else torch.float32
-        return Mixture(
+        dtype = self._precision.dtype if self._backend.is_async else torch.float32
+        return MoEWeights(
             self._backend.pack([router], dtype, round_activations=False),
             self._stack(prefix, [mlp.gate_up for mlp in mlps]),
             self._stack(prefix, [mlp.down for mlp in mlps]),
         )
 
-    def _latent(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> LatentWeights:
+    def _latent(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> MLAWeights:
         assert shape.latent
         is_low = shape.latent.query_rank is not None
         up, _ = self._part(prefix, shape, parts.LATENT_UP)
@@ -135,7 +135,7 @@ class WeightLoader:
             self._stack(prefix, [self._pack({prefix: matrix}, None) for matrix in matrices])
             for matrices in mla.absorb(up.dequantize() if isinstance(up, QuantizedMatrix) else up, shape)
         )
-        return LatentWeights(
+        return MLAWeights(
             query_down=self._linear(prefix, shape, [parts.QUERY_DOWN]) if is_low else None,
             query_norm=norms.get(parts.LOW_QUERY_NORM),
             query=self._linear(prefix, shape, [parts.QUERY_UP if is_low else parts.QUERY]),
@@ -170,7 +170,7 @@ class WeightLoader:
         """This rank's outputs of a matrix, and of its bias."""
         (inputs, outputs, has_bias), (holder, held, place) = shape.matrices[name], self._naming.holder(shape, name)
         unit = shape.head_dim if name in (parts.KEY, parts.VALUE) else 1
-        own = slice(None) if name in _ON_EVERY_RANK else self._team.share(outputs, unit)
+        own = slice(None) if name in _ON_EVERY_RANK else self._tp_group.share(outputs, unit)
         matrix = self._matrix(holder := f"{prefix}.{holder}", held, inputs)[place][own]
         self._drop_zero_bias(holder)
         return matrix, self._tensors.read(f"{self._naming(holder)}.bias", held)[place][own] if has_bias else None

@@ -6,7 +6,7 @@ latents. The files rotate neighbouring dimensions, and the kernels the two halve
 
 import torch
 
-from specserve.models.layer_shape import Latent, LayerShape
+from specserve.models.layer_shape import LayerShape, MLAConfig
 
 
 def _halves_from_pairs(width: int) -> torch.Tensor:
@@ -24,7 +24,7 @@ def absorb(up: torch.Tensor, shape: LayerShape) -> tuple[list[torch.Tensor], lis
     return list(into), list(values)
 
 
-def columns(latent: Latent, heads: int) -> torch.Tensor:
+def columns(latent: MLAConfig, heads: int) -> torch.Tensor:
     """Where a row of qkv takes the latent and then the rotated key, in the order in which they are computed."""
     own = torch.cat([latent.rope_dim + torch.arange(latent.rank), _halves_from_pairs(latent.rope_dim).argsort()])
     return (heads * (latent.rope_dim + latent.rank) + own).int()

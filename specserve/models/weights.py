@@ -27,14 +27,14 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoEWeights:
     router: Weight
     gate_up: ExpertWeights
     down: ExpertWeights
 
 
 @dataclass(frozen=True)
-class LatentWeights:
+class MLAWeights:
     """Keys and values are never expanded: each head takes its query into the latent space, and its output back."""
 
     query_down: Weight | None
@@ -50,20 +50,20 @@ class LatentWeights:
 @dataclass(frozen=True)
 class LayerWeights:
     attention_norm: Norm | None
-    qkv: Weight | LatentWeights
+    qkv: Weight | MLAWeights
     query_norm: Norm | None
     key_norm: Norm | None
     output: Weight
     attention_output_norm: Norm | None
     mlp_norm: Norm | None
     mlp: Mlp | None  # that every token takes
-    mixture: Mixture | None
+    mixture: MoEWeights | None
     mlp_output_norm: Norm | None
     kv_scales: torch.Tensor | None  # [2, KV heads], as the checkpoint states them for an e4m3 cache
 
 
 def _matrix_bytes(part: object) -> int:
-    if isinstance(part, LayerWeights | LatentWeights | Mlp | Mixture):
+    if isinstance(part, LayerWeights | MLAWeights | Mlp | MoEWeights):
         return sum(map(_matrix_bytes, vars(part).values()))
     return part.nbytes if isinstance(part, Weight) else 0
 

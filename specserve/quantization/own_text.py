@@ -16,7 +16,7 @@ from specserve.process import host
 from specserve.process.logs import without_start_up_log
 from specserve.quantization.calibration import cut_windows
 from specserve.sampling_params import SamplingParams
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def write_calibration(
 def _free_memory(device: str) -> int:
     if device == "cpu":
         return host.available_memory()
-    return Card.current().wait_and_measure_memory().free - _SPARE_MEMORY  # a GPU's buffers are larger
+    return CudaDevice.current().wait_and_measure_memory().free - _SPARE_MEMORY  # a GPU's buffers are larger
 
 
 def _prompts(checkpoint: Checkpoint) -> list[list[int]]:

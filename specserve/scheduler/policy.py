@@ -20,11 +20,11 @@ def size_class(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Order:
+class SchedulingPolicy:
     policy: str = "fcfs"
     chunks_prompts: bool = True  # otherwise nothing else runs while a prompt is read
     reserved_slots: int = 0  # for priorities below 0
-    trickle_rows: int = 12  # in a step, for all the prompts that are held back
+    throttled_tokens: int = 12  # in a step, for all the prompts that are held back
 
     @property
     def is_fair(self) -> bool:

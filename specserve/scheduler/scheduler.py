@@ -11,7 +11,7 @@ from operator import attrgetter
 from specserve.config.limits import Limits
 from specserve.scheduler.blocks import BlockPool
 from specserve.scheduler.compression import Evictions
-from specserve.scheduler.policy import AGEING_PERIOD, CallerTurns, Order, size_class
+from specserve.scheduler.policy import AGEING_PERIOD, CallerTurns, SchedulingPolicy, size_class
 from specserve.scheduler.sequence import Sequence, Work
 from specserve.scheduler.swap import SwapSpace
 
@@ -34,8 +34,8 @@ class _Plan:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, order: Order | None = None) -> None:
-        self.limits, self.order = limits, order or Order()
+    def __init__(self, limits: Limits, order: SchedulingPolicy | None = None) -> None:
+        self.limits, self.order = limits, order or SchedulingPolicy()
         windows = (limits.windows.pages, limits.blocks_for(limits.windows.tokens - 1)) if limits.windows else ()
         self.pool = BlockPool(limits.num_blocks, *windows)
         self.evictions: Evictions | None = None
@@ -72,7 +72,7 @@ class Scheduler:
     def schedule(self, may_preempt: bool = True) -> list[Work]:
         """Without `may_preempt`, `would_preempt` must be false."""
         plan, self._owes_a_place = (
-            _Plan(self.limits.max_num_batched_tokens, self.order.trickle_rows, may_preempt),
+            _Plan(self.limits.max_num_batched_tokens, self.order.throttled_tokens, may_preempt),
             False,
         )
         self._alert_steps -= 1
@@ -155,7 +155,7 @@ class Scheduler:
             rows = min(plan.rows, plan.trickle) if is_held_back else plan.rows
             if may_overtake and self._alert_steps > 0 and sequence.priority >= 0:
                 read = sum(work.count for work in plan.work.values() if not work.is_decoding)
-                rows = min(rows, _ALERT_TRICKLES * order.trickle_rows - read)
+                rows = min(rows, _ALERT_TRICKLES * order.throttled_tokens - read)
             if rows <= 0:
                 plan.is_closed = True
             elif sequence.blocks or self._admit(plan, sequence):

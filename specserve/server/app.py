@@ -74,7 +74,7 @@ def _model_routes(service: Service) -> APIRouter:
         body = await threads.run(caller.scope, partial(kind.parse, content))
         exchange.model = model = service.model(body.model, body.user)
         priority = caller.priority(body.priority) if model.has_priorities else 0
-        context = Context(model.intake, model.name, model.config, caller.scope, priority)
+        context = Context(model.input_processor, model.name, model.config, caller.scope, priority)
         result = await threads.run(caller.scope, partial(use, body, context))
         if isinstance(result, Call):
             await bodies.try_grammar(result, caller.scope)
@@ -106,7 +106,7 @@ def _model_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        length = service.model(name).intake.info.limits.max_model_len
+        length = service.model(name).input_processor.info.limits.max_model_len
         card = {"id": name or service.names[0], "object": "model", "created": created}
         return card | {"owned_by": "specserve", "max_model_len": length}
 
@@ -135,7 +135,7 @@ def _operating_routes(service: Service) -> APIRouter:
 
     @router.get("/load")
     async def load() -> dict[str, int]:
-        return {"server_load": len(service.tickets())}
+        return {"server_load": len(service.request_states())}
 
     @router.get("/version")
     async def version() -> dict[str, str]:

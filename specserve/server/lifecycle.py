@@ -95,8 +95,8 @@ class _DrainingServer(uvicorn.Server):
         failure = working.exception() if working.done() else None
         service.is_draining = self.should_exit = True
         accepting.cancel()
-        for ticket in service.tickets():
-            ticket.fail(ApiError(503, str(failure), code="engine_failed") if failure else shutting_down())
+        for state in service.request_states():
+            state.fail(ApiError(503, str(failure), code="engine_failed") if failure else shutting_down())
         await asyncio.wait([serving, accepting])
         working.cancel()
         await asyncio.wait([working])
@@ -105,7 +105,7 @@ class _DrainingServer(uvicorn.Server):
             raise failure
 
     def _is_drained(self) -> bool:
-        return self._service.is_draining and (not self._service.tickets() or time.monotonic() >= self._deadline)
+        return self._service.is_draining and (not self._service.request_states() or time.monotonic() >= self._deadline)
 
     async def _announce(self, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from specserve.engine.messages import Stats
 from specserve.process.logs import with_fields
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.errors import ApiError
 from specserve.server.http.gateway import Exchange
 from specserve.server.http.keys import KeyRing
@@ -81,8 +81,8 @@ class Service(Collector, ABC):
         if self.is_draining:
             raise shutting_down()
 
-    def tickets(self) -> list[Ticket]:
-        return [ticket for model in self.models for ticket in model.waitlist.tickets]
+    def request_states(self) -> list[RequestState]:
+        return [state for model in self.models for state in model.admission_queue.request_states]
 
     def record(self, exchange: Exchange) -> None:
         self.history.open_exchanges.discard(exchange)
@@ -127,7 +127,7 @@ class Service(Collector, ABC):
                 logger.exception("Cannot sample the server's statistics")
 
     def _sample(self, should_log: bool) -> None:
-        self.history.sample(Stats.of_all([one.stats for one in self.metrics]), self.tickets(), _resident_bytes())
+        self.history.sample(Stats.of_all([one.stats for one in self.metrics]), self.request_states(), _resident_bytes())
         point = self.history.points[-1]
         if should_log and point["busy"] and not self.config.disable_log_stats:
             figures = {name: round(value, 2) for name in _LOGGED if (value := point[name]) is not None}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from specserve.config.engine import EngineConfig
 from specserve.engine.messages import EngineInfo
 from specserve.process.garbage import long_lived_objects
-from specserve.server.engine_client.dispatcher import Dispatcher, Station
+from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
 from specserve.server.engine_client.supervisor import Supervisor
 from specserve.server.http.errors import ApiError
 from specserve.server.monitoring.metrics import GateStatus, Metrics
@@ -19,25 +19,25 @@ from specserve.server.settings import ServerConfig
 from specserve.server.tasks import first_failure
 
 if TYPE_CHECKING:
-    from specserve.engine.input_processor import Intake
+    from specserve.engine.input_processor import InputProcessor
 
 
 def for_serving(config: EngineConfig) -> EngineConfig:
     return replace(config, scheduling_policy=config.scheduling_policy or "fair")
 
 
-def make_intake(info: EngineInfo, config: EngineConfig, server: ServerConfig) -> "Intake":
-    from specserve.engine.input_processor import Intake
+def make_intake(info: EngineInfo, config: EngineConfig, server: ServerConfig) -> "InputProcessor":
+    from specserve.engine.input_processor import InputProcessor
     from specserve.tokenizer.tokenizer import Tokenizer
 
-    return Intake(info, Tokenizer(info.tokenizer), config.seed, server.tool_call_parser)
+    return InputProcessor(info, Tokenizer(info.tokenizer), config.seed, server.tool_call_parser)
 
 
 class SingleEngine(Service):
     def __init__(self, engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
         super().__init__(config, config.model_names(engine_config.model))
         self._engine_config, self._metrics = for_serving(engine_config), Metrics(self.names[0], gate)
-        self._dispatcher = Dispatcher[Station](self._metrics.record_stats)
+        self._dispatcher = Dispatcher[EngineHandle](self._metrics.record_stats)
         self._supervisor: Supervisor | None = None
         self._model: ServedModel | None = None
 
@@ -50,14 +50,14 @@ class SingleEngine(Service):
         with long_lived_objects():
             await asyncio.to_thread(importlib.import_module, "specserve.engine.input_processor")
             info = await asyncio.shield(supervisor.link.described)
-            intake = await asyncio.to_thread(make_intake, info, self._engine_config, self.config)
+            input_processor = await asyncio.to_thread(make_intake, info, self._engine_config, self.config)
         await supervisor.warm.wait()
         self._metrics.describe_engine(info)
         has_priorities = self._engine_config.scheduling_policy == "priority"
         self._model = model = ServedModel(
             self.names[0],
             self.config,
-            intake,
+            input_processor,
             self._dispatcher,
             self._metrics,
             has_priorities,
@@ -66,7 +66,7 @@ class SingleEngine(Service):
 
         def on_restart() -> None:
             model.metrics.count_restart()
-            model.waitlist.forget_pause()
+            model.admission_queue.forget_pause()
 
         supervisor.on_restart = on_restart
         self.has_opened.set()

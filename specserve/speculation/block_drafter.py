@@ -22,7 +22,7 @@ class BlockDrafter(KvDrafter):
         for tree in self._worth_a_block(trees, row_price, market, odds):
             # The head knows only whole blocks, so one is cut short only where there is no room.
             sequence, start = tree.sequence, tree.root.position
-            rows = min(config.block_size, sequence.max_length - start, runner.max_rows - load.rows)
+            rows = min(config.block_size, sequence.max_length - start, runner.max_num_tokens - load.rows)
             if rows > 1 and self._scheduler.reserve(sequence, start + rows):
                 outputs = rows - (not config.sample_from_anchor)
                 spans.append(
@@ -39,7 +39,7 @@ class BlockDrafter(KvDrafter):
                 load = load.plus(rows, tree.context)
                 usual, least = sum(outlook := odds.outlook(sequence)) / len(outlook), max(row_price, tree.least_chance)
                 for depth in range(outputs):  # the penalties cannot know the guesses before, and get the last token
-                    ranks = self._ranks(usual**depth, least, market) if depth < tree.max_rows else range(0)
+                    ranks = self._ranks(usual**depth, least, market) if depth < tree.max_num_tokens else range(0)
                     asked.append((sequence, (tree.root.token,) * depth, ranks))
         if not spans:
             return False

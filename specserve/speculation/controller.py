@@ -139,11 +139,11 @@ class Controller:
         prices = Prices(self._cost, 0.0 if self._pinned else gain * soon.rows / self._cost.seconds(soon))
         market = Market(prices, [], sum(work.count for work in step), self._scheduler.limits.max_num_batched_tokens)
         least = 0.0 if self._pinned else max(LEAST_CHANCE, prices.of_row(market.rows))
-        for work in candidates if market.rows < market.max_rows and least < 1 else ():
+        for work in candidates if market.rows < market.max_num_tokens and least < 1 else ():
             cap = work.sequence.max_draft_tokens
             most = self._max_tokens if cap is None else min(cap, self._max_tokens)
             if work.sequence.constraint and not self._pinned:  # each guess takes a mask, whether it gets a row or not
-                most = min(most, max(1, (market.max_rows - market.rows) // len(candidates)))
+                most = min(most, max(1, (market.max_num_tokens - market.rows) // len(candidates)))
             tree = Tree(work, most, least)
             if tree.last_position > tree.root.position:
                 market.trees.append(tree)

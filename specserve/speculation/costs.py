@@ -24,7 +24,7 @@ class StepCost:
     """The matmuls are bound by reading the weights up to some number of rows, and by arithmetic beyond."""
 
     floor: float  # seconds to read the weights
-    per_row: float  # seconds of arithmetic for a row
+    per_token: float  # seconds of arithmetic for a row
     per_key: float = 0.0  # seconds to read a token's keys and values
     per_pair: float = 0.0  # seconds for a row to attend to a token
 
@@ -34,7 +34,7 @@ class StepCost:
         return cls(one_row, excess ** (1 / _OVERLAP) / rows)
 
     def matmuls(self, rows: int) -> float:
-        return math.pow(self.floor**_OVERLAP + (rows * self.per_row) ** _OVERLAP, 1 / _OVERLAP)
+        return math.pow(self.floor**_OVERLAP + (rows * self.per_token) ** _OVERLAP, 1 / _OVERLAP)
 
     def seconds(self, load: Load) -> float:
         return self.matmuls(load.rows) + load.keys * self.per_key + load.pairs * self.per_pair
@@ -47,7 +47,7 @@ class StepCost:
         )
         reading = (self.floor / matmuls) ** _OVERLAP
         self.floor *= step**reading
-        self.per_row *= step ** (1 - reading)
+        self.per_token *= step ** (1 - reading)
         self.per_key *= step ** (load.keys * self.per_key / matmuls)
         self.per_pair *= step ** (load.pairs * self.per_pair / matmuls)
 

@@ -39,7 +39,9 @@ class ModelDrafter(KvDrafter):
         if not tips:
             return False
         self._catch_up(
-            [tip.tree for tip in tips], market, min(_MOST_UNREAD_IN_A_STEP, self._runner.max_rows // len(tips)) - 1
+            [tip.tree for tip in tips],
+            market,
+            min(_MOST_UNREAD_IN_A_STEP, self._runner.max_num_tokens // len(tips)) - 1,
         )
         with Branches(self._scheduler) as branches:
             tips = [
@@ -91,7 +93,7 @@ class ModelDrafter(KvDrafter):
             return tips if row_price < 1 else []
         gains = [self._gain(tip, outlooks[tip.tree], row_price, market) for tip in tips]
         taken = policy.share_a_step(gains, [tip.tree.context for tip in tips], self._cost, market.prices)
-        return [tips[index] for index in taken[: self._runner.max_rows]]
+        return [tips[index] for index in taken[: self._runner.max_num_tokens]]
 
     def _place(self, tips: list[_Tip], branches: Branches) -> tuple[list[_Tip], list[Span]]:
         placed, spans = [], []
@@ -122,7 +124,7 @@ class ModelDrafter(KvDrafter):
         children = []
         for row, (tip, candidates) in enumerate(zip(tips, self._choose(asked, short is not None), strict=True)):
             # Without a confidence, the depth is all that tells guesses apart.
-            kind = min(len(tip.path), 4) if runner.backend.is_queued else None
+            kind = min(len(tip.path), 4) if runner.backend.is_async else None
             for guess in self._offer(tip.tree, odds, tip.guess, candidates, kind):
                 children.append(_Tip(tip.tree, guess, (*tip.path, guess.token), tip.branch, row))
             load = load.plus(len(spans[row].tokens), tip.tree.context)

@@ -103,7 +103,7 @@ class KvDrafter(BuiltInDrafter):
         sequence = tree.sequence
         demand = self._demand[sequence] = is_wanted + _DEMAND_MEMORY * (self._demand.get(sequence, 1) - is_wanted)
         behind = tree.root.position - sequence.drafter_computed
-        seconds = behind * (self._cost.per_row + (tree.context - behind / 2) * self._cost.per_pair)
+        seconds = behind * (self._cost.per_token + (tree.context - behind / 2) * self._cost.per_pair)
         if not is_wanted or seconds > max(market.may_invest, self._cost.floor):
             return False
         rest = policy.tokens_to_come(sequence.num_generated, sequence.max_length - tree.context, self._reply_lengths)
@@ -111,7 +111,7 @@ class KvDrafter(BuiltInDrafter):
 
     def _catch_up(self, trees: Iterable[Tree], market: Market, slack: int) -> None:
         """Reads all but the newest token of each sequence that is more than `slack` behind that."""
-        runner, spans, room = self._runner, [], self._runner.max_rows
+        runner, spans, room = self._runner, [], self._runner.max_num_tokens
         late = [tree for tree in trees if tree.root.position - tree.sequence.drafter_computed > slack]
         if not late:
             return
@@ -123,14 +123,14 @@ class KvDrafter(BuiltInDrafter):
                 self._mark_read(tree.sequence, end)
                 if (room := room - (end - start)) == 0:
                     runner.read(spans)
-                    spans, room = [], runner.max_rows
+                    spans, room = [], runner.max_num_tokens
         if spans:
             runner.read(spans)
         stopwatch.stop()
 
     def _ranks(self, chance: float, least: float, market: Market) -> range:
         """The choices that may be worth a row, after a guess with this chance."""
-        worth = _USUAL if self._runner.backend.is_queued else _CEILINGS
+        worth = _USUAL if self._runner.backend.is_async else _CEILINGS
         return range(1 if market.is_pinned else max(1, sum(chance * share >= least for share in worth)))
 
     def _choose(
@@ -139,7 +139,7 @@ class KvDrafter(BuiltInDrafter):
         """For each output row of the last step: its sequence, the guesses before it, and the ranks wanted."""
         backend, chosen = self._runner.backend, list[list[Candidate]]([] for _ in asked)
         # To learn tokens and confidences, a device has to wait for the host. Only a grammar is worth that.
-        gives_promises = backend.is_queued and not any(sequence.constraint for sequence, _, _ in asked)
+        gives_promises = backend.is_async and not any(sequence.constraint for sequence, _, _ in asked)
         for rows, logits in self._runner.logits(is_short):
             draws = [
                 Draw(

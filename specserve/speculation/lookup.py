@@ -37,7 +37,7 @@ class LookupDrafter(BuiltInDrafter):
 
     def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None:
         for tree in trees:
-            text, reach = self._text(tree.sequence), tree.max_rows + 1
+            text, reach = self._text(tree.sequence), tree.max_num_tokens + 1
             tail = text[-self._longest :]
             # A copy that reaches the end of the sequence goes on in the draft, which repeats a cycle.
             matches: list[tuple[int, Iterable[str], str]] = [
@@ -75,4 +75,4 @@ class PredictionDrafter(BuiltInDrafter):
         for tree in trees:
             prediction = tree.sequence.prediction
             if prediction and (prediction.matched >= CONVINCING or not market.is_pinned):
-                _copy(self.name, odds, tree, prediction.upcoming(tree.max_rows + 1), prediction.matched)
+                _copy(self.name, odds, tree, prediction.upcoming(tree.max_num_tokens + 1), prediction.matched)

@@ -36,15 +36,20 @@ class Guess:
 
 
 class Tree:
-    def __init__(self, work: Work, max_rows: int, least_chance: float) -> None:
-        self.work, self.sequence, self.max_rows, self.least_chance = work, work.sequence, max_rows, least_chance
+    def __init__(self, work: Work, max_num_tokens: int, least_chance: float) -> None:
+        self.work, self.sequence, self.max_num_tokens, self.least_chance = (
+            work,
+            work.sequence,
+            max_num_tokens,
+            least_chance,
+        )
         tokens, known = self.sequence.tokens, self.sequence.num_known
         self.context = len(tokens)
         self.root = Guess(tokens[-1], len(tokens) - 1)
         # If the last token is a promise, a drafter on the host must guess that one too. That guess takes no row.
         self.last_known = self.root if known == len(tokens) else Guess(tokens[known - 1], known - 1)
         # The target adds a token of its own after the draft, so the last token of a reply is never drafted.
-        self.last_position = min(self.root.position + max_rows, self.sequence.max_length - 2)
+        self.last_position = min(self.root.position + max_num_tokens, self.sequence.max_length - 2)
         self.last_position = min(self.last_position, self.sequence.next_eviction - 1)
         self._offers: list[tuple[Guess, Guess, Estimate]] = []  # parents before their children
         self._add_forced(self.root)
@@ -116,7 +121,7 @@ class Tree:
                 valued.append((value, guess))
                 if guess.children:
                     families.append((value, sorted(guess.children, key=lambda child: -child.chance)))
-        return sorted(valued, key=lambda entry: -entry[0])[: self.max_rows]
+        return sorted(valued, key=lambda entry: -entry[0])[: self.max_num_tokens]
 
     def settle(self, resolve: Callable[[list[int]], list[int]]) -> None:
         """Once the step is committed: marks every guess whose parent was right, whether or not it had a row."""

@@ -10,7 +10,7 @@ from specserve.errors import ConfigError
 from specserve.process import host
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.cpu.library import instruction_set, library_path
-from specserve_kernels.cuda.device import OLDEST_ARCHITECTURE, Card
+from specserve_kernels.cuda.device import OLDEST_ARCHITECTURE, CudaDevice
 from specserve_kernels.ops import Backend
 
 
@@ -31,15 +31,15 @@ def choose_kernels(config: EngineConfig) -> Kernels:
             raise ConfigError(f"cpu_isa: {error}") from error
     if config.tensor_parallel_size > (count := max(1, torch.cuda.device_count())):
         raise ConfigError(f"tensor_parallel_size is {config.tensor_parallel_size}, but torch sees only {count} GPUs")
-    card = Card.current()
-    if card.architecture < OLDEST_ARCHITECTURE:
+    gpu = CudaDevice.current()
+    if gpu.architecture < OLDEST_ARCHITECTURE:
         raise ConfigError(
-            f"{card.name} is sm_{card.architecture}, and the GPU kernels need sm_{OLDEST_ARCHITECTURE} or later; "
+            f"{gpu.name} is sm_{gpu.architecture}, and the GPU kernels need sm_{OLDEST_ARCHITECTURE} or later; "
             "set device to cpu"
         )
     if find_spec("triton") is None:
         raise ConfigError("the GPU kernels need the package triton; install it, or set device to cpu")
-    return Kernels("cuda", f"sm_{card.architecture}", card.has_fp8)
+    return Kernels("cuda", f"sm_{gpu.architecture}", gpu.has_fp8)
 
 
 def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
@@ -59,4 +59,4 @@ def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
         raise ConfigError(
             f"Triton cannot start; it needs libcuda, a C compiler and Python's headers: {error}"
         ) from error
-    return CudaBackend(Card.current(), use_graphs=not config.enforce_eager)
+    return CudaBackend(CudaDevice.current(), use_graphs=not config.enforce_eager)

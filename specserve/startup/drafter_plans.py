@@ -24,7 +24,7 @@ from specserve.models.heads.dflash import DFlashRunner
 from specserve.models.heads.eagle3 import Eagle3Runner
 from specserve.models.heads.weights import HeadLoader
 from specserve.models.loaded import LoadedModel
-from specserve.models.runner import DRAFTER_LOGIT_ROWS, ModelRunner, activation_bytes
+from specserve.models.runner import DRAFTER_MAX_LOGITS, ModelRunner, activation_bytes
 from specserve.models.weights import Precision
 from specserve.scheduler.scheduler import Scheduler
 from specserve.speculation.block_drafter import BlockDrafter
@@ -47,7 +47,7 @@ class DrafterPlan(ABC):
     label: str  # for the log
 
     @abstractmethod
-    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int: ...
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int: ...
 
     @abstractmethod
     def kv_bytes_per_token(self) -> int: ...
@@ -83,8 +83,8 @@ class DraftModelPlan(DrafterPlan):
         kv_dtype = torch.float8_e4m3fn if target.kv_dtype.itemsize == 1 else precision.dtype
         self._model = ModelPlan(checkpoint, precision, kv_dtype, is_drafter=True)
 
-    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
-        return self._model.fixed_bytes(max_rows, 3 * DRAFTER_LOGIT_ROWS)
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
+        return self._model.fixed_bytes(max_num_tokens, 3 * DRAFTER_MAX_LOGITS)
 
     def kv_bytes_per_token(self) -> int:
         return self._model.kv_bytes_per_token()
@@ -109,8 +109,8 @@ class SelfPlan(DrafterPlan):
         self._model = replace(target, precision=precision, is_drafter=True, ranks=1, windows=None)
         self._shares_kv = target.ranks == 1  # one rank holds only some of the target's heads
 
-    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
-        return self._model.fixed_bytes(max_rows, DRAFTER_LOGIT_ROWS)
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
+        return self._model.fixed_bytes(max_num_tokens, DRAFTER_MAX_LOGITS)
 
     def kv_bytes_per_token(self) -> int:
         return 0 if self._shares_kv else self._model.kv_bytes_per_token()
@@ -137,13 +137,13 @@ class HeadPlan(DrafterPlan):
         self._target = target
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
 
-    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
         shape = self._head.shape
         weights = (
             shape.layer_parameters
             + (shape.vocab_size + self._head.draft_vocab_size + self._tap_width) * shape.hidden_size
         )
-        buffers = activation_bytes(shape, max_rows, 2 * DRAFTER_LOGIT_ROWS) + 8 * max_rows * self._tap_width
+        buffers = activation_bytes(shape, max_num_tokens, 2 * DRAFTER_MAX_LOGITS) + 8 * max_num_tokens * self._tap_width
         return weights * (1 if self._precision.layers else self._precision.dtype.itemsize) + buffers
 
     def kv_bytes_per_token(self) -> int:
@@ -154,7 +154,7 @@ class HeadPlan(DrafterPlan):
     def load(self, target: LoadedModel) -> MakeRunners:
         tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
         lender = target
-        if target.team.size > 1:  # what it borrows of embedding and head must be whole
+        if target.tp_group.size > 1:  # what it borrows of embedding and head must be whole
             lender = replace(
                 target, weights=self._target.checkpoint.loader(target.backend, self._target.precision).load_ends()
             )

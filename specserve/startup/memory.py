@@ -48,9 +48,11 @@ class MemoryBudget:
 
     def estimate(self) -> Limits:
         rows, backend = batched_tokens(self._config, self._defaults), self._backend
-        if rows > backend.max_rows:
-            raise ConfigError(f"max_num_batched_tokens is {rows}, and at most {backend.max_rows} on {backend.name}")
-        return self._fit(sum(model.fixed_bytes(rows, backend.logit_rows) for model in self._models))
+        if rows > backend.max_num_tokens:
+            raise ConfigError(
+                f"max_num_batched_tokens is {rows}, and at most {backend.max_num_tokens} on {backend.name}"
+            )
+        return self._fit(sum(model.fixed_bytes(rows, backend.max_num_logits) for model in self._models))
 
     def measure(self, make_runners: MakeRunners, estimated: Limits) -> Limits:
         """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""
@@ -60,7 +62,7 @@ class MemoryBudget:
         peak = self._backend.memory()
         assert peak is not None and self._at_start is not None
         # The trial's buffers must be enough, so the context may not grow past the one that it had.
-        fitted = self._fit(self._at_start.free - peak.free + trials[0].team.shortfall)
+        fitted = self._fit(self._at_start.free - peak.free + trials[0].tp_group.shortfall)
         return replace(fitted, max_model_len=min(fitted.max_model_len, estimated.max_model_len))
 
     def report(self, limits: Limits) -> None:
@@ -89,7 +91,7 @@ class MemoryBudget:
 
 def _run_widest_step(runner: ModelRunner) -> None:
     """Buffers have their full size from the start. What is left to grow is the sampler's, with penalties."""
-    runner.forward([blank_span(runner, runner.backend.logit_rows)])
+    runner.forward([blank_span(runner, runner.backend.max_num_logits)])
     rule = SamplingRule(temperature=1.0, repetition_penalty=1.1)
     for _, logits in runner.logits():
         runner.backend.sample(logits, logits.width, [Draw(0, rule, [0])])

@@ -13,7 +13,7 @@ from specserve.checkpoint.scheme import Scheme, fitting_group_size
 from specserve.checkpoint.sources import Overrides
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import Windows
-from specserve.distributed.tp_group import Team
+from specserve.distributed.tp_group import TPGroup
 from specserve.errors import ConfigError
 from specserve.files.records import read_text
 from specserve.models.checkpoint import Checkpoint
@@ -115,9 +115,11 @@ class ModelPlan:
         tensors = self.checkpoint.tensors
         return (tensors.dtype(name) for name in (tensors if self.checkpoint.format else ()))
 
-    def fixed_bytes(self, max_rows: int, logit_rows: int) -> int:
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
         """On one rank. Shares and what is gathered of them take about twice the buffers."""
-        buffers = activation_bytes(self.checkpoint.shape, max_rows, min(max_rows, logit_rows) * min(2, self.ranks))
+        buffers = activation_bytes(
+            self.checkpoint.shape, max_num_tokens, min(max_num_tokens, max_num_logits) * min(2, self.ranks)
+        )
         return self.checkpoint.weight_bytes(self.precision) // self.ranks + buffers * min(2, self.ranks)
 
     def kv_bytes_per_token(self) -> int:
@@ -125,12 +127,12 @@ class ModelPlan:
         specs = self.checkpoint.shape.cache_specs(self.kv_dtype, self.ranks)
         return sum(spec.bytes_per_token for spec in specs if not (self.windows and spec.window))
 
-    def load(self, backend: Backend, team: Team | None = None) -> LoadedModel:
-        team = team or Team()
-        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, team)
-        team.meet()
+    def load(self, backend: Backend, tp_group: TPGroup | None = None) -> LoadedModel:
+        tp_group = tp_group or TPGroup()
+        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, tp_group)
+        tp_group.rendezvous()
         model = LoadedModel(
-            self.checkpoint.shape, weights, backend, self.kv_dtype, None, self.is_drafter, team, self.windows
+            self.checkpoint.shape, weights, backend, self.kv_dtype, None, self.is_drafter, tp_group, self.windows
         )
         return replace(model, kv_scales=self._fp8_scales(model)) if self.kv_dtype.itemsize == 1 else model
 

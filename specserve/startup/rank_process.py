@@ -8,7 +8,7 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from specserve.distributed.tp_group import Team
+from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError, ConfigError
 from specserve.models.loaded import LoadedModel
 from specserve.models.runner import ModelRunner
@@ -16,36 +16,36 @@ from specserve.process.children import connection_to_parent
 from specserve.process.logs import log_to_stderr
 from specserve.startup import devices
 from specserve.startup.model_plan import ModelPlan
-from specserve.startup.ranks import Call, NewRunner, Posting, join_group
+from specserve.startup.ranks import Call, NewRunner, WorkerSettings, join_group
 from specserve_kernels.ops import Backend
 
 
-class _Follower(Team):
-    def __init__(self, leader: Connection, posting: Posting, backend: Backend) -> None:
-        super().__init__(posting.rank, posting.config.tensor_parallel_size)
-        self._leader, self._meeting_file, self._backend = leader, posting.meeting_file, backend
+class _WorkerGroup(TPGroup):
+    def __init__(self, leader: Connection, worker: WorkerSettings, backend: Backend) -> None:
+        super().__init__(worker.rank, worker.config.tensor_parallel_size)
+        self._leader, self._rendezvous_file, self._backend = leader, worker.rendezvous_file, backend
 
-    def meet(self) -> None:
+    def rendezvous(self) -> None:
         logging.disable(logging.INFO)  # the rest would repeat the first rank's lines
         self._leader.send(self._backend.memory())
         self._leader.recv()
-        join_group(self, self._meeting_file, self._backend.device)
+        join_group(self, self._rendezvous_file, self._backend.device)
 
 
-def _end_with(leader: Connection, posting: Posting) -> None:
+def _end_with(leader: Connection, worker: WorkerSettings) -> None:
     hang_ups = select.poll()
     hang_ups.register(leader.fileno(), select.POLLRDHUP)
     hang_ups.poll()
-    shutil.rmtree(Path(posting.meeting_file).parent, ignore_errors=True)
+    shutil.rmtree(Path(worker.rendezvous_file).parent, ignore_errors=True)
     os._exit(0)  # at once, even in the middle of a load or a gather
 
 
-def _obey(leader: Connection, model: LoadedModel) -> None:
+def _follow_driver(leader: Connection, model: LoadedModel) -> None:
     runners: list[ModelRunner] = []
     while True:
         order: Call | NewRunner = leader.recv()
         if isinstance(order, Call):
-            getattr(model.team.members[order.member], order.method)(*order.arguments)
+            getattr(model.tp_group.members[order.member], order.method)(*order.arguments)
             continue
         runners = [runner for runner in runners if runner.number in order.alive]
         model.backend.memory()  # gives back what those held
@@ -54,13 +54,13 @@ def _obey(leader: Connection, model: LoadedModel) -> None:
 
 def main() -> None:
     leader = connection_to_parent()
-    posting: Posting = leader.recv()
-    (watcher := threading.Thread(target=_end_with, args=[leader, posting], daemon=True)).start()
-    if posting.log_format:
-        log_to_stderr(posting.log_format)
+    worker: WorkerSettings = leader.recv()
+    (watcher := threading.Thread(target=_end_with, args=[leader, worker], daemon=True)).start()
+    if worker.log_format:
+        log_to_stderr(worker.log_format)
     try:
-        backend = devices.make_backend(posting.config, posting.rank)
-        _obey(leader, ModelPlan.for_target(posting.config).load(backend, _Follower(leader, posting, backend)))
+        backend = devices.make_backend(worker.config, worker.rank)
+        _follow_driver(leader, ModelPlan.for_target(worker.config).load(backend, _WorkerGroup(leader, worker, backend)))
     except (ConfigError, CheckpointError) as error:
         leader.send(str(error))
     except EOFError:

@@ -17,7 +17,7 @@ import torch
 
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import Limits
-from specserve.distributed.tp_group import Team
+from specserve.distributed.tp_group import TPGroup
 from specserve.errors import ConfigError
 from specserve.process.children import Child
 from specserve.process.logs import current_format
@@ -28,10 +28,10 @@ RANK_MODULE = "specserve.startup.rank_process"
 _PATIENCE = timedelta(minutes=30)  # a rank may be compiling kernels; a server has its own, shorter limit for a step
 
 
-class Posting(NamedTuple):
+class WorkerSettings(NamedTuple):
     config: EngineConfig
     rank: int
-    meeting_file: str
+    rendezvous_file: str
     log_format: str | None
 
 
@@ -46,15 +46,15 @@ class NewRunner(NamedTuple):
     alive: list[int]  # the members that are still in use
 
 
-def join_group(team: Team, meeting_file: str, device: torch.device) -> None:
-    team.group = _group(meeting_file, team.rank, team.size, device)
-    team.add_up(torch.zeros(1, device=device))  # NCCL connects at its first use, which a graph must not be
+def join_group(tp_group: TPGroup, rendezvous_file: str, device: torch.device) -> None:
+    tp_group.group = _group(rendezvous_file, tp_group.rank, tp_group.size, device)
+    tp_group.all_reduce(torch.zeros(1, device=device))  # NCCL connects at its first use, which a graph must not be
 
 
-def _group(meeting_file: str, rank: int, size: int, device: torch.device) -> Any:
+def _group(rendezvous_file: str, rank: int, size: int, device: torch.device) -> Any:
     """A group of its own, on loopback. The default group is left to the user's program."""
     distributed: Any = torch.distributed
-    store = distributed.FileStore(meeting_file, size)
+    store = distributed.FileStore(rendezvous_file, size)
     if device.type == "cuda":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = distributed.ProcessGroupNCCL.Options()
@@ -71,24 +71,24 @@ def _dismiss(children: Sequence[Child], folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class Leader(Team):
+class DriverGroup(TPGroup):
     """The other ranks end with it."""
 
     def __init__(self, config: EngineConfig, target: ModelPlan, backend: Backend) -> None:
         super().__init__(0, config.tensor_parallel_size)
         self._backend, folder = backend, tempfile.mkdtemp(prefix="specserve-")
-        self._meeting_file = str(Path(folder) / "ranks")
+        self._rendezvous_file = str(Path(folder) / "ranks")
         checkpoint = target.checkpoint
         config = replace(
             config, model=str(checkpoint.folder), revision=None, tokenizer=str(checkpoint.tokenizer.source.folder)
         )
         self._children = [
-            Child(RANK_MODULE, Posting(config, rank, self._meeting_file, current_format()))
+            Child(RANK_MODULE, WorkerSettings(config, rank, self._rendezvous_file, current_format()))
             for rank in range(1, self.size)
         ]
         self._dismissal = weakref.finalize(self, _dismiss, self._children, folder)
 
-    def meet(self) -> None:
+    def rendezvous(self) -> None:
         """Each rank reports its fault, or its GPU's memory."""
         own = self._backend.memory()
         for rank, child in enumerate(self._children, 1):
@@ -101,7 +101,7 @@ class Leader(Team):
             self.shortfall = max(self.shortfall, own.free - report.free if own else 0)
         for child in self._children:
             child.connection.send(None)
-        join_group(self, self._meeting_file, self._backend.device)
+        join_group(self, self._rendezvous_file, self._backend.device)
 
     def dismiss(self) -> None:
         self._dismissal()

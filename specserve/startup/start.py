@@ -17,7 +17,7 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.loaded import LoadedModel
 from specserve.models.runner import ModelRunner
 from specserve.scheduler.compression import Evictions
-from specserve.scheduler.policy import Order
+from specserve.scheduler.policy import SchedulingPolicy
 from specserve.scheduler.scheduler import Scheduler
 from specserve.speculation.calibration import warm_up
 from specserve.speculation.controller import Controller
@@ -28,7 +28,7 @@ from specserve.startup.host_drafters import host_drafters
 from specserve.startup.known_drafters import known_drafter
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
-from specserve.startup.ranks import Leader
+from specserve.startup.ranks import DriverGroup
 from specserve_kernels.ops import Backend
 
 logger = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ def start_engine(
         logger.warning("The weights are random, so replies mean nothing")
 
     loaded = loaded or _load(config, target, backend)
-    if on_lost_rank and isinstance(loaded.team, Leader):
-        loaded.team.on_loss(on_lost_rank)
+    if on_lost_rank and isinstance(loaded.tp_group, DriverGroup):
+        loaded.tp_group.on_loss(on_lost_rank)
     make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
     if plan:
         try:
@@ -99,23 +99,23 @@ def start_engine(
 def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedModel:
     if target.ranks == 1:
         return target.load(backend)
-    leader = Leader(config, target, backend)
+    leader = DriverGroup(config, target, backend)
     try:
         loaded = target.load(backend, leader)
     except BaseException:
         leader.dismiss()
         raise
-    leader.is_obeyed = True
+    leader.drives_workers = True
     return loaded
 
 
-def _order(config: EngineConfig, limits: Limits, backend: Backend) -> Order:
+def _order(config: EngineConfig, limits: Limits, backend: Backend) -> SchedulingPolicy:
     policy, slots, reserved = config.scheduling_policy or "fcfs", limits.max_num_seqs, config.high_priority_slots
     if reserved is None:
         reserved = min(-(-slots // 8), slots - 1) if policy == "priority" else 0
     elif reserved >= slots:
         raise ConfigError(f"high_priority_slots is {reserved}, which leaves none of the {slots} slots for the others")
-    return Order(policy, config.enable_chunked_prefill, reserved, backend.busy_rows)
+    return SchedulingPolicy(policy, config.enable_chunked_prefill, reserved, backend.compute_bound_tokens)
 
 
 def _plan_known_drafter(config: EngineConfig, target: ModelPlan, backend: Backend) -> DrafterPlan | None:

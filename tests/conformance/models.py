@@ -76,7 +76,7 @@ def check_tensor_names(folder):
     naming = next(naming for naming in shape.namings if f"{naming(FINAL_NORM)}.weight" in tensors)
     packed = SimpleNamespace(nbytes=0, count=1)
     backend = SimpleNamespace(
-        device="cpu", is_queued=False, pack=lambda *arguments, **keywords: packed, stack=lambda weights: packed
+        device="cpu", is_async=False, pack=lambda *arguments, **keywords: packed, stack=lambda weights: packed
     )
     matrices = layout and SimpleNamespace(matrix=_any_matrix)
     WeightLoader(tensors, matrices, shape, backend, Precision(torch.bfloat16), naming).load(folder.name)

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from specserve.checkpoint.sources import TokenizerSource
-from specserve.engine.input_processor import Intake
+from specserve.engine.input_processor import InputProcessor
 from specserve.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny_models import byte_level_tokenizer
 
@@ -22,13 +22,13 @@ def check_template(path):
         (Path(folder) / "chat_template.jinja").write_bytes(path.read_bytes())
         theirs = AutoTokenizer.from_pretrained(folder)
         ours = Tokenizer(TokenizerSource(Path(folder), {"model_type": "llama"}))
-    intake, compared = Intake(SimpleNamespace(eos_tokens=frozenset([ours.eos_token_id])), ours), 0
+    input_processor, compared = InputProcessor(SimpleNamespace(eos_tokens=frozenset([ours.eos_token_id])), ours), 0
     for chat in CHATS:
         try:
             expected = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         except TemplateError:  # some take no system message
             continue
-        prompt = intake.render_chat(chat, add_generation_prompt=True)
+        prompt = input_processor.render_chat(chat, add_generation_prompt=True)
         assert prompt == expected, f"the prompt is {prompt!r}, and {expected!r} in transformers"
         compared += 1
     assert compared, "transformers renders no chat with it"

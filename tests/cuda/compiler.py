@@ -1,4 +1,4 @@
-"""Compiles what a model of real widths would launch, without a card: `python -m tests.cuda.compiler ARCHITECTURE`.
+"""Compiles what a model of real widths would launch, without a GPU: `python -m tests.cuda.compiler ARCHITECTURE`.
 
 It prints a line of JSON for each kernel. With `all` after the architecture, it covers every bucket of rows.
 """
@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from specserve_kernels.batch import Span
 from specserve_kernels.cuda.backend import CudaBackend
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import CacheSpec, Norm, Rope
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
 from specserve_kernels.sampling import Draw, Question, SamplingRule
@@ -32,7 +32,7 @@ META = torch.device("meta")
 
 
 @dataclass
-class CompilingCard(Card):
+class CompilingDevice(CudaDevice):
     seen: set = field(default_factory=set)
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -92,7 +92,7 @@ def compile_matmuls(backend, counts, sizes):
             weight = backend.pack([matrix(kind, outputs, inputs)] * (1 + gated), torch.bfloat16, gated=gated)
             is_residual = outputs == HIDDEN
             kinds = [torch.float32, torch.bfloat16][:: -1 if is_residual else 1]
-            x, out = backend.rows(index, inputs, kinds[0]), backend.rows(index, outputs, kinds[1])
+            x, out = backend.activations(index, inputs, kinds[0]), backend.activations(index, outputs, kinds[1])
             for count in counts:
                 index.set(range(count))
                 backend.linear(x, weight, out, None if is_residual else norm, is_residual)
@@ -101,18 +101,18 @@ def compile_matmuls(backend, counts, sizes):
 def compile_the_rest(backend, cache_types):
     batch = backend.batch(32, 1, 2, 16)
     batch.load([Span([0] * 32, 0, [0, 1], 1)])
-    qkv, attended = (backend.rows(batch.tokens, heads * 128, torch.bfloat16) for heads in (48, 32))
+    qkv, attended = (backend.activations(batch.tokens, heads * 128, torch.bfloat16) for heads in (48, 32))
     for dtype in cache_types:
         cache = backend.kv_cache(CacheSpec(8, 128, dtype), 2, 16)
         backend.rope_and_cache(qkv, Rope(torch.empty(32, 128, device=META)), batch, cache)
         backend.attention(qkv, batch, cache, attended)
         backend.copy_slots(cache, batch.tokens, batch.tokens)
     backend.attention(qkv, batch, backend.kv_cache(CacheSpec(8, 128, cache_types[0], is_causal=False), 2, 16), attended)
-    stream, logits = backend.rows(batch.tokens, HIDDEN), backend.rows(batch.outputs, VOCAB)
+    stream, logits = backend.activations(batch.tokens, HIDDEN), backend.activations(batch.outputs, VOCAB)
     backend.embed(backend.pack([matrix("int8", VOCAB, HIDDEN)], torch.bfloat16), batch.tokens, stream)
-    backend.select(stream, batch.outputs, backend.rows(batch.outputs, HIDDEN))
+    backend.select(stream, batch.outputs, backend.activations(batch.outputs, HIDDEN))
     backend.place(stream, qkv, 128, batch.tokens, Norm(torch.empty(HIDDEN, device=META), 1e-5))
-    backend.place(backend.rows(batch.outputs, 32000), logits, backend.card.zeros(32000))
+    backend.place(backend.activations(batch.outputs, 32000), logits, backend.gpu.zeros(32000))
     backend.start_sampling(logits, VOCAB, [Draw(0, SamplingRule(repetition_penalty=1.1), [0])])
     backend.start_scoring(logits, VOCAB, [Question(0, 0, 1)])
 
@@ -120,13 +120,13 @@ def compile_the_rest(backend, cache_types):
 def compile_other_families(backend, extent):
     """Qwen3-30B-A3B's experts, DeepSeek-V2-Lite's latent cache and Gemma 3's heads."""
     index = backend.index(2048)
-    routes, stream = backend.routes(index, 128, 8), backend.rows(index, 2048)
-    activated, results = (backend.rows(index, 8 * width, torch.bfloat16) for width in (768, 2048))
+    routes, stream = backend.routes(index, 128, 8), backend.activations(index, 2048)
+    activated, results = (backend.activations(index, 8 * width, torch.bfloat16) for width in (768, 2048))
     for kind, count in product(("plain", "int4"), (16, 512, 2048)) if extent == "all" else [("int4", 16)]:
         index.set(range(count))
         weight = backend.pack([matrix(kind, 768, 2048)] * 2, torch.bfloat16, gated=True)
         backend.expert_linear(stream, backend.stack([weight] * 128), routes, activated)
-    backend.route(backend.rows(index, 128), routes, True, 1.0)
+    backend.route(backend.activations(index, 128), routes, True, 1.0)
     backend.mix(results, routes, stream, accumulate=True)
 
     batch = backend.batch(32, 1, 2, 16)
@@ -134,13 +134,13 @@ def compile_other_families(backend, extent):
     for spec in (CacheSpec(4, 256, torch.bfloat16, 1024), CacheSpec(1, 512, torch.bfloat16, rope_dim=64)):
         cache, qkv = (
             backend.kv_cache(spec, 2, 16),
-            backend.rows(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16),
+            backend.activations(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16),
         )
-        backend.attention(qkv, batch, cache, backend.rows(batch.tokens, 16 * spec.head_dim, torch.bfloat16))
+        backend.attention(qkv, batch, cache, backend.activations(batch.tokens, 16 * spec.head_dim, torch.bfloat16))
     backend.rope_and_cache(
         qkv, Rope(torch.empty(32, 64, device=META), value_norm=Norm(torch.empty(512, device=META), 1e-6)), batch, cache
     )
-    backend.weigh_keys(qkv, batch, cache, backend.card.zeros(1, 32, dtype=torch.int64))
+    backend.weigh_keys(qkv, batch, cache, backend.gpu.zeros(1, 32, dtype=torch.int64))
 
 
 def main(architecture, extent="some"):
@@ -148,7 +148,7 @@ def main(architecture, extent="some"):
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
     name, processors, shared_memory = CARDS[target.arch]
-    backend = CudaBackend(CompilingCard(name, target.arch, processors, shared_memory, META))
+    backend = CudaBackend(CompilingDevice(name, target.arch, processors, shared_memory, META))
     sizes = [(MLP, HIDDEN, True), (HIDDEN, MLP, False), (6144, HIDDEN, False), (HIDDEN, HIDDEN, False)]
     compile_the_rest(backend, [torch.bfloat16, FLOAT8])
     compile_other_families(backend, extent)

@@ -1,15 +1,15 @@
 from dataclasses import replace
 
 from specserve_kernels.cuda.backend import CudaBackend
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from tests import ON_GPU
 
 
 def gpu_backend(architecture=90, use_graphs=True):
-    """On the real card under `make gpu`, by the code paths of `architecture` if that is older. Else interpreted."""
+    """On the real GPU under `make gpu`, by the code paths of `architecture` if that is older. Else interpreted."""
     if ON_GPU:
-        card = Card.current()
-        return CudaBackend(replace(card, architecture=min(architecture, card.architecture)), use_graphs)
-    from tests.cuda.interpreter import InterpretedCard
+        gpu = CudaDevice.current()
+        return CudaBackend(replace(gpu, architecture=min(architecture, gpu.architecture)), use_graphs)
+    from tests.cuda.interpreter import InterpretedDevice
 
-    return CudaBackend(InterpretedCard.of(architecture), use_graphs)
+    return CudaBackend(InterpretedDevice.of(architecture), use_graphs)

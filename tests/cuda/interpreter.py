@@ -1,4 +1,4 @@
-"""A card made of Triton's interpreter, mended where that departs from the hardware."""
+"""A GPU made of Triton's interpreter, mended where that departs from the hardware."""
 
 import gc
 import weakref
@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import Memory, Stopwatch
 
 # numpy lacks these types, so the interpreter holds their bits, and would compute with them as integers.
@@ -35,7 +35,7 @@ def _handle(values, dtype):
 
 
 def _dot(self, a, b, total, *precision):
-    """As tensor cores sum: in order, and rounding after each instruction. So, like them, it is row-invariant."""
+    """As tensor cores sum: in order, and rounding after each instruction. So, like them, it is batch-invariant."""
     a, b, total = _values(a).astype(np.float64), _values(b).astype(np.float64), total.data
     for first in range(0, len(b), _DEPTH_OF_AN_INSTRUCTION):
         depth = slice(first, first + _DEPTH_OF_AN_INSTRUCTION)
@@ -96,7 +96,7 @@ _remember_types()
 
 
 @dataclass
-class InterpretedCard(Card):
+class InterpretedDevice(CudaDevice):
     """As on a real one, a graph keeps the arguments that it was recorded with, and a result arrives when waited for."""
 
     _recording: list | None = None

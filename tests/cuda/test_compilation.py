@@ -16,7 +16,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.skipif(ON_GPU, reason="it needs no card")
+@pytest.mark.skipif(ON_GPU, reason="it needs no gpu")
 @pytest.mark.parametrize("architecture", [80, 86, 90])
 @pytest.mark.slow
 def test_every_kernel_compiles_and_fits_the_card(architecture):

@@ -28,8 +28,8 @@ def _untimed_start(monkeypatch):
 
     def without_kernels(function):
         def run(runner, *others):
-            is_interpreted = runner.backend.is_queued and not ON_GPU
-            with runner.backend.card.skipping_kernels() if is_interpreted else nullcontext():
+            is_interpreted = runner.backend.is_async and not ON_GPU
+            with runner.backend.gpu.skipping_kernels() if is_interpreted else nullcontext():
                 return function(runner, *others)
 
         return run

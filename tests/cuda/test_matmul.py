@@ -71,7 +71,7 @@ def test_fp8_arithmetic_rounds_each_row_by_its_own_scale_and_only_where_the_card
     )
     scales = x.abs().amax(dim=1, keepdim=True) / 448
     for backend in (gpu_backend(90), gpu_backend(80)):
-        met = (x / scales).to(FLOAT8).float() if backend.card.has_fp8 else x.bfloat16().float() / scales
+        met = (x / scales).to(FLOAT8).float() if backend.gpu.has_fp8 else x.bfloat16().float() / scales
         actual = linear(backend, x, backend.pack([matrix], torch.bfloat16)) / scales
         torch.testing.assert_close(actual, met @ matrix.dequantize().T, atol=0.5, rtol=0)  # of about 150
 

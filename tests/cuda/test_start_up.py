@@ -12,7 +12,7 @@ from specserve.startup import memory
 from specserve.startup.devices import choose_kernels
 from specserve.startup.model_plan import ModelPlan
 from specserve_eval.fingerprint import identify
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import Memory
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
@@ -24,7 +24,7 @@ MIB = 1 << 20
 
 def pretend(monkeypatch, architecture):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(Card, "current", lambda: Card("Made up", architecture, 1, 1, torch.device("cpu")))
+    monkeypatch.setattr(CudaDevice, "current", lambda: CudaDevice("Made up", architecture, 1, 1, torch.device("cpu")))
 
 
 def test_auto_takes_a_gpu_that_it_can_use_and_names_one_that_it_cannot(tiny, monkeypatch):
@@ -54,12 +54,12 @@ def test_the_gate_knows_how_a_card_quantizes_activations(tiny, monkeypatch, quan
 
 @pytest.fixture
 def on_card(tiny, monkeypatch):
-    """Starts an engine on a card of 100 MiB, whose kernels do nothing."""
+    """Starts an engine on a GPU of 100 MiB, whose kernels do nothing."""
     monkeypatch.setattr(memory, "GPU_RESERVE", MIB)
 
     def start(free=100, **settings):
         backend = gpu_backend()
-        backend.card.memory, backend.card.launch = Memory(free * MIB, 100 * MIB), lambda *_, **__: None
+        backend.gpu.memory, backend.gpu.launch = Memory(free * MIB, 100 * MIB), lambda *_, **__: None
         backend.score = lambda *_: []
         before = backend.memory().free
         rig = Rig(tiny, backend, max_num_batched_tokens=64, **settings)

@@ -13,7 +13,7 @@ from specserve.deploy.routing import Replica, by_prefix_and_load
 from specserve.deploy.scaling import Autoscaling, Load, Scaler
 from specserve.deploy.state import StateFile
 from specserve.engine.messages import Request
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 
 MONDAY = datetime(2024, 1, 1, tzinfo=UTC).timestamp()
 
@@ -79,8 +79,8 @@ def test_an_equal_canary_is_never_rolled_back_however_often_it_is_judged_and_mov
 
 def test_a_prefix_goes_where_it_has_been_unless_that_replica_is_too_busy():
     def send(prompt, scope=b""):
-        ticket = Ticket([Request("id", prompt, SamplingParams(), scope=scope)], 0)
-        (replica := by_prefix_and_load(ticket, replicas)).sent[ticket] = []
+        request_state = RequestState([Request("id", prompt, SamplingParams(), scope=scope)], 0)
+        (replica := by_prefix_and_load(request_state, replicas)).sent[request_state] = []
         return replicas.index(replica)
 
     replicas, shared = [Replica(None, cache_tokens=4096) for _ in range(2)], [7] * 320

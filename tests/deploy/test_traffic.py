@@ -15,7 +15,7 @@ from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
 from specserve.engine.messages import Request, Stats, Update
 from specserve.server.engine_client.messages import Report
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.served_model import ServedModel
 
 USERS = [f"user {number}" for number in range(2000)]
@@ -69,11 +69,11 @@ def observe(traffic, canary):
 
 
 def call():
-    return Ticket([Request("id", [1], SamplingParams())], time.monotonic())
+    return RequestState([Request("id", [1], SamplingParams())], time.monotonic())
 
 
 def answer(variant, tokens, finish_reason="stop"):
-    (replica,) = variant.stations
+    (replica,) = variant.handles
     replica.link.on_news(Report([Update(next(iter(replica.owners)), 0, tokens, finish_reason=finish_reason)], Stats()))
 
 
@@ -115,8 +115,8 @@ def test_a_slow_canary_is_rolled_back_and_only_begun_replies_stay_on_it(run):
             assert (begun.fingerprint, waiting.fingerprint) == ("new", "old")
             begun.last_token -= 60  # it is stuck
             traffic.tick()
-            assert list(traffic.stable.stations[0].sent) == [waiting, begun]
-        assert not traffic.stable.stations[0].sent
+            assert list(traffic.stable.handles[0].sent) == [waiting, begun]
+        assert not traffic.stable.handles[0].sent
 
     variants, events = run(story)
     assert (list(variants), events[-1]["event"], "latency" in events[-1]["reason"]) == (["old"], "rolled back", True)
@@ -127,7 +127,7 @@ def test_a_split_stays_where_it_is_and_needs_a_warm_replica(run):
         await traffic.start("b", CANARY, Exposure("split", 40))
         observe(traffic, Sample(0.1, 9, 20))
         assert Counter(traffic.choose(user).label for user in USERS)["b"] == pytest.approx(800, abs=70)
-        traffic.challenger.stations.clear()
+        traffic.challenger.handles.clear()
         assert {traffic.choose(user).label for user in USERS} == {"old"}
 
     assert run(story)[0]["b"] == ("split", 40)
@@ -138,11 +138,11 @@ def test_a_shadow_answers_nobody_and_is_compared(run):
         await traffic.start(None, CANARY, Exposure("shadow", 100))
         assert {traffic.choose(user).label for user in USERS} == {"old"}
         for shadowed in ([1, 2, 3, 4], [1, 9]):
-            with traffic.stable.model.running(ticket := call()):
+            with traffic.stable.model.running(request_state := call()):
                 await asyncio.sleep(0)
                 answer(traffic.challenger, shadowed)
                 answer(traffic.stable, [1, 2, 3, 4])
-                assert [update.tokens async for update in ticket.updates()] == [[1, 2, 3, 4]]
+                assert [update.tokens async for update in request_state.updates()] == [[1, 2, 3, 4]]
             await asyncio.sleep(0.01)
         figures = traffic.challenger.evidence.figures()
         assert (figures["shadowed"], figures["identical"], figures["common_start"]) == (2, 0.5, 0.625)

@@ -82,7 +82,7 @@ def test_a_forbidden_draft_is_dropped_and_forced_tokens_need_no_drafter(smol_135
     params = {"structured_outputs": StructuredOutputsParams(json=FLAG), "logprobs": 1, "max_tokens": 30}
     plain = rig.one(HI, max_spec_tokens=0, **params)
     jsonschema.validate(json.loads(plain.text), FLAG)
-    oracle.script, oracle.length, before = rig.intake.encode("```json\n" * 9, False), 4, rig.stats().steps
+    oracle.script, oracle.length, before = rig.input_processor.encode("```json\n" * 9, False), 4, rig.stats().steps
     assert visible(rig.cold(HI, **params)) == visible(plain)
     assert {drafter for drafter, _ in rig.stats().drafted} == {"grammar"}
     assert rig.stats().accepted_tokens == rig.stats().draft_tokens >= 3
@@ -90,13 +90,18 @@ def test_a_forbidden_draft_is_dropped_and_forced_tokens_need_no_drafter(smol_135
 
 
 def test_a_grammar_that_crashes_the_library_or_takes_too_long_is_refused(tiny, monkeypatch):
-    intake, chain = Rig(tiny).intake, {f"{n:x}": {"items": {"$ref": f"#/d/{n + 1:x}"}} for n in range(7000)}
+    input_processor, chain = (
+        Rig(tiny).input_processor,
+        {f"{n:x}": {"items": {"$ref": f"#/d/{n + 1:x}"}} for n in range(7000)},
+    )
     with pytest.raises(RequestError, match="too complex"):
-        intake.request(
+        input_processor.request(
             [5], SamplingParams(structured_outputs=StructuredOutputsParams(json={"$ref": "#/d/0", "d": chain}))
         )
     monkeypatch.setattr(trial, "SECONDS", 1e-4)
     with pytest.raises(RequestError, match="takes more than"):
-        intake.request([5], SamplingParams(structured_outputs=StructuredOutputsParams(regex=r"(\w{1,99} ){1,99}")))
+        input_processor.request(
+            [5], SamplingParams(structured_outputs=StructuredOutputsParams(regex=r"(\w{1,99} ){1,99}"))
+        )
     monkeypatch.undo()
-    assert intake.request([5], SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))).grammar
+    assert input_processor.request([5], SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))).grammar

@@ -107,7 +107,7 @@ def test_swapping_saves_rows_only_where_it_is_cheaper_and_changes_no_bit(model, 
 
     expected, recomputing, _ = run()
     mover = run(swap_space=0.01)[2]._mover
-    mover._fixed_seconds, mover._block_seconds, mover._cost.per_row = 0.01, 0.001, 0.000125
+    mover._fixed_seconds, mover._block_seconds, mover._cost.per_token = 0.01, 0.001, 0.000125
     assert [mover.is_cheaper_than_computing(blocks) for blocks in (9, 11)] == [False, True]
     monkeypatch.setattr(HostMover, "is_cheaper_than_computing", lambda *_: True)
     replies, swapping, swap = run(swap_space=0.01)

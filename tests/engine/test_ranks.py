@@ -45,7 +45,7 @@ def test_ranks_give_the_bits_of_one_and_end_with_the_engine(tmp_path, case):
     assert visible(shared.one(PROMPT, **REPLY)) == visible(alone.one(PROMPT, **REPLY))
     runner = shared.engine.verifier.runner
     assert runner.weight_bytes < 0.8 * alone.engine.verifier.runner.weight_bytes
-    processes = [psutil.Process(child.process.pid) for child in runner.team._children]
+    processes = [psutil.Process(child.process.pid) for child in runner.tp_group._children]
     assert len(processes) == ranks - 1
     del shared, runner
     gc.collect()
@@ -65,11 +65,11 @@ def test_ctrl_c_waits_for_the_step_and_any_other_fault_ends_the_ranks(tiny, monk
         return llm.generate([PROMPT], SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
 
     def once_in_a_gather(act):
-        gather, acts = team.gather, [act]
-        monkeypatch.setattr(team, "gather", lambda *tensors: (gather(*tensors), acts and acts.pop()()))
+        gather, acts = tp_group.gather, [act]
+        monkeypatch.setattr(tp_group, "gather", lambda *tensors: (gather(*tensors), acts and acts.pop()()))
 
     llm = LLM(tiny, tensor_parallel_size=2)
-    team, expected = llm._engine.verifier.runner.team, ask()
+    tp_group, expected = llm._engine.verifier.runner.tp_group, ask()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     once_in_a_gather(lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

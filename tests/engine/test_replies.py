@@ -22,7 +22,7 @@ def llama2(tmp_path_factory):
 
 def deliver(rig, script, size=1, prompt=LOOP, **params):
     """The updates for a script that arrives `size` tokens at a time."""
-    tokens = rig.intake.encode(script, False) if isinstance(script, str) else script
+    tokens = rig.input_processor.encode(script, False) if isinstance(script, str) else script
     request = rig.request(prompt, **{"max_tokens": len(tokens)} | params)
     reply, updates = rig.reply(request), []
     for start in range(0, len(tokens), size):
@@ -77,7 +77,7 @@ def test_bytes_that_form_no_character_spoil_only_themselves_and_are_not_held(lla
 
 
 def test_end_tokens(smol):
-    green, blue = smol.intake.encode(" green blue", False)
+    green, blue = smol.input_processor.encode(" green blue", False)
 
     def outcome(**params):
         (update,) = deliver(smol, [green, EOS, blue, green], 4, **params)

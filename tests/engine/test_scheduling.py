@@ -103,7 +103,7 @@ def test_long_prompts_are_scored_in_slices_within_a_tight_pool(tmp_path):
     rig = Rig(model, backend, max_num_batched_tokens=4096, kv_cache_memory_bytes=4096 * TINY_KV_BYTES)
     prompts = [[(7 * place * place + start) % 290 for place in range(4000)] for start in range(8)]
     replies = rig.run([rig.request(prompt, max_tokens=0, prompt_logprobs=5) for prompt in prompts])
-    assert backend.most_rows == backend.logit_rows
+    assert backend.most_rows == backend.max_num_logits
     for prompt, (reply,) in zip(prompts, replies, strict=True):
         assert [score and score.token for score in reply.prompt_scores] == [None, *prompt[1:]]
     assert visible(rig.one(prompts[-1], max_tokens=0, prompt_logprobs=5)) == visible(replies[-1][0])

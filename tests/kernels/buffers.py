@@ -14,7 +14,7 @@ def rows_of(backend, values, index=None, dtype=torch.float32):
 
 
 def nan_rows(backend, index, width, dtype=torch.float32):
-    rows = backend.rows(index, width, dtype)
+    rows = backend.activations(index, width, dtype)
     rows.data.fill_(torch.nan)
     return rows
 

@@ -46,7 +46,7 @@ def test_every_id_decodes_as_in_transformers(make, tmp_path):
 
 @pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer, gemma_like_tokenizer])
 def test_a_long_text_has_the_same_tokens_in_pieces(make, tmp_path, monkeypatch):
-    tokenizer = Rig(save_tiny_model(tmp_path, tokenizer=make(), vocab_size=512)).intake.tokenizer
+    tokenizer = Rig(save_tiny_model(tmp_path, tokenizer=make(), vocab_size=512)).input_processor.tokenizer
     monkeypatch.setattr(long_texts, "PIECE_CHARACTERS", 1500)
     whole, rng = tokenizer.encode, random.Random(0)
     parts = ["the", " fox", "ab", " a", "    ", "\n\n", "🦙", "é", "</s>", "1234"]
@@ -126,8 +126,8 @@ def test_templates_are_found_downloaded_and_carried_into_a_variant(
     with local_hub(copy, monkeypatch):
         rigs = [Rig(copy), Rig(variant), Rig("org/model", download_dir=str(tmp_path / "hub"))]
     for rig in rigs:
-        assert rig.intake.render_chat(HI) == "plain <s>user: Hi</s>"
-        assert (rig.intake.render_chat(HI, tools=TOOLS) == "1 tools <s>user: Hi</s>") == has_one_for_tools
+        assert rig.input_processor.render_chat(HI) == "plain <s>user: Hi</s>"
+        assert (rig.input_processor.render_chat(HI, tools=TOOLS) == "1 tools <s>user: Hi</s>") == has_one_for_tools
 
 
 def test_a_variant_keeps_no_template_of_the_one_that_it_overwrites(tiny, copy, tmp_path):

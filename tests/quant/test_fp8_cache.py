@@ -35,7 +35,7 @@ def test_a_checkpoint_with_scales_turns_fp8_on_unless_told_otherwise(variant):
 @pytest.mark.parametrize("method", ["none", "awq"])
 def test_calibrated_scales_fit_what_the_engine_caches(variant, text_file, method):
     rig = Rig(variant(method=method, kv_cache_dtype="fp8").path, kv_cache_dtype="bfloat16", max_model_len=128)
-    tokens, runner = rig.intake.encode(text_file.read_text()[:5000], True), rig.engine.verifier.runner
+    tokens, runner = rig.input_processor.encode(text_file.read_text()[:5000], True), rig.engine.verifier.runner
     rig.run([rig.request(tokens[first : first + 127], max_tokens=1) for first in range(0, 12 * 128, 128)])
     for wide, narrow in zip(runner.caches, caches(rig.engine.info.folder), strict=True):
         peaks = runner.backend.kv_peaks(wide).amax(dim=1)

@@ -100,11 +100,11 @@ def test_a_hub_data_set(checkpoint, tmp_path, monkeypatch):
         return load(str(tmp_path), cache_dir=str(tmp_path / "cache"), **options)
 
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
-    assert text_of(checkpoint, "team/notes", None) == "train fox"
-    assert text_of(checkpoint, "team/notes:en:test", None) == "test fox"
-    assert asked == [("team/notes", None), ("team/notes", "en")]
+    assert text_of(checkpoint, "tp_group/notes", None) == "train fox"
+    assert text_of(checkpoint, "tp_group/notes:en:test", None) == "test fox"
+    assert asked == [("tp_group/notes", None), ("tp_group/notes", "en")]
     with pytest.raises(ConfigError, match="its splits are train, test"):
-        text_of(checkpoint, "team/notes::dev", None)
+        text_of(checkpoint, "tp_group/notes::dev", None)
 
 
 def test_the_model_writes_its_own_text_from_the_seed(checkpoint):

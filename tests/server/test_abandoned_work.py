@@ -24,7 +24,7 @@ from tests.support.servers import running_server, wait_until
 @pytest.fixture(scope="module")
 def context(tiny):
     template = "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}"
-    return Context(Rig(tiny, chat_template=template).intake, "m")
+    return Context(Rig(tiny, chat_template=template).input_processor, "m")
 
 
 class LeavesLater(threading.Event):

@@ -76,7 +76,7 @@ def test_a_key_cannot_exceed_its_priority(guarded):
 
 
 def test_an_internal_error_is_logged_by_id_without_its_text(guarded, monkeypatch, caplog):
-    monkeypatch.setattr(guarded.rig.intake, "encode", lambda text, *_: {}[text])
+    monkeypatch.setattr(guarded.rig.input_processor, "encode", lambda text, *_: {}[text])
     reply = ask(guarded, "sk-flag", prompt=(prompt := "my secret"))
     assert reply.status_code == 500
     assert reply.headers["x-request-id"] in reply.json()["error"]["message"]

@@ -17,7 +17,7 @@ from tests.support.tiny_models import linked_copy, save_tiny_model, sentencepiec
 def test_offsets_skip_a_bos_and_a_space_that_the_prompt_does_not_hold(tmp_path):
     rig = Rig(save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer()))
     body = {"prompt": "a b a", "echo": True, "logprobs": 0, "max_tokens": 2, "logit_bias": {"1": 100}}
-    call = CompletionCall(CompletionBody.parse(json.dumps(body).encode()), Context(rig.intake, "m"))
+    call = CompletionCall(CompletionBody.parse(json.dumps(body).encode()), Context(rig.input_processor, "m"))
     (choice,) = json.loads("".join(json_pieces(call.whole(rig.run(call.requests)[0]))))["choices"]
     assert choice["logprobs"]["tokens"] == ["<s>", " a", " b", " a", "<s>", "<s>"]
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a b a", [0, 0, 1, 3, 5, 5])
@@ -34,5 +34,5 @@ def test_tool_calls_reach_the_template_parsed_cut_off_or_not_at_all(tiny, tmp_pa
         "{{ messages[0].tool_calls[0].function.arguments | tojson if 'tool_calls' in messages[0] else 'none' }}"
     )
     rig, body = Rig(tmp_path), {"messages": [{"role": "assistant", "tool_calls": calls}]}
-    (request,) = ChatCall(ChatBody.parse(json.dumps(body).encode()), Context(rig.intake, "m")).requests
+    (request,) = ChatCall(ChatBody.parse(json.dumps(body).encode()), Context(rig.input_processor, "m")).requests
     assert rig.engine.tokenizer.decode(request.prompt) == rendered

@@ -133,5 +133,5 @@ def test_the_listener_for_replicas_waits_when_it_is_out_of_files(monkeypatch):
     calls = []
     monkeypatch.setattr(replica_listener, "time", SimpleNamespace(sleep=lambda seconds: calls.append("sleep")))
     with pytest.raises(KeyboardInterrupt):
-        replica_listener.Switchboard._accept(SimpleNamespace(_listener=SimpleNamespace(accept=accept), _greet=None))
+        replica_listener.ReplicaListener._accept(SimpleNamespace(_listener=SimpleNamespace(accept=accept), _greet=None))
     assert calls == ["accept", "sleep", "accept", "sleep", "accept"]

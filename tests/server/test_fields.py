@@ -138,7 +138,7 @@ def with_value(fields, path, value):
 def service(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("fields"), max_position_embeddings=1024)
     rig = Rig(folder, chat_template=TEMPLATE)
-    rig.intake.tokenizer.transformers.add_bos_token = True
+    rig.input_processor.tokenizer.transformers.add_bos_token = True
     with local_service(rig, reasoning_parser="qwen3") as service:
         service.script = f"<think>Hm.</think>Ho.{TWO_CALLS}"
         scripted = service._scripted
@@ -193,7 +193,7 @@ def test_a_refused_field_is_named_and_documented_and_passes_when_it_asks_for_not
 
 def test_documents_reach_a_template_that_reads_them_and_are_refused_by_any_other(service, tiny):
     fields = {"messages": HI, "documents": [{"text": "Otters float."}]}
-    assert "Otters float." in service.rig.intake.tokenizer.decode(
+    assert "Otters float." in service.rig.input_processor.tokenizer.decode(
         service.http.post("/tokenize", json=fields).json()["tokens"]
     )
     with local_service(Rig(tiny)) as plain:
@@ -207,7 +207,7 @@ def test_truncation_drops_the_fewest_turns_and_keeps_the_instructions(service):
     fields = {"instructions": "Be brief", "input": turns[:-1], "max_output_tokens": 300}
     assert post(service, RESPONSE, fields).json()["error"]["param"] == "input"
     assert post(service, RESPONSE, fields | {"truncation": "auto"}).json()["truncation"] == "auto"
-    prompt = service.rig.intake.tokenizer.decode(service.seen[-1].prompt)
+    prompt = service.rig.input_processor.tokenizer.decode(service.seen[-1].prompt)
     assert re.findall(r"Be brief|[ua]\d", prompt) == ["Be brief", "u7", "a7", "u8"]
     assert post(service, RESPONSE, fields | {"input": turns[-5:-1]}).status_code == 400
     assert post(service, RESPONSE, {"input": "é" * 900, "truncation": "auto"}).status_code == 400

@@ -14,7 +14,7 @@ from specserve.engine.messages import Stats, Update
 from specserve.server.engine_client import supervisor
 from specserve.server.engine_client.dispatcher import Dispatcher
 from specserve.server.engine_client.messages import Report, Started, Warm
-from specserve.server.engine_client.request_state import GUILTY_AFTER, Ticket
+from specserve.server.engine_client.request_state import GUILTY_AFTER, RequestState
 from specserve.server.settings import ServerConfig
 from tests.support.engines import Rig
 from tests.support.servers import MODEL_NAME, running_server, wait_until
@@ -80,7 +80,7 @@ def test_a_dead_rank_is_a_crash_like_any_other(endless):
 
 def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeypatch):
     rig, links = Rig(tiny), []
-    tickets = [Ticket([rig.request([token])], 0) for token in (5, 13, 6)]
+    request_states = [RequestState([rig.request([token])], 0) for token in (5, 13, 6)]
 
     class Link:
         """Dies in any step that holds the token 13."""
@@ -109,18 +109,18 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
 
     async def run():
         boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig(), dispatcher := Dispatcher(lambda stats: None))
-        for ticket in tickets:
-            dispatcher.submit(ticket)
+        for state in request_states:
+            dispatcher.submit(state)
         running = asyncio.create_task(boss.run())
         async with asyncio.timeout(10):
-            while any(ticket.open_choices for ticket in tickets):
+            while any(state.open_choices for state in request_states):
                 await asyncio.sleep(0)
         running.cancel()
 
     monkeypatch.setattr(supervisor, "EngineLink", Link)
     monkeypatch.setattr(supervisor, "Child", lambda *_: SimpleNamespace(kill=lambda: None))
     asyncio.run(run())
-    assert [(ticket.generated_tokens, ticket.error and ticket.error.status) for ticket in tickets] == [
+    assert [(state.generated_tokens, state.error and state.error.status) for state in request_states] == [
         (1, None),
         (0, 500),
         (1, None),

@@ -16,7 +16,7 @@ from specserve.server.api.completions import CompletionCall
 from specserve.server.api.response_schemas import ResponsesBody
 from specserve.server.api.schemas import CompletionBody
 from specserve.server.api.tokenizing import DetokenizeBody, TokenizeBody
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http import json_body
 from specserve.server.http.json_body import parse_body
 from specserve.server.http.json_writer import SLICE_BYTES, json_pieces, next_slice
@@ -124,7 +124,9 @@ def test_what_the_prompts_of_a_call_share_is_prepared_and_sent_once(rig, monkeyp
 
     def bytes_sent(num_prompts, **fields):
         body = CompletionBody.of({"prompt": [[5]] * num_prompts, "n": 8, **fields})
-        return len(pickle.dumps(Ticket(CompletionCall(body, Context(rig.intake, "m")).requests, 0).remaining()))
+        return len(
+            pickle.dumps(RequestState(CompletionCall(body, Context(rig.input_processor, "m")).requests, 0).remaining())
+        )
 
     for_a_hundred = bytes_sent(100, **shared) - bytes_sent(100)
     assert len(texts) == 2 * 100 + 1

@@ -33,7 +33,7 @@ def contents(service, **fields):
 def allows(service, schema, text):
     request = service.rig.request("a", structured_outputs=StructuredOutputsParams(json=schema))
     matcher = service.rig.engine.compiler.matcher(request.grammar).deep_copy()
-    return matcher.consume_tokens(service.rig.intake.encode(text, False)) and matcher.is_accepting()
+    return matcher.consume_tokens(service.rig.input_processor.encode(text, False)) and matcher.is_accepting()
 
 
 def walk(rig, request, rng, weights):
@@ -50,7 +50,7 @@ def walk(rig, request, rng, weights):
 @pytest.mark.parametrize("seed", range(4))
 def test_replies_to_random_schemas_validate(service, seed):
     rig, rng, endings = service.rig, random.Random(seed), []
-    tokenizer = rig.intake.tokenizer
+    tokenizer = rig.input_processor.tokenizer
     texts = [tokenizer.token_text(token) for token in range(tokenizer.size)]
     weights = np.array([120 if text in '"]}' else 30 if text in "abc0159.,-\\u{[" else 1.0 for text in texts])
     weights[[texts.index("e"), texts.index("E")]] = 1e-6  # exponents soon outgrow any number type
@@ -161,7 +161,7 @@ def test_a_stop_string_ends_a_structured_reply_where_it_is_complete(service):
 )
 def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(service, value, is_valid):
     function = {"name": "f", "parameters": {"type": ["object", "null"], "properties": {"x": value}, "required": ["x"]}}
-    closing = {str(service.rig.intake.encode("}", False)[0]): 30}
+    closing = {str(service.rig.input_processor.encode("}", False)[0]): 30}
     fields = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": closing, "max_tokens": 200}
     for _ in range(2):  # the second time without a trial
         (choice,) = chat(service, tools=[{"type": "function", "function": function}], **fields)["choices"]
@@ -172,7 +172,7 @@ def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(service, valu
 
 def test_a_marker_within_a_structured_answer_is_no_call(service):
     answer, tools = '<tool_call>{"name": "f"}', [{"type": "function", "function": {"name": "f"}}]
-    no_call = {str(service.rig.intake.encode("[", False)[0]): 100}
+    no_call = {str(service.rig.input_processor.encode("[", False)[0]): 100}
     (choice,) = chat(service, tools=tools, guided_json={"const": [answer]}, logit_bias=no_call)["choices"]
     assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == ([answer], "stop")
     (choice,) = chat(service, tools=tools, guided_choice=[f"[{answer}"], logit_bias=no_call)["choices"]

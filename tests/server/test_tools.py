@@ -54,12 +54,12 @@ def both_ways(service, **fields):
 def allows(service, text):
     """Whether the last request's grammar does."""
     matcher = service.rig.engine.compiler.matcher(service.seen[-1].grammar).deep_copy()
-    return matcher.consume_tokens(service.rig.intake.encode(text, False)) and matcher.is_accepting()
+    return matcher.consume_tokens(service.rig.input_processor.encode(text, False)) and matcher.is_accepting()
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_two_calls_come_out_the_same_in_every_chunk_size(rig, style):
-    rig.intake.tool_format = STYLES[style]
+    rig.input_processor.tool_format = STYLES[style]
     with local_service(rig, reasoning_parser="qwen3") as service:
         service.script = f"<think>\nHm. \n</think>\n\n{STYLES[style].write(CALLS)}"
         for service.chunk in (1, 2, 3, 7, 50, 1000):
@@ -72,13 +72,13 @@ def test_two_calls_come_out_the_same_in_every_chunk_size(rig, style):
         assert not allows(service, service.script.replace("Oslo", "Bonn"))
         usage = service.client.chat.completions.create(model=MODEL_NAME, messages=HI).usage
         assert usage.completion_tokens_details.reasoning_tokens == len(
-            rig.intake.encode("<think>\nHm. \n</think>", False)
+            rig.input_processor.encode("<think>\nHm. \n</think>", False)
         )
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_random_model_is_held_to_a_required_or_named_call(rig, style):
-    rig.intake.tool_format = STYLES[style]
+    rig.input_processor.tool_format = STYLES[style]
     with local_service(rig) as service:
         for _, content, calls, ending in both_ways(
             service, tools=TOOLS, tool_choice="required", n=3, parallel_tool_calls=False

@@ -34,7 +34,7 @@ class World:
 class Machine:
     """Both the backend and the drafter's runner. Every true token is RIGHT."""
 
-    lag, keeps_guesses, is_queued, block_size, max_rows, max_positions = 0, True, False, 16, 512, 1 << 14
+    lag, keeps_guesses, is_async, block_size, max_num_tokens, max_positions = 0, True, False, 16, 512, 1 << 14
     resolve = staticmethod(list)
 
     def __init__(self, world):
@@ -76,7 +76,7 @@ def simulate(world, pinned=None):
     """The machine after the run, with `speed` in tokens a second and by request the depth `verified` in each step."""
     machine, scheduler = Machine(world), Scheduler(Limits(1 << 14, 256, 512, 16, 1 << 14))
     # What warm-up would have measured is somewhat off.
-    target, own = (replace(cost, floor=cost.floor * 1.1, per_row=cost.per_row * 0.9) for cost in world.costs)
+    target, own = (replace(cost, floor=cost.floor * 1.1, per_token=cost.per_token * 0.9) for cost in world.costs)
     own = StepCost(*(term * world.drafter_warm_up for term in astuple(own)))
     drafter = ModelDrafter("model", machine, own, scheduler, 9)
     cap = 32 if pinned is None else pinned

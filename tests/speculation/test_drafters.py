@@ -8,7 +8,7 @@ import pytest
 
 from specserve import LLM, ConfigError, Drafter, SamplingParams
 from specserve.checkpoint.folder import read_json
-from specserve.models.families import read_architecture
+from specserve.models.families import read_model_config
 from specserve.speculation.costs import StepCost
 from specserve.speculation.policy import Prices
 from specserve.speculation.short_vocab import ShortVocab
@@ -37,7 +37,7 @@ def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m
 def test_the_table_goes_by_shape_and_size(shape, drafter):
     folder = resources.files("specserve") / "configs" / "shapes" / shape
     assert (
-        known_drafter(SimpleNamespace(config=read_json(folder / "config.json"), shape=read_architecture(folder)))
+        known_drafter(SimpleNamespace(config=read_json(folder / "config.json"), shape=read_model_config(folder)))
         == drafter
     )
 

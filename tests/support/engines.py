@@ -4,9 +4,9 @@ from collections import Counter
 
 from specserve import Drafter, SamplingParams
 from specserve.config.engine import EngineConfig
-from specserve.engine.input_processor import Intake
+from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import join_updates
-from specserve.engine.output_processor import Reply, ReplySettings
+from specserve.engine.output_processor import OutputProcessor, OutputSettings
 from specserve.speculation.account import Account
 from specserve.speculation.costs import StepCost
 from specserve.startup.start import start_engine
@@ -28,7 +28,7 @@ class Unlimited(Account):
 class Rig:
     def __init__(self, model, backend=None, drafters=(), **settings):
         self.engine = start_engine(EngineConfig(str(model), **settings), backend, drafters)
-        self.intake = Intake(self.engine.info, self.engine.tokenizer)
+        self.input_processor = InputProcessor(self.engine.info, self.engine.tokenizer)
         self.stats = self.engine.stats
 
     def with_free_rows(self):
@@ -50,16 +50,18 @@ class Rig:
     def request(self, prompt, **params):
         """`prompt` is text, token ids or a conversation. Greedy unless told otherwise."""
         if not isinstance(prompt, str) and isinstance(prompt[0], dict):
-            prompt = self.intake.encode(self.intake.render_chat(prompt, add_generation_prompt=True), False)
-        tokens = self.intake.encode(prompt, True) if isinstance(prompt, str) else prompt
-        return self.intake.request(tokens, SamplingParams(**{"temperature": 0} | params))
+            prompt = self.input_processor.encode(
+                self.input_processor.render_chat(prompt, add_generation_prompt=True), False
+            )
+        tokens = self.input_processor.encode(prompt, True) if isinstance(prompt, str) else prompt
+        return self.input_processor.request(tokens, SamplingParams(**{"temperature": 0} | params))
 
     def reply(self, request, index=0):
         """A choice outside the engine, to which a test commits tokens itself."""
         engine = self.engine
         grammar = engine.compiler.matcher(request.grammar) if request.grammar else None
-        settings = ReplySettings(request, engine.info, engine.tokenizer, engine.compiler, grammar)
-        return Reply(request, index, settings, list(request.prompt), None)
+        settings = OutputSettings(request, engine.info, engine.tokenizer, engine.compiler, grammar)
+        return OutputProcessor(request, index, settings, list(request.prompt), None)
 
     def step(self):
         updates = self.engine.step()

@@ -23,7 +23,9 @@ class LocalService(Service):
     def __init__(self, rig, **settings):
         super().__init__(config := ServerConfig(**settings), [MODEL_NAME])
         self.rig, self.seen = rig, []
-        self._model = ServedModel(MODEL_NAME, config, rig.intake, self, Metrics(MODEL_NAME, GateStatus()), True, 64)
+        self._model = ServedModel(
+            MODEL_NAME, config, rig.input_processor, self, Metrics(MODEL_NAME, GateStatus()), True, 64
+        )
 
     models = property(lambda self: [self._model])
     metrics = property(lambda self: [self._model.metrics])
@@ -37,21 +39,21 @@ class LocalService(Service):
     def device_bytes(self):
         return 0
 
-    def submit(self, ticket):
-        self.seen += ticket.requests
-        self._task = asyncio.create_task(self._deliver(ticket))
+    def submit(self, state):
+        self.seen += state.requests
+        self._task = asyncio.create_task(self._deliver(state))
         # Or a fault in it would leave the test waiting for ever.
-        self._task.add_done_callback(lambda task: ticket.fail(ApiError(500, f"the reply has not ended: {task!r}")))
+        self._task.add_done_callback(lambda task: state.fail(ApiError(500, f"the reply has not ended: {task!r}")))
 
-    def withdraw(self, ticket):
+    def withdraw(self, state):
         self._task.cancel()
-        self.rig.engine.cancel({request.id for request in ticket.requests})
+        self.rig.engine.cancel({request.id for request in state.requests})
 
-    async def _deliver(self, ticket):
-        self._model.waitlist.start(ticket)
-        for request in ticket.requests:
+    async def _deliver(self, state):
+        self._model.admission_queue.start(state)
+        for request in state.requests:
             for update in self._stepped(request) if self.script is None else self._scripted(request):
-                ticket.deliver(update)
+                state.deliver(update)
                 for _ in range(3):  # long enough for the stream to take it
                     await asyncio.sleep(0)
 

@@ -9,7 +9,7 @@ from specserve_kernels.sampling import Sampled, is_promise
 
 
 class PromisingBackend(CpuBackend):
-    is_queued = True
+    is_async = True
 
     def __init__(self):
         super().__init__(1, library_path(instruction_set(None)))

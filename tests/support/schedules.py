@@ -123,7 +123,7 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
         rig = random_rig(rng, model, drafters, vandal, settings | {"backend": make_backend()})
         moved = rig.count_moves()
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
-        plain = models[model]  # its intake has tried the grammars already
+        plain = models[model]  # its input processor has tried the grammars already
         requests = [replace(random_request(rng, plain, stems), priority=rng.randint(-1, 1)) for _ in range(10)]
         requests += [replace(request, id=f"{request.id}-again", priority=0) for request in requests[:2]]  # cache hits
         expected = {}

@@ -15,7 +15,7 @@ def _struct(name: str, **fields: Any) -> type[Structure]:
 
 
 Index = _struct("Index", values=c_void_p, count=c_void_p)
-Rows = _struct("Rows", data=c_void_p, count=c_void_p, width=c_int32)
+Activations = _struct("Activations", data=c_void_p, count=c_void_p, width=c_int32)
 Weight = _struct(
     "Weight",
     data=c_void_p,
@@ -53,35 +53,49 @@ Routes = _struct("Routes", choices=c_void_p, shares=c_void_p, experts=c_int32, t
 
 PackOp = _struct("PackOp", weight=Weight, sources=c_void_p, scales=c_void_p, zeros=c_void_p)
 EmbedOp = _struct(
-    "EmbedOp", table=Weight, tokens=Index, out=Rows, first_token=c_int32, end_token=c_int32, scale=c_float
+    "EmbedOp", table=Weight, tokens=Index, out=Activations, first_token=c_int32, end_token=c_int32, scale=c_float
 )
-SelectOp = _struct("SelectOp", x=Rows, rows=Index, out=Rows)
+SelectOp = _struct("SelectOp", x=Activations, rows=Index, out=Activations)
 PlaceOp = _struct(
-    "PlaceOp", x=Rows, norm=Norm, rows=c_void_p, columns=c_void_p, first_column=c_int32, out=Rows, accumulates=c_int32
+    "PlaceOp",
+    x=Activations,
+    norm=Norm,
+    rows=c_void_p,
+    columns=c_void_p,
+    first_column=c_int32,
+    out=Activations,
+    accumulates=c_int32,
 )
 CopySlotsOp = _struct("CopySlotsOp", cache=KvCache, sources=Index, targets=Index)
 LinearOp = _struct(
     "LinearOp",
-    x=Rows,
+    x=Activations,
     norm=Norm,
     weight=Weight,
-    out=Rows,
+    out=Activations,
     first_column=c_int32,
     columns=c_int32,
     finish=c_int32,
     gelu=c_int32,
 )
-RouteOp = _struct("RouteOp", logits=Rows, routes=Routes, normalizes=c_int32, scale=c_float)
-ExpertLinearOp = _struct("ExpertLinearOp", x=Rows, norm=Norm, weights=c_void_p, routes=Routes, out=Rows)
-MixOp = _struct("MixOp", x=Rows, routes=Routes, out=Rows, accumulates=c_int32)
+RouteOp = _struct("RouteOp", logits=Activations, routes=Routes, normalizes=c_int32, scale=c_float)
+ExpertLinearOp = _struct("ExpertLinearOp", x=Activations, norm=Norm, weights=c_void_p, routes=Routes, out=Activations)
+MixOp = _struct("MixOp", x=Activations, routes=Routes, out=Activations, accumulates=c_int32)
 RopeOp = _struct(
-    "RopeOp", qkv=Rows, batch=Batch, cache=KvCache, table=c_void_p, query_norm=Norm, key_norm=Norm, value_norm=Norm
+    "RopeOp",
+    qkv=Activations,
+    batch=Batch,
+    cache=KvCache,
+    table=c_void_p,
+    query_norm=Norm,
+    key_norm=Norm,
+    value_norm=Norm,
 )
 AttentionOp = _struct(
-    "AttentionOp", qkv=Rows, batch=Batch, cache=KvCache, out=Rows, sees_later_rows=c_int32, scale=c_float
+    "AttentionOp", qkv=Activations, batch=Batch, cache=KvCache, out=Activations, sees_later_rows=c_int32, scale=c_float
 )
 WeighKeysOp = _struct(
-    "WeighKeysOp", qkv=Rows, batch=Batch, cache=KvCache, totals=c_void_p, capacity=c_int32, scale=c_float
+    "WeighKeysOp", qkv=Activations, batch=Batch, cache=KvCache, totals=c_void_p, capacity=c_int32, scale=c_float
 )
 
 SamplingRule = _struct(

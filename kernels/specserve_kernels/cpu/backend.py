@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from specserve_kernels.batch import Batch, HostBatch, Index, Rows
+from specserve_kernels.batch import Activations, Batch, HostBatch, Index
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op, Program, library_path
 from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
@@ -25,9 +25,9 @@ def _index(index: Index) -> Structure:
     return abi.Index(index.values.data_ptr(), index.count.data_ptr())
 
 
-def _rows(rows: Rows, width: int, index: Index) -> Structure:
+def _rows(rows: Activations, width: int, index: Index) -> Structure:
     expect_rows(rows, width, index)
-    return abi.Rows(rows.data.data_ptr(), index.count.data_ptr(), width)
+    return abi.Activations(rows.data.data_ptr(), index.count.data_ptr(), width)
 
 
 def _floats(what: str, tensor: torch.Tensor, width: int) -> int:
@@ -71,9 +71,9 @@ class CpuBackend(Backend):
         self._recording: list[Op | Callable[[], object]] | None = None
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
-    def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
+    def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:
         data = memory.allocate(len(index.values) * width * torch.float32.itemsize)
-        return Rows(data.view(torch.float32).view(-1, width), index)
+        return Activations(data.view(torch.float32).view(-1, width), index)
 
     def pack(
         self,
@@ -127,7 +127,7 @@ class CpuBackend(Backend):
         else:
             self._recording.append(lambda: act(len(rows)))
 
-    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+    def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, PanelWeight)
         (piece,) = table.pieces
         if piece.native.group and (piece.native.type != abi.INTEGER_TYPES[8] or piece.native.order):
@@ -142,14 +142,14 @@ class CpuBackend(Backend):
         )
         self._submit(Op("embed", arguments, (table, out)))
 
-    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+    def select(self, x: Activations, rows: Index, out: Activations) -> None:
         arguments = abi.SelectOp(_rows(x, x.width, x.index), _index(rows), _rows(out, x.width, rows))
         self._submit(Op("select", arguments, (x, out)))
 
     def place(
         self,
-        x: Rows,
-        out: Rows,
+        x: Activations,
+        out: Activations,
         columns: int | torch.Tensor = 0,
         rows: Index | None = None,
         norm: Norm | None = None,
@@ -171,7 +171,13 @@ class CpuBackend(Backend):
         self._submit(Op("copy_slots", arguments, (cache, sources, targets)))
 
     def linear(
-        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+        self,
+        x: Activations,
+        weight: Weight,
+        out: Activations,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        gelu: bool = False,
     ) -> None:
         assert isinstance(weight, PanelWeight)
         source, result = _rows(x, weight.inputs, x.index), _rows(out, weight.outputs, x.index)
@@ -189,12 +195,12 @@ class CpuBackend(Backend):
             arguments = abi.LinearOp(source, _norm(norm, weight.inputs), piece.native, result, *place, gelu)
             self._submit(Op("linear", arguments, (x, weight, out, norm)))
 
-    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         arguments = abi.RouteOp(_rows(logits, routes.experts, routes.index), _routes(routes), normalizes, scale)
         self._submit(Op("route", arguments, (logits, routes)))
 
     def expert_linear(
-        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+        self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
     ) -> None:
         assert isinstance(weights, PanelExperts)
         top_k = expect_pairs(x, weights, routes, out, norm)
@@ -207,11 +213,11 @@ class CpuBackend(Backend):
         )
         self._submit(Op("expert_linear", arguments, (x, weights, routes, out, norm)))
 
-    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+    def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
         pairs, result = _rows(x, routes.top_k * out.width, routes.index), _rows(out, out.width, routes.index)
         self._submit(Op("mix", abi.MixOp(pairs, _routes(routes), result, accumulate), (x, routes, out)))
 
-    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
         spec = cache.spec
         spec.query_heads(qkv.width)
         arguments = abi.RopeOp(
@@ -224,21 +230,21 @@ class CpuBackend(Backend):
         )
         self._submit(Op("rope", arguments, (qkv, rope, batch, cache)))
 
-    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
         spec, source = cache.spec, _rows(qkv, qkv.width, batch.tokens)
         result = _rows(out, spec.query_heads(qkv.width) * spec.head_dim, batch.tokens)
         arguments = abi.AttentionOp(source, *_paging(batch, cache), result, not spec.is_causal, spec.scale)
         self._submit(Op("attention", arguments, (qkv, batch, cache, out)))
 
-    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
         spec, source = cache.spec, _rows(qkv, qkv.width, batch.tokens)
         spec.query_heads(qkv.width)
         expect_totals(totals, spec)
         arguments = abi.WeighKeysOp(source, *_paging(batch, cache), totals.data_ptr(), totals.shape[1], spec.scale)
         self._submit(Op("weigh_keys", arguments, (qkv, batch, cache, totals)))
 
-    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         return self._sampler.sample(logits, min(vocab, logits.width), draws)
 
-    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         return self._sampler.score(logits, min(vocab, logits.width), questions)

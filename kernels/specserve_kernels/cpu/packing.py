@@ -18,7 +18,7 @@ from specserve_kernels.quantized import GROUP_MULTIPLE, Matrix, QuantizedMatrix
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 
-class Piece(NamedTuple):
+class PanelMatrix(NamedTuple):
     """Neighbouring parts of a weight that are stored alike, and so take one matmul."""
 
     native: ctypes.Structure
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class PanelWeight(Weight):
-    pieces: list[Piece]
+    pieces: list[PanelMatrix]
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Packer:
         if any(part.shape[1] != inputs for part in parts) or (bias is not None and len(bias) != rows):
             raise ValueError(f"stacked matrices must all have {inputs} inputs, and their bias {rows} entries")
         runs = [(storage, list(run)) for storage, run in groupby(parts, lambda part: _storage(part, dtype))]
-        pieces: list[Piece] = []
+        pieces: list[PanelMatrix] = []
         for storage, run in runs:
             own_bias = None if bias is None else bias[sum(piece.rows for piece in pieces) :]
             sources = list(zip(*(_sources(part, dtype) for part in run), strict=True))
@@ -108,7 +108,7 @@ class Packer:
         bias: torch.Tensor | None,
         gated: bool,
         round_activations: bool,
-    ) -> Piece:
+    ) -> PanelMatrix:
         rows, inputs = sum(len(matrix) for matrix in sources[0]), sources[0][0].shape[1]
         addresses = [self._by_panel(_row_addresses(tensors), gated) for tensors in sources]
         packed_bias = None if bias is None else self._by_panel(bias[:rows].float().numpy(), gated)
@@ -126,7 +126,7 @@ class Packer:
         data = self._arena.take(native.panels * self._library.native.specserve_panel_bytes(ctypes.byref(native)))
         native.data = data.data_ptr()
         self._library.run(Op("pack", abi.PackOp(native, *(table.ctypes.data for table in addresses))))
-        return Piece(native, rows, data, (packed_bias, order))
+        return PanelMatrix(native, rows, data, (packed_bias, order))
 
     def _by_panel(self, per_output: NDArray[Scalar], gated: bool) -> NDArray[Scalar]:
         """Arranges one value per matrix row as [panels, panel width], padded with zeros."""

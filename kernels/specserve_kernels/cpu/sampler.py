@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ctypes import addressof, c_char_p, c_float, c_int32, c_void_p, cast
 from weakref import WeakKeyDictionary
 
-from specserve_kernels.batch import Rows
+from specserve_kernels.batch import Activations
 from specserve_kernels.cpu import abi
 from specserve_kernels.cpu.library import Library, Op
 from specserve_kernels.operands import live_row
@@ -21,7 +21,7 @@ from specserve_kernels.sampling import (
 )
 
 
-def _row_address(logits: Rows, row: int) -> int:
+def _row_address(logits: Activations, row: int) -> int:
     return logits.data.data_ptr() + live_row(logits, row) * logits.width * logits.data.element_size()
 
 
@@ -53,7 +53,7 @@ class Sampler:
         self._library = library
         self._rules: WeakKeyDictionary[SamplingRule, _NativeRule] = WeakKeyDictionary()
 
-    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         native = (abi.Draw * len(draws))()
         histories = []
         for entry, draw in zip(native, draws, strict=True):
@@ -72,7 +72,7 @@ class Sampler:
         self._library.run(Op("sample", abi.SampleOp(addressof(native), len(draws), vocab)))
         return [Choice(entry.token, entry.confidence) for entry in native]
 
-    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         check_tokens([question.token for question in questions], vocab)
         native = (abi.Score * len(questions))()
         tops = []

@@ -9,7 +9,7 @@ import triton.language as tl
 from specserve_kernels.cuda import attention_jobs
 from specserve_kernels.cuda.attention_jobs import KEYS, MAX_PARTIALS, MOST_ROWS_ALL_NARROW, NARROW_QUERIES
 from specserve_kernels.cuda.batch import DeviceBatch
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import attention as attention_code
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.ops import WHOLE_WEIGHT, KvCache, Rope
@@ -39,11 +39,11 @@ def _operands(qkv: torch.Tensor, cache: KvCache) -> torch.dtype:
     return cache.spec.dtype if cache.spec.dtype.itemsize == 2 else qkv.dtype
 
 
-def _scoring_constants(card: Card, qkv: torch.Tensor, cache: KvCache) -> dict[str, Any]:
+def _scoring_constants(gpu: CudaDevice, qkv: torch.Tensor, cache: KvCache) -> dict[str, Any]:
     spec = cache.spec
     return _constants(qkv, cache) | {
         "WINDOW": spec.window or 0,
-        "NATIVE_FP8": card.has_fp8,
+        "NATIVE_FP8": gpu.has_fp8,
         "OPERANDS": _TRITON_TYPES[_operands(qkv, cache)],
         "SCALE": spec.scale,
         "KEYS": KEYS if spec.head_dim <= 128 else KEYS // 2,  # or wide heads would not fit in shared memory
@@ -52,12 +52,18 @@ def _scoring_constants(card: Card, qkv: torch.Tensor, cache: KvCache) -> dict[st
 
 
 def rope_and_cache(
-    card: Card, index: torch.Tensor, max_rows: int, qkv: torch.Tensor, rope: Rope, batch: DeviceBatch, cache: KvCache
+    gpu: CudaDevice,
+    index: torch.Tensor,
+    max_num_tokens: int,
+    qkv: torch.Tensor,
+    rope: Rope,
+    batch: DeviceBatch,
+    cache: KvCache,
 ) -> None:
     spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm, rope.value_norm)
-    card.launch(
+    gpu.launch(
         rows_code.rope_and_cache,
-        (max_rows, 2),
+        (max_num_tokens, 2),
         *(index, batch.places, qkv, rope.table, *(norm and norm.weight for norm in norms)),
         *(_stored(cache), cache.scales),
         **constants,
@@ -69,11 +75,11 @@ def rope_and_cache(
     )
 
 
-def copy_slots(card: Card, cache: KvCache, sources: torch.Tensor, targets: torch.Tensor) -> None:
+def copy_slots(gpu: CudaDevice, cache: KvCache, sources: torch.Tensor, targets: torch.Tensor) -> None:
     spec = cache.spec
-    card.launch(
+    gpu.launch(
         rows_code.copy_slots,
-        (card.processors,),
+        (gpu.processors,),
         *(sources, targets, _stored(cache)),
         HEADS=spec.heads,
         PAGE=cache.block_size,
@@ -85,19 +91,19 @@ def copy_slots(card: Card, cache: KvCache, sources: torch.Tensor, targets: torch
 
 
 def weigh_keys(
-    card: Card,
+    gpu: CudaDevice,
     index: torch.Tensor,
-    max_rows: int,
+    max_num_tokens: int,
     qkv: torch.Tensor,
     batch: DeviceBatch,
     cache: KvCache,
     totals: torch.Tensor,
 ) -> None:
     """Its tile never changes, because the order of a float sum within it follows the shape."""
-    constants = _scoring_constants(card, qkv, cache)
-    card.launch(
+    constants = _scoring_constants(gpu, qkv, cache)
+    gpu.launch(
         attention_code.weigh_keys,
-        (cache.spec.heads, triton.cdiv(max_rows * constants["HEADS"], cache.spec.heads * NARROW_QUERIES)),
+        (cache.spec.heads, triton.cdiv(max_num_tokens * constants["HEADS"], cache.spec.heads * NARROW_QUERIES)),
         *(index, batch.first_place(), batch.block_lists, qkv, _stored(cache), cache.scales, totals),
         **constants,
         QUERIES=NARROW_QUERIES,
@@ -107,12 +113,14 @@ def weigh_keys(
     )
 
 
-def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cache: KvCache, out: torch.Tensor) -> None:
-    spec, constants, operands = cache.spec, _scoring_constants(card, qkv, cache), _operands(qkv, cache)
+def attend(
+    gpu: CudaDevice, max_num_tokens: int, qkv: torch.Tensor, batch: DeviceBatch, cache: KvCache, out: torch.Tensor
+) -> None:
+    spec, constants, operands = cache.spec, _scoring_constants(gpu, qkv, cache), _operands(qkv, cache)
     block_dim, keys = constants["BLOCK_DIM"], constants["KEYS"]
     # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
-    is_small = operands == torch.float32 or (card.architecture >= 90 and spec.dtype.itemsize == 1)
-    most_outputs = 128 * (128 if card.architecture >= 90 else 64)  # that fit in a program's registers
+    is_small = operands == torch.float32 or (gpu.architecture >= 90 and spec.dtype.itemsize == 1)
+    most_outputs = 128 * (128 if gpu.architecture >= 90 else 64)  # that fit in a program's registers
     wide_queries = max(
         NARROW_QUERIES, min(32 if is_small or block_dim > 128 else 128, most_outputs // max(128, block_dim))
     )
@@ -123,7 +131,7 @@ def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cac
     def launch(listed: torch.Tensor, workers: int, queries: int, *meeting: torch.Tensor | None) -> None:
         converted = tile_bytes * operands.itemsize * (operands != spec.dtype or spec.rope_dim > 0)
         other_bytes = queries * (block_dim + rope_width + keys) * operands.itemsize + converted + 4096
-        card.launch(
+        gpu.launch(
             attention_code.attention,
             (spec.heads, workers),
             *(listed, batch.block_lists, qkv, _stored(cache), cache.scales, out, *meeting),
@@ -132,14 +140,18 @@ def attend(card: Card, max_rows: int, qkv: torch.Tensor, batch: DeviceBatch, cac
             SEGMENT=attention_jobs.SEGMENT,
             QUERIES=queries,
             num_warps=8 if queries * block_dim > 64 * 128 or block_dim > 128 else 4,
-            num_stages=card.stages(3, tile_bytes * spec.dtype.itemsize, other_bytes),
+            num_stages=gpu.stages(3, tile_bytes * spec.dtype.itemsize, other_bytes),
         )
 
     places = MAX_PARTIALS * spec.heads
-    partials = card.scratch("attention", places * NARROW_QUERIES * (block_dim + 2), torch.float32)
-    counters = card.scratch("counters", places, torch.int32)
-    launch(jobs.narrow, max(jobs.workers_to_fill, min(max_rows // 4, 256)), NARROW_QUERIES, partials, counters)
-    if max_rows > MOST_ROWS_ALL_NARROW:
+    partials = gpu.scratch("attention", places * NARROW_QUERIES * (block_dim + 2), torch.float32)
+    counters = gpu.scratch("counters", places, torch.int32)
+    launch(jobs.narrow, max(jobs.workers_to_fill, min(max_num_tokens // 4, 256)), NARROW_QUERIES, partials, counters)
+    if max_num_tokens > MOST_ROWS_ALL_NARROW:
         launch(
-            jobs.wide, triton.cdiv(max_rows * constants["HEADS"], spec.heads * wide_queries), wide_queries, None, None
+            jobs.wide,
+            triton.cdiv(max_num_tokens * constants["HEADS"], spec.heads * wide_queries),
+            wide_queries,
+            None,
+            None,
         )

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 
 KEYS = 64
 SEGMENT = 512
@@ -25,13 +25,13 @@ class AttentionJobs:
     """
 
     def __init__(
-        self, heads: int, kv_heads: int, wide_queries: int, is_causal: bool, max_rows: int, card: Card
+        self, heads: int, kv_heads: int, wide_queries: int, is_causal: bool, max_num_tokens: int, gpu: CudaDevice
     ) -> None:
         self._is_causal = is_causal
-        self._group, self._wide_queries, self._card = heads // kv_heads, wide_queries, card
-        self.workers_to_fill = -(-PROGRAMS_PER_PROCESSOR * card.processors // kv_heads)
-        most = max_rows * -(-self._group // NARROW_QUERIES) + MAX_PARTIALS
-        self.narrow, self.wide = card.zeros(1 + _FIELDS * most), card.zeros(1 + _FIELDS * most)
+        self._group, self._wide_queries, self._gpu = heads // kv_heads, wide_queries, gpu
+        self.workers_to_fill = -(-PROGRAMS_PER_PROCESSOR * gpu.processors // kv_heads)
+        most = max_num_tokens * -(-self._group // NARROW_QUERIES) + MAX_PARTIALS
+        self.narrow, self.wide = gpu.zeros(1 + _FIELDS * most), gpu.zeros(1 + _FIELDS * most)
 
     def load(self, shapes: Sequence[tuple[int, int, int]]) -> None:
         has_wide = sum(rows for rows, _, _ in shapes) > MOST_ROWS_ALL_NARROW
@@ -66,4 +66,4 @@ class AttentionJobs:
 
     def _send(self, jobs: list[tuple[int, ...]], is_wide: bool) -> None:
         values = np.fromiter(chain([len(jobs)], *jobs), np.int32, 1 + _FIELDS * len(jobs))
-        self._card.send(values, self.wide if is_wide else self.narrow)
+        self._gpu.send(values, self.wide if is_wide else self.narrow)

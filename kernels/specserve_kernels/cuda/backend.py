@@ -9,15 +9,15 @@ from functools import partial
 
 import torch
 
-from specserve_kernels.batch import Batch, Index, Rows
+from specserve_kernels.batch import Activations, Batch, Index
 from specserve_kernels.cuda import attention, experts, packing
 from specserve_kernels.cuda.batch import DeviceBatch, DeviceIndex
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.experts import DeviceRoutes
 from specserve_kernels.cuda.linear import Linear, row_block
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight
-from specserve_kernels.cuda.sampler import MAX_ROWS, Sampler
+from specserve_kernels.cuda.sampler import MAX_NUM_TOKENS, Sampler
 from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
 from specserve_kernels.ops import (
     Backend,
@@ -43,34 +43,34 @@ def bucket(rows: int) -> int:
 
 
 class CudaBackend(Backend):
-    is_queued = True
-    max_rows = MAX_ROWS
-    logit_rows = 512
-    busy_rows = 256
+    is_async = True
+    max_num_tokens = MAX_NUM_TOKENS
+    max_num_logits = 512
+    compute_bound_tokens = 256
 
-    def __init__(self, card: Card, use_graphs: bool = True) -> None:
-        self.card, self.device, self._use_graphs = card, card.device, use_graphs
-        self.name = f"cuda ({card.name}, sm_{card.architecture}{'' if use_graphs else ', no graphs'})"
-        self._linear, self._sampler = Linear(card), Sampler(card)
+    def __init__(self, gpu: CudaDevice, use_graphs: bool = True) -> None:
+        self.gpu, self.device, self._use_graphs = gpu, gpu.device, use_graphs
+        self.name = f"cuda ({gpu.name}, sm_{gpu.architecture}{'' if use_graphs else ', no graphs'})"
+        self._linear, self._sampler = Linear(gpu), Sampler(gpu)
         self._bucket: int | None = None  # of the captured step that is being launched
 
     def memory(self) -> Memory:
-        return self.card.wait_and_measure_memory()
+        return self.gpu.wait_and_measure_memory()
 
     def stopwatch(self) -> Stopwatch:
-        return self.card.stopwatch()
+        return self.gpu.stopwatch()
 
     def index(self, capacity: int) -> Index:
-        return DeviceIndex(capacity, self.card)
+        return DeviceIndex(capacity, self.gpu)
 
-    def rows(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Rows:
-        return Rows(self.card.zeros(len(index.values), width, dtype=dtype), index)
+    def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:
+        return Activations(self.gpu.zeros(len(index.values), width, dtype=dtype), index)
 
-    def batch(self, max_rows: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
-        return DeviceBatch(max_rows, max_sequences, max_blocks, block_size, self.card)
+    def batch(self, max_num_tokens: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
+        return DeviceBatch(max_num_tokens, max_sequences, max_blocks, block_size, self.gpu)
 
     def routes(self, index: Index, experts: int, top_k: int) -> Routes:
-        rows, zeros = len(index.values), self.card.zeros
+        rows, zeros = len(index.values), self.gpu.zeros
         return DeviceRoutes(
             index, experts, zeros(rows, top_k), zeros(rows, top_k, dtype=torch.float32), zeros(experts, 1 + rows)
         )
@@ -83,13 +83,13 @@ class CudaBackend(Backend):
         gated: bool = False,
         round_activations: bool = True,
     ) -> Weight:
-        return packing.pack(self.card, parts, dtype, bias, gated, round_activations)
+        return packing.pack(self.gpu, parts, dtype, bias, gated, round_activations)
 
     def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
         return packing.stack(weights)
 
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
-        data = self.card.zeros(num_blocks, spec.heads, block_size * (spec.key_dim + spec.head_dim), dtype=spec.dtype)
+        data = self.gpu.zeros(num_blocks, spec.heads, block_size * (spec.key_dim + spec.head_dim), dtype=spec.dtype)
         return KvCache(spec, block_size, data, torch.ones(2, spec.heads, device=self.device))
 
     def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
@@ -100,9 +100,9 @@ class CudaBackend(Backend):
         steps: dict[int, Callable[[], None]] = {}
         for size in {bucket(1 << power) for power in range(bucket(len(rows.values)).bit_length())}:
             steps[size] = partial(self._launch_step, step, size)
-            self.card.compile(steps[size])
+            self.gpu.compile(steps[size])
             if self._use_graphs:
-                steps[size] = self.card.record(steps[size])
+                steps[size] = self.gpu.record(steps[size])
 
         def replay(buffers: object = step) -> None:  # a graph holds only their addresses
             steps[bucket(len(rows))]()
@@ -117,24 +117,24 @@ class CudaBackend(Backend):
             self._bucket = None
 
     def _sized(self, index: Index) -> tuple[torch.Tensor, int]:
-        """The index on the card, and how many rows to launch for."""
+        """The index on the GPU, and how many rows to launch for."""
         assert isinstance(index, DeviceIndex)
         return index.on_device, self._bucket or bucket(len(index))
 
     def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
-        self.card.run(partial(act, min(self._sized(rows)[1], len(rows.values))))
+        self.gpu.run(partial(act, min(self._sized(rows)[1], len(rows.values))))
 
     def settled(self, tokens: Index) -> torch.Tensor:
         values = self._sized(tokens)[0][1:]
         return values.copy_(torch.where(values < 0, self._sampler.choices[(-1 - values).clamp(min=0), 0], values))
 
-    def embed(self, table: Weight, tokens: Index, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+    def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, DeviceWeight)
         (piece,), (index, size) = table.pieces, self._sized(tokens)
         if piece.format not in ("plain", "int8") or piece.order is not None:
             raise ValueError("an embedding must be plain, or of 8-bit integers in their own order")
         expect_rows(out, table.inputs, tokens)
-        self.card.launch(
+        self.gpu.launch(
             rows_code.embed,
             (size,),
             *(index, self._sampler.choices, piece.codes, piece.scales, piece.offsets, piece.output_scales, out.data),
@@ -147,15 +147,15 @@ class CudaBackend(Backend):
             **row_block(table.inputs),
         )
 
-    def select(self, x: Rows, rows: Index, out: Rows) -> None:
+    def select(self, x: Activations, rows: Index, out: Activations) -> None:
         expect_rows(out, x.width, rows)
         index, size = self._sized(rows)
-        self.card.launch(rows_code.select, (size,), index, x.data, out.data, **row_block(x.width))
+        self.gpu.launch(rows_code.select, (size,), index, x.data, out.data, **row_block(x.width))
 
     def place(
         self,
-        x: Rows,
-        out: Rows,
+        x: Activations,
+        out: Activations,
         columns: int | torch.Tensor = 0,
         rows: Index | None = None,
         norm: Norm | None = None,
@@ -165,7 +165,7 @@ class CudaBackend(Backend):
         if norm:
             expect_floats("a norm", norm.weight, x.width, self.device)
         (index, size), block = self._sized(x.index), row_block(x.width if norm else min(x.width, _WIDEST_PLACE))
-        self.card.launch(
+        self.gpu.launch(
             rows_code.place,
             (size, -(-x.width // block["BLOCK"])),
             *(index, x.data, norm and norm.weight, None if rows is None else self._sized(rows)[0]),
@@ -178,10 +178,16 @@ class CudaBackend(Backend):
         )
 
     def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
-        attention.copy_slots(self.card, cache, self._sized(sources)[0], self._sized(targets)[0])
+        attention.copy_slots(self.gpu, cache, self._sized(sources)[0], self._sized(targets)[0])
 
     def linear(
-        self, x: Rows, weight: Weight, out: Rows, norm: Norm | None = None, accumulate: bool = False, gelu: bool = False
+        self,
+        x: Activations,
+        weight: Weight,
+        out: Activations,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        gelu: bool = False,
     ) -> None:
         assert isinstance(weight, DeviceWeight)
         expect_rows(x, weight.inputs, x.index)
@@ -190,24 +196,24 @@ class CudaBackend(Backend):
             expect_floats("a norm", norm.weight, weight.inputs, self.device)
         self._linear.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate, gelu)
 
-    def route(self, logits: Rows, routes: Routes, normalizes: bool, scale: float) -> None:
+    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         assert isinstance(routes, DeviceRoutes)
         expect_rows(logits, routes.experts, routes.index)
-        experts.route(self.card, *self._sized(routes.index), logits.data, routes, normalizes, scale)
+        experts.route(self.gpu, *self._sized(routes.index), logits.data, routes, normalizes, scale)
 
     def expert_linear(
-        self, x: Rows, weights: ExpertWeights, routes: Routes | None, out: Rows, norm: Norm | None = None
+        self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
     ) -> None:
         assert isinstance(weights, DeviceExperts) and isinstance(routes, DeviceRoutes | None)
         expect_pairs(x, weights, routes, out, norm)
-        experts.linear(self.card, *self._sized(x.index), x.data, weights, routes, out.data, norm)
+        experts.linear(self.gpu, *self._sized(x.index), x.data, weights, routes, out.data, norm)
 
-    def mix(self, x: Rows, routes: Routes, out: Rows, accumulate: bool = False) -> None:
+    def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
         expect_rows(x, routes.top_k * out.width, routes.index)
         expect_rows(out, out.width, routes.index)
-        experts.mix(self.card, *self._sized(x.index), x.data, routes, out.data, accumulate)
+        experts.mix(self.gpu, *self._sized(x.index), x.data, routes, out.data, accumulate)
 
-    def rope_and_cache(self, qkv: Rows, rope: Rope, batch: Batch, cache: KvCache) -> None:
+    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
         assert isinstance(batch, DeviceBatch)
         spec = cache.spec
         expect("the cache's block size", cache.block_size, batch.block_size)
@@ -220,32 +226,34 @@ class CudaBackend(Backend):
         ):
             if norm:
                 expect_floats("a norm", norm.weight, width, self.device)
-        attention.rope_and_cache(self.card, *self._sized(batch.tokens), qkv.data, rope, batch, cache)
+        attention.rope_and_cache(self.gpu, *self._sized(batch.tokens), qkv.data, rope, batch, cache)
 
-    def attention(self, qkv: Rows, batch: Batch, cache: KvCache, out: Rows) -> None:
+    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
         assert isinstance(batch, DeviceBatch)
         expect("the cache's block size", cache.block_size, batch.block_size)
         expect_rows(qkv, qkv.width, batch.tokens)
         expect_rows(out, cache.spec.query_heads(qkv.width) * cache.spec.head_dim, batch.tokens)
-        attention.attend(self.card, self._sized(batch.tokens)[1], qkv.data, batch, cache, out.data)
+        attention.attend(self.gpu, self._sized(batch.tokens)[1], qkv.data, batch, cache, out.data)
 
-    def weigh_keys(self, qkv: Rows, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
         assert isinstance(batch, DeviceBatch)
         expect_rows(qkv, qkv.width, batch.tokens)
         expect_totals(totals, cache.spec)
-        attention.weigh_keys(self.card, *self._sized(batch.tokens), qkv.data, batch, cache, totals)
+        attention.weigh_keys(self.gpu, *self._sized(batch.tokens), qkv.data, batch, cache, totals)
 
-    def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
+    def start_sampling(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> Sampled:
         return self._sampler.start_sampling(logits, min(vocab, logits.width), draws)
 
-    def start_scoring(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> Callable[[], list[TokenScore]]:
+    def start_scoring(
+        self, logits: Activations, vocab: int, questions: Sequence[Question]
+    ) -> Callable[[], list[TokenScore]]:
         return self._sampler.start_scoring(logits, min(vocab, logits.width), questions)
 
     def resolve(self, tokens: Sequence[int]) -> list[int]:
         return self._sampler.resolve(tokens)
 
-    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
         return self.start_sampling(logits, vocab, draws).wait()
 
-    def score(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
+    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
         return self.start_scoring(logits, vocab, questions)()

@@ -29,7 +29,7 @@ class _EventStopwatch(Stopwatch):
 
 
 @dataclass
-class Card:
+class CudaDevice:
     name: str
     architecture: int  # 90 for sm_90
     processors: int
@@ -40,9 +40,9 @@ class Card:
     @classmethod
     def current(cls) -> Self:
         device = torch.device("cuda", torch.cuda.current_device())
-        card: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack a field
-        architecture = 10 * card.major + card.minor
-        return cls(card.name, architecture, card.multi_processor_count, card.shared_memory_per_block_optin, device)
+        gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack a field
+        architecture = 10 * gpu.major + gpu.minor
+        return cls(gpu.name, architecture, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, device)
 
     @property
     def has_fp8(self) -> bool:
@@ -85,7 +85,7 @@ class Card:
         return buffers[-1]
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy that the card can reach by itself. Torch does not reuse its memory before the card is done."""
+        """A copy that the GPU can reach by itself. Torch does not reuse its memory before the GPU is done."""
         return tensor.pin_memory()
 
     def send(self, values: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:

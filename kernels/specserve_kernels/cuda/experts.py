@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import routing as routing_code
 from specserve_kernels.cuda.linear import prepare_inputs
@@ -23,17 +23,17 @@ class DeviceRoutes(Routes):
 
 
 def route(
-    card: Card,
+    gpu: CudaDevice,
     index: torch.Tensor,
-    max_rows: int,
+    max_num_tokens: int,
     logits: torch.Tensor,
     routes: DeviceRoutes,
     normalizes: bool,
     scale: float,
 ) -> None:
-    card.launch(
+    gpu.launch(
         routing_code.route,
-        (max_rows,),
+        (max_num_tokens,),
         *(index, logits, routes.choices, routes.shares),
         EXPERTS=routes.experts,
         TOP_K=routes.top_k,
@@ -43,7 +43,7 @@ def route(
         BLOCK_K=triton.next_power_of_2(routes.top_k),
         num_warps=1,
     )
-    card.launch(
+    gpu.launch(
         routing_code.list_pairs,
         (routes.experts,),
         *(index, routes.choices, routes.lists),
@@ -54,9 +54,9 @@ def route(
 
 
 def linear(
-    card: Card,
+    gpu: CudaDevice,
     index: torch.Tensor,
-    max_rows: int,
+    max_num_tokens: int,
     x: torch.Tensor,
     weights: DeviceExperts,
     routes: DeviceRoutes | None,
@@ -65,13 +65,13 @@ def linear(
 ) -> None:
     piece, top_k = weights.piece, out.shape[1] // weights.outputs
     choices = routes.choices if routes else None
-    inputs, row_scales = prepare_inputs(card, index, max_rows, x, norm, piece, weights, top_k, choices)
-    usual_rows = max(16, triton.next_power_of_2(triton.cdiv(max_rows * top_k, weights.count)))
+    inputs, row_scales = prepare_inputs(gpu, index, max_num_tokens, x, norm, piece, weights, top_k, choices)
+    usual_rows = max(16, triton.next_power_of_2(triton.cdiv(max_num_tokens * top_k, weights.count)))
     tile, (outputs, stored_inputs) = (
-        choose_tile(card, piece, weights.dtype, min(usual_rows, 128), top_k),
+        choose_tile(gpu, piece, weights.dtype, min(usual_rows, 128), top_k),
         piece.padded_shape,
     )
-    card.launch(
+    gpu.launch(
         matmul_code.expert_matmul,
         (triton.cdiv(usual_rows, tile.rows), outputs // tile.outputs, weights.count),
         *(index, routes.lists if routes else None, inputs, row_scales),
@@ -81,7 +81,7 @@ def linear(
         K=weights.inputs,
         STORED_K=stored_inputs,
         GROUP=piece.group,
-        NATIVE_FP8=card.has_fp8,
+        NATIVE_FP8=gpu.has_fp8,
         GATED=piece.gated,
         WIDTH=weights.outputs,
         TOP_K=top_k,
@@ -95,11 +95,17 @@ def linear(
 
 
 def mix(
-    card: Card, index: torch.Tensor, max_rows: int, x: torch.Tensor, routes: Routes, out: torch.Tensor, accumulate: bool
+    gpu: CudaDevice,
+    index: torch.Tensor,
+    max_num_tokens: int,
+    x: torch.Tensor,
+    routes: Routes,
+    out: torch.Tensor,
+    accumulate: bool,
 ) -> None:
-    card.launch(
+    gpu.launch(
         routing_code.mix,
-        (max_rows, triton.cdiv(out.shape[1], _COLUMNS_AT_ONCE)),
+        (max_num_tokens, triton.cdiv(out.shape[1], _COLUMNS_AT_ONCE)),
         *(index, x, routes.shares, out),
         TOP_K=routes.top_k,
         ADDS=accumulate,

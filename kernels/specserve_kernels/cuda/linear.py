@@ -3,10 +3,10 @@
 import torch
 import triton
 
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import rows as rows_code
-from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight, Piece
+from specserve_kernels.cuda.packing import DeviceExperts, DeviceMatrix, DeviceWeight
 from specserve_kernels.cuda.tiles import MOST_ROWS_SPREAD, choose_tile, count_splits
 from specserve_kernels.ops import Norm
 
@@ -17,13 +17,13 @@ def row_block(width: int) -> dict[str, int]:
 
 
 class Linear:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, gpu: CudaDevice) -> None:
+        self._gpu = gpu
 
     def launch(
         self,
         index: torch.Tensor,
-        max_rows: int,
+        max_num_tokens: int,
         x: torch.Tensor,
         weight: DeviceWeight,
         out: torch.Tensor,
@@ -31,22 +31,22 @@ class Linear:
         accumulate: bool,
         gelu: bool,
     ) -> None:
-        card, is_gated_apart = self._card, weight.gated and len(weight.pieces) > 1
+        gpu, is_gated_apart = self._gpu, weight.gated and len(weight.pieces) > 1
         if is_gated_apart and accumulate:
             raise ValueError("a gated weight whose parts are stored differently cannot accumulate")
         first_column = 0
         for piece in weight.pieces:
             finish = "add" if accumulate else "gate" if is_gated_apart and piece is weight.pieces[1] else "store"
-            inputs, row_scales = prepare_inputs(card, index, max_rows, x, norm, piece, weight)
-            tile, splits = choose_tile(card, piece, weight.dtype, max_rows), count_splits(piece)
+            inputs, row_scales = prepare_inputs(gpu, index, max_num_tokens, x, norm, piece, weight)
+            tile, splits = choose_tile(gpu, piece, weight.dtype, max_num_tokens), count_splits(piece)
             outputs, stored_inputs = piece.padded_shape
             partials = counters = None
             if tile.spread:
-                partials = card.scratch("matmul", MOST_ROWS_SPREAD * splits * outputs, torch.float32)
-                counters = card.scratch("counters", MOST_ROWS_SPREAD * outputs // 16**2, torch.int32)
-            card.launch(
+                partials = gpu.scratch("matmul", MOST_ROWS_SPREAD * splits * outputs, torch.float32)
+                counters = gpu.scratch("counters", MOST_ROWS_SPREAD * outputs // 16**2, torch.int32)
+            gpu.launch(
                 matmul_code.matmul,
-                (triton.cdiv(max_rows, tile.rows), outputs // tile.outputs, splits if tile.spread else 1),
+                (triton.cdiv(max_num_tokens, tile.rows), outputs // tile.outputs, splits if tile.spread else 1),
                 *(index, inputs, row_scales, piece.codes, piece.scales, piece.offsets, piece.output_scales, piece.bias),
                 *(out, partials, counters),
                 FORMAT=piece.format,
@@ -55,7 +55,7 @@ class Linear:
                 STORED_K=stored_inputs,
                 SPLITS=splits,
                 GROUP=piece.group,
-                NATIVE_FP8=card.has_fp8,
+                NATIVE_FP8=gpu.has_fp8,
                 GATED=piece.gated,
                 FINISH=finish,
                 FIRST_COLUMN=first_column,
@@ -72,12 +72,12 @@ class Linear:
 
 
 def prepare_inputs(
-    card: Card,
+    gpu: CudaDevice,
     index: torch.Tensor,
-    max_rows: int,
+    max_num_tokens: int,
     x: torch.Tensor,
     norm: Norm | None,
-    piece: Piece,
+    piece: DeviceMatrix,
     weight: DeviceWeight | DeviceExperts,
     top_k: int = 1,
     choices: torch.Tensor | None = None,
@@ -86,11 +86,11 @@ def prepare_inputs(
     is_fp8, given = piece.format == "fp8 x fp8", x.shape[1] // weight.inputs
     if x.dtype == weight.dtype and norm is None and piece.order is None and not is_fp8 and given == top_k:
         return x, None
-    inputs = card.scratch("inputs", len(x) * top_k * weight.inputs, torch.uint8 if is_fp8 else weight.dtype)
-    row_scales = card.scratch("row scales", len(x) * top_k, torch.float32) if is_fp8 else None
-    card.launch(
+    inputs = gpu.scratch("inputs", len(x) * top_k * weight.inputs, torch.uint8 if is_fp8 else weight.dtype)
+    row_scales = gpu.scratch("row scales", len(x) * top_k, torch.float32) if is_fp8 else None
+    gpu.launch(
         rows_code.prepare_inputs,
-        (max_rows * top_k,),
+        (max_num_tokens * top_k,),
         *(index, x, norm and norm.weight, piece.order, choices, inputs, row_scales),
         EPS=norm.eps if norm else 0.0,
         TOP_K=top_k,

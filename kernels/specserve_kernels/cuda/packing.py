@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import ExpertWeights, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
@@ -35,7 +35,7 @@ class _Storage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class DeviceMatrix:
     """Consecutive parts of a weight that are stored alike, and so take one launch."""
 
     format: str  # "plain", "int4", "int8", "fp8", or "fp8 x fp8", whose activations are FP8 too
@@ -58,13 +58,13 @@ class Piece:
 @dataclass(frozen=True)
 class DeviceWeight(Weight):
     dtype: torch.dtype  # that it is multiplied in
-    pieces: list[Piece]
+    pieces: list[DeviceMatrix]
 
 
 @dataclass(frozen=True)
 class DeviceExperts(ExpertWeights):
     dtype: torch.dtype
-    piece: Piece  # its tensors are those of the experts, end to end
+    piece: DeviceMatrix  # its tensors are those of the experts, end to end
 
 
 def _storage(part: Matrix, may_use_fp8: bool) -> _Storage:
@@ -89,15 +89,15 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _plain(parts: Sequence[torch.Tensor], dtype: torch.dtype, gated: bool, device: torch.device) -> Piece:
+def _plain(parts: Sequence[torch.Tensor], dtype: torch.dtype, gated: bool, device: torch.device) -> DeviceMatrix:
     inputs = _round_up(parts[0].shape[1], _INPUT_MULTIPLE)
     codes = _stack([part.to(device, dtype) for part in parts], gated, inputs)
-    return Piece("plain", sum(map(len, parts)), gated, (len(codes), inputs), codes, inputs)
+    return DeviceMatrix("plain", sum(map(len, parts)), gated, (len(codes), inputs), codes, inputs)
 
 
 def _quantized(
     parts: Sequence[QuantizedMatrix], storage: _Storage, dtype: torch.dtype, gated: bool, device: torch.device
-) -> Piece:
+) -> DeviceMatrix:
     run = min(storage.group or _LONGEST_RUN, _LONGEST_RUN)
     multiple = {"int4": 4 * run, "fp8 x fp8": FP8_BLOCK}.get(storage.format, _INPUT_MULTIPLE)
     inputs = _round_up(parts[0].shape[1], multiple)
@@ -123,25 +123,30 @@ def _quantized(
         offsets = (zeros - 128).to(dtype) if any(bool((part.zeros != 128).any()) for part in parts) else None
     relative = (scales / output_scales).to(dtype) if storage.group else None
     rows = sum(part.shape[0] for part in parts)
-    return Piece(storage.format, rows, gated, shape, codes, group, None, output_scales, relative, offsets, order)
+    return DeviceMatrix(storage.format, rows, gated, shape, codes, group, None, output_scales, relative, offsets, order)
 
 
 def pack(
-    card: Card, parts: Sequence[Matrix], dtype: torch.dtype, bias: torch.Tensor | None, gated: bool, may_round: bool
+    gpu: CudaDevice,
+    parts: Sequence[Matrix],
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    gated: bool,
+    may_round: bool,
 ) -> DeviceWeight:
     inputs, rows = parts[0].shape[1], sum(part.shape[0] for part in parts)
     if any(part.shape[1] != inputs for part in parts) or (bias is not None and len(bias) != rows):
         raise ValueError(f"stacked matrices must all have {inputs} inputs, and their bias {rows} entries")
-    runs = [(key, list(run)) for key, run in groupby(parts, lambda part: _storage(part, may_round and card.has_fp8))]
-    pieces: list[Piece] = []
+    runs = [(key, list(run)) for key, run in groupby(parts, lambda part: _storage(part, may_round and gpu.has_fp8))]
+    pieces: list[DeviceMatrix] = []
     for storage, run in runs:
         is_gated = gated and len(runs) == 1
         if quantized := [part for part in run if isinstance(part, QuantizedMatrix)]:
-            piece = _quantized(quantized, storage, dtype, is_gated, card.device)
+            piece = _quantized(quantized, storage, dtype, is_gated, gpu.device)
         else:
-            piece = _plain([part for part in run if isinstance(part, torch.Tensor)], dtype, is_gated, card.device)
+            piece = _plain([part for part in run if isinstance(part, torch.Tensor)], dtype, is_gated, gpu.device)
         if bias is not None:
-            own = bias[sum(earlier.rows for earlier in pieces) :][: piece.rows, None].to(card.device, torch.float32)
+            own = bias[sum(earlier.rows for earlier in pieces) :][: piece.rows, None].to(gpu.device, torch.float32)
             piece = replace(piece, bias=_stack([own], is_gated, 1).flatten())
         pieces.append(piece)
     return DeviceWeight(inputs, rows // (1 + gated), gated, sum(piece.nbytes for piece in pieces), dtype, pieces)

@@ -1,6 +1,6 @@
 """Hands draws and logprob questions to the sampling kernels, without waiting for their answers.
 
-Chosen tokens stay in a ring on the card. The promise of the token at place `p` is the number `-1 - p`.
+Chosen tokens stay in a ring on the GPU. The promise of the token at place `p` is the number `-1 - p`.
 """
 
 import math
@@ -15,8 +15,8 @@ import torch
 import triton
 
 from specserve_kernels import noise
-from specserve_kernels.batch import Rows
-from specserve_kernels.cuda.device import Card
+from specserve_kernels.batch import Activations
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import sampling as sampling_code
 from specserve_kernels.operands import live_row
 from specserve_kernels.sampling import (
@@ -32,18 +32,18 @@ from specserve_kernels.sampling import (
     check_tokens,
 )
 
-MAX_ROWS = 1 << 16
+MAX_NUM_TOKENS = 1 << 16
 # Two steps are in flight at most. In each the target draws once for a row, and a drafter up to three times.
-_RING = 8 * MAX_ROWS
+_RING = 8 * MAX_NUM_TOKENS
 _LARGEST = torch.finfo(torch.float32).max
 _DRAW, _EDIT = struct.Struct("ifIIfifii"), struct.Struct("8i3f3i")
 
 
 class Sampler:
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self.choices = card.zeros(_RING, 2)  # [places, (token, the bits of its confidence)]
-        self._on_host = card.pinned(torch.zeros(_RING, 2, dtype=torch.int32))
+    def __init__(self, gpu: CudaDevice) -> None:
+        self._gpu = gpu
+        self.choices = gpu.zeros(_RING, 2)  # [places, (token, the bits of its confidence)]
+        self._on_host = gpu.pinned(torch.zeros(_RING, 2, dtype=torch.int32))
         self._tokens, self._confidences = self._on_host.numpy()[:, 0], self._on_host.view(torch.float32).numpy()[:, 1]
         self._next_place = 0
         self._histories: WeakKeyDictionary[SamplingRule, TokenHistory] = WeakKeyDictionary()
@@ -51,10 +51,10 @@ class Sampler:
     def resolve(self, tokens: Sequence[int]) -> list[int]:
         return [token if token >= 0 else int(self._tokens[-1 - token]) for token in tokens]
 
-    def start_sampling(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> Sampled:
+    def start_sampling(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> Sampled:
         if not draws:
             return Sampled([], list)
-        card, first = self._card, self._next_place if self._next_place + len(draws) <= _RING else 0
+        gpu, first = self._gpu, self._next_place if self._next_place + len(draws) <= _RING else 0
         places = slice(first, first + len(draws))
         self._next_place = places.stop
         table, edited = bytearray(), list[Draw]()
@@ -73,8 +73,8 @@ class Sampler:
             table += _DRAW.pack(row, sharpness, *seeds, gap, top_k, rule.top_p, draw.rank, unedited)
         adjusted = self._adjust(logits, vocab, edited) if edited else logits.data
         arguments = (self._send(table), logits.data, adjusted, self.choices, first, vocab)
-        card.launch(sampling_code.choose, (len(draws),), *arguments, **_row_block(logits))
-        wait = card.fetch(self.choices[places], self._on_host[places])
+        gpu.launch(sampling_code.choose, (len(draws),), *arguments, **_row_block(logits))
+        wait = gpu.fetch(self.choices[places], self._on_host[places])
 
         def choices() -> list[Choice]:
             wait()
@@ -82,8 +82,8 @@ class Sampler:
 
         return Sampled(list(range(-1 - places.start, -1 - places.stop, -1)), choices)
 
-    def _adjust(self, logits: Rows, vocab: int, draws: list[Draw]) -> torch.Tensor:
-        card, table, lists = self._card, bytearray(), array("i", [0])
+    def _adjust(self, logits: Activations, vocab: int, draws: list[Draw]) -> torch.Tensor:
+        gpu, table, lists = self._gpu, bytearray(), array("i", [0])
 
         def listed(values: "Sequence[int]") -> int:
             lists.extend(values)
@@ -112,24 +112,26 @@ class Sampler:
                 0 if draw.allowed is None else listed(array("i", draw.allowed)),
             )
         size = max(len(draws), len(logits.data)) * logits.width
-        adjusted, marks = card.scratch("logits", size, torch.float32), card.scratch("marks", size, torch.int32)
+        adjusted, marks = gpu.scratch("logits", size, torch.float32), gpu.scratch("marks", size, torch.int32)
         arguments = (self._send(table), self._send(lists), self.choices, logits.data, adjusted, marks, vocab)
-        card.launch(sampling_code.adjust, (len(draws),), *arguments, **_row_block(logits))
+        gpu.launch(sampling_code.adjust, (len(draws),), *arguments, **_row_block(logits))
         return adjusted
 
-    def start_scoring(self, logits: Rows, vocab: int, questions: Sequence[Question]) -> Callable[[], list[TokenScore]]:
+    def start_scoring(
+        self, logits: Activations, vocab: int, questions: Sequence[Question]
+    ) -> Callable[[], list[TokenScore]]:
         if not questions:
             return list
         check_tokens([question.token for question in questions if question.token >= 0], vocab)
-        card, table = self._card, array("i")
+        gpu, table = self._gpu, array("i")
         starts = list(accumulate((3 + 2 * min(question.num_top, vocab) for question in questions), initial=0))
         for (row, token, num_top), start in zip(questions, starts, strict=False):
             table.extend((live_row(logits, row), token, min(num_top, vocab), start))
-        answers = torch.empty(starts[-1], dtype=torch.int32, device=card.device)
+        answers = torch.empty(starts[-1], dtype=torch.int32, device=gpu.device)
         arguments = (self._send(table), self.choices, logits.data, answers, vocab)
-        card.launch(sampling_code.score, (len(questions),), *arguments, **_row_block(logits))
-        on_host = card.pinned(torch.empty(len(answers), dtype=torch.int32))
-        wait = card.fetch(answers, on_host)
+        gpu.launch(sampling_code.score, (len(questions),), *arguments, **_row_block(logits))
+        on_host = gpu.pinned(torch.empty(len(answers), dtype=torch.int32))
+        wait = gpu.fetch(answers, on_host)
 
         def scores() -> list[TokenScore]:
             wait()
@@ -142,9 +144,9 @@ class Sampler:
         return scores
 
     def _send(self, table: "bytearray | array[int]") -> torch.Tensor:
-        return self._card.send(np.frombuffer(table, dtype=np.int32))
+        return self._gpu.send(np.frombuffer(table, dtype=np.int32))
 
 
-def _row_block(logits: Rows) -> dict[str, int]:
+def _row_block(logits: Activations) -> dict[str, int]:
     block = min(4096, max(128, triton.next_power_of_2(logits.width)))
     return {"WIDTH": logits.width, "BLOCK": block, "num_warps": max(1, block // 256)}

@@ -7,8 +7,8 @@ from typing import Any
 from specserve.checkpoint.folder import read_json
 from specserve.config.checks import boolean, integer
 from specserve.errors import CheckpointError, ConfigError
-from specserve.models.config import Architecture
-from specserve.models.families import describe_architecture
+from specserve.models.config import ModelConfig
+from specserve.models.families import parse_model_config
 
 KINDS = ("eagle3", "dflash")
 MAX_BLOCK = 64
@@ -18,7 +18,7 @@ _EAGLE3_TAPS = "eagle_aux_hidden_state_layer_ids"
 @dataclass(frozen=True)
 class HeadConfig:
     kind: str
-    shape: Architecture  # of its layers, with the target's vocabulary and positions
+    shape: ModelConfig  # of its layers, with the target's vocabulary and positions
     taps: tuple[int, ...]  # the target's layers whose inputs it reads
     draft_vocab_size: int
     # EAGLE-3
@@ -41,14 +41,14 @@ def head_kind(stated: dict[str, Any]) -> str | None:
     return named or ("eagle3" if "draft_vocab_size" in stated else None)
 
 
-def read_head_config(folder: Path, kind: str, target: Architecture) -> HeadConfig:
+def read_head_config(folder: Path, kind: str, target: ModelConfig) -> HeadConfig:
     path = folder / "config.json"
     stated = read_json(path)
     try:
         if kind not in KINDS:
             raise ConfigError(f"draft heads of the kind {kind!r} are not supported; supported: {', '.join(KINDS)}")
         layers = stated.get("transformer_layer_config") or stated
-        shape = describe_architecture({"model_type": "qwen3", **layers, "architectures": None}, path)
+        shape = parse_model_config({"model_type": "qwen3", **layers, "architectures": None}, path)
         reads = stated.get("target_hidden_size") or shape.hidden_size
         if reads != target.hidden_size or shape.vocab_size != target.vocab_size:
             raise ConfigError(

@@ -6,27 +6,27 @@ from typing import Any
 
 from specserve.config.limits import Limits
 from specserve.models.decoder import Decoder
-from specserve.models.features import FeatureStore
+from specserve.models.features import HiddenStateCache
 from specserve.models.heads.weights import LoadedHead
 from specserve.models.runner import ModelRunner
 from specserve.models.slots import slots_of
-from specserve_kernels.batch import Index, Rows, Span
+from specserve_kernels.batch import Activations, Index, Span
 from specserve_kernels.ops import Norm
 
 
 class _DFlashDecoder(Decoder):
-    def cache_context(self, store: FeatureStore, sources: Index, norm: Norm) -> None:
+    def cache_context(self, store: HiddenStateCache, sources: Index, norm: Norm) -> None:
         features = self._stream
-        self._ops.select(store.rows, sources, Rows(features.data, sources))
+        self._ops.select(store.rows, sources, Activations(features.data, sources))
         for number in range(len(self._caches)):
             self._project_and_cache(features, norm, number)
 
 
 class DFlashRunner(ModelRunner):
-    def __init__(self, head: LoadedHead, limits: Limits, store: FeatureStore) -> None:
+    def __init__(self, head: LoadedHead, limits: Limits, store: HiddenStateCache) -> None:
         super().__init__(head.model, limits)
         assert isinstance(self._decoder, _DFlashDecoder)
-        self.config, self._sources = head.config, self.backend.index(self.max_rows)
+        self.config, self._sources = head.config, self.backend.index(self.max_num_tokens)
         step = partial(self._decoder.cache_context, store, self._sources, head.feature_norm)
         self._cache_context = self.backend.capture(step, self._batch.tokens)
 

@@ -6,7 +6,7 @@ import torch
 
 from specserve.checkpoint.dummy import RandomTensors
 from specserve.checkpoint.tensors import TensorReader
-from specserve.models.features import Fusion
+from specserve.models.features import AuxHiddenFusion
 from specserve.models.heads.config import HeadConfig
 from specserve.models.loaded import LoadedModel
 from specserve.models.loader import WeightLoader
@@ -22,7 +22,7 @@ _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 class LoadedHead:
     config: HeadConfig
     model: LoadedModel
-    fusion: Fusion
+    fusion: AuxHiddenFusion
     feature_norm: Norm
     embedding_norm: Norm | None
 
@@ -79,10 +79,10 @@ class HeadLoader(WeightLoader):
             raise tensors.fault("d2t", f"maps to tokens outside the target's {vocab}")
         return Head(self._table(HEAD, size), tokens.to(self._backend.device, torch.int32))
 
-    def _fusion(self) -> Fusion:
+    def _fusion(self) -> AuxHiddenFusion:
         config, width = self._config, self._target.shape.hidden_size
         count = len(config.taps)
-        return Fusion(
+        return AuxHiddenFusion(
             taps=config.taps,
             tap_norms=[self._norm(f"fc_norm.{tap}", width) if config.fc_norm else None for tap in range(count)],
             joint_norm=self._norm("input_norm", count * width) if config.norm_before_fc else None,

@@ -21,7 +21,7 @@ from specserve.server.settings import ServerConfig
 from specserve_kernels.sampling import TokenScore
 
 if TYPE_CHECKING:
-    from specserve.engine.input_processor import Intake
+    from specserve.engine.input_processor import InputProcessor
 
 MAX_PROMPT_LOGPROBS = 1 << 20
 _TOKENS_WORTH_A_THREAD = 64
@@ -38,7 +38,7 @@ def finite(logprob: float) -> float:
 class Context:
     """What a call depends on beside its body."""
 
-    intake: "Intake"
+    input_processor: "InputProcessor"
     model_name: str
     config: ServerConfig = field(default_factory=ServerConfig)
     scope: str = ""
@@ -52,17 +52,17 @@ class Call(ABC):
     STREAM_END = b"data: [DONE]\n\n"
 
     def __init__(self, body: GenerationBody, context: Context, form: ReplyForm | None = None) -> None:
-        intake, options = context.intake, body.stream_options
+        input_processor, options = context.input_processor, body.stream_options
         self._scope = hashlib.sha256(json.dumps([context.scope, body.cache_salt]).encode()).digest()
         structure, param = body.structure()
         self._form = form = replace(form or ReplyForm(), structure=structure)
         self._grammar_param = param = "tools" if form.must_call else param
-        self._grammars = form.grammars(partial(intake.grammar_writer, form.markers, param), param)
-        self._grammar = intake.trials.chosen(self._grammars) if self._grammars else None
+        self._grammars = form.grammars(partial(input_processor.grammar_writer, form.markers, param), param)
+        self._grammar = input_processor.trials.chosen(self._grammars) if self._grammars else None
         self._priority, self._caller = context.priority, hashlib.sha256(context.scope.encode()).hexdigest()
         self.stream = bool(body.stream)
         self.requests: list[Request] = []
-        self._intake, self._tokenizer = intake, intake.tokenizer
+        self._input_processor, self._tokenizer = input_processor, input_processor.tokenizer
         self._fields = body.sampling_fields()
         self._lists_prompt_logprobs = body.prompt_logprobs is not None
         self._lists_token_ids = self._repeats_prompt = bool(body.return_token_ids)
@@ -85,7 +85,7 @@ class Call(ABC):
     def try_grammar(self) -> None:
         """Before the call runs. It may take seconds."""
         if self.has_untried_grammar:
-            self._grammar = self._intake.trials.choose(self._grammars, self._grammar_param)
+            self._grammar = self._input_processor.trials.choose(self._grammars, self._grammar_param)
             self.requests = [replace(request, grammar=self._grammar) for request in self.requests]
 
     def answered_by(self, fingerprint: str | None) -> None:
@@ -138,22 +138,22 @@ class Call(ABC):
         **fields: Any,
     ) -> None:
         """The request's fields beat the server's and the model's defaults."""
-        info = self._intake.info
+        info = self._input_processor.info
         settings: Json = {"max_tokens": usual_max_tokens, **info.sampling_defaults, **fields, **self._fields}
         default_max_tokens = settings.pop("max_tokens")
         params = SamplingParams(max_tokens=max_tokens, **settings)
         template = replace(
-            self._intake.template(params, self._scope),
+            self._input_processor.template(params, self._scope),
             priority=self._priority,
             caller=self._caller,
             grammar=self._grammar,
-            shown_tokens=frozenset(self._intake.marker_tokens(self._form.markers).values()),
+            shown_tokens=frozenset(self._input_processor.marker_tokens(self._form.markers).values()),
         )
         for prompt in prompts:
             most = max_tokens
             if max_tokens is None and default_max_tokens is not None:  # a default gives way to what was asked for
                 most = max(1, params.min_tokens, min(default_max_tokens, info.limits.max_model_len - len(prompt)))
-            request = self._intake.with_prompt(template, prompt, most, param)
+            request = self._input_processor.with_prompt(template, prompt, most, param)
             self._count_against_limits(request, param)
             self._numbers[request.id] = len(self.requests)
             self.requests.append(request)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from specserve.chat.reasoning import REASONING_PARSERS
 from specserve.chat.reply_form import ReplyForm
-from specserve.chat.reply_parser import Piece, ReplyParser
+from specserve.chat.reply_parser import ReplyParser, ReplyPart
 from specserve.engine.messages import Update
 from specserve.server.api.calls import Call, Context, Json, finite
 from specserve.server.api.chat_schemas import ChatBody, Conversation
@@ -16,7 +16,7 @@ from specserve_kernels.sampling import TokenScore
 
 def render(body: Conversation, context: Context) -> str:
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    return context.intake.render_chat(
+    return context.input_processor.render_chat(
         [message.model_dump() for message in body.messages],
         context.config.default_chat_template_kwargs | effort | (body.chat_template_kwargs or {}),
         may_call=body.tool_choice != "none",
@@ -39,12 +39,14 @@ class ChatCall(Call):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, context: Context) -> None:
-        intake, (functions, must_call), text = context.intake, body.functions(), render(body, context)
-        prompt = intake.encode(text, body.add_special_tokens, param="messages")
+        input_processor, (functions, must_call), text = context.input_processor, body.functions(), render(body, context)
+        prompt = input_processor.encode(text, body.add_special_tokens, param="messages")
         parser = context.config.reasoning_parser
         reasoning = REASONING_PARSERS[parser].after(text) if parser else None
         super().__init__(
-            body, context, ReplyForm(reasoning, functions, intake.tool_format, must_call, body.may_call_several)
+            body,
+            context,
+            ReplyForm(reasoning, functions, input_processor.tool_format, must_call, body.may_call_several),
         )
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         self._add_requests([prompt], "messages", body.max_completion_tokens or body.max_tokens, None, logprobs=logprobs)
@@ -79,7 +81,7 @@ class ChatCall(Call):
         if update.finish_reason:
             yield {"delta": {}, "logprobs": None, **self._ending(update)}
 
-    def _read(self, update: Update) -> list[Piece]:
+    def _read(self, update: Update) -> list[ReplyPart]:
         choice = self._choices[update.index]
         if self._form.reasoning:
             closer = self._form.reasoning.closer.encode()
@@ -91,7 +93,7 @@ class ChatCall(Call):
         pieces = choice.parser.feed(update.text, is_last=update.finish_reason is not None)
         return [piece for piece in pieces if not (self._hides_reasoning and piece.kind == "reasoning")]
 
-    def _delta(self, piece: Piece, choice: _Choice) -> Json:
+    def _delta(self, piece: ReplyPart, choice: _Choice) -> Json:
         if piece.kind in ("content", "reasoning"):
             return {"content": piece.text} if piece.kind == "content" else _reasoning(piece.text)
         choice.calls_sent += piece.kind == "name"

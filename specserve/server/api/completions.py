@@ -33,7 +33,8 @@ class CompletionCall(Call):
         self._repeats_prompt |= self._echo or body.logprobs is not None
         self._given_texts = [prompt if isinstance(prompt, str) else None for prompt in prompts]
         tokens = (
-            context.intake.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in prompts
+            context.input_processor.encode(one, body.add_special_tokens) if isinstance(one, str) else one
+            for one in prompts
         )
         self._add_requests(tokens, "prompt", body.max_tokens, DEFAULT_MAX_TOKENS, logprobs=body.logprobs)
         self._offsets: dict[tuple[str, int], int] = {}  # of each choice's next token, within prompt and reply

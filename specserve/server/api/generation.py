@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from specserve.engine.messages import Update
 from specserve.server.api.calls import Call, Json
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.errors import ApiError
 from specserve.server.http.gateway import Exchange
 from specserve.server.http.json_writer import SLICE_BYTES, json_pieces, next_slice
@@ -32,33 +32,33 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange.of(scope)
-        ticket, rate = Ticket(self._call.requests, exchange.arrived), exchange.caller.tokens
+        state, rate = RequestState(self._call.requests, exchange.arrived), exchange.caller.tokens
         # Here, with no await before the call is counted, so that a burst cannot slip past a limit.
         exchange.caller.check_tokens()
-        with self._model.running(ticket):
-            exchange.ticket = ticket
-            rate.spend(ticket.prompt_tokens)
-            ticket.watchers.append(lambda update: rate.spend(len(update.tokens)))
+        with self._model.running(state):
+            exchange.request_state = state
+            rate.spend(state.prompt_tokens)
+            state.watchers.append(lambda update: rate.spend(len(update.tokens)))
             try:
                 await until_hang_up(
-                    self._stream(ticket, send) if self._call.stream else self._whole(ticket, send), receive
+                    self._stream(state, send) if self._call.stream else self._whole(state, send), receive
                 )
             finally:
-                if not ticket.started:
-                    rate.spend(-ticket.prompt_tokens)
+                if not state.started:
+                    rate.spend(-state.prompt_tokens)
 
-    async def _whole(self, ticket: Ticket, send: Send) -> None:
-        await ticket.wait_for_end()
-        updates = [update async for update in ticket.updates()]
-        self._call.answered_by(ticket.fingerprint)
+    async def _whole(self, state: RequestState, send: Send) -> None:
+        await state.wait_for_end()
+        updates = [update async for update in state.updates()]
+        self._call.answered_by(state.fingerprint)
         await send_json(lambda: self._call.whole(updates), send)
 
-    async def _stream(self, ticket: Ticket, send: Send) -> None:
-        await ticket.wait_for_start()  # so that a call which never leaves the queue gets a status that says so
+    async def _stream(self, state: RequestState, send: Send) -> None:
+        await state.wait_for_start()  # so that a call which never leaves the queue gets a status that says so
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            async for update in ticket.updates():
-                self._call.answered_by(ticket.fingerprint)
+            async for update in state.updates():
+                self._call.answered_by(state.fingerprint)
                 await self._send_update(update, send)
                 await asyncio.sleep(0)  # with a backlog nothing above waits, and the other streams would starve
         except ApiError as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self
 
-from specserve.chat.reply_parser import Piece
+from specserve.chat.reply_parser import ReplyPart
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
 from specserve.scheduler.score_table import ScoreTable
@@ -101,7 +101,7 @@ class ResponseCall(ChatCall):
         fault = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
         return self._event("failed", response=self._response | {"status": "failed", "error": fault})
 
-    def _add(self, piece: Piece) -> Iterator[Json]:
+    def _add(self, piece: ReplyPart) -> Iterator[Json]:
         if piece.kind == "name" or not self._output or self._output[-1]["type"] != _ITEM_TYPES[piece.kind]:
             yield from self._close("completed")
             yield from self._open(piece)
@@ -118,7 +118,7 @@ class ResponseCall(ChatCall):
             yield self._item_event(f"{part['type']}.delta", content_index=0, delta=piece.text, **logprobs)
         self._pending_scores = ScoreTable()
 
-    def _open(self, piece: Piece) -> Iterator[Json]:
+    def _open(self, piece: ReplyPart) -> Iterator[Json]:
         item: Json = {"id": f"item_{uuid.uuid4().hex}", "type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
         self._output.append(item)
         if piece.kind == "name":
@@ -149,7 +149,7 @@ class ResponseCall(ChatCall):
     def _finish(self, is_cut: bool) -> Iterator[Json]:
         status, usage = "incomplete" if is_cut else "completed", self._usage()
         if not self._output:
-            yield from self._open(Piece("content", ""))
+            yield from self._open(ReplyPart("content", ""))
         yield from self._close(status)
         self._response.update(
             status=status,

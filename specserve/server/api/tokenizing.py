@@ -28,23 +28,25 @@ class DetokenizeBody(Body):
 
 def tokenize(body: TokenizeBody, context: Context) -> Json:
     """A text may be longer than the context: clients ask in order to find that out."""
-    intake, is_chat = context.intake, "messages" in body.model_fields_set
+    input_processor, is_chat = context.input_processor, "messages" in body.model_fields_set
     if is_chat == (body.prompt is not None):
         raise RequestError("give either prompt or messages", "prompt")
     text = render(body, context) if body.prompt is None else body.prompt
     add_special_tokens = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else not is_chat
-    if intake.counts_more_than(text, MAX_TOKENIZED):
+    if input_processor.counts_more_than(text, MAX_TOKENIZED):
         raise RequestError(f"at most {MAX_TOKENIZED} tokens can be made at once", "messages" if is_chat else "prompt")
-    tokens = encode_in_pieces(intake.tokenizer, text, add_special_tokens)
-    pieces = map(intake.tokenizer.transformers.convert_ids_to_tokens, tokens) if body.return_token_strs else None
+    tokens = encode_in_pieces(input_processor.tokenizer, text, add_special_tokens)
+    pieces = (
+        map(input_processor.tokenizer.transformers.convert_ids_to_tokens, tokens) if body.return_token_strs else None
+    )
     return {
         "count": len(tokens),
-        "max_model_len": intake.info.limits.max_model_len,
+        "max_model_len": input_processor.info.limits.max_model_len,
         "tokens": iter(tokens),
         "token_strs": pieces,
     }
 
 
 def detokenize(body: DetokenizeBody, context: Context) -> Json:
-    context.intake.check_tokens(body.tokens, "tokens")
-    return {"prompt": context.intake.tokenizer.decode(body.tokens)}
+    context.input_processor.check_tokens(body.tokens, "tokens")
+    return {"prompt": context.input_processor.tokenizer.decode(body.tokens)}

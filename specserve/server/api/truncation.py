@@ -10,8 +10,8 @@ from specserve.server.api.chat_schemas import ChatBody
 
 def truncated(body: ChatBody, context: Context) -> ChatBody:
     """Without as few of its oldest turns as it takes to fit. System messages and the last turn always stay."""
-    intake, messages = context.intake, body.messages
-    room = intake.info.limits.max_model_len - (body.max_tokens or max(1, body.min_tokens or 0))
+    input_processor, messages = context.input_processor, body.messages
+    room = input_processor.info.limits.max_model_len - (body.max_tokens or max(1, body.min_tokens or 0))
     # A turn begins with the user, so no result of a tool loses its call.
     starts = [0, *[place for place, message in enumerate(messages) if message.role == "user"][1:]]
 
@@ -21,7 +21,7 @@ def truncated(body: ChatBody, context: Context) -> ChatBody:
 
     def fits(start: int) -> bool:
         try:
-            return len(intake.encode(render(from_turn(start), context), False, "messages")) <= room
+            return len(input_processor.encode(render(from_turn(start), context), False, "messages")) <= room
         except ContextError:
             return False
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter, deque
 from statistics import fmean
 
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.errors import ApiError
 
 # A call waits at most for the age of the oldest plus the time to clear the queue. Both stay below this.
@@ -22,9 +22,9 @@ class _Pace:
         self._gaps = deque[float](maxlen=_GAPS_KEPT)
         self.last_start = 0.0
 
-    def note(self, ticket: Ticket) -> None:
-        self._gaps.append(ticket.started - max(self.last_start, ticket.queued))
-        self.last_start = ticket.started
+    def note(self, state: RequestState) -> None:
+        self._gaps.append(state.started - max(self.last_start, state.queued))
+        self.last_start = state.started
 
     def seconds_a_call(self) -> float:
         """It believes a slowing at once, and a quickening only in time."""
@@ -32,58 +32,58 @@ class _Pace:
         return max(fmean(gaps), fmean(gaps[-_GAPS_NEEDED:])) if len(gaps) >= _GAPS_NEEDED else 0.0
 
 
-def _ahead_of(ticket: Ticket, waiting: list[Ticket]) -> list[Ticket]:
+def _ahead_of(state: RequestState, waiting: list[RequestState]) -> list[RequestState]:
     """Callers take turns, so each of the others has at most one call more before it than its own caller has."""
-    rounds = 1 + sum(other.caller == ticket.caller and other.priority == ticket.priority for other in waiting)
+    rounds = 1 + sum(other.caller == state.caller and other.priority == state.priority for other in waiting)
     ahead, seen = [], Counter[str]()
     for other in waiting:
-        if other.priority == ticket.priority:
+        if other.priority == state.priority:
             seen[other.caller] += 1
-        if other.priority < ticket.priority or (other.priority == ticket.priority and seen[other.caller] <= rounds):
+        if other.priority < state.priority or (other.priority == state.priority and seen[other.caller] <= rounds):
             ahead.append(other)
     return ahead
 
 
-class Waitlist:
+class AdmissionQueue:
     def __init__(self, max_waiting: int, timeout: float) -> None:
         self._max_waiting, self._timeout = max_waiting, timeout
-        self.tickets: dict[Ticket, None] = {}  # in order of arrival
-        self._deadlines: dict[Ticket, asyncio.TimerHandle] = {}  # of those that have not started
+        self.request_states: dict[RequestState, None] = {}  # in order of arrival
+        self._deadlines: dict[RequestState, asyncio.TimerHandle] = {}  # of those that have not started
         self._paces = [_Pace() for _ in ("high", "normal", "low")]
 
     @property
     def num_waiting(self) -> int:
         return len(self._deadlines)
 
-    def enter(self, ticket: Ticket, slots: int) -> None:
+    def enter(self, state: RequestState, slots: int) -> None:
         """`slots` is the number of choices that can run at once."""
         waiting = [other for other in self._deadlines if not other.error]
-        ahead = _ahead_of(ticket, waiting)
-        gap, now = self._pace(ticket).seconds_a_call(), time.monotonic()
+        ahead = _ahead_of(state, waiting)
+        gap, now = self._pace(state).seconds_a_call(), time.monotonic()
         # Another caller's call can be old because that caller has many, which says nothing about this one's wait.
-        ages = [now - one.queued for one in ahead if one.caller == ticket.caller or one.priority < ticket.priority]
+        ages = [now - one.queued for one in ahead if one.caller == state.caller or one.priority < state.priority]
         wait = max([gap * len(ahead), *ages])
         retry = min(_LONGEST_RETRY, max(1.0, gap * len(ahead) / 2))
         if wait > self._timeout * _SHARE_OF_DEADLINE:
             raise ApiError(429, f"the queue is {wait:.0f} seconds long; try again later", None, "queue_full", retry)
-        if self._is_full_for(ticket, slots + self._max_waiting):
-            if all(other.priority <= ticket.priority for other in waiting):
+        if self._is_full_for(state, slots + self._max_waiting):
+            if all(other.priority <= state.priority for other in waiting):
                 raise ApiError(429, "the queue is full; try again shortly", None, "queue_full", retry)
             last = max(reversed(waiting), key=lambda other: other.priority)
             last.fail(ApiError(429, "the queue is full of more urgent requests", None, "queue_full", retry))
-        self.tickets[ticket] = None
+        self.request_states[state] = None
         expiry = ApiError(503, f"the request waited {self._timeout:g} seconds in the queue", code="queue_timeout")
-        self._deadlines[ticket] = asyncio.get_running_loop().call_later(self._timeout, ticket.fail, expiry)
+        self._deadlines[state] = asyncio.get_running_loop().call_later(self._timeout, state.fail, expiry)
 
-    def start(self, ticket: Ticket) -> None:
-        ticket.start()
-        if deadline := self._deadlines.pop(ticket, None):
+    def start(self, state: RequestState) -> None:
+        state.start()
+        if deadline := self._deadlines.pop(state, None):
             deadline.cancel()
-            self._pace(ticket).note(ticket)
+            self._pace(state).note(state)
 
-    def leave(self, ticket: Ticket) -> None:
-        del self.tickets[ticket]
-        if deadline := self._deadlines.pop(ticket, None):
+    def leave(self, state: RequestState) -> None:
+        del self.request_states[state]
+        if deadline := self._deadlines.pop(state, None):
             deadline.cancel()
 
     def forget_pause(self) -> None:
@@ -91,13 +91,13 @@ class Waitlist:
         for pace in self._paces:
             pace.last_start = time.monotonic()
 
-    def _is_full_for(self, ticket: Ticket, capacity: int) -> bool:
+    def _is_full_for(self, state: RequestState, capacity: int) -> bool:
         """The busiest other caller counts for at most half of the capacity, so one key cannot shut out the rest."""
         choices = Counter[str]()
-        for other in self.tickets:
+        for other in self.request_states:
             choices[other.caller] += other.open_choices
-        busiest = max((count for caller, count in choices.items() if caller != ticket.caller), default=0)
+        busiest = max((count for caller, count in choices.items() if caller != state.caller), default=0)
         return choices.total() - max(0, busiest - math.ceil(capacity / 2)) >= capacity
 
-    def _pace(self, ticket: Ticket) -> _Pace:
-        return self._paces[(ticket.priority >= 0) + (ticket.priority > 0)]
+    def _pace(self, state: RequestState) -> _Pace:
+        return self._paces[(state.priority >= 0) + (state.priority > 0)]

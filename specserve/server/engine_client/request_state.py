@@ -17,7 +17,7 @@ MAX_REPLAYS = 100
 MAX_UNSENT_TOKENS, MAX_UNSENT_LOGPROBS = 1 << 21, 1 << 22
 
 
-class Ticket:
+class RequestState:
     """Times are from `time.monotonic`, and 0 until they come."""
 
     def __init__(self, requests: list[Request], arrived: float) -> None:
@@ -28,7 +28,7 @@ class Ticket:
         self.generated_tokens = self.cached_tokens = self.replays = 0
         self.error: ApiError | None = None
         self.is_withdrawn = False
-        self.on_start: Callable[[Ticket], None] = Ticket.start
+        self.on_start: Callable[[RequestState], None] = RequestState.start
         self.fingerprint: str | None = None  # of the variant that answers
         self.watchers: list[Callable[[Update], None]] = []  # they see each update as it comes, and keep none
         self._committed = {(request.id, index): array("i") for request in requests for index in request.choices}

@@ -10,7 +10,7 @@ from pathlib import Path
 from specserve.config.engine import EngineConfig
 from specserve.engine.messages import EngineInfo
 from specserve.process.children import Child
-from specserve.server.engine_client.dispatcher import Dispatcher, Station
+from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
 from specserve.server.engine_client.link import EngineGoneError, EngineLink
 from specserve.server.settings import ServerConfig
 
@@ -39,7 +39,7 @@ def _stamps(folder: Path) -> list[tuple[str, int, int]]:
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig, server: ServerConfig, dispatcher: Dispatcher[Station]) -> None:
+    def __init__(self, config: EngineConfig, server: ServerConfig, dispatcher: Dispatcher[EngineHandle]) -> None:
         self._config, self._server, self._dispatcher = config, server, dispatcher
         self._launch(config)
         self.on_restart: Callable[[], None] = lambda: None
@@ -50,7 +50,7 @@ class Supervisor:
     @property
     def trouble(self) -> str | None:
         """Why the last engine ended, until the next has finished a step or has nothing to replay."""
-        is_well = any(station.stats.steps or not station.sent for station in self._dispatcher.stations)
+        is_well = any(handle.stats.steps or not handle.sent for handle in self._dispatcher.handles)
         self._last_end = None if is_well else self._last_end
         return self._last_end
 
@@ -64,10 +64,10 @@ class Supervisor:
             patience = max(self._server.stall_timeout, _PATIENCE * (time.monotonic() - began))
             self.warm.set()
             while True:
-                self._dispatcher.attach(station := Station(self.link))
+                self._dispatcher.attach(handle := EngineHandle(self.link))
                 self._last_end = reason = await self.link.watch(self._server.stall_timeout)
-                logger.error("Restarting the engine, with %d requests to replay: %s", len(station.sent), reason)
-                self._dispatcher.detach(station)
+                logger.error("Restarting the engine, with %d requests to replay: %s", len(handle.sent), reason)
+                self._dispatcher.detach(handle)
                 await self._start_again(config, patience)
                 if _stamps(info.folder) != stamps:
                     raise EngineGoneError(f"{reason}, and the files in {info.folder} have changed since it began")

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specserve.errors import RequestError
 from specserve.process.logs import with_fields
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.errors import ApiError, too_many_connections
 from specserve.server.http.keys import Caller, KeyRing
 
@@ -42,7 +42,7 @@ class Exchange:
     status: int = HUNG_UP  # for a stream, that of its ending
     code: str | None = None
     model: "ServedModel | None" = None
-    ticket: Ticket | None = None
+    request_state: RequestState | None = None
 
     @staticmethod
     def of(scope: Scope) -> "Exchange":
@@ -57,20 +57,20 @@ class Exchange:
         """Its sizes, and where its time went, or has gone so far. The phases add up to `seconds`."""
         end = self.ended or time.monotonic()
         facts = {"request_id": self.id, "status": self.status, "seconds": round(end - self.arrived, 3)}
-        if not (ticket := self.ticket):
+        if not (state := self.request_state):
             return facts
-        started, first = ticket.started or end, ticket.first_token or end
-        paused_in_prefill, paused_in_decode = ticket.paused_seconds(end)
+        started, first = state.started or end, state.first_token or end
+        paused_in_prefill, paused_in_decode = state.paused_seconds(end)
         phases = {
-            "check": ticket.queued - self.arrived,
-            "queue": started - ticket.queued + paused_in_prefill + paused_in_decode,
+            "check": state.queued - self.arrived,
+            "queue": started - state.queued + paused_in_prefill + paused_in_decode,
             "prefill": first - started - paused_in_prefill,
             "decode": end - first - paused_in_decode,
         }
         sizes = ("priority", "prompt_tokens", "cached_tokens", "generated_tokens", "replays")
         seconds = {f"{name}_seconds": round(max(0.0, span), 3) for name, span in phases.items()}
-        ttft = round(ticket.first_token - self.arrived, 3) if ticket.first_token else None
-        return facts | {name: getattr(ticket, name) for name in sizes} | seconds | {"ttft_seconds": ttft}
+        ttft = round(state.first_token - self.arrived, 3) if state.first_token else None
+        return facts | {name: getattr(state, name) for name in sizes} | seconds | {"ttft_seconds": ttft}
 
 
 class Gateway:

@@ -7,7 +7,7 @@ from heapq import nsmallest
 from typing import Any, NamedTuple
 
 from specserve.engine.messages import Stats
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.gateway import HUNG_UP, Exchange
 
 POINTS = 300
@@ -41,18 +41,18 @@ class History:
         is_clients_fault = 400 <= exchange.status < 500 and exchange.status not in (429, HUNG_UP)
         for place, counts in enumerate((True, exchange.status >= 500, exchange.status == 429, is_clients_fault)):
             self._statuses[-1][place] += counts
-        if exchange.ticket:
+        if exchange.request_state:
             self._ran.append(_Ended(exchange.ended, exchange.summary()))
 
-    def sample(self, stats: Stats, live: Iterable[Ticket], memory_bytes: int) -> None:
+    def sample(self, stats: Stats, live: Iterable[RequestState], memory_bytes: int) -> None:
         now, (then, before) = time.monotonic(), self._stats[0]
         self._stats.append((now, stats))
         ended = [summary for at, summary in self._ran if at > now - _WINDOW]
         answered = [one for one in ended if one["status"] == 200]
-        tickets = list(live)
-        queue = [one["queue_seconds"] for one in ended] + [(one.started or now) - one.queued for one in tickets]
+        request_states = list(live)
+        queue = [one["queue_seconds"] for one in ended] + [(one.started or now) - one.queued for one in request_states]
         ttft = [one["ttft_seconds"] for one in answered]
-        ttft += [one.first_token - one.arrived for one in tickets if one.first_token]
+        ttft += [one.first_token - one.arrived for one in request_states if one.first_token]
         requests, failed, refused, bad = map(sum, zip(*self._statuses, strict=True))
         self._statuses.append([0, 0, 0, 0])
         self.points.append(
@@ -83,6 +83,8 @@ class History:
     def slowest(self) -> list[dict[str, Any]]:
         """Those that are still open have no status."""
         recent = [summary for at, summary in self._ran if at > time.monotonic() - POINTS]
-        oldest = nsmallest(_SLOWEST, (one for one in self.open_exchanges if one.ticket), key=lambda one: one.arrived)
+        oldest = nsmallest(
+            _SLOWEST, (one for one in self.open_exchanges if one.request_state), key=lambda one: one.arrived
+        )
         recent += [one.summary() | {"status": None} for one in oldest]
         return sorted(recent, key=lambda summary: -summary["seconds"])[:_SLOWEST]

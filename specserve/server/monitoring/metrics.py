@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from specserve.engine.messages import EngineInfo, Stats, Update
-from specserve.server.engine_client.request_state import Ticket
+from specserve.server.engine_client.request_state import RequestState
 
 _LABELS = ["model_name", "engine"]
 _SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5, 7.5)]
@@ -57,7 +57,7 @@ _HISTOGRAMS = {
     "request_inference_time_seconds": "From leaving the queue to the last token.",
     "request_prompt_tokens": "Prompt tokens of a finished choice.",
     "request_generation_tokens": "Generated tokens of a finished choice.",
-    "iteration_tokens_total": "Rows in a step, drafts included.",
+    "iteration_tokens_total": "Activations in a step, drafts included.",
 }
 
 
@@ -118,9 +118,9 @@ class Metrics(Collector):
         if status >= 400:
             self._errors.labels(*self._labels, code or str(status)).inc()
 
-    def timer(self, ticket: Ticket) -> Callable[[Update], None]:
+    def timer(self, state: RequestState) -> Callable[[Update], None]:
         """Feeds the histograms from a call's updates."""
-        prompt_lengths = {request.id: len(request.prompt) for request in ticket.requests}
+        prompt_lengths = {request.id: len(request.prompt) for request in state.requests}
         choices: dict[tuple[str, int], tuple[float, float, int]] = {}  # the first and latest update, and the tokens
 
         def record(update: Update) -> None:
@@ -129,15 +129,15 @@ class Metrics(Collector):
             if choice in choices:
                 self._observe(inter_token_latency_seconds=now - latest)
             else:
-                self._observe(time_to_first_token_seconds=now - ticket.arrived)
+                self._observe(time_to_first_token_seconds=now - state.arrived)
             choices[choice] = first, now, (tokens := tokens + len(update.tokens))
             if update.finish_reason:
                 self._finished.labels(*self._labels, update.finish_reason).inc()
                 self._observe(
-                    e2e_request_latency_seconds=now - ticket.arrived,
-                    request_queue_time_seconds=ticket.started - ticket.queued,
-                    request_inference_time_seconds=now - ticket.started,
-                    request_prefill_time_seconds=first - ticket.started,
+                    e2e_request_latency_seconds=now - state.arrived,
+                    request_queue_time_seconds=state.started - state.queued,
+                    request_inference_time_seconds=now - state.started,
+                    request_prefill_time_seconds=first - state.started,
                     request_decode_time_seconds=now - first,
                     request_time_per_output_token_seconds=(now - first) / max(1, tokens - 1),
                     request_prompt_tokens=prompt_lengths[update.request_id],
