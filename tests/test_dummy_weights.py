@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 from specserve import LLM, CheckpointError, SamplingParams
 from specserve.bench import memory_table, step_table
-from specserve.bench.synthetic import SyntheticVerifier
 from specserve.cli import app
 from specserve.models.families import read_model_config
 from tests.support.engines import HI, Rig
@@ -51,7 +50,7 @@ def test_a_quantized_config_is_refused_with_the_way_round(shape):
 @pytest.mark.parametrize("rate", [0, 0.3, 0.8, 1])
 def test_synthetic_acceptance_holds_whatever_the_drafter_guesses(shape, rate):
     rig = Rig(shape, load_format="dummy", spec_method="draft_model", spec_model=shape, spec_tokens=1)
-    rig.engine.verifier = SyntheticVerifier(rig.engine.verifier, rate)
+    rig.engine.runner.impose_acceptance(rate)
     rig.one([5], max_tokens=1500, ignore_eos=True)
     assert rig.stats().accepted_tokens / rig.stats().draft_tokens == pytest.approx(rate, abs=0.04 * (0 < rate < 1))
 

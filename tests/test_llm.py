@@ -93,7 +93,7 @@ def test_an_interrupted_call_leaves_nothing_behind(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.verifier, "start", interrupt)
+        patch.setattr(llm._engine.runner, "load", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(["a", "b"])
     assert (llm._engine.is_idle, llm._engine.stats().kv_usage) == (True, 0)

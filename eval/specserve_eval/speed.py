@@ -48,8 +48,8 @@ def _take_turn(subject: Subject, workloads: Sequence[Workload]) -> _Turn:
         results.append(measure(target, workload))
         after = target.engine.stats()
         drafts.append((after.accepted_tokens - before.accepted_tokens, after.draft_tokens - before.draft_tokens))
-    runner = target.engine.verifier.runner
-    return _Turn(runner.weight_bytes * runner.tp_group.size, results, drafts)
+    runner = target.engine.runner
+    return _Turn(runner.model_runner.weight_bytes * runner.tp_group.size, results, drafts)
 
 
 def _speed(turns: list[_Turn], index: int, hourly_price: float | None) -> Speed:

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "records.h"
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Runtime;
@@ -42,13 +44,17 @@ struct Norm {
   float eps;
 };
 
-struct Batch {
-  const int32_t* num_sequences;
-  const int32_t* row_starts;   // [sequences + 1]
-  const int32_t* positions;    // [rows], consecutive within a sequence
-  const int32_t* slots;        // [rows], block * block_size + offset
-  const int32_t* block_table;  // [sequences, table_width]
-  int32_t table_width;
+struct AttentionMetadata {
+  const BatchHeader* header;
+  const Span* spans;
+  const int32_t* positions;      // [tokens]
+  const int32_t* places;         // [tokens]: among the keys that a request keeps; consecutive for known tokens
+  const int32_t* slots;          // [tokens], block * block_size + offset
+  const int32_t* branch_depths;  // [tokens]: for a node off the trunk, how many of its last places are gathered
+  const int32_t* ancestors;      // [tokens, max_depth]: for those, the stored place less that of the tree's root
+  const int32_t* block_table;    // [requests, max_blocks]
+  int32_t max_depth;
+  int32_t max_blocks;
 };
 
 // For each block and head: keys as [key_dim, block_size], then values as [block_size, head_dim].
@@ -155,7 +161,7 @@ struct MixOp {
 
 struct RopeOp {
   Activations qkv;
-  Batch batch;
+  AttentionMetadata metadata;
   KvCache cache;
   const float* table;  // [positions, key_dim]: cosines, then sines
   Norm query_norm;
@@ -165,7 +171,7 @@ struct RopeOp {
 
 struct AttentionOp {
   Activations qkv;
-  Batch batch;
+  AttentionMetadata metadata;
   KvCache cache;
   Activations out;
   int32_t sees_later_rows;  // of its own sequence
@@ -177,63 +183,52 @@ constexpr float WHOLE_WEIGHT = 1 << 30;
 
 struct WeighKeysOp {
   Activations qkv;
-  Batch batch;
+  AttentionMetadata metadata;
   KvCache cache;
   int64_t* totals;  // [heads, capacity]
   int32_t capacity;
   float scale;
 };
 
-struct SamplingRule {
-  uint64_t key;
-  const int32_t* bias_tokens;
-  const float* bias_values;
-  const int32_t* early_banned;  // tokens that cannot be chosen before position `banned_until`
-  int32_t num_biases;
-  int32_t num_early_banned;
-  int32_t banned_until;
-  int32_t prompt_length;
-  int32_t top_k;
-  float temperature;
-  float top_p;
-  float min_p;
-  float repetition_penalty;
-  float frequency_penalty;
-  float presence_penalty;
+// The step ops. specserve_kernels/step_ops.py says what each does.
+struct BatchOp {
+  PersistentBatch state;
+  Batch batch;
 };
 
-struct Draw {
-  const float* logits;
-  const SamplingRule* rule;
-  const int32_t* history;  // the `position` tokens before this one; null if the rule has no penalty
-  const uint8_t* allowed;  // a bit for each token, the lowest first; null allows all
-  int32_t position;
-  int32_t token;     // out
-  float confidence;  // out: the token's share of the softmax over the noisy scores
-  int32_t rank;      // 0 for the winner, 1 for the runner-up
+struct LookupOp {
+  PersistentBatch state;
+  const float* confidences;
+  int32_t num_confidences, drafter, shortest, longest;
 };
 
-struct SampleOp {
-  Draw* draws;
-  int32_t count;
-  int32_t vocab;  // tokens that may be chosen
+enum DrafterPass : int32_t { EXTEND, CONTEXT, BLOCK, ANCHORED_BLOCK };
+
+struct DrafterPassOp {
+  PersistentBatch state;
+  Batch batch;
+  DrafterPass kind;
+  int32_t block_size;
 };
 
-struct Score {
-  const float* logits;
-  int32_t* top_tokens;  // out: [num_top]
-  float* top_logprobs;  // out: [num_top]
-  int32_t num_top;
-  int32_t token;
-  int32_t rank;   // out
-  float logprob;  // out
+struct GuessesOp {
+  PersistentBatch state;
+  Batch batch;
+  int32_t drafter, is_block;
 };
 
-struct ScoreOp {
-  Score* scores;
-  int32_t count;
-  int32_t vocab;  // tokens that may be listed
-  int32_t width;  // logits in the softmax, padding rows included
+struct NextOutputsOp {
+  Batch batch;
+  int32_t* outputs;  // its count, then its values
+  int32_t capacity;
+};
+
+struct LogitsOp {
+  PersistentBatch state;
+  Batch batch;
+  Activations logits;
+  const int32_t* outputs;  // for each row of logits
+  int32_t is_draft, uses_masks;
 };
 
 struct Call {
@@ -244,11 +239,12 @@ struct Call {
 EXPORT int32_t specserve_supports(const char* isa);
 EXPORT int32_t specserve_panel_width();
 EXPORT int64_t specserve_panel_bytes(const Weight* weight);
+EXPORT int32_t specserve_size_of(const char* name);  // of a record or a struct, to check its mirror; else 0
 EXPORT Runtime* specserve_start(int32_t threads);  // null if the threads cannot be started
 EXPORT void specserve_stop(Runtime* runtime);
 EXPORT void specserve_run(Runtime* runtime, const Call* calls, int32_t count);
 
-// Ops, to be called through specserve_run. Each takes the struct of its name.
+// Ops, to be called through specserve_run. Each takes the struct of its name, or the one that is noted.
 EXPORT void specserve_pack(Runtime* runtime, const void* op);
 EXPORT void specserve_embed(Runtime* runtime, const void* op);
 EXPORT void specserve_select(Runtime* runtime, const void* op);
@@ -261,5 +257,14 @@ EXPORT void specserve_mix(Runtime* runtime, const void* op);
 EXPORT void specserve_rope(Runtime* runtime, const void* op);
 EXPORT void specserve_attention(Runtime* runtime, const void* op);
 EXPORT void specserve_weigh_keys(Runtime* runtime, const void* op);
-EXPORT void specserve_sample(Runtime* runtime, const void* op);
-EXPORT void specserve_score(Runtime* runtime, const void* op);
+EXPORT void specserve_start_trees(Runtime* runtime, const void* op);  // PersistentBatch
+EXPORT void specserve_propose_lookup(Runtime* runtime, const void* op);  // LookupOp
+EXPORT void specserve_start_drafter_pass(Runtime* runtime, const void* op);  // DrafterPassOp
+EXPORT void specserve_add_guesses(Runtime* runtime, const void* op);  // GuessesOp
+EXPORT void specserve_choose_for_drafter(Runtime* runtime, const void* op);  // BatchOp
+EXPORT void specserve_choose_for_target(Runtime* runtime, const void* op);  // BatchOp
+EXPORT void specserve_lay_out(Runtime* runtime, const void* op);  // BatchOp
+EXPORT void specserve_next_outputs(Runtime* runtime, const void* op);
+EXPORT void specserve_sample(Runtime* runtime, const void* op);  // LogitsOp
+EXPORT void specserve_score(Runtime* runtime, const void* op);  // LogitsOp
+EXPORT void specserve_accept(Runtime* runtime, const void* op);  // BatchOp

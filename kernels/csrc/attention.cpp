@@ -3,6 +3,8 @@
 // Queries that share a KV head go through it together, but each keeps its own order of arithmetic: a score
 // is one chain over the head's dimensions, the softmax sums by absolute position, and an output is one chain
 // over the visible positions. So neither a query's companions nor the block size change a bit.
+//
+// A node off a tree's trunk has its ancestors in scattered places. It takes them in their logical order, one by one.
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -23,6 +25,12 @@ struct Query {
   float* scores;  // indexed by position
   float* sums;    // [head_dim], padded
   int begin, end;  // the visible positions
+  int branch_depth;  // so many of the last positions are stored elsewhere, as `ancestors` says
+  const int32_t* ancestors;
+
+  int first_gathered() const { return end - branch_depth; }
+  int stored(int position) const { return first_gathered() - 1 + ancestors[position - first_gathered()]; }
+  int stored_end() const { return branch_depth ? stored(end - 1) + 1 : end; }
 };
 
 INLINE void prefetch_bytes(const void* start, size_t bytes) {
@@ -50,7 +58,7 @@ class HeadAttention {
     }
   }
 
-  // Queries come in order of position. Leaves the attention output in each query's `sums`.
+  // Leaves the attention output in each query's `sums`.
   template <int QUERIES>
   void attend(const Query* queries) const {
     score<QUERIES>(queries);
@@ -60,11 +68,17 @@ class HeadAttention {
       std::fill_n(queries[q].sums, round_up(cache_.head_dim, LANES), 0.0f);
     }
     // No query touches a value that it cannot see, not even with a zero weight: the slot may hold NaN.
-    const int shared_begin = queries[QUERIES - 1].begin, shared_end = std::max(shared_begin, queries[0].end);
-    for (int q = 0; q < QUERIES; q++) mix<1>(queries + q, queries[q].begin, std::min(shared_begin, queries[q].end));
+    int shared_begin = 0, shared_end = queries[0].end;
+    for (int q = 0; q < QUERIES; q++) {
+      shared_begin = std::max(shared_begin, queries[q].begin);
+      shared_end = std::min(shared_end, queries[q].first_gathered());
+    }
+    shared_end = std::max(shared_begin, shared_end);
+    for (int q = 0; q < QUERIES; q++) mix<1>(queries + q, queries[q].begin, std::min(shared_begin, queries[q].first_gathered()));
     mix<QUERIES>(queries, shared_begin, shared_end);
     for (int q = 0; q < QUERIES; q++) {
-      mix<1>(queries + q, shared_end, queries[q].end);
+      mix<1>(queries + q, shared_end, queries[q].first_gathered());
+      mix_gathered(queries[q]);
       for (int d = 0; d < cache_.head_dim; d += LANES) store(queries[q].sums + d, load<F32>(queries[q].sums + d) / totals[q]);
     }
   }
@@ -80,9 +94,11 @@ class HeadAttention {
   void score(const Query* queries) const {
     constexpr int VECTORS = vectors_for(QUERIES);
     // Where a block is narrower than a vector, the surplus lanes are overwritten by the next strip.
-    const int strip = std::min(LANES, cache_.block_size), end = queries[QUERIES - 1].end;
+    const int strip = std::min(LANES, cache_.block_size);
+    int begin = queries[0].begin, end = 0;
+    for (int q = 0; q < QUERIES; q++) begin = std::min(begin, queries[q].begin), end = std::max(end, queries[q].stored_end());
     const int last_strip = (end - 1) / strip * strip, stride = cache_.block_size;
-    for (int first = queries[0].begin / strip * strip; first < end; first += VECTORS * strip) {
+    for (int first = begin / strip * strip; first < end; first += VECTORS * strip) {
       const Stored *keys[VECTORS], *ahead[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
         const int position = std::min(first + v * strip, last_strip);
@@ -104,15 +120,18 @@ class HeadAttention {
       UNROLL for (int q = 0; q < QUERIES; q++)
         UNROLL for (int v = 0; v < VECTORS; v++) store(queries[q].scores + first + v * strip, sums[q][v]);
     }
-    if (is_latent_) score_values<QUERIES>(queries);
+    if (is_latent_) score_values<QUERIES>(queries, begin, end);
+    // An ancestor is never stored before its position, so no score is overwritten before it is read.
+    for (const Query* query = queries; query < queries + QUERIES; query++)
+      for (int at = std::max(query->begin, query->first_gathered()); at < query->end; at++) query->scores[at] = query->scores[query->stored(at)];
   }
 
   // A latent value is also the larger part of its key. Two at a time halve the loads of the queries.
   template <int QUERIES>
-  void score_values(const Query* queries) const {
-    const int head_dim = cache_.head_dim, end = queries[QUERIES - 1].end;
+  void score_values(const Query* queries, int begin, int end) const {
+    const int head_dim = cache_.head_dim;
     const float ratio = cache_.value_scale / cache_.key_scale;
-    for (int first = queries[0].begin; first < end; first += 2) {
+    for (int first = begin; first < end; first += 2) {
       const Stored* values[2];
       UNROLL for (int v = 0; v < 2; v++) {
         const int position = std::min(first + v, end - 1);
@@ -160,6 +179,13 @@ class HeadAttention {
     }
   }
 
+  void mix_gathered(const Query& query) const {
+    for (int at = std::max(query.begin, query.first_gathered()); at < query.end; at++) {
+      const int stored = query.stored(at);
+      mix_dimensions<1, MAX_VECTORS>(&query, cache_.values(block_at(stored)) + offset_at(stored) * cache_.head_dim, at, 1, 0);
+    }
+  }
+
   template <int QUERIES, int VECTORS>
   INLINE void mix_dimensions(const Query* queries, const Stored* values, int first, int count, int d) const {
     const int head_dim = cache_.head_dim;
@@ -193,36 +219,44 @@ constexpr auto attend_kernels(std::integer_sequence<int, BELOW...>) {
   return std::array{&HeadAttention<Element>::template attend<BELOW + 1>...};
 }
 
-// The queries of one sequence and KV head are numbered by row, then by query head within the group.
+// The queries of one span and KV head are numbered by token, then by query head within the group.
 struct Task {
-  int sequence, kv_head, first_query, queries;
+  int span, kv_head, first_query, queries;
 };
 
 int floats_for_scores(int end) { return round_up(end, LANES) + (MAX_VECTORS + 1) * LANES; }
 
 int first_visible(const KvCache& cache, int position) { return cache.window ? std::max(0, position + 1 - cache.window) : 0; }
 
+const int32_t* blocks_of(const AttentionMetadata& metadata, const Span& span) {
+  return metadata.block_table + size_t(span.request) * metadata.max_blocks;
+}
+
 template <class Element>
 void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scratch) {
   static constexpr auto KERNELS = attend_kernels<Element>(std::make_integer_sequence<int, MAX_QUERIES>{});
-  const int head_dim = op.cache.head_dim, first_row = op.batch.row_starts[task.sequence];
-  const int last_row = op.batch.row_starts[task.sequence + 1] - 1;
-  const auto end_of = [&](int row) { return op.batch.positions[op.sees_later_rows ? last_row : row] + 1; };
-  const int longest = end_of(first_row + (task.first_query + task.queries - 1) / group);
-  const int score_floats = floats_for_scores(longest);
-  const size_t query_floats = score_floats + round_up(head_dim, LANES);
-  float* memory = scratch.take<float>(task.queries * query_floats);
+  const AttentionMetadata& metadata = op.metadata;
+  const Span& span = metadata.spans[task.span];
+  const int head_dim = op.cache.head_dim;
 
   Query queries[MAX_QUERIES];
   float* outputs[MAX_QUERIES];
-  for (int q = 0; q < task.queries; q++, memory += query_floats) {
-    const size_t row = first_row + (task.first_query + q) / group;
+  int longest = 0;
+  for (int q = 0; q < task.queries; q++) {
+    const size_t row = span.first_token + (task.first_query + q) / group;
     const int head = task.kv_head * group + (task.first_query + q) % group;
     const float* vector = op.qkv.data + row * op.qkv.width + head * op.cache.query_dim();
-    queries[q] = {vector, memory, memory + score_floats, first_visible(op.cache, op.batch.positions[row]), end_of(row)};
+    const int begin = first_visible(op.cache, metadata.places[row]);
+    const int end = metadata.places[op.sees_later_rows ? span.first_token + span.num_known - 1 : row] + 1;
+    queries[q] = {vector, nullptr, nullptr, begin, end, metadata.branch_depths[row], metadata.ancestors + row * metadata.max_depth};
     outputs[q] = op.out.data + row * op.out.width + head * head_dim;
+    longest = std::max(longest, queries[q].stored_end());
   }
-  const int32_t* blocks = op.batch.block_table + size_t(task.sequence) * op.batch.table_width;
+  const int score_floats = floats_for_scores(longest);
+  const size_t query_floats = score_floats + round_up(head_dim, LANES);
+  float* memory = scratch.take<float>(task.queries * query_floats);
+  for (int q = 0; q < task.queries; q++, memory += query_floats) queries[q].scores = memory, queries[q].sums = memory + score_floats;
+  const int32_t* blocks = blocks_of(metadata, span);
   (HeadAttention<Element>(op.cache, task.kv_head, blocks, op.scale).*KERNELS[task.queries - 1])(queries);
   for (int q = 0; q < task.queries; q++) std::copy_n(queries[q].sums, head_dim, outputs[q]);
 }
@@ -232,20 +266,20 @@ template <class Element>
 void weigh_part(const WeighKeysOp& op, int kv_head, int part, int parts, Scratch& scratch) {
   const KvCache& cache = op.cache;
   const int group = (op.qkv.width / cache.heads - cache.key_dim() - cache.head_dim) / cache.query_dim();
-  const int count = *op.qkv.count * group, end = op.batch.positions[*op.qkv.count - 1] + 1;
+  const int count = *op.qkv.count * group, end = op.metadata.places[*op.qkv.count - 1] + 1;
   const int score_floats = floats_for_scores(end);
   int64_t* totals = scratch.take<int64_t>(end + MAX_QUERIES * score_floats / 2);
   std::fill_n(totals, end, 0);
-  const HeadAttention<Element> attention(cache, kv_head, op.batch.block_table, op.scale);
+  const HeadAttention<Element> attention(cache, kv_head, blocks_of(op.metadata, op.metadata.spans[0]), op.scale);
   for (int first = part * MAX_QUERIES; first < count; first += parts * MAX_QUERIES) {
     Query queries[MAX_QUERIES];
     const int taken = std::min(MAX_QUERIES, count - first);
     for (int q = 0; q < taken; q++) {
       const size_t row = (first + q) / group;
-      const int head = kv_head * group + (first + q) % group, position = op.batch.positions[row];
+      const int head = kv_head * group + (first + q) % group, position = op.metadata.places[row];
       float* scores = reinterpret_cast<float*>(totals + end) + q * score_floats;
       const float* vector = op.qkv.data + row * op.qkv.width + head * cache.query_dim();
-      queries[q] = {vector, scores, nullptr, first_visible(cache, position), position + 1};
+      queries[q] = {vector, scores, nullptr, first_visible(cache, position), position + 1, 0, nullptr};
     }
     if (taken == MAX_QUERIES) attention.template weigh<MAX_QUERIES>(queries, totals);
     else for (int q = 0; q < taken; q++) attention.template weigh<1>(queries + q, totals);
@@ -275,11 +309,11 @@ void specserve_attention(Runtime* runtime, const void* arguments) {
 
   Task* tasks = runtime->shared.take<Task>(all_queries);
   int count = 0;
-  for (int sequence = 0; sequence < *op.batch.num_sequences; sequence++) {
-    const int queries = (op.batch.row_starts[sequence + 1] - op.batch.row_starts[sequence]) * group;
+  for (int span = 0; span < op.metadata.header->num_spans; span++) {
+    const int queries = (op.metadata.spans[span].num_known + op.metadata.spans[span].num_nodes) * group;
     for (int kv_head = 0; kv_head < op.cache.heads; kv_head++)
       for (int first = 0; first < queries; first += width)
-        tasks[count++] = {sequence, kv_head, first, std::min(width, queries - first)};
+        tasks[count++] = {span, kv_head, first, std::min(width, queries - first)};
   }
   with_element(op.cache.type, [&](auto element) {
     runtime->pool.for_each(count, [&](int task, int thread) {

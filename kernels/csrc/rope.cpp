@@ -30,8 +30,8 @@ void write_strided(const float* from, int count, float scale, typename Element::
 template <class Element>
 void rope_row(const RopeOp& op, int row) {
   const int head_dim = op.cache.head_dim, key_dim = op.cache.key_dim();
-  const int block = op.batch.slots[row] / op.cache.block_size, offset = op.batch.slots[row] % op.cache.block_size;
-  const float* angles = op.table + size_t(op.batch.positions[row]) * key_dim;
+  const int block = op.metadata.slots[row] / op.cache.block_size, offset = op.metadata.slots[row] % op.cache.block_size;
+  const float* angles = op.table + size_t(op.metadata.positions[row]) * key_dim;
   float* queries = op.qkv.data + size_t(row) * op.qkv.width;
   float* values = queries + op.qkv.width - op.cache.heads * head_dim;
   float* keys = values - op.cache.heads * key_dim;

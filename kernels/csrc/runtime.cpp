@@ -34,6 +34,19 @@ int32_t specserve_supports(const char* name) {
   return isa == "portable";
 }
 
+int32_t specserve_size_of(const char* wanted) {
+  const std::string_view name = wanted;
+#define SIZE(type) if (name == #type) return sizeof(type);
+  SIZE(Request) SIZE(Step) SIZE(Entry) SIZE(Offer) SIZE(Tree) SIZE(Node) SIZE(BatchHeader) SIZE(Span) SIZE(Output)
+  SIZE(Choice) SIZE(Score) SIZE(Result) SIZE(Sampled) SIZE(PersistentBatch) SIZE(Batch) SIZE(Index) SIZE(Activations)
+  SIZE(Weight) SIZE(Norm) SIZE(AttentionMetadata) SIZE(KvCache) SIZE(Routes) SIZE(PackOp) SIZE(EmbedOp) SIZE(SelectOp)
+  SIZE(PlaceOp) SIZE(CopySlotsOp) SIZE(LinearOp) SIZE(RouteOp) SIZE(ExpertLinearOp) SIZE(MixOp) SIZE(RopeOp)
+  SIZE(AttentionOp) SIZE(WeighKeysOp) SIZE(BatchOp) SIZE(LookupOp) SIZE(DrafterPassOp) SIZE(GuessesOp)
+  SIZE(NextOutputsOp) SIZE(LogitsOp) SIZE(Call)
+#undef SIZE
+  return 0;
+}
+
 Runtime* specserve_start(int32_t threads) {
   try {
     return new Runtime(threads);

@@ -1,123 +1,80 @@
-"""The buffers that ops read and write.
+"""One model's ragged batch: the spans of one forward pass, laid end to end. `StepOps.lay_out` fills it."""
 
-They are allocated once, at their largest size, and carry their live row count with them. So a recorded step
-keeps its addresses and can be replayed on any batch, natively on a CPU or as a CUDA graph.
-"""
-
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
+
+from specserve_kernels import records
+from specserve_kernels.buffers import Table, words_of
+from specserve_kernels.persistent_batch import PersistentBatch
 
 
-def _int32(*shape: int) -> torch.Tensor:
-    return torch.zeros(shape, dtype=torch.int32)
+class Span(NamedTuple):
+    """Known tokens of one request, for a pass that the host describes itself."""
+
+    request: int  # its row of the persistent batch
+    start: int
+    num_tokens: int
+    num_outputs: int = 0  # how many of the last tokens need logits
+    num_evicted: int = 0
 
 
-class Index:
-    """A list of integers, of varying length."""
+class Batch:
+    def __init__(self, state: PersistentBatch, max_num_tokens: int, lag: int = 0, mask_token: int = 0) -> None:
+        """A token's KV lies `lag` positions before the token."""
+        backend, capacity = state.backend, state.capacity
+        self.state, self.max_num_tokens, self.lag, self.mask_token = state, max_num_tokens, lag, mask_token
+        header = words_of(records.BATCH)
+        self.span_memory = backend.words(header + capacity.num_requests * words_of(records.SPAN))
+        self.header = Table(self.span_memory[:header], records.BATCH, 1)
+        self.spans = Table(self.span_memory[header:], records.SPAN, capacity.num_requests)
 
-    def __init__(self, capacity: int) -> None:
-        self.values = _int32(capacity)
-        self.count = _int32(1)
-        self._values, self._count = self.values.numpy(), self.count.numpy()
+        self.tokens = backend.index(max_num_tokens)
+        self.positions = backend.words(max_num_tokens)
+        # The ancestor table. A node off the trunk has its depth here, and any other token 0. For each depth from 1
+        # to its own, the node then has the slot of its ancestor there, itself last.
+        self.branch_depths = backend.words(max_num_tokens)
+        self.ancestors = backend.words(max_num_tokens * max(1, capacity.max_depth)).view(max_num_tokens, -1)
+        # For each KV cache group and token: where it stands among the keys that are kept, and its slot in the pool.
+        self.places = backend.words(capacity.num_groups * max_num_tokens).view(capacity.num_groups, -1)
+        self.slots = backend.words(capacity.num_groups * (1 + max_num_tokens)).view(capacity.num_groups, -1)
+        self.groups = [AttentionMetadata(self, group) for group in range(capacity.num_groups)]
 
-    def set(self, values: Sequence[int]) -> None:
-        self._values[: len(values)] = values
-        self._count[0] = len(values)
+        self.outputs = backend.index(max_num_tokens)  # the tokens that need logits
+        self.output_records = backend.table(records.OUTPUT, max_num_tokens)
+        self.choices = backend.table(records.CHOICE, max_num_tokens, records.MAX_RANKS)
+        self.scores = backend.table(records.SCORE, max_num_tokens)
 
-    def __len__(self) -> int:
-        return int(self._count[0])
-
-    @property
-    def live(self) -> torch.Tensor:
-        return self.values[: len(self)]
-
-
-@dataclass(frozen=True)
-class Activations:
-    """Activations, one row for each entry of `index`."""
-
-    data: torch.Tensor  # [capacity, width]
-    index: Index
-
-    @property
-    def width(self) -> int:
-        return self.data.shape[1]
-
-    @property
-    def live(self) -> torch.Tensor:
-        return self.data[: len(self.index)]
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """One sequence's rows in a step: a prompt chunk, a decode row, a decode row and its draft, or a branch."""
-
-    tokens: Sequence[int]
-    start: int  # the position of the first token; the cache holds everything before it
-    blocks: Sequence[int]  # the sequence's KV blocks, covering at least these tokens
-    num_outputs: int  # how many of the last rows need logits
-    # For a branch of a tree: (from, to) for each slot before `start` that its own first block must be given.
-    copies: Sequence[tuple[int, int]] = ()
-    evicted: int = 0  # tokens before `start` that compression has dropped, so that the others have closed ranks
-
-    @property
-    def places(self) -> range:
-        """Where its rows lie in its blocks."""
-        return range(self.start - self.evicted, self.start - self.evicted + len(self.tokens))
-
-
-class Batch(ABC):
-    """A ragged batch: the spans of one step, laid end to end."""
-
-    def __init__(self, tokens: Index, outputs: Index, block_size: int) -> None:
-        self.tokens, self.block_size = tokens, block_size
-        self.outputs = outputs  # the rows that need logits
+        # For a head with a lag: the slot of the hidden state that each token reads, and that each output writes.
+        self.input_slots, self.output_slots = backend.index(max_num_tokens), backend.index(max_num_tokens)
 
     def load(self, spans: Sequence[Span]) -> None:
-        tokens: list[int] = []
-        outputs: list[int] = []
-        for span in spans:
-            tokens += span.tokens
-            outputs += range(len(tokens) - span.num_outputs, len(tokens))
-        self.place(spans)
-        self.tokens.set(tokens)
-        self.outputs.set(outputs)
+        capacity = self.state.capacity
+        if len(spans) > capacity.num_requests or sum(span.num_tokens for span in spans) > self.max_num_tokens:
+            raise ValueError(f"a batch has at most {capacity.num_requests} spans and {self.max_num_tokens} tokens")
+        table = np.zeros(len(spans), records.SPAN)
+        for name, column in zip(_SPAN_FIELDS, zip(*spans, strict=True), strict=False):
+            table[name] = column
+        header = np.zeros(1, records.BATCH)
+        header["num_spans"] = len(spans)
+        self.state.backend.upload(np.concatenate([header.view(np.int32), table.view(np.int32)]), self.span_memory)
+        self.expect(int(table["num_known"].sum()), int(table["num_outputs"].sum()))
 
-    @abstractmethod
-    def place(self, spans: Sequence[Span]) -> None:
-        """Fills the tables that say where each row stands in its sequence and in the cache."""
+    def expect(self, max_num_tokens: int, max_num_outputs: int) -> None:
+        """Upper bounds for the next pass."""
+        self.tokens.expect(max_num_tokens)
+        self.outputs.expect(max_num_outputs)
 
 
-class HostBatch(Batch):
-    def __init__(self, max_num_tokens: int, max_sequences: int, max_blocks: int, block_size: int) -> None:
-        super().__init__(Index(max_num_tokens), Index(max_num_tokens), block_size)
-        self.positions, self.places = _int32(max_num_tokens), _int32(max_num_tokens)
-        self.slots = _int32(max_num_tokens)  # block * block_size + offset
-        self.num_sequences = _int32(1)
-        self.row_starts = _int32(max_sequences + 1)
-        self.block_table = _int32(max_sequences, max_blocks)
-        tensors = (self.positions, self.places, self.slots, self.num_sequences, self.row_starts, self.block_table)
-        self._arrays = [tensor.numpy() for tensor in tensors]
+_SPAN_FIELDS = ("request", "start", "num_known", "num_outputs", "num_evicted")
 
-    def place(self, spans: Sequence[Span]) -> None:
-        positions, places, slots, num_sequences, row_starts, block_table = self._arrays
-        rows = slice(0, 0)
-        for sequence, span in enumerate(spans):
-            rows = slice(rows.stop, rows.stop + len(span.tokens))
-            row_starts[sequence + 1] = rows.stop
-            block_table[sequence, : len(span.blocks)] = span.blocks
-            if len(span.tokens) == 1:  # decoding, where the array operations below would take five times as long
-                row, place = rows.start, span.start - span.evicted
-                positions[row], places[row] = span.start, place
-                slots[row] = span.blocks[place // self.block_size] * self.block_size + place % self.block_size
-                continue
-            positions[rows] = range(span.start, span.start + len(span.tokens))
-            places[rows] = positions[rows] - span.evicted
-            block_index, offset = np.divmod(places[rows], self.block_size)
-            # Indexing only this span's blocks turns a missing block into an error, not a write to a stale one.
-            slots[rows] = block_table[sequence, : len(span.blocks)][block_index] * self.block_size + offset
-        num_sequences[0] = len(spans)
+
+class AttentionMetadata:
+    """A batch as the layers of one KV cache group see it."""
+
+    def __init__(self, batch: Batch, group: int) -> None:
+        state = batch.state
+        self.batch, self.group, self.block_size = batch, group, state.capacity.block_size
+        self.places, self.slots = batch.places[group], state.backend.index_over(batch.slots[group])
+        self.block_table = state.block_tables[group]

@@ -2,7 +2,7 @@
 
 import torch
 
-from specserve_kernels.batch import Activations, Index
+from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Routes
 
 
@@ -58,7 +58,6 @@ def expect_totals(totals: torch.Tensor, spec: CacheSpec) -> None:
     )
 
 
-def live_row(logits: Activations, row: int) -> int:
-    if not 0 <= row < len(logits.index):
-        raise ValueError(f"row {row} is outside the {len(logits.index)} rows of logits")
-    return row
+def expect_logits(logits: Activations, vocab: int) -> None:
+    if logits.width < vocab or logits.data.dtype != torch.float32:
+        raise ValueError(f"logits must be FP32 and have at least {vocab} columns, got {logits.width}")

@@ -1,21 +1,26 @@
 """The op interface: all that a model may ask of a backend.
 
 The layer ops write into buffers, return nothing and read every size from the buffers, so `capture` can record
-them. A serving backend is batch-invariant: a row's bits do not depend on the rows beside it, on the block size or
+them. A serving backend is batch-invariant: a token's bits do not depend on the tokens beside it, on the block size or
 on the number of threads.
 """
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from specserve_kernels.batch import Activations, Batch, HostBatch, Index
+from specserve_kernels.batch import AttentionMetadata
+from specserve_kernels.buffers import Activations, Index, Table, words_of
 from specserve_kernels.quantized import Matrix
-from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
+from specserve_kernels.records import Records
+from specserve_kernels.step_ops import StepOps
 
 
 @dataclass(frozen=True)
@@ -135,16 +140,22 @@ class Stopwatch:
         """Waits for those ops."""
         return self._stopped - self._started
 
+    def lap(self) -> float:
+        self.stop()
+        return self.seconds()
+
 
 WHOLE_WEIGHT = 1 << 30  # of a query's attention, as `weigh_keys` counts it
 
 
 class Backend(ABC):
     name: str
+    step_ops: StepOps
     device = torch.device("cpu")  # where norms and rope tables must lie
-    is_async = False  # whether ops return before they have run, and sampling gives promises
+    is_async = False  # whether ops return before they have run; the host may then read results only by `download`
+    has_fast_fp32 = True
     max_num_tokens = 1 << 20
-    # Logits exist for this many rows at a time, so scoring a long prompt takes no more memory than decoding.
+    # Logits exist for this many tokens at a time, so scoring a long prompt takes no more memory than decoding.
     max_num_logits = 96
     compute_bound_tokens = 12  # from about here on, a step is bound by arithmetic
 
@@ -155,15 +166,37 @@ class Backend(ABC):
     def stopwatch(self) -> Stopwatch:
         return Stopwatch()
 
+    def words(self, count: int) -> torch.Tensor:
+        """Zeros, as int32."""
+        return torch.zeros(count, dtype=torch.int32)
+
+    def table(self, record: np.dtype[np.void], *shape: int) -> Table:
+        return Table(self.words(math.prod(shape) * words_of(record)), record, *shape)
+
     def index(self, capacity: int) -> Index:
-        return Index(capacity)
+        return self.index_over(self.words(1 + capacity))
+
+    def index_over(self, words: torch.Tensor) -> Index:
+        return Index(words)
+
+    def upload(self, words: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:
+        """Copies to the start of `into`, or to new memory."""
+        into = torch.empty(len(words), dtype=torch.int32) if into is None else into
+        into.numpy()[: len(words)] = words
+        return into
+
+    def scatter(self, memory: torch.Tensor, addresses: NDArray[np.int64], values: NDArray[np.int32]) -> None:
+        """memory[addresses] = values"""
+        memory.numpy()[addresses] = values
+
+    def download(self, parts: Sequence[tuple[Table, tuple[slice, ...]]]) -> Callable[[], list[Records]]:
+        """Starts to copy these parts of tables. The function that it returns waits for them, and for nothing later."""
+        copies = [table.on_host[part].copy() for table, part in parts]
+        return lambda: copies
 
     def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:
         """A backend may hold them in a wider type than `dtype`."""
         return Activations(torch.empty(len(index.values), width, dtype=torch.float32), index)
-
-    def batch(self, max_num_tokens: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
-        return HostBatch(max_num_tokens, max_sequences, max_blocks, block_size)
 
     def routes(self, index: Index, experts: int, top_k: int) -> Routes:
         choices = torch.zeros(len(index.values), top_k, dtype=torch.int32)
@@ -201,19 +234,15 @@ class Backend(ABC):
         return torch.stack([view.float().abs().amax(dim=(0, 2, 3)) for view in self.kv_views(cache)]).cpu()
 
     @abstractmethod
-    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
-        """Returns a function that runs the layer ops that `step` calls, on the buffers' contents of the moment.
+    def capture(self, step: Callable[[], None], rows: Index | None = None) -> Callable[[], None]:
+        """Returns a function that runs the ops that `step` calls, on the buffers' contents of the moment.
 
-        None of them may have more rows than `rows`, which is still empty.
+        None of them may have more rows than `rows`, which is still empty. Ops on trees have no rows.
         """
 
     def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
         """A layer op made of torch's own. `act` is told how many rows to cover, which may be more than are live."""
         act(len(rows))
-
-    def settled(self, tokens: Index) -> torch.Tensor:
-        """Within `in_torch`: the tokens where `embed` reads them, with their promises kept."""
-        return tokens.values
 
     @abstractmethod
     def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
@@ -272,40 +301,19 @@ class Backend(ABC):
         """out = the sum of a row's pairs in `x`, each times its share."""
 
     @abstractmethod
-    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
+    def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
 
     @abstractmethod
-    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
-        """All keys and values come from the cache, this step's too."""
+    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+        """All keys and values come from the cache, this step's too.
+
+        A node off a tree's trunk takes its ancestors in their logical places, so its bits are those of plain decoding.
+        """
 
     @abstractmethod
-    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
+    def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
         """Adds the attention that each key gets from a batch of one span to `totals`: [KV heads, slots], int64.
 
         Integer sums have no order, so it does not matter how the rows are cut into batches.
         """
-
-    @abstractmethod
-    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
-        """Chooses among the first `vocab` tokens; the rest of a row is padding."""
-
-    @abstractmethod
-    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
-        """Logprobs are normalized over the whole row, as in transformers, but padding is never listed."""
-
-    def start_sampling(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> Sampled:
-        """`sample`, without the wait."""
-        choices = self.sample(logits, vocab, draws)
-        return Sampled([choice.token for choice in choices], lambda: choices)
-
-    def start_scoring(
-        self, logits: Activations, vocab: int, questions: Sequence[Question]
-    ) -> Callable[[], list[TokenScore]]:
-        """`score`, whose wait is left to the function that it returns."""
-        scores = self.score(logits, vocab, questions) if questions else []
-        return lambda: scores
-
-    def resolve(self, tokens: Sequence[int]) -> list[int]:
-        """Replaces promises. Only after waiting for their sampling or for a later one, and within two steps."""
-        return list(tokens)

@@ -1,19 +1,9 @@
-"""What the sampling ops take and return. Plain data, with no tensors.
-
-A backend that queues its work names a token that it has yet to choose by a *promise*, a negative number. Its ops take
-a promise wherever they take a token, so the host can queue the next step without waiting.
-"""
+"""How a request samples, and what it learns of logprobs. Plain data, with no tensors."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-NAN_CONFIDENCE = -1.0  # the kernels report this for a row that holds a NaN
-
-
-def is_promise(token: int) -> bool:
-    return token < 0
 
 
 def check_tokens(tokens: Sequence[int], vocab: int) -> None:
@@ -23,11 +13,6 @@ def check_tokens(tokens: Sequence[int], vocab: int) -> None:
 
 def mask_size(vocab: int) -> int:
     return -(-vocab // 32) * 4
-
-
-def check_mask(allowed: bytes, vocab: int) -> None:
-    if len(allowed) != mask_size(vocab):
-        raise ValueError(f"a mask of {vocab} tokens has {mask_size(vocab)} bytes, got {len(allowed)}")
 
 
 class LogitBias:
@@ -44,30 +29,12 @@ class LogitBias:
 NO_BIAS = LogitBias({})
 
 
-class TokenHistory:
-    """A sequence's tokens as an array, which follows it without converting them all for every draw."""
-
-    def __init__(self) -> None:
-        self._source: Sequence[int] = ()
-        self._settled = array("i")
-
-    def of(self, committed: Sequence[int], vocab: int) -> "array[int]":
-        if committed is not self._source:
-            self._source, self._settled = committed, array("i")
-        new = committed[len(self._settled) :]
-        settled = new[:-1]  # the last may be a promise
-        check_tokens(settled, vocab)
-        check_tokens([token for token in new[-1:] if not is_promise(token)], vocab)
-        self._settled.extend(settled)
-        return self._settled + array("i", new[-1:])
-
-
 @dataclass(frozen=True, eq=False)
 class SamplingRule:
     """How one sequence turns logits into a token.
 
     In order: bias, the repetition penalty (over prompt and reply), the frequency and presence penalties (over
-    the reply), the early ban, a draw's mask, temperature, min-p, top-k, top-p. Tokens that tie at a cut-off all
+    the reply), the early ban, a grammar's mask, temperature, min-p, top-k, top-p. Tokens that tie at a cut-off all
     stay. The winner is the argmax of score + noise, with no noise at temperature 0; ties go to the lowest id.
     """
 
@@ -83,48 +50,9 @@ class SamplingRule:
     bias: LogitBias = NO_BIAS
     early_banned: Sequence[int] = ()  # cannot be chosen before position `banned_until`
     banned_until: int = 0
-
-    @property
-    def has_penalties(self) -> bool:
-        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
-
-
-class Draw(NamedTuple):
-    """Asks for the token that follows `committed` and then `drafted`, from one row of logits."""
-
-    row: int
-    rule: SamplingRule
-    committed: Sequence[int]
-    drafted: Sequence[int] = ()
-    rank: int = 0  # 1 asks for the runner-up, which a drafter offers as a second guess. Top-p may not rule it out.
-    allowed: bytes | None = None  # a bit for each token, the lowest first, in whole words of 32
-
-    @property
-    def position(self) -> int:
-        return len(self.committed) + len(self.drafted)
-
-
-class Choice(NamedTuple):
-    token: int
-    confidence: float  # the token's share of the softmax over the noisy scores; with top-p, it may be less
-
-    @property
-    def has_nan(self) -> bool:
-        """Whether the row held a NaN. The token is then a valid id, and means nothing."""
-        return self.confidence == NAN_CONFIDENCE
-
-
-class Sampled(NamedTuple):
-    tokens: list[int]  # or promises of them
-    wait: Callable[[], list[Choice]]
-
-
-class Question(NamedTuple):
-    """Asks one row of logits for a token's logprob, and for the most likely tokens."""
-
-    row: int
-    token: int
-    num_top: int
+    end_tokens: Sequence[int] = ()  # that no draft should hold
+    num_logprobs: int | None = None  # top tokens to list with each sampled token; None for no logprobs
+    num_prompt_logprobs: int = 0  # the same for each prompt token that has an output
 
 
 class TokenScore(NamedTuple):

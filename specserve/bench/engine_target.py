@@ -6,7 +6,6 @@ from typing import Any
 
 from specserve.bench.measurements import Run, Speculation, Timing
 from specserve.bench.prompt_file import Messages
-from specserve.bench.synthetic import SyntheticVerifier
 from specserve.bench.workloads import Workload
 from specserve.config.engine import EngineConfig
 from specserve.engine.input_processor import InputProcessor
@@ -24,7 +23,7 @@ class EngineTarget:
         self.engine = start_engine(config, loaded.backend if loaded else None, loaded=loaded)
         if synthetic_acceptance is not None:
             self.name += f", synthetic acceptance {synthetic_acceptance:g}"
-            self.engine.verifier = SyntheticVerifier(self.engine.verifier, synthetic_acceptance)
+            self.engine.runner.impose_acceptance(synthetic_acceptance)
         self._input_processor = InputProcessor(self.engine.info, self.engine.tokenizer, config.seed)
 
     def run(self, workload: Workload) -> Run:

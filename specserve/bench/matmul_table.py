@@ -12,7 +12,7 @@ from specserve.checkpoint.scheme import Scheme, fitting_group_size, round_to_nea
 from specserve.config.engine import EngineConfig
 from specserve.models.families import read_model_config
 from specserve.startup.devices import make_backend
-from specserve_kernels.batch import Activations, Index
+from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import Backend, Weight
 
 ROW_COUNTS = (1, 16, 64, 256, 2048)

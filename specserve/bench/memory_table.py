@@ -26,7 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
         for ranks in (size for size in whole.checkpoint.shape.parallel_sizes if size <= _MOST_CARDS):
             plan = replace(whole, ranks=ranks)
             weights, token = plan.checkpoint.weight_bytes(plan.precision) / ranks, plan.kv_bytes_per_token()
-            tokens = int(allowed - GPU_RESERVE - plan.fixed_bytes(GPU_DEFAULTS.rows, _LOGIT_ROWS)) // token
+            tokens = int(allowed - GPU_RESERVE - plan.fixed_bytes(GPU_DEFAULTS.batched_tokens, _LOGIT_ROWS)) // token
             room = f"{tokens:,}" if tokens > 0 else "does not fit"
             print(f"| {label} | {ranks} | {weights / 2**30:.1f} | {token / 2**10:g} | {room} |")
 

@@ -7,8 +7,9 @@ They share the target's weights, so that where those lie in memory favours none.
 
 import argparse
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from specserve.bench.engine_target import EngineTarget
@@ -16,7 +17,7 @@ from specserve.bench.prompt_file import as_chat
 from specserve.bench.workloads import Workload, standard_workload
 from specserve.config.engine import EngineConfig
 from specserve.models.loaded import LoadedModel
-from specserve.speculation.kv_drafter import KvDrafter
+from specserve.speculation.tree_drafter import TreeDrafter
 
 LONG_CONTEXT = 4000
 REPLY = 96
@@ -40,14 +41,16 @@ def _conditions(tokenizer: Any) -> dict[str, Workload]:
 
 def _misled(target: EngineTarget) -> EngineTarget:
     """Its draft model does all its work, is as sure as ever, and names another token."""
-    drafter: Any = target.engine.controller.drafters[-1]
-    assert isinstance(drafter, KvDrafter)
-    choose, num_tokens = drafter._choose, target.engine.info.num_tokens
+    drafter, vocab = target.engine.speculator.model, target.engine.info.num_tokens
+    assert isinstance(drafter, TreeDrafter)
+    tokens = drafter.runner.batch.choices.on_host["token"]
 
-    def choose_wrongly(*arguments: Any) -> Any:
-        return [[one._replace(token=(one.token + 1) % num_tokens) for one in row] for row in choose(*arguments)]
+    def sample_wrongly(sample: Callable[[], None]) -> None:
+        sample()
+        outputs = slice(len(drafter.runner.batch.outputs))
+        tokens[outputs] = (tokens[outputs] + 1) % vocab
 
-    drafter._choose = choose_wrongly  # type: ignore[method-assign,assignment]
+    drafter.samplers = [partial(sample_wrongly, sample) for sample in drafter.samplers]
     return target
 
 
@@ -92,7 +95,7 @@ def main(arguments: list[str] | None = None) -> None:
         )
 
     plain, lengths = start("none"), {"controller": None} | {f"pinned {count}": count for count in given.pinned}
-    weights = plain.engine.verifier.runner.model
+    weights = plain.engine.runner.model
     honest = {name: start("auto", tokens, weights) for name, tokens in lengths.items()}
     print(f"{'':<16}{'tokens/s':>12}", *(f"{name:>11}" for name in lengths))
     for condition, workload in _conditions(plain.engine.tokenizer).items():

@@ -75,7 +75,7 @@ def _typical(measure: Callable[[], float]) -> float:
 
 def _plain(target: str) -> Iterator[Figure]:
     subject = _Subject(target)
-    print(f"{subject.engine.verifier.runner.backend.name}; random weights of {target}; milliseconds")
+    print(f"{subject.engine.runner.backend.name}; random weights of {target}; milliseconds")
     yield "BF16 step, 1 request", _typical(lambda: subject.milliseconds_a_token(1, _REPLY))
     for requests in (64, 256):
         limits = subject.engine.info.limits
@@ -121,7 +121,7 @@ def _head_round(target: str, head: str | None) -> Iterator[Figure]:
 def _mixture(model: str | None) -> Iterator[Figure]:
     if model:
         subject = _Subject(model)
-        shape = subject.engine.verifier.runner.model.shape
+        shape = subject.engine.runner.model.shape
         label = f"BF16 step, 1 request, {2e-9 * shape.active_parameters:.2f} GB of active weights"
         yield label, _typical(lambda: subject.milliseconds_a_token(1, _REPLY))
 

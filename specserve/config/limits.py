@@ -1,17 +1,24 @@
 """The engine's capacities: as the user set them, or else fitted to each other, the model and the memory."""
 
 from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
 
-MAX_BRANCHES = 64  # of all the trees in a step, beside their trunks
+Count = TypeVar("Count", int, NDArray[np.int32])
+
 SINK_TOKENS = 4  # a model parks its attention on the first tokens, and fails without them
 
 
 @dataclass(frozen=True)
 class Defaults:
-    rows: int  # matmuls are at full speed by then, and a longer step only delays the streams that are decoding
+    batched_tokens: (
+        int  # matmuls are at full speed by then, and a longer step only delays the streams that are decoding
+    )
     sequences: int
     pool_bytes: int
     pool_share: float  # of the memory left after the weights
@@ -24,14 +31,10 @@ GPU_DEFAULTS = Defaults(2048, 256, 1 << 50, 1.0)
 
 @dataclass(frozen=True)
 class Windows:
-    """A model's sliding layers, where they have pages of their own for each block."""
+    """A model's sliding layers, where they form KV cache groups of their own."""
 
     tokens: int
-    pages: int
-
-    def blocks_behind(self, position: int, block_size: int) -> int:
-        """How many blocks no row from this position on can see."""
-        return max(0, position + 1 - self.tokens) // block_size
+    num_groups: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Compression:
     @property
     def stride(self) -> int:
         return max(8, self.budget // 8)
+
+    @property
+    def measures_attention(self) -> bool:
+        return self.method != "recent"
 
     @property
     def accumulates(self) -> bool:
@@ -62,28 +69,44 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    num_blocks: int  # counted in pages, where a block can have several
+    num_blocks: int  # of all KV cache groups together
     windows: Windows | None = None
     compression: Compression | None = None
+    max_draft_tokens: int = 0  # of one request in one step
+    num_lookahead_slots: int = 0  # that a request's drafts may take in the KV cache
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    @property
+    def num_groups(self) -> int:
+        return 1 + (self.windows.num_groups if self.windows else 0)
 
-    def pages_for(self, tokens: int) -> int:
-        """The most that a sequence holds on its way to this length."""
+    @property
+    def max_blocks_per_request(self) -> int:
+        """In one group. The branches of a tree may lie beyond a request's last position."""
+        return self.blocks_for(self.max_model_len + self.max_draft_tokens)
+
+    def blocks_for(self, tokens: Count) -> Count:
+        return (tokens + (self.block_size - 1)) // self.block_size
+
+    def peak_blocks(self, tokens: int) -> int:
+        """The most that a sequence holds in all groups on its way to this length."""
         blocks = self.blocks_for(tokens)
-        return blocks + (self.windows.pages * min(blocks, self._window_blocks) if self.windows else 0)
+        return blocks + (self.num_groups - 1) * min(blocks, self.window_blocks)
 
     @property
     def longest_sequence(self) -> int:
         """That the pool has room for."""
-        pages = self.windows.pages if self.windows else 0
-        return self.block_size * max(self.num_blocks // (1 + pages), self.num_blocks - pages * self._window_blocks)
+        beside_windows = self.num_blocks - (self.num_groups - 1) * self.window_blocks
+        return self.block_size * max(self.num_blocks // self.num_groups, beside_windows)
 
     @property
-    def _window_blocks(self) -> int:
-        """The window, the step that is running, and the one that a GPU has queued."""
-        return self.blocks_for((self.windows.tokens if self.windows else 0) + 2 * self.max_num_batched_tokens) + 1
+    def window_blocks(self) -> int:
+        """The window, the step that is running, the one that a GPU has queued, and what compression runs again."""
+        tokens = (self.windows.tokens if self.windows else 0) + 2 * self.max_num_batched_tokens
+        if (compression := self.compression) and compression.accumulates:
+            tokens += max(compression.budget + compression.stride, self.max_num_batched_tokens)
+        elif compression and compression.measures_attention:
+            tokens += compression.recent
+        return self.blocks_for(tokens) + 1
 
 
 def size_text(size: float) -> str:
@@ -91,7 +114,7 @@ def size_text(size: float) -> str:
 
 
 def batched_tokens(config: EngineConfig, defaults: Defaults) -> int:
-    return config.max_num_batched_tokens or max(defaults.rows, config.max_num_seqs or 0)
+    return config.max_num_batched_tokens or max(defaults.batched_tokens, config.max_num_seqs or 0)
 
 
 def fit_limits(
@@ -102,16 +125,16 @@ def fit_limits(
     defaults: Defaults = CPU_DEFAULTS,
     windows: Windows | None = None,
 ) -> Limits:
-    """`bytes_per_token` is a page's KV of target and drafter; `spare_memory` is what their weights leave."""
+    """`bytes_per_token` is the KV of target and drafter in one group; `spare_memory` is what their weights leave."""
     if config.max_model_len and config.max_model_len > model_positions:
         raise ConfigError(f"max_model_len is {config.max_model_len}, but the model has {model_positions} positions")
-    rows = batched_tokens(config, defaults)
-    sequences = min(config.max_num_seqs or defaults.sequences, rows)
+    tokens = batched_tokens(config, defaults)
+    sequences = min(config.max_num_seqs or defaults.sequences, tokens)
     length = config.max_model_len or model_positions
     block_bytes = config.block_size * bytes_per_token
     compression = Compression(config.kv_compression, config.kv_budget or 0) if config.kv_compression else None
-    limits = Limits(length, sequences, rows, config.block_size, 0, windows, compression)
-    sequence_bytes = limits.pages_for(length) * block_bytes
+    limits = Limits(length, sequences, tokens, config.block_size, 0, windows, compression)
+    sequence_bytes = limits.peak_blocks(length) * block_bytes
 
     pool = config.kv_cache_memory_bytes
     if pool is None:
@@ -121,13 +144,13 @@ def fit_limits(
         raise ConfigError(
             f"kv_cache_memory_bytes is {size_text(pool)}, but only {size_text(spare_memory)} are free after the weights"
         )
-    needed = sequence_bytes if config.max_model_len else limits.pages_for(1) * block_bytes
+    needed = sequence_bytes if config.max_model_len else limits.peak_blocks(1) * block_bytes
     if pool < needed:
         what = f"max_model_len {length}" if config.max_model_len else "one block"
         raise ConfigError(
             f"{what} needs {needed} bytes of KV cache, but there are {pool}; "
             "lower max_model_len, or raise kv_cache_memory_bytes or the memory limit"
         )
-    blocks = min(pool // block_bytes, (2**31 - 1) // config.block_size)  # slots are 32-bit
-    limits = replace(limits, num_blocks=blocks, max_num_seqs=min(sequences, blocks // limits.pages_for(1)))
+    blocks = min(pool // block_bytes, (2**31 - 1) // config.block_size - 1)  # slots are 32-bit
+    limits = replace(limits, num_blocks=blocks, max_num_seqs=min(sequences, blocks // limits.peak_blocks(1)))
     return replace(limits, max_model_len=min(length, limits.longest_sequence))

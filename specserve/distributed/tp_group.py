@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from specserve.config.limits import Limits
+from specserve_kernels.persistent_batch import Capacity
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +35,7 @@ class TPGroup:
     def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
         """Has the other ranks call that method of their own copy of a member."""
 
-    def announce_runner(self, limits: Limits) -> None:
+    def announce_runner(self, limits: Limits, capacity: Capacity) -> None:
         """Has the other ranks make a runner too."""
 
     def dismiss(self) -> None:

@@ -11,21 +11,26 @@ _LONGEST_CHARACTER = 4  # in bytes, so also in tokens
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: frozenset[int]) -> None:
-        self._tokenizer, self._skipped = tokenizer, skipped
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        for token in prompt[-_LONGEST_CHARACTER:]:  # a prompt of token ids may end in the middle of a character
-            self.add(token)
+        self._token_bytes, self._skipped = tokenizer.token_bytes, skipped
+        self._pending = b""  # the start of a character
+        self.add(prompt[-_LONGEST_CHARACTER:])  # a prompt of token ids may end in the middle of a character
 
-    def add(self, token: int) -> str:
-        return "" if token in self._skipped else self._utf8.decode(self._tokenizer.token_bytes(token))
+    def add(self, tokens: Sequence[int]) -> str:
+        if not self._skipped.isdisjoint(tokens):
+            tokens = [token for token in tokens if token not in self._skipped]
+        content = self._pending + b"".join(map(self._token_bytes, tokens))
+        text, used = codecs.utf_8_decode(content, "replace", False)
+        self._pending = content[used:]
+        return text
 
     @property
     def num_pending_bytes(self) -> int:
-        return len(self._utf8.getstate()[0])
+        return len(self._pending)
 
     def flush(self) -> str:
         """A character that the end of the reply has cut short."""
-        return self._utf8.decode(b"", final=True)
+        text, self._pending = self._pending.decode(errors="replace"), b""
+        return text
 
 
 class StopScanner:

@@ -1,57 +1,79 @@
-"""The engine's step. Everything that a step does lives behind one of its four calls."""
+"""The engine's step: schedule, draft, verify, commit."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
+import numpy as np
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
 from specserve.engine.output_processor import OutputProcessor, OutputSettings
-from specserve.engine.verifier import Verdict, Verification, Verifier
 from specserve.grammar.compiler import Compiler
+from specserve.runner.inputs import StepInputs, step_inputs
+from specserve.runner.masks import pass_masks
+from specserve.runner.output import RunnerOutput
+from specserve.runner.target_runner import TargetRunner
+from specserve.scheduler.output import BatchUpdate, SchedulerOutput
 from specserve.scheduler.scheduler import Scheduler
 from specserve.scheduler.score_table import PromptScores
-from specserve.scheduler.sequence import Sequence, Work
-from specserve.speculation.controller import Controller, Round
+from specserve.scheduler.sequence import Sequence
+from specserve.speculation.speculator import Round, Speculator
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Stopwatch
+from specserve_kernels.records import Records
 
 
-class _Flight(NamedTuple):
-    step: list[Work]
+@dataclass(frozen=True)
+class _Verifying:
+    """A step whose forward pass has been launched."""
+
+    step: SchedulerOutput
+    inputs: StepInputs
     drafted: Round
-    verification: Verification
-    verifying: Stopwatch
+    stopwatch: Stopwatch
+    wait_for_trees: Callable[[], list[Records]] | None  # if a grammar needs them
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    """A step that has been launched to its end, and not yet committed."""
+
+    step: SchedulerOutput
+    drafted: Round
+    stopwatch: Stopwatch
+    wait: Callable[[], RunnerOutput]
 
 
 class Engine:
-    """Not thread-safe. A sequence that ends while a step of it is running leaves a result that nobody reads."""
+    """Not thread-safe. A request that ends while a step of it is in flight leaves a result that nobody reads."""
 
     def __init__(
-        self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, controller: Controller, verifier: Verifier
+        self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, speculator: Speculator, runner: TargetRunner
     ) -> None:
-        self.info, self.tokenizer, self.scheduler = info, tokenizer, scheduler
-        self.controller, self.verifier = controller, verifier
+        self.info, self.tokenizer = info, tokenizer
+        self.scheduler, self.speculator, self.runner = scheduler, speculator, runner
         self.compiler = Compiler(
             partial(tokenizer.vocabulary, info.eos_tokens), partial(tokenizer.encode, add_special_tokens=False)
         )
-        self.on_start: Callable[[set[str]], None] = lambda request_ids: None  # called before their first step
         # Prompts point to these, where an int object for each of their tokens would take five times the memory.
         self._token_ids = list(range(info.num_tokens))
-        self._replies: dict[Sequence, OutputProcessor] = {}
+        self._outputs: dict[Sequence, OutputProcessor] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
-        self._ahead: _Flight | None = None
+        self._scheduled: SchedulerOutput | None = None
+        self._has_scheduled = False
+        self._in_flight: _InFlight | None = None
+        self._device_seconds = 0.0  # of the current step, in which the host ran the target or waited for it
 
     @property
     def is_idle(self) -> bool:
-        return not self._replies
+        return not self._outputs
 
     @property
     def running_requests(self) -> set[str]:
-        return {self._replies[sequence].request.id for sequence in self.scheduler.running}
+        return {self._outputs[sequence].request.id for sequence in self.scheduler.running.all()}
 
     def add(self, request: Request) -> None:
         for _ in self.add_gradually([request], self.compiler.matcher(request.grammar) if request.grammar else None):
@@ -65,113 +87,171 @@ class Engine:
             prompt_scores = None if request.params.prompt_logprobs is None else PromptScores(request.scored_from)
             sibling: Sequence | None = None
             for index, tokens in request.choices.items():
-                reply = OutputProcessor(request, index, settings, prompt, None if tokens else prompt_scores)
-                reply.resume(tokens)
+                output = OutputProcessor(request, index, settings, prompt, None if tokens else prompt_scores)
+                output.resume(tokens)
                 if sibling:
-                    reply.sequence.copy_digests(sibling, self.info.limits.block_size)
-                sibling = reply.sequence
-                self._replies[reply.sequence] = reply
-                self.scheduler.add(reply.sequence)
+                    output.sequence.copy_block_hashes(sibling, self.info.limits.block_size)
+                sibling = output.sequence
+                self._outputs[output.sequence] = output
+                self.scheduler.add(output.sequence)
                 yield
 
     def cancel(self, request_ids: set[str]) -> None:
-        for sequence in [sequence for sequence, reply in self._replies.items() if reply.request.id in request_ids]:
+        for sequence in [sequence for sequence, output in self._outputs.items() if output.request.id in request_ids]:
             self._retire(sequence)
 
     def forget_earlier_requests(self) -> None:
         """Empties the prefix cache, and what lookup has kept."""
-        self.scheduler.pool.forget_prefixes()
-        self.controller.forget()
+        self.scheduler.kv_cache.pool.reset_prefix_cache()
+        self.speculator.forget()
+
+    def schedule(self) -> set[str]:
+        """Fixes the next step ahead of `step`, which must follow at once. Returns the requests that start in it."""
+        self._scheduled = self.scheduler.schedule(is_overlapped=self._in_flight is not None)
+        self._has_scheduled, starting = True, set()
+        for request in self._scheduled.update.new_requests if self._scheduled else ():
+            output = self._outputs[self.scheduler.running.sequences[request.row]]
+            if not output.has_started:
+                output.has_started = True
+                starting.add(output.request.id)
+        return starting
 
     def step(self) -> list[Update]:
-        """Finishes one step. On a GPU it first starts the next, where that cannot depend on this one's tokens."""
-        started = time.perf_counter()
-        current, self._ahead = self._ahead or self._launch(self.scheduler.schedule()), None
-        if self.verifier.runner.backend.is_async:
-            self._run_ahead(current)
-        updates = self._land(current)
-        self._stats.busy_seconds += time.perf_counter() - started
+        """Runs one step. On a GPU it launches that step and commits the one before, so the two overlap."""
+        stopwatch, drafting_before, self._device_seconds = Stopwatch(), self.speculator.host_seconds, 0.0
+        if not self._has_scheduled:
+            self.schedule()
+        step, previous = self._scheduled, self._in_flight
+        self._scheduled, self._in_flight, self._has_scheduled = None, None, False
+
+        verifying = self._draft_and_verify(step) if step else None
+        # A grammar's masks need the tokens of the step before. They are computed while the target runs.
+        if verifying and not verifying.wait_for_trees:
+            self._in_flight = self._sample_and_accept(verifying)
+        updates = self._commit(previous) if previous else []
+        if verifying and verifying.wait_for_trees and not self.is_idle:
+            self._in_flight = self._sample_and_accept(verifying)
+        if self._in_flight and not self.runner.backend.is_async:
+            current, self._in_flight = self._in_flight, None
+            updates = self._commit(current)
+
+        seconds = stopwatch.lap()
+        self._stats.busy_seconds += seconds
+        drafting = self.speculator.host_seconds - drafting_before
+        self.speculator.controller.note_host_time(max(0.0, seconds - drafting - self._device_seconds))
         return updates
 
     def stats(self) -> Stats:
-        scheduler = self.scheduler
-        return self._stats.copy(
-            preemptions=scheduler.num_preemptions,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            kv_usage=1 - scheduler.pool.num_available / scheduler.pool.num_blocks,
-            kv_fill=scheduler.kv_fill,
-            swapped_in_tokens=scheduler.swap.num_restored * scheduler.limits.block_size if scheduler.swap else 0,
-        )
+        scheduler, speculator, stats = self.scheduler, self.speculator, self._stats
+        if speculator.num_drafts != stats.drafts:
+            stats.drafts = speculator.num_drafts
+            stats.drafted = _by_name_and_depth(speculator.names, speculator.num_verified)
+            stats.accepted = _by_name_and_depth(speculator.names, speculator.num_accepted)
+        stats.preemptions, stats.swapped_in_tokens = scheduler.num_preemptions, scheduler.kv_cache.num_swapped_in_tokens
+        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.kv_usage, stats.kv_fill = scheduler.kv_usage()
+        return stats.copy()
 
-    def _launch(self, step: list[Work]) -> _Flight:
-        backend = self.verifier.runner.backend
-        if starting := [reply for work in step if not (reply := self._replies[work.sequence]).has_started]:
-            for reply in starting:
-                reply.has_started = True
-            self.on_start({reply.request.id for reply in starting})
-        drafted = self.controller.draft(step)
-        verifying = backend.stopwatch()
-        verification = self.verifier.start(step)
-        verifying.stop()
-        return _Flight(step, drafted, verification, verifying)
+    def _draft_and_verify(self, step: SchedulerOutput) -> _Verifying:
+        runner, inputs = self.runner, step_inputs(step)
+        runner.update(step.update)
+        drafted = self.speculator.plan(step, inputs)
+        runner.load(inputs)
+        self.speculator.draft(step, drafted)
+        if drafted.model:
+            self.scheduler.note_draft_model(step, drafted.model.entries)
 
-    def _run_ahead(self, current: _Flight) -> None:
-        step = [work for work in current.step if work.sequence in self._replies]
-        if not all(work.is_foreseeable for work in step):
-            return
-        with self.scheduler.presuming(step, current.verification.promises):
-            # A preemption would take the blocks that the running step is about to publish.
-            if not self.scheduler.would_preempt and (following := self.scheduler.schedule(may_preempt=False)):
-                self._ahead = self._launch(following)
+        stopwatch = runner.backend.stopwatch()
+        runner.choose(inputs.num_drafting)
+        wait_for_trees = runner.download_trees(inputs) if step.is_constrained.any() else None
+        runner.forward(inputs.num_tokens + inputs.max_draft_tokens, inputs.num_outputs + inputs.max_draft_tokens)
+        return _Verifying(step, inputs, drafted, stopwatch, wait_for_trees)
 
-    def _land(self, flight: _Flight) -> list[Update]:
-        verdicts = [v for v in self.verifier.finish(flight.verification) if v.work.sequence in self._replies]
-        self.verifier.keep_accepted(verdicts)
-        updates = {verdict.work.sequence: update for verdict in verdicts if (update := self._commit(verdict))}
-        # Before anything retires: a drafter records what it has left in a sequence's blocks.
-        accepted = Counter(row.drafter for verdict in verdicts for row in verdict.accepted)
-        seconds, plain_seconds = self.controller.observe(flight.drafted, accepted, flight.verifying.seconds())
-        self._stats.decode_seconds += seconds
-        self._stats.plain_decode_seconds += plain_seconds
-        for sequence, update in updates.items():
-            if update.finish_reason:
+    def _sample_and_accept(self, verifying: _Verifying) -> _InFlight:
+        runner, step, inputs = self.runner, verifying.step, verifying.inputs
+        masks = pass_masks(step, *verifying.wait_for_trees()) if verifying.wait_for_trees else None
+        runner.sample(masks, inputs.wants_logprobs)
+        runner.accept(inputs.max_draft_tokens)
+        verifying.stopwatch.stop()
+        return _InFlight(step, verifying.drafted, verifying.stopwatch, runner.download(inputs))
+
+    def _commit(self, in_flight: _InFlight) -> list[Update]:
+        step, stats, waiting = in_flight.step, self._stats, Stopwatch()
+        output, verify_seconds = in_flight.wait(), in_flight.stopwatch.seconds()
+        self._device_seconds += waiting.lap() if self.runner.backend.is_async else verify_seconds
+
+        updates = self._process_outputs(step, output)
+        num_new = np.array([len(update.tokens) if update else 0 for update in updates], np.int32)
+        self.scheduler.commit(step, output.results["num_known"], num_new, output.results["num_drafter_kept"])
+        seconds, plain_seconds = self.speculator.observe(step, in_flight.drafted, output, num_new, verify_seconds)
+        stats.decode_seconds += seconds
+        stats.plain_decode_seconds += plain_seconds
+        stats.steps += 1
+        stats.known_tokens += int(output.results["num_known"].sum())
+        stats.generated_tokens += int(num_new.sum())
+        for sequence, update in zip(step.sequences, updates, strict=True):
+            if update and update.finish_reason:
                 self._retire(sequence)
-        self.controller.after_step()
-        self._stats.steps += 1
-        return list(updates.values())
+        return [update for update in updates if update]
 
-    def _commit(self, verdict: Verdict) -> Update | None:
-        work, sequence, stats = verdict.work, verdict.work.sequence, self._stats
-        stats.rows += work.count + len(work.draft)
-        is_mid_prompt = work.end < sequence.num_needed
-        if sequence.prompt_scores is not None:
-            sequence.prompt_scores.extend(verdict.prompt_scores)
-        reply = self._replies[sequence]
-        if sequence.num_generated == 0 and reply.index == 0:
-            self._count_prefill(reply, work.end if is_mid_prompt else sequence.prompt_length)
-        if is_mid_prompt:
-            self.scheduler.advance(work)
+    def _process_outputs(self, step: SchedulerOutput, output: RunnerOutput) -> list[Update | None]:
+        """For each entry, what its reply has gained."""
+        processors, token_lists = [*map(self._outputs.get, step.sequences)], output.token_lists()
+        needs_care = step.wants_logprobs | (output.results["ends_in_nan"] > 0)
+        needs_care[step.num_decodes :] = True
+        updates = [
+            processor.commit(tokens) if processor and tokens and not is_special else None
+            for processor, tokens, is_special in zip(processors, token_lists, needs_care.tolist(), strict=True)
+        ]
+        for entry in np.flatnonzero(needs_care).tolist():
+            if processor := processors[entry]:
+                updates[entry] = self._process_entry(step, output, entry, processor, token_lists[entry])
+        return updates
+
+    def _process_entry(
+        self, step: SchedulerOutput, output: RunnerOutput, entry: int, processor: OutputProcessor, tokens: list[int]
+    ) -> Update | None:
+        """One that is in its prefill, wants logprobs or has met a NaN."""
+        sequence, result, vocab = processor.sequence, output.results[entry], self.info.num_tokens
+        if not result["num_known"]:
             return None
+        if entry >= step.num_decodes:
+            start, end = int(step.positions[entry]), int(step.positions[entry] + step.num_tokens[entry])
+            is_mid_prompt = end < min(len(sequence.tokens), step.max_computed[entry])
+            if sequence.is_scoring and sequence.prompt_scores is not None:
+                count = max(0, min(end, sequence.prompt_length - 1) - max(start, int(step.first_outputs[entry])))
+                sequence.prompt_scores.extend(
+                    output.prompt_scores(entry, count, min(sequence.rule.num_prompt_logprobs, vocab))
+                )
+            if sequence.num_generated == 0 and processor.index == 0:
+                self._count_prefill(processor, end if is_mid_prompt else sequence.prompt_length)
+            if is_mid_prompt:
+                return None
+        if len(sequence.tokens) == sequence.max_length:  # max_tokens is 0
+            return processor.commit([])
+        num_top = sequence.rule.num_logprobs
+        scores = [] if num_top is None else output.sampled_scores(entry, min(num_top, vocab))
+        return processor.commit(tokens, scores, bool(result["ends_in_nan"]))
 
-        update = reply.commit(verdict.tokens, verdict.scores, verdict.ends_in_nan)
-        accepted = max(0, len(update.tokens) - 1)
-        self.scheduler.advance(work, accepted)
-        stats.generated_tokens += len(update.tokens)
-        if work.draft:
-            stats.count_draft(work.draft, verdict.accepted[:accepted])
-        return update
-
-    def _count_prefill(self, reply: OutputProcessor, end: int) -> None:
+    def _count_prefill(self, processor: OutputProcessor, end: int) -> None:
         """Chunk by chunk, so that a long prompt shows while it runs. What a preemption repeats is counted once."""
-        if reply.num_counted == 0:
-            self._stats.cached_prompt_tokens += reply.sequence.num_cached or 0
-        self._stats.prompt_tokens += max(0, end - reply.num_counted)
-        reply.num_counted = max(end, reply.num_counted)
+        if processor.num_counted == 0:
+            self._stats.cached_prompt_tokens += processor.sequence.num_cached or 0
+        self._stats.prompt_tokens += max(0, end - processor.num_counted)
+        processor.num_counted = max(end, processor.num_counted)
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
-        self.controller.retire(sequence)
-        del self._replies[sequence]
-        if not self._replies:
-            self._ahead = None
+        self.speculator.retire(sequence)
+        del self._outputs[sequence]
+        if self.is_idle:
+            self._in_flight = None
+            if ops := self.scheduler.kv_cache.take_ops():  # or what they free would be held until the next request
+                self.runner.update(BatchUpdate(cache_ops=ops))
+
+
+def _by_name_and_depth(names: list[str], counts: NDArray[np.int64]) -> Counter[tuple[str, int]]:
+    totals = Counter[tuple[str, int]]()
+    for drafter, depth in np.argwhere(counts).tolist():
+        totals[names[drafter], depth] += int(counts[drafter, depth])
+    return totals

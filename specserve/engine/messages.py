@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from itertools import takewhile
@@ -14,7 +15,6 @@ from specserve.config.limits import Limits
 from specserve.grammar.token_filter import TokenFilter
 from specserve.sampling_params import SamplingParams
 from specserve.scheduler.score_table import PromptScores, ScoreTable
-from specserve.scheduler.sequence import DraftRow
 from specserve_kernels.sampling import NO_BIAS, LogitBias, TokenScore
 
 
@@ -67,7 +67,7 @@ class Request:
         return self.params.n if self.resumed is None else len(self.resumed)
 
 
-@dataclass
+@dataclass(slots=True)
 class Update:
     """What one choice gained in one step. A whole reply is its updates, joined."""
 
@@ -112,7 +112,7 @@ class Stats:
     """Counts since the start, then the state of the moment."""
 
     steps: int = 0
-    rows: int = 0  # through the target, drafts included
+    known_tokens: int = 0  # that the target has computed; drafts come on top
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -137,6 +137,10 @@ class Stats:
         return self.drafted.total()
 
     @property
+    def computed_tokens(self) -> int:
+        return self.known_tokens + self.draft_tokens
+
+    @property
     def accepted_tokens(self) -> int:
         return self.accepted.total()
 
@@ -152,8 +156,9 @@ class Stats:
     def accepted_by_position(self) -> list[int]:
         return self._by_position(self.accepted)
 
-    def copy(self, **changes: Any) -> Self:
-        return replace(self, drafted=self.drafted.copy(), accepted=self.accepted.copy(), **changes)
+    def copy(self) -> Self:
+        """It shares the counters, which are replaced and never changed."""
+        return copy(self)
 
     def after(self, earlier: "Stats") -> Self:
         """With the counts of the engine that this one has replaced."""
@@ -172,11 +177,6 @@ class Stats:
                 fmean(one.kv_fill for one in engines),
             )
         return total
-
-    def count_draft(self, draft: Sequence[DraftRow], accepted: Sequence[DraftRow]) -> None:
-        self.drafts += 1
-        self.drafted.update((row.drafter, row.position - draft[0].position) for row in draft)
-        self.accepted.update((row.drafter, row.position - draft[0].position) for row in accepted)
 
     def _by_position(self, counts: Counter[tuple[str, int]]) -> list[int]:
         depth = max((position + 1 for _, position in self.drafted), default=0)

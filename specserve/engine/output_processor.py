@@ -14,6 +14,7 @@ from specserve.scheduler.score_table import PromptScores
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.prediction import Prediction
 from specserve.tokenizer.tokenizer import Tokenizer
+from specserve_kernels.records import MAX_END_TOKENS
 from specserve_kernels.sampling import SamplingRule, TokenScore
 
 # Below this, dividing by the temperature overflows long before it changes a choice.
@@ -30,16 +31,25 @@ class OutputSettings:
         self.info, self.tokenizer, self.compiler, self.grammar = info, tokenizer, compiler, grammar
         self.stop_tokens = frozenset(params.stop_token_ids or ())
         self.end_tokens = self.stop_tokens | info.eos_tokens
+        # Those that do end a reply, and the likeliest of them.
+        self.ending_tokens = self.stop_tokens if params.ignore_eos and not request.grammar else self.end_tokens
+        self.first_end_tokens = sorted(self.ending_tokens, key=lambda token: token not in info.eos_tokens)[
+            :MAX_END_TOKENS
+        ]
         self.is_constrained = bool(grammar or request.token_filter)
         self.early_banned = [] if self.is_constrained else sorted(self.end_tokens)  # a constraint sees to min_tokens
         self.skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
 
 
-def _rule(request: Request, index: int, early_banned: list[int]) -> SamplingRule:
+def sampling_key(request: Request, index: int) -> int:
+    identity = f"{request.params.seed} {index} ".encode() + array("i", request.prompt).tobytes()
+    return int.from_bytes(hashlib.sha256(identity).digest()[:8], "little")
+
+
+def _rule(request: Request, index: int, settings: OutputSettings) -> SamplingRule:
     params = request.params
-    identity = f"{params.seed} {index} ".encode() + array("i", request.prompt).tobytes()
     return SamplingRule(
-        key=int.from_bytes(hashlib.sha256(identity).digest()[:8], "little"),
+        key=sampling_key(request, index),
         temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
         top_k=max(0, params.top_k),
         top_p=params.top_p,
@@ -49,8 +59,11 @@ def _rule(request: Request, index: int, early_banned: list[int]) -> SamplingRule
         presence_penalty=params.presence_penalty,
         prompt_length=len(request.prompt),
         bias=request.bias,
-        early_banned=early_banned,
-        banned_until=len(request.prompt) + params.min_tokens,
+        early_banned=settings.early_banned,
+        banned_until=len(request.prompt) + params.min_tokens if params.min_tokens else 0,
+        end_tokens=settings.first_end_tokens,
+        num_logprobs=params.logprobs,
+        num_prompt_logprobs=params.prompt_logprobs or 0,
     )
 
 
@@ -80,12 +93,10 @@ class OutputProcessor:
         self.sequence = Sequence(
             tokens=prompt.copy(),
             max_length=len(prompt) + params.max_tokens,
-            rule=_rule(request, index, settings.early_banned),
-            end_tokens=settings.stop_tokens if params.ignore_eos and not request.grammar else settings.end_tokens,
+            rule=_rule(request, index, settings),
+            end_tokens=settings.ending_tokens,
             # Without prefix caching, blocks are still shared among the choices of one request.
             cache_salt=request.scope if settings.info.prefix_caching else request.id.encode(),
-            num_top_logprobs=params.logprobs,
-            num_top_prompt_logprobs=params.prompt_logprobs or 0,
             prompt_scores=prompt_scores,
             max_draft_tokens=params.max_spec_tokens,
             prediction=Prediction(request.prediction) if request.prediction else None,
@@ -98,7 +109,9 @@ class OutputProcessor:
         )
         self._detokenizer = Detokenizer(settings.tokenizer, () if request.grammar else prompt, settings.skipped)
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
-        self.has_started = False
+        # Such a reply looks at a token only to see whether it is an end token, and to turn it into text.
+        self._is_plain = params.detokenize and not (params.stop or request.prediction or self.sequence.constraint)
+        self._has_sent = self.has_started = False
         self.num_counted = 0  # prompt tokens that the engine's statistics include
 
     def resume(self, tokens: Iterable[int]) -> None:
@@ -107,9 +120,18 @@ class OutputProcessor:
         for token in tokens:
             self._commit_token(token, sent)
 
-    def commit(self, tokens: list[int], scores: list[TokenScore], ends_in_nan: bool = False) -> Update:
-        """Takes the target's tokens one by one, up to the first that ends the reply."""
+    def commit(self, tokens: list[int], scores: list[TokenScore] | None = None, ends_in_nan: bool = False) -> Update:
+        """Takes the target's tokens, up to the first that ends the reply. It keeps the lists."""
+        sequence = self.sequence
+        goes_on = len(sequence.tokens) + len(tokens) < sequence.max_length and sequence.end_tokens.isdisjoint(tokens)
+        if not (goes_on and self._is_plain and self._has_sent) or ends_in_nan:
+            return self.commit_one_by_one(tokens, scores or [], ends_in_nan)
+        sequence.tokens += tokens
+        return Update(self.request.id, self.index, tokens, self._detokenizer.add(tokens), scores or [])
+
+    def commit_one_by_one(self, tokens: list[int], scores: list[TokenScore], ends_in_nan: bool = False) -> Update:
         sequence, update = self.sequence, Update(self.request.id, self.index)
+        self._has_sent = True
         if sequence.num_generated == 0:
             update.prompt_scores = sequence.prompt_scores
             update.num_cached = sequence.num_cached or 0
@@ -161,7 +183,7 @@ class OutputProcessor:
         settings, params = self._settings, self.request.params
         ends_grammar = self.request.grammar and token in settings.info.eos_tokens
         has_text = not is_end or (params.include_stop_str_in_output and not ends_grammar)
-        text = self._detokenizer.add(token) if has_text else ""
+        text = self._detokenizer.add([token]) if has_text else ""
         if is_end or is_last:
             text += self._detokenizer.flush()
         released, stop = self._scanner.add(text, self._may_stop)

@@ -19,10 +19,11 @@ from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError
 from specserve.models.config import ModelConfig
+from specserve.models.decoder import Decoder
 from specserve.models.families import parse_model_config
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import FINAL_NORM, Naming
-from specserve.models.weights import DecoderWeights, Precision
+from specserve.models.precision import Precision
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Backend
 
@@ -107,7 +108,7 @@ class Checkpoint:
 
     def load_weights(
         self, backend: Backend, precision: Precision, workers: int = 1, tp_group: TPGroup | None = None
-    ) -> DecoderWeights:
+    ) -> Decoder:
         """`workers` bounds the files that are read at once."""
         with reading_ahead([] if self.is_dummy else self.tensors.files[1:], workers - 1):
             return self.loader(backend, precision, tp_group).load(self.name)

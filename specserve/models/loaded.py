@@ -7,17 +7,17 @@ import torch
 from specserve.config.limits import Windows
 from specserve.distributed.tp_group import TPGroup
 from specserve.models.config import ModelConfig
-from specserve.models.weights import DecoderWeights
+from specserve.models.decoder import Decoder
 from specserve_kernels.ops import Backend
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     shape: ModelConfig
-    weights: DecoderWeights
+    decoder: Decoder
     backend: Backend
     kv_dtype: torch.dtype
     kv_scales: torch.Tensor | None = None  # [layers, 2, KV heads], for an FP8 cache
     is_drafter: bool = False
     tp_group: TPGroup = field(default_factory=TPGroup)
-    windows: Windows | None = None  # if its sliding layers have pages of their own
+    windows: Windows | None = None  # if its sliding layers form KV cache groups of their own

@@ -1,8 +1,9 @@
 """Loads a decoder's weights into a backend, one matrix at a time. A rank keeps only its share of each."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -17,11 +18,14 @@ from specserve.config.limits import size_text
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError
 from specserve.models import layer_shape as parts
-from specserve.models import mla
 from specserve.models.config import ModelConfig
+from specserve.models.decoder import Decoder, DecoderLayer, Head
 from specserve.models.layer_shape import LayerShape, MlpNames
+from specserve.models.layers import mla
+from specserve.models.layers.attention import Attention, TokenMixer
+from specserve.models.layers.mlp import DenseMLP, MoE
 from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
-from specserve.models.weights import DecoderWeights, Head, LayerWeights, MLAWeights, Mlp, MoEWeights, Precision
+from specserve.models.precision import Precision
 from specserve_kernels.ops import Backend, ExpertWeights, Norm, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
@@ -45,12 +49,12 @@ class WeightLoader:
         self._backend, self._precision = backend, precision
         self._naming, self._tp_group = naming or Naming(), tp_group or TPGroup()
 
-    def load(self, label: str) -> DecoderWeights:
+    def load(self, label: str) -> Decoder:
         shape, tensors, tp_group = self._shape, self._tensors, self._tp_group
         console, description = Console(stderr=True), f"Loading {escape(label)}"
         is_shown = console.is_terminal and tp_group.rank == 0
         indexes = track(range(len(shape.layers)), description, console=console, transient=True, disable=not is_shown)
-        layers = [self._layer(f"model.layers.{index}", shape.layers[index]) for index in indexes]
+        layers = [self.load_layer(f"model.layers.{index}", shape.layers[index]) for index in indexes]
         weights = replace(self.load_ends(), layers=layers)
         tensors.unread.difference_update(self._naming.foreign_in(tensors))
         tensors.refuse_unread()
@@ -58,7 +62,7 @@ class WeightLoader:
         logger.info("Weights of %s%s: %s", label, where, size_text(weights.nbytes))
         return weights
 
-    def load_ends(self) -> DecoderWeights:
+    def load_ends(self) -> Decoder:
         """All but the layers."""
         shape, tensors, scheme = self._shape, self._tensors, self._precision.vocab
         name, head_name = self._naming(EMBEDDING), self._naming(HEAD)
@@ -78,7 +82,7 @@ class WeightLoader:
             short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
         final_norm = self._norm(FINAL_NORM, shape.hidden_size)
         tensors.close()
-        return DecoderWeights(embedding, [], final_norm, Head(head), self._precision.dtype, short_head)
+        return Decoder(embedding, [], final_norm, Head(head), self._precision.dtype, short_head)
 
     def _own_tokens(self, table: Matrix) -> Matrix:
         """All ranks' shares are equally long, so the last may end in rows of zeros."""
@@ -92,42 +96,28 @@ class WeightLoader:
             return replace(table, codes=cut(table.codes), scales=cut(table.scales), zeros=cut(table.zeros))
         return cut(table)
 
-    def _layer(self, prefix: str, shape: LayerShape) -> LayerWeights:
+    def load_layer(self, prefix: str, shape: LayerShape) -> DecoderLayer:
         norms = {name: self._norm(f"{prefix}.{name}", *norm) for name, norm in shape.norms.items()}
         scales = read_kv_scales(self._tensors, self._naming(f"{prefix}.self_attn"), self._shape.kv_heads)
-        return LayerWeights(
-            attention_norm=norms[parts.ATTENTION_NORM],
-            qkv=self._latent(prefix, shape, norms)
-            if shape.latent
-            else self._linear(prefix, shape, shape.attention_readers),
-            query_norm=norms.get(parts.QUERY_NORM),
-            key_norm=norms.get(parts.KEY_NORM),
+        make_mixer = self._mla(prefix, shape, norms) if shape.latent else self._attention(prefix, shape, norms)
+        mixer = make_mixer(
+            norm=norms[parts.ATTENTION_NORM],
             output=self._linear(prefix, shape, [parts.OUTPUT]),
-            attention_output_norm=norms.get(parts.ATTENTION_OUTPUT_NORM),
-            mlp_norm=norms[parts.MLP_NORM],
-            mlp=self._mlp(prefix, shape, shape.mlp) if shape.mlp else None,
-            mixture=self._mixture(prefix, shape) if shape.experts else None,
-            mlp_output_norm=norms.get(parts.MLP_OUTPUT_NORM),
+            output_norm=norms.get(parts.ATTENTION_OUTPUT_NORM),
             kv_scales=None if scales is None else scales[:, self._tp_group.share(self._shape.kv_heads)],
         )
+        mlp = self._moe(prefix, shape, norms) if shape.experts else self._mlp(prefix, shape, parts.DENSE, norms)
+        return DecoderLayer(mixer, mlp)
 
-    def _mlp(self, prefix: str, shape: LayerShape, names: MlpNames) -> Mlp:
-        return Mlp(self._linear(prefix, shape, names[:2], gated=True), self._linear(prefix, shape, [names.down]))
-
-    def _mixture(self, prefix: str, shape: LayerShape) -> MoEWeights:
-        assert shape.experts
-        mlps = [self._mlp(prefix, shape, names) for names in shape.experts.names]
-        router = self._matrix(f"{prefix}.{parts.ROUTER}", shape.experts.count, shape.hidden_size)
-        self._drop_zero_bias(f"{prefix}.{parts.ROUTER}")
-        # A near tie picks another expert, so the router is as exact as the device is fast at.
-        dtype = self._precision.dtype if self._backend.is_async else torch.float32
-        return MoEWeights(
-            self._backend.pack([router], dtype, round_activations=False),
-            self._stack(prefix, [mlp.gate_up for mlp in mlps]),
-            self._stack(prefix, [mlp.down for mlp in mlps]),
+    def _attention(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> Callable[..., TokenMixer]:
+        return partial(
+            Attention,
+            qkv=self._linear(prefix, shape, shape.attention_readers),
+            query_norm=norms.get(parts.QUERY_NORM),
+            key_norm=norms.get(parts.KEY_NORM),
         )
 
-    def _latent(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> MLAWeights:
+    def _mla(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> Callable[..., TokenMixer]:
         assert shape.latent
         is_low = shape.latent.query_rank is not None
         up, _ = self._part(prefix, shape, parts.LATENT_UP)
@@ -135,7 +125,8 @@ class WeightLoader:
             self._stack(prefix, [self._pack({prefix: matrix}, None) for matrix in matrices])
             for matrices in mla.absorb(up.dequantize() if isinstance(up, QuantizedMatrix) else up, shape)
         )
-        return MLAWeights(
+        return partial(
+            mla.MLA,
             query_down=self._linear(prefix, shape, [parts.QUERY_DOWN]) if is_low else None,
             query_norm=norms.get(parts.LOW_QUERY_NORM),
             query=self._linear(prefix, shape, [parts.QUERY_UP if is_low else parts.QUERY]),
@@ -144,6 +135,28 @@ class WeightLoader:
             latent_norm=norms[parts.LATENT_NORM],
             latent_columns=mla.columns(shape.latent, into.count).to(self._backend.device),
             out_of_latent=out_of,
+        )
+
+    def _mlp(self, prefix: str, shape: LayerShape, names: MlpNames, norms: Mapping[str, Norm]) -> DenseMLP:
+        gate_up = self._linear(prefix, shape, names[:2], gated=True)
+        down = self._linear(prefix, shape, [names.down])
+        return DenseMLP(norms[parts.MLP_NORM], gate_up, down, norms.get(parts.MLP_OUTPUT_NORM), shape.gelu)
+
+    def _moe(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> MoE:
+        assert shape.experts
+        shared = self._mlp(prefix, shape, shape.mlp, norms) if shape.mlp else None
+        experts = [self._mlp(prefix, shape, names, norms) for names in shape.experts.names]
+        router = self._matrix(f"{prefix}.{parts.ROUTER}", shape.experts.count, shape.hidden_size)
+        self._drop_zero_bias(f"{prefix}.{parts.ROUTER}")
+        # A near tie picks another expert, so the router is as exact as the device is fast at.
+        dtype = torch.float32 if self._backend.has_fast_fp32 else self._precision.dtype
+        return MoE(
+            config=shape.experts,
+            norm=norms[parts.MLP_NORM],
+            router=self._backend.pack([router], dtype, round_activations=False),
+            gate_up=self._stack(prefix, [expert.gate_up for expert in experts]),
+            down=self._stack(prefix, [expert.down for expert in experts]),
+            shared=shared,
         )
 
     def _stack(self, prefix: str, weights: Sequence[Weight]) -> ExpertWeights:

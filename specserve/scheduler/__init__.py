@@ -1,1 +1,1 @@
-"""Which tokens run in a step, and which KV blocks hold them. No tensors."""
+"""Decides which requests run in each step. It uses no tensors."""

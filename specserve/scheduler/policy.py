@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 
+import numpy as np
+
+from specserve.kv_cache.ops import Ints
+from specserve.scheduler.running import RunningRequests
 from specserve.scheduler.sequence import Sequence
 
 AGEING_PERIOD = 4  # one admission in this many goes to the sequence that has waited longest
 LONG_REPLY = 128
 _LONG_PROMPT_CLASS = 2
-_ORDINARY_CONTEXT = 4096  # beyond it, attention decides what a row costs
+_ORDINARY_CONTEXT = 4096  # beyond it, attention decides what a token costs
 _TURN = 16  # tokens that a sequence gains, once admitted, before it can be asked to give way
 
 
@@ -22,7 +25,7 @@ def size_class(tokens: int) -> int:
 @dataclass(frozen=True)
 class SchedulingPolicy:
     policy: str = "fcfs"
-    chunks_prompts: bool = True  # otherwise nothing else runs while a prompt is read
+    chunks_prompts: bool = True  # otherwise nothing else runs during a prefill
     reserved_slots: int = 0  # for priorities below 0
     throttled_tokens: int = 12  # in a step, for all the prompts that are held back
 
@@ -35,42 +38,53 @@ class SchedulingPolicy:
             return sequence.priority, 0, 0, sequence.arrival
         return sequence.priority, sequence.size_class, sequence.turn, sequence.arrival
 
-    def holds_back(self, reader: Sequence, others: Iterable[Sequence]) -> bool:
-        """Whether a long step for this prompt would delay a sequence that should not wait for it."""
+    def throttles(self, prefill: Sequence, running: RunningRequests, scheduled: Ints) -> bool:
+        """Whether a long chunk of this prompt would delay a scheduled request that should not wait for it."""
         if not (self.is_fair and self.chunks_prompts):
             return False
-        is_long = reader.size_class >= _LONG_PROMPT_CLASS
-        return any(
-            other.priority < reader.priority or (is_long and other.priority == reader.priority and _is_short(other))
-            for other in others
-        )
+        priorities = running.priorities[scheduled]
+        deserves_pace = priorities < prefill.priority
+        if prefill.size_class >= _LONG_PROMPT_CLASS:
+            has_short_prompt = running.size_classes[scheduled] < _LONG_PROMPT_CLASS
+            is_short = has_short_prompt & (running.num_generated(scheduled) < LONG_REPLY)
+            deserves_pace |= is_short & (priorities == prefill.priority)
+        return bool(deserves_pace.any())
 
-    def prefill_cost(self, reader: Sequence, others: Iterable[Sequence]) -> int:
-        """How many of a step's tokens each token of this prompt counts as, so that streams keep their pace."""
-        cost = _row_cost(reader)
-        pauses_a_stream = cost > 1 and any(other.is_decoding for other in others)
-        return cost if self.is_fair and self.chunks_prompts and pauses_a_stream else 1
+    def prefill_cost(self, context: int, has_decodes: bool) -> int:
+        """How many of a step's tokens each token of a prompt counts as, so that streams keep their pace."""
+        return 1 + context // _ORDINARY_CONTEXT if self.is_fair and self.chunks_prompts and has_decodes else 1
 
-    def paced(self, decoding: list[Sequence], slots: int) -> list[Sequence]:
-        """Those that get a row in this step. Beside other calls, a call's choices with long contexts take turns."""
-        long = [one for one in decoding if _row_cost(one) > 1] if self.is_fair else []
-        if not long or all(one.call is long[0].call for one in decoding):
-            return decoding
-        spent, resting = Counter[object](), set[Sequence]()
-        for sequence in sorted(long, key=attrgetter("num_generated")):
-            if spent[sequence.call] >= slots:
-                resting.add(sequence)
-            spent[sequence.call] += _row_cost(sequence)
-        return [sequence for sequence in decoding if sequence not in resting]
+    def paced(self, running: RunningRequests, decodes: Ints, contexts: Ints, slots: int) -> Ints:
+        """Those that decode in this step. Beside other calls, a call's choices with long contexts take turns."""
+        if not self.is_fair or not (is_long := contexts >= _ORDINARY_CONTEXT).any():
+            return decodes
+        calls = running.calls[decodes]
+        costs = np.where(is_long, 1 + contexts // _ORDINARY_CONTEXT, 0)
+        if (calls == calls[0]).all() or costs.sum() <= slots:
+            return decodes
+        spent, takes_part = Counter[int](), np.ones(len(decodes), np.bool_)
+        for place in np.argsort(running.num_generated(decodes), kind="stable").tolist():
+            takes_part[place] = not is_long[place] or spent[calls[place]] < slots
+            spent[calls[place]] += costs[place]
+        return decodes[takes_part]
 
-    def gives_way(self, running: Sequence, newcomer: Sequence, may_pause_more: bool) -> bool:
-        gained = len(running.tokens) - running.length_at_start
-        if not self.is_fair or gained < _TURN or running.priority != newcomer.priority:
-            return gained >= _TURN and running.priority > newcomer.priority
-        if newcomer.size_class > 0 or running.num_generated < LONG_REPLY:
-            return False
-        # Long replies take turns, or one that was paused for another long one would wait for its end.
-        return gained >= LONG_REPLY if newcomer.num_generated else may_pause_more
+    def who_gives_way(self, running: RunningRequests, newcomer: Sequence, num_paused: int, slots: int) -> int | None:
+        """The row of the running request that should be preempted for a waiting one."""
+        rows = running.rows
+        priorities, gained = running.priorities[rows], running.lengths[rows] - running.admitted_lengths[rows]
+        is_willing = priorities > newcomer.priority
+        if newcomer.size_class == 0 and (newcomer.num_generated or num_paused <= slots // 4):
+            is_long_peer = (priorities == newcomer.priority) & (running.num_generated(rows) >= LONG_REPLY)
+            if newcomer.num_generated:  # long replies take turns, or a paused one would wait for another's end
+                is_long_peer &= gained >= LONG_REPLY
+            is_same_call = running.calls[rows] == id(newcomer.call)
+            if is_same_call.any():  # or a batch would push out every stream
+                is_long_peer &= is_same_call
+            is_willing |= is_long_peer
+        willing = np.flatnonzero(is_willing & (gained >= _TURN))
+        if not len(willing):
+            return None
+        return int(rows[willing[np.lexsort((-gained[willing], -priorities[willing]))[0]]])
 
 
 class CallerTurns:
@@ -94,12 +108,3 @@ class CallerTurns:
         self._next_of_caller = {}
         for sequence in sequences:
             self._next_of_caller[sequence.caller] = max(sequence.turn + 1, self._next_of_caller.get(sequence.caller, 0))
-
-
-def _row_cost(sequence: Sequence) -> int:
-    """In rows of an ordinary context."""
-    return 1 + (sequence.computed - sequence.evicted) // _ORDINARY_CONTEXT
-
-
-def _is_short(sequence: Sequence) -> bool:
-    return sequence.size_class < _LONG_PROMPT_CLASS and sequence.num_generated < LONG_REPLY

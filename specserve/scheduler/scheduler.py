@@ -1,327 +1,387 @@
-"""Continuous batching. Each reply that is decoding gets its row, and prompts share the rest in the order's ranking."""
+"""Continuous batching. Each request that decodes gets its token, and prompts share the rest in the policy's order."""
 
 import heapq
 from bisect import insort
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from operator import attrgetter
 
-from specserve.config.limits import Limits
-from specserve.scheduler.blocks import BlockPool
-from specserve.scheduler.compression import Evictions
+import numpy as np
+
+from specserve.kv_cache.manager import KVCacheManager
+from specserve.kv_cache.ops import Ints
+from specserve.scheduler.output import BatchUpdate, NewRequest, SchedulerOutput
 from specserve.scheduler.policy import AGEING_PERIOD, CallerTurns, SchedulingPolicy, size_class
-from specserve.scheduler.sequence import Sequence, Work
-from specserve.scheduler.swap import SwapSpace
+from specserve.scheduler.running import RunningRequests
+from specserve.scheduler.sequence import Sequence
 
 _ARRIVAL = attrgetter("arrival")
-# A newcomer waits for the step that is running. So for some steps after an urgent one, other prompts take few rows.
-_ALERT_STEPS, _ALERT_TRICKLES = 512, 4
+# A newcomer waits for the step that is running. So for some steps after an urgent one, other prompts take few tokens.
+_ALERT_STEPS, _ALERT_THROTTLES = 512, 4
+_NO_ROWS: Ints = np.zeros(0, np.int32)
 
 
 @dataclass
 class _Plan:
     """A step in the making."""
 
-    rows: int  # that are left
-    trickle: int  # that are left for prompts that are held back
-    may_preempt: bool
-    work: dict[Sequence, Work] = field(default_factory=dict)
+    num_tokens: int  # that are left
+    num_throttled: int  # that are left for prompts that are throttled
+    is_overlapped: bool
+    decodes: Ints = field(default_factory=lambda: _NO_ROWS)
+    prefills: dict[int, int] = field(default_factory=dict)  # tokens by row
     is_closed: bool = False  # to all who wait
     is_kept_for_oldest: bool = False  # but for the reserved slots
-    awaited: set[bytes] = field(default_factory=set)  # the last digests of prompts that a running sequence computes
+    awaited: set[bytes] = field(default_factory=set)  # the last hashes of prompts that a running request computes
+
+    @property
+    def rows(self) -> Ints:
+        return np.concatenate([self.decodes, np.array([*self.prefills], np.int32)])
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, order: SchedulingPolicy | None = None) -> None:
-        self.limits, self.order = limits, order or SchedulingPolicy()
-        windows = (limits.windows.pages, limits.blocks_for(limits.windows.tokens - 1)) if limits.windows else ()
-        self.pool = BlockPool(limits.num_blocks, *windows)
-        self.evictions: Evictions | None = None
-        self.swap: SwapSpace | None = None
+    def __init__(self, kv_cache: KVCacheManager, policy: SchedulingPolicy | None = None) -> None:
+        self.kv_cache, self.limits, self.policy = kv_cache, kv_cache.limits, policy or SchedulingPolicy()
         self.waiting: list[Sequence] = []  # by rank
-        self.running: list[Sequence] = []  # in order of admission
+        self.running = RunningRequests(self.limits.max_num_seqs)
         self.num_preemptions = 0
         self._arrivals, self._turns = count(), CallerTurns()
+        self._admitted: dict[Sequence, None] = {}  # since the last step
+        self._paused: set[Sequence] = set()  # those that wait in the middle of their reply
         self._has_lost_sequences = False
         self._admitted_since_oldest = self._alert_steps = 0
         self._admitted_for_age: Sequence | None = None
-        self._owes_a_place = False  # to a newcomer, who could not have it in a step that ran ahead
+        # Blocks can be taken from a request only while no step is in flight.
+        self._must_drain = False
+        # Whether, since the engine was last idle, a request has ended, and then another has come.
+        self._has_ended_one = self._is_refilled = False
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.max_length <= self.limits.max_model_len
         if self._has_lost_sequences:
-            self._turns.forget_all_but(chain(self.running, self.waiting))
+            self._turns.forget_all_but(chain(self.running.all(), self.waiting))
             self._has_lost_sequences = False
         sequence.arrival, sequence.turn = next(self._arrivals), self._turns.take(sequence.caller)
-        sequence.priority *= self.order.policy == "priority"
+        if self.policy.policy != "priority":
+            sequence.priority = 0
         if sequence.priority < 0:
             self._alert_steps = _ALERT_STEPS
-        if self.evictions:
-            self.evictions.begin(sequence)
+        self._is_refilled = self._has_ended_one
         self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        if sequence.row is None:
+            self.waiting.remove(sequence)
+            self._paused.discard(sequence)
+            self.kv_cache.discard_swapped(sequence)
+        else:
+            self._release(sequence.row)
         self._has_lost_sequences = True
-        self._release(sequence)
-        if self.swap:
-            self.swap.discard(sequence)
+        self._has_ended_one = bool(self.waiting or self.running)
 
-    def schedule(self, may_preempt: bool = True) -> list[Work]:
-        """Without `may_preempt`, `would_preempt` must be false."""
-        plan, self._owes_a_place = (
-            _Plan(self.limits.max_num_batched_tokens, self.order.throttled_tokens, may_preempt),
-            False,
-        )
+    def schedule(self, is_overlapped: bool = False) -> SchedulerOutput | None:
+        """The next step, if there is one. `is_overlapped` says that the last has not been committed yet."""
+        if is_overlapped and self._must_drain:
+            return None
+        self._must_drain = False
         self._alert_steps -= 1
-        if not self.order.chunks_prompts:
-            self._read_prompts(plan)
-        if not plan.work:
-            decoding = [sequence for sequence in self.running if sequence.is_decoding]
-            for sequence in self.order.paced(decoding, self.limits.max_num_seqs):
-                if not sequence.awaits_its_last_token:
-                    self._give(plan, sequence, 1)
-        if self.order.chunks_prompts:
-            self._read_prompts(plan)
-        return list(plan.work.values())
+        plan = _Plan(self.limits.max_num_batched_tokens, self.policy.throttled_tokens, is_overlapped)
+        if not self.policy.chunks_prompts:
+            self._schedule_prefills(plan)
+        if not plan.prefills:
+            self._schedule_decodes(plan)
+        if self.policy.chunks_prompts:
+            self._schedule_prefills(plan)
+        if self.limits.max_draft_tokens:
+            self._reserve_draft_slots(plan)
+        return self._emit(plan) if len(plan.decodes) or plan.prefills else None
 
-    @contextmanager
-    def presuming(self, step: list[Work], promises: Mapping[Work, int]) -> Iterator[None]:
-        """Within it, a step without drafts that is still running counts as done, its promises as its tokens."""
-        before = [(work.sequence, work.sequence.computed, len(work.sequence.tokens)) for work in step]
-        try:
-            for work in step:
-                work.sequence.computed = work.end
-                if work in promises:
-                    work.sequence.tokens.append(promises[work])
-            yield
-        finally:
-            for sequence, computed, length in before:
-                sequence.computed = computed
-                del sequence.tokens[length:]
+    def note_draft_model(self, step: SchedulerOutput, entries: Ints) -> None:
+        """The draft model reads these entries of a step that has just been launched."""
+        if self.kv_cache.draft:
+            self.kv_cache.draft.launch(step.rows[entries], step.lengths[entries], step.is_in_flight[entries])
 
-    @property
-    def would_preempt(self) -> bool:
-        may_evict = self.evictions is not None and any(sequence.is_due_for_eviction for sequence in self.running)
-        return self._owes_a_place or may_evict or self._promised_pages() > self.pool.num_available
+    def commit(self, step: SchedulerOutput, num_known: Ints, num_new: Ints, num_right_guesses: Ints) -> None:
+        """For each entry: its known tokens that were computed, and the tokens that its reply has gained."""
+        running = self.running
+        is_alive = running.arrivals[step.rows] == step.arrivals
+        rows, num_new = step.rows[is_alive], num_new[is_alive]
+        running.num_in_flight[rows] -= step.num_tokens[is_alive]
+        running.lengths[rows] += num_new
+        running.num_computed[rows] += num_known[is_alive] + np.maximum(num_new - 1, 0)
+        self.kv_cache.commit(rows, running.num_computed[rows])
+        if self.kv_cache.draft:
+            self.kv_cache.draft.commit(rows, running.lengths[rows], num_right_guesses[is_alive])
 
-    @property
-    def kv_fill(self) -> float:
-        """The share of the slots in use that hold a token."""
-        size = self.limits.block_size
-        empty = sum(len(sequence.blocks) * size - sequence.computed + sequence.evicted for sequence in self.running)
-        return 1 - empty * self.pool.pages_per_block / max(1, (self.pool.num_blocks - self.pool.num_available) * size)
+    def kv_usage(self) -> tuple[float, float]:
+        """The share of the pool that is in use, apart from draft slots, and the share of that which holds a token."""
+        cache, rows, size = self.kv_cache, self.running.rows, self.limits.block_size
+        used = cache.pool.num_blocks - cache.pool.num_available - int(self._draft_blocks()[1].sum())
+        empty = (-(self.running.num_computed[rows] - cache.compression.num_evicted[rows]) % size).sum()
+        return used / cache.pool.num_blocks, max(0.0, 1 - int(empty) * len(cache.groups) / max(1, used * size))
 
-    def reserve(self, sequence: Sequence, length: int) -> bool:
-        """Gives the sequence blocks for `length` tokens, if that takes none from another sequence."""
-        missing = self.limits.blocks_for(length - sequence.evicted) - len(sequence.blocks)
-        if not self.pool.has_room(missing):
-            return False
-        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
-        return True
+    def _schedule_decodes(self, plan: _Plan) -> None:
+        running, cache = self.running, self.kv_cache
+        rows = running.rows[running.is_decoding(running.rows)]
+        contexts = running.num_computed[rows] - cache.compression.num_evicted[rows]
+        rows = self.policy.paced(running, rows, contexts, self.limits.max_num_seqs)
+        plan.decodes = rows = rows[running.positions(rows) < running.max_computed[rows]]
+        plan.num_tokens -= len(rows)
+        is_short = running.positions(rows) >= np.minimum(cache.capacities(rows), cache.compression.next_eviction[rows])
+        for row in rows[is_short].tolist():
+            if running.sequences[row] and not self._secure_tokens(plan, row, 1):
+                self._unschedule(plan, row)
 
-    def trim(self, sequence: Sequence, length: int) -> None:
-        """Returns the blocks that `length` tokens do not need."""
-        needed = self.limits.blocks_for(length - sequence.evicted)
-        self.pool.release(sequence.blocks[needed:])
-        del sequence.blocks[needed:]
-
-    def advance(self, work: Work, accepted: int = 0) -> None:
-        """Records a step's progress, caches the blocks that it filled, and returns those of rejected drafts."""
-        sequence, computed = work.sequence, work.end + accepted
-        assert sequence.computed <= computed <= len(sequence.tokens)
-        sequence.computed = computed
-        self._publish(sequence)
-        if (behind := self._blocks_behind(computed)) > sequence.num_behind:
-            self.pool.release_windows(sequence.blocks[sequence.num_behind : behind])
-            sequence.num_behind = behind
-        if work.draft:  # otherwise spare blocks are those of the next step, which is already running
-            self.trim(sequence, len(sequence.tokens))
-
-    def _read_prompts(self, plan: _Plan) -> None:
-        order = self.order
-        if order.is_fair and order.chunks_prompts:
-            self._age(plan)
-        readers, waiting = sorted(self._readers(), key=order.rank), self.waiting.copy()
-        may_overtake = order.is_fair and order.chunks_prompts
-        for sequence in heapq.merge(readers, waiting, key=order.rank) if may_overtake else chain(readers, waiting):
-            if plan.rows == 0 or (plan.is_closed and not readers):
+    def _schedule_prefills(self, plan: _Plan) -> None:
+        policy = self.policy
+        may_overtake = policy.is_fair and policy.chunks_prompts
+        if not self.waiting and len(plan.decodes) == len(self.running):
+            return
+        if may_overtake:
+            self._serve_oldest(plan)
+        prefills = sorted(self._prefilling(), key=policy.rank)
+        waiting = takewhile(lambda _: not plan.is_closed, self.waiting.copy())
+        for sequence in heapq.merge(prefills, waiting, key=policy.rank) if may_overtake else chain(prefills, waiting):
+            if plan.num_tokens == 0:
                 break
-            if plan.is_closed and not sequence.blocks:
+            if plan.is_closed and sequence.row is None:
                 continue
-            is_held_back = order.holds_back(sequence, plan.work)
-            rows = min(plan.rows, plan.trickle) if is_held_back else plan.rows
+            is_throttled = policy.throttles(sequence, self.running, plan.rows)
+            most = min(plan.num_tokens, plan.num_throttled) if is_throttled else plan.num_tokens
             if may_overtake and self._alert_steps > 0 and sequence.priority >= 0:
-                read = sum(work.count for work in plan.work.values() if not work.is_decoding)
-                rows = min(rows, _ALERT_TRICKLES * order.throttled_tokens - read)
-            if rows <= 0:
+                most = min(most, _ALERT_THROTTLES * policy.throttled_tokens - sum(plan.prefills.values()))
+            if most <= 0:
                 plan.is_closed = True
-            elif sequence.blocks or self._admit(plan, sequence):
-                cost = order.prefill_cost(sequence, plan.work)
-                given = self._give(plan, sequence, min(rows, max(1, plan.rows // cost)))
-                plan.rows = max(0, plan.rows - given * (cost - 1))
-                plan.trickle -= given * is_held_back
+            elif sequence.row is not None or self._admit(plan, sequence):
+                cost = policy.prefill_cost(self._context(sequence), has_decodes=len(plan.decodes) > 0)
+                given = self._add_prefill(plan, sequence, min(most, max(1, plan.num_tokens // cost)))
+                plan.num_tokens = max(0, plan.num_tokens - given * (cost - 1))
+                if is_throttled:
+                    plan.num_throttled -= given
 
-    def _age(self, plan: _Plan) -> None:
-        """The ranking can be overtaken without end. So the oldest get some rows, and some admissions, regardless."""
-        readers, rows = self._readers(), min(plan.trickle, -(-plan.rows // 2))
-        is_due = self._admitted_since_oldest >= AGEING_PERIOD - 1 and self._admitted_for_age not in readers
-        if is_due and rows and self.waiting and not plan.is_closed:
+    def _serve_oldest(self, plan: _Plan) -> None:
+        """The ranking can be overtaken without end. So the oldest get some tokens, and some admissions, regardless."""
+        prefills, most = self._prefilling(), min(plan.num_throttled, -(-plan.num_tokens // 2))
+        is_due = self._admitted_since_oldest >= AGEING_PERIOD - 1 and self._admitted_for_age not in prefills
+        if is_due and most and self.waiting and not plan.is_closed:
             oldest = min(self.waiting, key=_ARRIVAL)
             if self._admit(plan, oldest):
                 self._admitted_for_age, self._admitted_since_oldest = oldest, 0
-                plan.trickle -= self._give(plan, oldest, rows)
+                plan.num_throttled -= self._add_prefill(plan, oldest, most)
                 return
             plan.is_kept_for_oldest, plan.is_closed = plan.is_closed, False
-        if readers and rows:
-            plan.trickle -= self._give(plan, min(readers, key=_ARRIVAL), rows)
+            prefills = self._prefilling()
+        if prefills and most:
+            plan.num_throttled -= self._add_prefill(plan, min(prefills, key=_ARRIVAL), most)
 
-    def _readers(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if not sequence.is_decoding]
+    def _prefilling(self) -> list[Sequence]:
+        rows = self.running.rows
+        return list(self.running.sequences[rows[~self.running.is_decoding(rows)]])
 
-    def _give(self, plan: _Plan, sequence: Sequence, rows: int) -> int:
-        """Adds up to so many rows to a running sequence's work, and the blocks for them. Returns how many."""
-        work = plan.work.get(sequence) or Work(sequence, 0)
-        if self.evictions:
-            while self.evictions.lacks_room(sequence):
-                self._make_room(plan)
-            self.evictions.catch_up(sequence)
-        rows = min(rows, min(sequence.num_needed, sequence.next_eviction) - work.end)
-        while sequence in self.running and not self.reserve(sequence, work.end + rows):
-            self._make_room(plan)
-        if not sequence.blocks:
+    def _context(self, sequence: Sequence) -> int:
+        return int(self.running.num_computed[sequence.row] - self.kv_cache.compression.num_evicted[sequence.row])
+
+    def _add_prefill(self, plan: _Plan, sequence: Sequence, most: int) -> int:
+        """Adds up to so many tokens to a running request's chunk. Returns how many."""
+        row, running = sequence.row, self.running
+        assert row is not None
+        before = plan.prefills.get(row, 0)
+        left = (
+            min(running.lengths[row], running.max_computed[row])
+            - running.num_computed[row]
+            - running.num_in_flight[row]
+        )
+        if not (chunk := self._secure_tokens(plan, row, min(before + most, int(left)))):
             return 0
-        work.count, plan.rows, plan.work[sequence] = work.count + rows, plan.rows - rows, work
-        return rows
+        plan.prefills[row] = chunk
+        plan.num_tokens -= chunk - before
+        return chunk - before
 
-    def _make_room(self, plan: _Plan) -> None:
-        self._preempt(plan, max(reversed(self.running), key=attrgetter("priority")), wants_blocks=True)
-        plan.is_closed = True
+    def _secure_tokens(self, plan: _Plan, row: int, wanted: int) -> int:
+        """Makes the KV cache ready for a row's next tokens. Returns how many of them can run."""
+        running, cache, sequence = self.running, self.kv_cache, self.running.sequences[row]
+        while wanted > 0 and sequence.row is not None:
+            if cache.compress(row, int(running.num_computed[row])):
+                position = int(running.num_computed[row] + running.num_in_flight[row])
+                possible = min(wanted, int(cache.compression.next_eviction[row]) - position)
+                if possible <= 0 or cache.allocate(row, position + possible):
+                    return max(0, possible)
+            if not self._take_back_draft_slots(plan):
+                plan.is_closed = True
+                if plan.is_overlapped:
+                    break
+                lowest = running.rows[::-1][running.priorities[running.rows[::-1]].argmax()]
+                self._preempt(plan, int(lowest), wants_blocks=True)
+        return 0
 
-    def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
-        num_urgent = sum(other.priority < 0 for other in self.running)
-        if plan.is_kept_for_oldest and not (sequence.priority < 0 and num_urgent < self.order.reserved_slots):
+    def _reserve_draft_slots(self, plan: _Plan) -> None:
+        """Only from blocks that no request is waiting for. A draft never causes a preemption."""
+        running, cache, limits = self.running, self.kv_cache, self.limits
+        rows = plan.decodes[running.max_draft_tokens[plan.decodes] > 0]
+        lookahead = limits.num_lookahead_slots + (limits.max_draft_tokens if plan.is_overlapped else 0)
+        furthest = (
+            np.minimum(running.max_computed[rows], cache.compression.next_eviction[rows]) + limits.max_draft_tokens
+        )
+        lengths = np.minimum(running.positions(rows) + 1 + lookahead, furthest)
+        is_short = cache.capacities(rows) < lengths
+        if is_short.any():
+            spoken_for = self._blocks_spoken_for()
+            for row, length in zip(rows[is_short].tolist(), lengths[is_short].tolist(), strict=True):
+                if not cache.allocate(row, length, spoken_for):
+                    break
+
+    def _draft_blocks(self) -> tuple[Ints, Ints]:
+        """The rows that decode, and the blocks that each holds only for drafts."""
+        if not self.limits.max_draft_tokens:
+            return _NO_ROWS, _NO_ROWS
+        rows = self.running.rows[self.running.is_decoding(self.running.rows)]
+        return rows, self.kv_cache.lookahead_blocks(rows, self.running.positions(rows) + 1)
+
+    def _take_back_draft_slots(self, plan: _Plan) -> bool:
+        """Of the request that has the most. Returns whether that has freed a block."""
+        if plan.is_overlapped:
+            self._must_drain = True
             return False
-        reusable = self._reusable(sequence)
-        if reusable and reusable[-1] in plan.awaited:  # so a long prompt is not looked up for each of its choices
+        rows, spare = self._draft_blocks()
+        if not spare.any():
             return False
-        hits = self.pool.find_prefix(reusable)
-        is_next_under_way = len(hits) < len(reusable) and self._is_being_computed(len(hits), reusable[len(hits)])
-        if is_next_under_way:
-            plan.awaited.add(reusable[-1])
-        if is_next_under_way or self._is_being_scored(sequence):
-            return False  # it waits for that work instead of doing it twice. This is how choices share their prompt.
-        while (lacks_blocks := self._lacks_blocks(sequence, hits)) or self._lacks_a_slot(sequence):
-            other = self._who_gives_way(sequence)
-            if other is None or not plan.may_preempt:
-                self._owes_a_place |= other is not None
-                # Behind a paused reply that lacks only a slot, a short request may still get one.
-                plan.is_closed = lacks_blocks or not (self.order.is_fair and sequence.num_generated)
-                return False
-            self._preempt(plan, other, lacks_blocks)
-        self._start(sequence, hits, len(reusable))
+        row = int(rows[spare.argmax()])
+        self.kv_cache.truncate(row, int(self.running.num_computed[row]) + 1)
         return True
 
-    def _lacks_blocks(self, sequence: Sequence, hits: list[int]) -> bool:
-        """With a block of headroom for each running sequence, or the newcomer would soon be preempted."""
-        needed = self.limits.pages_for(self._peak(sequence)) - len(hits) + self.pool.count_cached(hits)
-        return needed + self._promised_pages() + len(self.running) * self.pool.pages_per_block > self.pool.num_available
+    def _blocks_spoken_for(self) -> int:
+        """With a block of headroom for each running request, or a newcomer would soon be preempted."""
+        rows, cache = self.running.rows, self.kv_cache
+        return cache.promised_blocks(rows, self.running.lengths[rows]) + len(rows) * len(cache.groups)
+
+    def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
+        running, cache, policy = self.running, self.kv_cache, self.policy
+        if plan.is_kept_for_oldest and not (sequence.priority < 0 and self._num_urgent() < policy.reserved_slots):
+            return False
+        hashes = cache.reusable_hashes(sequence)
+        if hashes and hashes[-1] in plan.awaited:  # so a long prompt is not looked up for each of its choices
+            return False
+        if self._lacks_a_slot(sequence) and self._who_gives_way(sequence) is None:
+            # Behind a paused reply that lacks only a slot, a short request may still get one.
+            plan.is_closed = not (policy.is_fair and sequence.num_generated)
+            return False
+        hit = cache.find_prefix(sequence, hashes)
+        if len(hit) < len(hashes) and self._is_being_computed(len(hit), hashes[len(hit)]):
+            plan.awaited.add(hashes[-1])
+            return False  # it waits for that work instead of doing it twice. This is how choices share their prompt.
+        if sequence.is_scoring and any(other.prompt_scores is sequence.prompt_scores for other in running.all()):
+            return False
+        while (lacks_blocks := self._lacks_blocks(sequence, hit)) or self._lacks_a_slot(sequence):
+            other = self._who_gives_way(sequence)
+            if other is None or plan.is_overlapped:
+                self._must_drain |= other is not None
+                plan.is_closed = lacks_blocks or not (policy.is_fair and sequence.num_generated)
+                return False
+            self._preempt(plan, other, lacks_blocks)
+        while cache.blocks_to_admit(sequence, hit) > cache.pool.num_available:
+            if not self._take_back_draft_slots(plan):
+                plan.is_closed = True
+                return False
+        self._start(sequence, hit)
+        return True
+
+    def _lacks_blocks(self, sequence: Sequence, hit: list[bytes]) -> bool:
+        available = self.kv_cache.pool.num_available + int(self._draft_blocks()[1].sum())
+        return self.kv_cache.blocks_to_admit(sequence, hit) + self._blocks_spoken_for() > available
 
     def _lacks_a_slot(self, sequence: Sequence) -> bool:
-        slots, ordinary = self.limits.max_num_seqs, sum(other.priority >= 0 for other in self.running)
-        return len(self.running) >= slots or (sequence.priority >= 0 and ordinary >= slots - self.order.reserved_slots)
+        slots, reserved = self.limits.max_num_seqs, self.policy.reserved_slots
+        if len(self.running) >= slots:
+            return True
+        return reserved > 0 and sequence.priority >= 0 and len(self.running) - self._num_urgent() >= slots - reserved
 
-    def _who_gives_way(self, newcomer: Sequence) -> Sequence | None:
-        if not self.order.is_fair:
+    def _num_urgent(self) -> int:
+        return int((self.running.priorities[self.running.rows] < 0).sum())
+
+    def _who_gives_way(self, newcomer: Sequence) -> int | None:
+        if not self.policy.is_fair:
             return None
-        may_pause_more = sum(other.num_generated > 0 for other in self.waiting) <= self.limits.max_num_seqs // 4
-        willing = [other for other in self.running if self.order.gives_way(other, newcomer, may_pause_more)]
-        if any(other.call is newcomer.call for other in self.running):  # or a batch would push out every stream
-            willing = [other for other in willing if other.call is newcomer.call or other.priority > newcomer.priority]
-        return max(willing, key=lambda other: (other.priority, len(other.tokens) - other.length_at_start), default=None)
+        return self.policy.who_gives_way(self.running, newcomer, len(self._paused), self.limits.max_num_seqs)
 
-    def _promised_pages(self) -> int:
-        """A prompt takes its blocks as it is read, but is admitted only if all are there."""
-        limits, each, total = self.limits, self.pool.pages_per_block, 0
-        for sequence in self.running:
-            peak, held = self._peak(sequence), len(sequence.blocks)
-            held_pages = held * each - sequence.num_behind * (each - 1)
-            total += min((limits.blocks_for(peak) - held) * each, limits.pages_for(peak) - held_pages)
-        return total
-
-    @staticmethod
-    def _peak(sequence: Sequence) -> int:
-        """The most of its known tokens that it will hold at once."""
-        return min(len(sequence.tokens), sequence.next_eviction) - sequence.evicted
-
-    def _blocks_behind(self, position: int) -> int:
-        return self.limits.windows.blocks_behind(position, self.limits.block_size) if self.limits.windows else 0
-
-    def _reusable(self, sequence: Sequence) -> list[bytes]:
-        if self.evictions and self.evictions.watches_prompt(sequence):
-            return []
-        # A row comes before any eviction, whose new blocks an admission does not count.
-        end = min(sequence.first_output, sequence.next_eviction - 1)
-        return sequence.digests(self.limits.block_size)[: end // self.limits.block_size]
-
-    def _is_being_computed(self, index: int, digest: bytes) -> bool:
-        return any(
-            other.num_published <= index and other.digests(self.limits.block_size)[index : index + 1] == [digest]
-            for other in self.running
-            if not other.evicted
-        )
-
-    def _is_being_scored(self, sequence: Sequence) -> bool:
-        return sequence.is_scoring and any(other.prompt_scores is sequence.prompt_scores for other in self.running)
+    def _is_being_computed(self, column: int, digest: bytes) -> bool:
+        rows, cache, size = self.running.rows, self.kv_cache, self.limits.block_size
+        is_behind = (cache.num_published[rows] <= column) & (cache.compression.num_evicted[rows] == 0)
+        others = self.running.sequences[rows[is_behind & (self.running.lengths[rows] // size > column)]]
+        return any(other.block_hashes(size)[column] == digest for other in others)
 
     def _queue(self, sequence: Sequence) -> None:
-        if self.order.is_fair:
-            cached = len(self.pool.find_prefix(self._reusable(sequence))) * self.limits.block_size
-            sequence.size_class = size_class(len(sequence.tokens) - cached)
-        insort(self.waiting, sequence, key=self.order.rank)
+        if self.policy.is_fair:
+            hit = self.kv_cache.find_prefix(sequence, self.kv_cache.reusable_hashes(sequence))
+            sequence.size_class = size_class(len(sequence.tokens) - len(hit) * self.limits.block_size)
+        insort(self.waiting, sequence, key=self.policy.rank)
+        if sequence.num_generated:
+            self._paused.add(sequence)
 
-    def _start(self, sequence: Sequence, hits: list[int], num_reusable: int) -> None:
-        sequence.num_behind = self._blocks_behind(len(hits) * self.limits.block_size)
-        self.pool.share(hits, sequence.num_behind)
-        sequence.blocks, sequence.num_published = hits.copy(), len(hits)
-        if self.swap:
-            if (saved := min(self.swap.count(sequence), num_reusable)) > len(hits):
-                self.reserve(sequence, saved * self.limits.block_size)
-                self.swap.restore(sequence, len(hits))
-            self.swap.discard(sequence)
-        sequence.computed = len(sequence.blocks) * self.limits.block_size
-        self._publish(sequence)
+    def _start(self, sequence: Sequence, hit: list[bytes]) -> None:
+        row = self.running.add(sequence, self.limits.max_draft_tokens)
+        self.running.num_computed[row] = num_computed = self.kv_cache.admit(row, sequence, hit)
         if sequence.num_cached is None:
-            sequence.num_cached = sequence.computed
-        sequence.length_at_start = len(sequence.tokens)
+            sequence.num_cached = num_computed
         self.waiting.remove(sequence)
-        self.running.append(sequence)
+        self._paused.discard(sequence)
+        self._admitted[sequence] = None
         self._admitted_since_oldest += 1
         self._turns.begin(sequence.turn)
 
-    def _publish(self, sequence: Sequence) -> None:
-        full = 0 if sequence.evicted else sequence.computed // self.limits.block_size
-        for index in range(sequence.num_published, full):
-            self.pool.publish(sequence.blocks[index], sequence.digests(self.limits.block_size)[index])
-        sequence.num_published = full
-
-    def _preempt(self, plan: _Plan, sequence: Sequence, wants_blocks: bool) -> None:
+    def _preempt(self, plan: _Plan, row: int, wants_blocks: bool) -> None:
         """It keeps its tokens, and goes on later from whatever the cache and the swap space still hold."""
-        assert plan.may_preempt
-        if work := plan.work.pop(sequence, None):
-            plan.rows += work.count
-        if self.swap and wants_blocks:
-            self.swap.save(sequence)
-        self.running.remove(sequence)
-        self._release(sequence)
+        assert not plan.is_overlapped
+        sequence = self.running.sequences[row]
+        self._unschedule(plan, row)
+        if wants_blocks:
+            self.kv_cache.swap_out(row, int(self.running.num_computed[row]))
+        self._release(row)
         self._queue(sequence)
         self.num_preemptions += 1
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks, sequence.num_behind)
-        sequence.blocks = []
-        sequence.computed = sequence.drafter_computed = sequence.num_published = sequence.num_behind = 0
-        if self.evictions:
-            self.evictions.begin(sequence)
+    def _unschedule(self, plan: _Plan, row: int) -> None:
+        others = plan.decodes[plan.decodes != row]
+        plan.num_tokens += len(plan.decodes) - len(others) + plan.prefills.pop(row, 0)
+        plan.decodes = others
+
+    def _release(self, row: int) -> None:
+        self._admitted.pop(self.running.sequences[row], None)
+        self.kv_cache.free(row)
+        self.running.remove(row)
+
+    def _emit(self, plan: _Plan) -> SchedulerOutput:
+        running, cache, rows = self.running, self.kv_cache, plan.rows
+        num_tokens = np.ones(len(rows), np.int32)
+        num_tokens[len(plan.decodes) :] = [*plan.prefills.values()]
+        new_requests = tuple(
+            NewRequest(row, sequence.tokens.copy(), int(running.num_computed[row]), sequence.rule)
+            for sequence in self._admitted
+            if (row := sequence.row) is not None
+        )
+        self._admitted = {}
+        step = SchedulerOutput(
+            update=BatchUpdate(new_requests, cache.take_updates(), cache.take_ops()),
+            num_decodes=len(plan.decodes),
+            is_overlapped=plan.is_overlapped,
+            is_last_wave=not (self.waiting or self._is_refilled),
+            sequences=tuple(running.sequences[rows].tolist()),
+            rows=rows,
+            arrivals=running.arrivals[rows],
+            lengths=running.lengths[rows],
+            prompt_lengths=running.prompt_lengths[rows],
+            is_in_flight=running.num_in_flight[rows] > 0,
+            positions=running.positions(rows),
+            num_tokens=num_tokens,
+            first_outputs=running.first_outputs[rows],
+            max_computed=running.max_computed[rows],
+            limits=np.minimum(running.max_computed[rows], cache.compression.next_eviction[rows]),
+            capacities=cache.capacities(rows),
+            num_evicted=cache.compression.num_evicted[rows],
+            max_draft_tokens=running.max_draft_tokens[rows],
+            drafter_starts=cache.draft.first_unread(plan.decodes) if cache.draft else None,
+            is_constrained=running.is_constrained[rows],
+            wants_logprobs=running.wants_logprobs[rows],
+            has_prediction=running.has_prediction[rows],
+        )
+        running.num_in_flight[rows] += num_tokens
+        return step

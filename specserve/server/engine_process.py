@@ -57,7 +57,6 @@ def _take_commands(commands: Commands, engine: "Engine", backlog: Backlog) -> li
 
 def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None:
     backlog = Backlog(engine, lambda request_id: connection.send(Adding(request_id)), lambda: commands.put(None))
-    engine.on_start = lambda request_ids: connection.send(Started(request_ids, len(engine.scheduler.running)))
     while True:
         for command in _take_commands(commands, engine, backlog):
             if isinstance(command, Cancel):
@@ -67,6 +66,8 @@ def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None
             elif command:
                 backlog.put(command)
         backlog.add_some()
+        if not engine.is_idle and (starting := engine.schedule()):
+            connection.send(Started(starting, len(engine.scheduler.running)))
         updates = [] if engine.is_idle else engine.step()
         backlog.count_finished(updates)
         connection.send(Report(updates, engine.stats(), engine.running_requests))
@@ -89,7 +90,7 @@ def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
     except (ConfigError, CheckpointError) as error:
         connection.send(StartupFailure(str(error), is_final=isinstance(error, ChangedFileError)))
         return None
-    memory = engine.verifier.runner.backend.memory()
+    memory = engine.runner.backend.memory()
     connection.send(Warm(memory.total - memory.free if memory else 0))
     return engine
 

@@ -1,74 +1,57 @@
-"""Drafts with a DFlash head, whose one step guesses a whole block."""
+"""Drafts with a DFlash head, whose one pass guesses a whole block."""
 
-from specserve.models.heads.dflash import DFlashRunner
-from specserve.scheduler.sequence import Sequence
-from specserve.speculation import policy
-from specserve.speculation.costs import Load
-from specserve.speculation.kv_drafter import KvDrafter
-from specserve.speculation.market import Market
-from specserve.speculation.odds import Odds
-from specserve.speculation.tree import Tree
-from specserve_kernels.batch import Span
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from specserve.config.limits import Limits
+from specserve.kv_cache.ops import Ints
+from specserve.runner.dflash import DFlashRunner
+from specserve.scheduler.output import SchedulerOutput
+from specserve.speculation.budget import DraftBudget
+from specserve.speculation.costs import Floats, StepCost
+from specserve.speculation.model_drafter import ModelDrafter, ModelRound
+from specserve_kernels.step_ops import DrafterPass
 
 
-class BlockDrafter(KvDrafter):
-    _runner: DFlashRunner
-    _knows_paths = False
+class BlockDrafter(ModelDrafter):
+    runner: DFlashRunner
 
-    def _draft(self, trees: list[Tree], market: Market, odds: Odds) -> bool:
-        runner, config = self._runner, self._runner.config
-        row_price, spans, chosen, load = market.row_price(len(trees)), [], [], Load()
-        asked: list[tuple[Sequence, tuple[int, ...], range]] = []
-        for tree in self._worth_a_block(trees, row_price, market, odds):
-            # The head knows only whole blocks, so one is cut short only where there is no room.
-            sequence, start = tree.sequence, tree.root.position
-            rows = min(config.block_size, sequence.max_length - start, runner.max_num_tokens - load.rows)
-            if rows > 1 and self._scheduler.reserve(sequence, start + rows):
-                outputs = rows - (not config.sample_from_anchor)
-                spans.append(
-                    Span(
-                        [tree.root.token, *[config.mask_token] * (rows - 1)],
-                        start,
-                        sequence.blocks,
-                        outputs,
-                        (),
-                        sequence.evicted,
-                    )
-                )
-                chosen.append(tree)
-                load = load.plus(rows, tree.context)
-                usual, least = sum(outlook := odds.outlook(sequence)) / len(outlook), max(row_price, tree.least_chance)
-                for depth in range(outputs):  # the penalties cannot know the guesses before, and get the last token
-                    ranks = self._ranks(usual**depth, least, market) if depth < tree.max_num_tokens else range(0)
-                    asked.append((sequence, (tree.root.token,) * depth, ranks))
-        if not spans:
-            return False
-        self._catch_up(chosen, market, slack=0)
-        stopwatch = runner.backend.stopwatch()
-        runner.forward(spans)
-        by_place = iter(self._choose(asked))
-        self._time(market, load, stopwatch)
-        for tree, span in zip(chosen, spans, strict=True):
-            tips = [tree.root]
-            for depth in range(span.num_outputs):  # a place's guesses are the same whatever precedes it
-                candidates = next(by_place)
-                tips = [guess for tip in tips for guess in self._offer(tree, odds, tip, candidates, depth)]
-        return True
+    def __init__(self, name: str, number: int, runner: DFlashRunner, cost: StepCost, limits: Limits) -> None:
+        super().__init__(name, number, runner, cost, limits)
+        backend, ops, batch = runner.backend, runner.backend.step_ops, runner.batch
+        # The head knows only whole blocks, so one is cut short only where there is no room.
+        self._tokens_per_entry = min(runner.config.block_size, batch.max_num_tokens)
+        block = DrafterPass.ANCHORED_BLOCK if runner.config.sample_from_anchor else DrafterPass.BLOCK
+        self._start_context = backend.capture(partial(ops.start_drafter_pass, batch, DrafterPass.CONTEXT))
+        self._start_block = backend.capture(partial(ops.start_drafter_pass, batch, block, self._tokens_per_entry))
+        # It does not know the guesses before a place, so no mask fits, and its penalties go without them.
+        self.samplers = runner.capture_on_logits(partial(ops.sample, batch=batch, is_draft=True, uses_masks=False))
+        self._add_guesses = backend.capture(partial(ops.add_guesses, batch, number, is_block=True))
 
-    def _worth_a_block(self, trees: list[Tree], row_price: float, market: Market, odds: Odds) -> list[Tree]:
-        for tree in trees:
-            self._skip_filled_blocks(tree.sequence)
-        if market.is_pinned:
-            return [tree for tree in trees if not tree.first_rows()]
-        rows, context = self._runner.config.block_size, sum(tree.context for tree in trees)
-        step_price = market.prices.of(self._cost.seconds(Load(rows * len(trees), context, rows * context))) / len(trees)
-        wanted, gains = [], []
-        for tree in trees:
-            price = max(tree.least_chance, row_price + market.prices.of_attention(tree.context))
-            gain, tokens = policy.gain_of_a_round(odds.outlook(tree.sequence), price, 0.0)
-            gain -= sum(max(0.0, rival.chance - price) for rival in tree.root.likeliest_line())
-            if self._repays_catching_up(tree, market, gain > step_price, gain - step_price, tokens):
-                wanted.append(tree)
-                gains.append(gain)
-        taken = policy.share_a_step(gains, [tree.context for tree in wanted], self._cost, market.prices, rows)
-        return [wanted[index] for index in taken]
+    @property
+    def _read(self) -> Callable[[], None]:
+        return self.runner.cache_context
+
+    def _net_gains(self, gains: Floats, pass_price: float) -> Floats:
+        totals = np.maximum(gains.sum(axis=1, keepdims=True), 1e-30)
+        net: Floats = gains * np.maximum(1 - pass_price / totals, 0)
+        return net
+
+    def _set_shape(self, budget: DraftBudget, entries: Ints, contexts: Floats, gains: Floats | None) -> int:
+        budget.inputs.max_nodes += int(budget.header["num_ranks"][0]) * self._tokens_per_entry
+        return 1
+
+    def _run_passes(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> None:
+        runner, num_tokens = self.runner, len(planned.entries) * self._tokens_per_entry
+        runner.batch.expect(planned.num_unread, 0)
+        self._start_context()
+        runner.cache_context()
+        runner.batch.expect(num_tokens, num_tokens)
+        self._start_block()
+        runner.forward()
+        for _ in runner.logits():
+            self.samplers[0]()
+        self._add_guesses()
+        planned.passes_run, planned.mean_tokens = 1, num_tokens

@@ -1,192 +1,267 @@
-"""Decides in each step who drafts for which request, and which of their guesses are verified.
+"""Decides what each step may spend on drafts, and learns from what they gained.
 
 It reads no clock. Its choices follow from the costs and outcomes that it is told.
 """
 
-import logging
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from specserve.scheduler.branches import Branch, Branches
-from specserve.scheduler.scheduler import Scheduler
-from specserve.scheduler.sequence import DraftRow, Work
-from specserve.scheduler.sequence import Sequence as Choice
+import numpy as np
+from numpy.typing import NDArray
+
+from specserve.config.limits import Limits
+from specserve.kv_cache.ops import Ints
+from specserve.runner.inputs import StepInputs
+from specserve.scheduler.output import SchedulerOutput
+from specserve.speculation.acceptance import AcceptanceEstimator
 from specserve.speculation.account import STAKE, Account
-from specserve.speculation.costs import Load, StepCost
-from specserve.speculation.drafter import BuiltInDrafter, Draft, Drafter
-from specserve.speculation.market import Market
-from specserve.speculation.odds import Odds
-from specserve.speculation.policy import Prices
-from specserve.speculation.tree import Guess, Tree
+from specserve.speculation.budget import DraftBudget
+from specserve.speculation.costs import Floats, Load, StepCost
+from specserve_kernels import records
+from specserve_kernels.records import MAX_DRAFT_MASKS
 
-if TYPE_CHECKING:
-    from specserve_kernels.ops import Backend, Stopwatch
-
-logger = logging.getLogger(__name__)
-
-_MEMORY = 0.97  # of the measured gain, per step
+_GAIN_MEMORY = 0.97  # per step
+_RECENT_MEMORY = 0.75  # of the host's time, and of the size of the drafts
 _SLOWEST = 3  # times its estimate. A step that takes longer has stalled, through no fault of its drafts.
-# Where rows are almost free, this keeps a tree from spending its cap on width.
-LEAST_CHANCE = 0.04
+_SHARED_IN_A_WAVE = 0.75  # found in simulation: more loses where drafts barely pay, and less forgoes gains
+_USUAL_REPLY, _REPLIES_REMEMBERED = 128, 12
+# A device's launches are sized for the drafts that it may verify, so that bound follows what it recently did.
+_LEAST_DRAFT_BOUND, _DRAFT_HEADROOM = 64, 2
 
 
 @dataclass
-class _Source:
-    drafter: Drafter
-    account: Account
-    odds: Odds = field(default_factory=Odds)
+class DraftTimes:
+    """In seconds, and by drafter. On a CPU all of a drafter's time is the host's."""
+
+    host: dict[int, float] = field(default_factory=dict)
+    device: dict[int, float] = field(default_factory=dict)
+    catching_up: dict[int, float] = field(default_factory=dict)  # a part of one of those
+    shared_host: float = 0.0  # for planning and learning
 
 
-@dataclass
-class Round:
-    step: list[Work]
-    decoding: Load  # of the sequences that decode, without their drafts
-    load: Load = field(default_factory=Load)  # of the same, with their drafts
-    market: Market | None = None
-    drafting: dict[str, "Stopwatch"] = field(default_factory=dict)
+class DraftCounts(NamedTuple):
+    """Of one step: for each verified node and each accepted one, its entry and its drafter."""
+
+    verified_entries: Ints
+    verified_drafters: Ints
+    accepted_entries: Ints
+    accepted_drafters: Ints
 
 
 class Controller:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        backend: "Backend",
-        drafters: Sequence[Drafter],
-        cost: StepCost,
-        num_tokens: int,
-        max_tokens: int,
-        pinned: bool,
-    ) -> None:
-        """Drafters are asked in order, so the cheap ones go first. `pinned` verifies `max_tokens`, pay or not."""
-        self._scheduler, self._backend, self._cost = scheduler, backend, cost
-        self._sources = {drafter.name: _Source(drafter, Account(STAKE * cost.floor)) for drafter in drafters}
-        self._num_tokens, self._max_tokens, self._pinned = num_tokens, max_tokens, pinned
+    def __init__(self, limits: Limits, cost: StepCost, num_drafters: int, is_pinned: bool, is_async: bool) -> None:
+        """`is_pinned` verifies the most draft tokens that fit, whether or not they pay."""
+        self.cost, self._limits, self._is_pinned, self._is_async = cost, limits, is_pinned, is_async
+        self.estimator = AcceptanceEstimator(num_drafters, limits.max_num_seqs)
+        self.accounts = {drafter: Account(STAKE * cost.floor) for drafter in range(num_drafters)}
         self._plain_seconds = self._actual_seconds = cost.floor
+        self._host_seconds = 0.0  # of a step, apart from drafting
+        self._drafts_per_request = 2.0
+        self._reply_lengths = deque([_USUAL_REPLY] * 2, _REPLIES_REMEMBERED)
+        self._last_depth = self._last_drafts = 0
 
     @property
-    def drafters(self) -> list[Drafter]:
-        return [source.drafter for source in self._sources.values()]
+    def gain(self) -> float:
+        """How much faster than plain decoding the engine has recently been."""
+        return max(1.0, self._plain_seconds / self._actual_seconds)
 
-    def draft(self, step: list[Work]) -> Round:
-        candidates = [work for work in step if work.is_decoding]
-        context = sum(len(work.sequence.tokens) for work in candidates)
-        drafted = Round(step, Load(len(candidates), context, context))
-        drafted.load = drafted.decoding
-        if candidates and self._sources and (market := self._open_market(step, candidates, drafted.decoding)).trees:
-            drafted.market = market
-            for name, source in list(self._sources.items()):
-                if self._pinned or source.account.is_solvent:
-                    drafted.drafting[name] = self._backend.stopwatch()
-                    self._ask(source, market)
-                    drafted.drafting[name].stop()
-            drafted.load = self._lay_out(market, drafted.decoding)
-        return drafted
+    def plan(self, step: SchedulerOutput, inputs: StepInputs) -> DraftBudget | None:
+        """Fills in the inputs for the drafts, unless there will be none."""
+        in_flight_depth, in_flight_drafts = (self._last_depth, self._last_drafts) if step.is_overlapped else (0, 0)
+        self._last_depth = self._last_drafts = 0
+        count, spare = step.num_decodes, self._limits.max_num_batched_tokens - inputs.num_tokens
+        allowances = {
+            drafter: account.may_invest
+            for drafter, account in self.accounts.items()
+            if self._is_pinned or account.is_solvent
+        }
+        if not (count and spare > 0 and allowances):
+            return None
 
-    def observe(self, drafted: Round, accepted: Mapping[str, int], verify_seconds: float) -> tuple[float, float]:
+        contexts = self.cost.contexts(step.positions[:count] + 1 - step.num_evicted[:count])
+        to_come, weights, even_share = self._token_values(step, contexts)
+        entries = inputs.entries[:count]
+        budget = DraftBudget(
+            inputs=inputs,
+            header=inputs.header,
+            entries=entries,
+            cost=self.cost,
+            is_pinned=self._is_pinned,
+            contexts=contexts,
+            token_values=weights * even_share,
+            weights=weights,
+            tokens_to_come=to_come,
+            request_odds=self.estimator.request_odds(step.rows[:count]),
+            in_flight_depth=in_flight_depth,
+            in_flight_drafts=in_flight_drafts,
+            allowances=allowances,
+        )
+        recent_drafts = min(spare, self._drafts_per_request * count)
+        budget.set_price(self.cost.next_token(inputs.num_tokens + (recent_drafts if self._is_async else 0.0)))
+        depths = self._max_depths(step, spare) * (entries["least_chance"] < 1)
+        if not depths.any():
+            self._drafts_per_request *= _RECENT_MEMORY
+            return None
+
+        entries["max_depth"] = depths
+        entries["max_branch_nodes"] = step.max_draft_tokens[:count]
+        most = min(spare, int(depths.sum()))
+        if self._is_async and not self._is_pinned:
+            most = min(most, max(_LEAST_DRAFT_BOUND, int(_DRAFT_HEADROOM * (recent_drafts + count))))
+        inputs.header["num_drafting"], inputs.header["max_draft_tokens"] = count, most
+        inputs.header["num_ranks"] = 1 if self._is_pinned else records.MAX_RANKS
+        inputs.calibration = self.estimator.calibration()
+        inputs.max_depth, inputs.max_nodes = int(depths.max()), 1
+        self._last_depth, self._last_drafts = inputs.max_depth, most
+        return budget
+
+    def note_reply(self, length: int) -> None:
+        if length > 1:
+            self._reply_lengths.append(length)
+
+    def note_host_time(self, seconds: float) -> None:
+        """What the host spent on a step, apart from drafting and from waiting."""
+        seconds = min(seconds, _SLOWEST * max(self._host_seconds, self.cost.floor / 10))
+        self._host_seconds += (1 - _RECENT_MEMORY) * (seconds - self._host_seconds)
+
+    def observe(
+        self,
+        step: SchedulerOutput,
+        verify_seconds: float,
+        budget: DraftBudget | None,
+        counts: DraftCounts,
+        times: DraftTimes,
+    ) -> tuple[float, float]:
         """Learns from a committed step. Returns what its tokens took, and would have taken without speculation."""
-        plain = drafted.decoding
-        if not plain.rows:
-            # A prompt's rows are a little cheaper than a draft's, so they correct only a price that is far too high.
-            prompts = Load(sum(work.count for work in drafted.step))
-            if self._cost.seconds(prompts) > 1.5 * verify_seconds:
-                self._cost.observe(prompts, verify_seconds)
+        count = step.num_decodes
+        if not count:
+            # A prompt's tokens are a little cheaper than a draft's, so they correct only a price that is far too high.
+            prompts = Load(float(step.num_tokens.sum()))
+            if self.cost.seconds(prompts) > 1.5 * verify_seconds:
+                self.cost.observe(prompts, verify_seconds)
             return 0.0, 0.0
-        if plain.rows == len(drafted.step):  # otherwise it also read a prompt, and its time says little
-            self._cost.observe(drafted.load, verify_seconds)
-            verify_seconds = min(verify_seconds, _SLOWEST * self._cost.seconds(drafted.load))
-        else:
-            verify_seconds = self._cost.seconds(drafted.load)
+        contexts = budget.contexts if budget else self.cost.contexts(step.positions[:count] - step.num_evicted[:count])
+        keys, num_drafts = float(contexts.sum()), len(counts.verified_entries)
+        plain = Load(count, keys, keys)
+        load = (
+            Load(count + num_drafts, keys, keys + float(contexts[counts.verified_entries].sum()))
+            if num_drafts
+            else plain
+        )
+        if count == len(step.rows):
+            self.cost.observe(load, verify_seconds)
+            verify_seconds = min(verify_seconds, _SLOWEST * self.cost.seconds(load))
+        else:  # it also had a prefill, and its time says little
+            verify_seconds = self.cost.seconds(load)
         # As a share of the measured time, so that a machine that slows down does not look like a loss.
-        plain_step = verify_seconds * self._cost.seconds(plain) / self._cost.seconds(drafted.load)
-        spent = {name: stopwatch.seconds() for name, stopwatch in drafted.drafting.items()}
-        invested = {}
-        if market := drafted.market:
-            invested = {name: stopwatch.seconds() for name, stopwatch in market.investments.items()}
-            self._learn(market)
+        plain_verify = verify_seconds * self.cost.seconds(plain) / self.cost.seconds(load)
+        plain_step = self._step_seconds(plain_verify)
 
-        rows = Counter(row.drafter for work in drafted.step for row in work.draft)
-        row_seconds = (verify_seconds - plain_step) / max(1, rows.total())
-        for name, source in self._sources.items():
-            running_cost = spent.get(name, 0) - invested.get(name, 0) + rows[name] * row_seconds
-            saved = accepted.get(name, 0) * plain_step / plain.rows
-            source.account.settle(plain_step, saved, running_cost, invested.get(name, 0))
-
-        actual, without = verify_seconds + sum(spent.values()), plain_step * (1 + sum(accepted.values()) / plain.rows)
-        self._plain_seconds = _MEMORY * self._plain_seconds + without
-        self._actual_seconds = _MEMORY * self._actual_seconds + actual - sum(invested.values())
+        device = verify_seconds + sum(times.device.values())
+        host = sum(times.host.values()) + times.shared_host
+        actual = self._step_seconds(device, host)
+        without = plain_step * (1 + len(counts.accepted_entries) / count)
+        self._settle_accounts(
+            budget,
+            counts,
+            times,
+            plain_step,
+            per_draft_token=(self._step_seconds(verify_seconds) - plain_step) / max(1, num_drafts),
+            host_share=(actual - self._step_seconds(device)) / host if host else 0.0,
+        )
+        self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + without
+        self._actual_seconds = _GAIN_MEMORY * self._actual_seconds + actual - sum(times.catching_up.values())
+        if budget:
+            self._drafts_per_request += (1 - _RECENT_MEMORY) * (num_drafts / count - self._drafts_per_request)
         return actual, without
 
-    def after_step(self) -> None:
-        self._tell_own(lambda drafter: drafter.after_step())
+    def _settle_accounts(
+        self,
+        budget: DraftBudget | None,
+        counts: DraftCounts,
+        times: DraftTimes,
+        plain_step: float,
+        per_draft_token: float,
+        host_share: float,
+    ) -> None:
+        """`host_share` is how much of the host's time for drafts has lengthened the step."""
+        if self._is_pinned:
+            return
+        if not budget:
+            for account in self.accounts.values():
+                account.settle(plain_step)
+            return
+        size = budget.request_odds.shape[1]
+        verified = np.bincount(counts.verified_drafters, minlength=size).tolist()
+        gained = np.bincount(counts.accepted_drafters, budget.weights[counts.accepted_entries], size).tolist()
+        # Only a drafter that has run is charged for the planning, or an idle one would never be asked again.
+        active = [drafter for drafter in budget.allowances if verified[drafter]] or [*budget.allowances]
+        for drafter, account in self.accounts.items():
+            host = times.host.get(drafter, 0.0) + (times.shared_host / len(active) if drafter in active else 0.0)
+            spent = times.device.get(drafter, 0.0) + host_share * host + verified[drafter] * per_draft_token
+            invested = times.catching_up.get(drafter, 0.0)
+            account.settle(plain_step, gained[drafter] * plain_step / len(budget.weights), spent - invested, invested)
 
-    def retire(self, sequence: Choice) -> None:
-        self._tell_own(lambda drafter: drafter.remember(sequence))
+    def _step_seconds(self, device: float, further_host: float = 0.0) -> float:
+        """A GPU works while the host prepares the next step. A CPU does one after the other."""
+        host = self._host_seconds + further_host
+        return max(device, host) if self._is_async else device + host
 
-    def forget(self) -> None:
-        self._tell_own(lambda drafter: drafter.forget())
+    def _max_depths(self, step: SchedulerOutput, spare: int) -> Ints:
+        count = step.num_decodes
+        room = np.minimum(step.limits[:count], step.capacities[:count]) - 1 - step.positions[:count]
+        depths: Ints = np.minimum(step.max_draft_tokens[:count], room)
+        if self._is_pinned:
+            depths = np.minimum(depths, -(-spare // count))
+        if step.is_constrained.any():  # each node takes a mask, which the host has to compute
+            share = max(1, min(spare, MAX_DRAFT_MASKS) // count)
+            depths = np.where(step.is_constrained[:count], np.minimum(depths, share), depths)
+        return depths
 
-    def _tell_own(self, tell: Callable[[BuiltInDrafter], None]) -> None:
-        for source in self._sources.values():
-            if isinstance(source.drafter, BuiltInDrafter):
-                tell(source.drafter)
+    def _token_values(self, step: SchedulerOutput, contexts: Floats) -> tuple[Floats, Floats, float]:
+        """For each request its tokens to come and its weight, and the seconds that a token of weight 1 saves."""
+        count = step.num_decodes
+        if self._is_pinned:
+            return np.ones(count), np.ones(count), np.inf
+        remaining = step.max_computed[:count] - step.positions[:count]
+        expected = self._expected_rest(step.lengths[:count] - step.prompt_lengths[:count])
+        to_come = np.minimum(remaining, expected)
+        # A draft also delays the requests that are still in their prefill.
+        size, context = len(step.rows), float(contexts.sum()) / len(step.rows)
+        even_share = float(self._batch_seconds(np.float64(size), context)) / size
+        weights = np.ones(count)
+        if step.is_last_wave and size > 1:
+            weights = self._values_in_a_wave(to_come, remaining <= expected, size, context) / even_share
+        return to_come, weights, even_share / self.gain
 
-    def _open_market(self, step: list[Work], candidates: list[Work], plain: Load) -> Market:
-        gain = max(1.0, self._plain_seconds / self._actual_seconds)
-        # A draft also delays the sequences that are still reading their prompts.
-        soon = plain.plus(len(step) - plain.rows, 0)
-        prices = Prices(self._cost, 0.0 if self._pinned else gain * soon.rows / self._cost.seconds(soon))
-        market = Market(prices, [], sum(work.count for work in step), self._scheduler.limits.max_num_batched_tokens)
-        least = 0.0 if self._pinned else max(LEAST_CHANCE, prices.of_row(market.rows))
-        for work in candidates if market.rows < market.max_num_tokens and least < 1 else ():
-            cap = work.sequence.max_draft_tokens
-            most = self._max_tokens if cap is None else min(cap, self._max_tokens)
-            if work.sequence.constraint and not self._pinned:  # each guess takes a mask, whether it gets a row or not
-                most = min(most, max(1, (market.max_num_tokens - market.rows) // len(candidates)))
-            tree = Tree(work, most, least)
-            if tree.last_position > tree.root.position:
-                market.trees.append(tree)
-        return market
+    def _values_in_a_wave(self, to_come: Floats, is_certain: NDArray[np.bool_], size: int, context: float) -> Floats:
+        """A wave ends with its slowest request, so the aim is no longer tokens a second.
 
-    def _ask(self, source: _Source, market: Market) -> None:
-        drafter, market.may_invest = source.drafter, source.account.may_invest
-        try:
-            drafter.propose([Draft(tree, market, drafter.name, source.odds, self._num_tokens) for tree in market.trees])
-        except Exception:
-            if isinstance(drafter, BuiltInDrafter):
-                raise
-            logger.exception("The drafter %s failed, and will not be asked again", drafter.name)
-            del self._sources[drafter.name]
+        A token sooner takes a request out of its last step, in which only those behind it are left. That saves the
+        whole step for the last request, and little for the others. Requests that may yet change places, by chance
+        or by drafts, are peers and share what their leaving saves.
+        """
+        reach = np.where(is_certain, self.gain**2, 2 * self.gain**2)
+        chance, ordered = 1 + np.sqrt(to_come), np.sort(to_come)
+        behind = size - np.searchsorted(ordered, to_come * reach + chance, side="right")
+        with_peers = size - np.searchsorted(ordered, to_come / reach - chance)
+        sizes = np.stack([behind, with_peers - 1, with_peers]).astype(np.float64)
+        without_peers, without_it, whole = self._batch_seconds(sizes, context)
+        own, shared = whole - without_it, (whole - without_peers) / (with_peers - behind)
+        # Peers advance only as fast as the least lucky of them, which takes part of what they share.
+        values: Floats = np.maximum(own + _SHARED_IN_A_WAVE * (shared - own), 1e-3 * shared.max())
+        return values
 
-    def _lay_out(self, market: Market, load: Load) -> Load:
-        winners = set(market.winners())
-        with Branches(self._scheduler) as branches:
+    def _batch_seconds(self, sizes: Floats | np.float64, context: float) -> Floats:
+        """Of plain steps with so many requests."""
+        cost = self.cost
+        device = cost.matmuls(np.asarray(sizes)) + sizes * context * (cost.per_key + cost.per_pair)
+        seconds: Floats = np.maximum(device, self._host_seconds) if self._is_async else device + self._host_seconds
+        return seconds * (sizes > 0)
 
-            def add(tree: Tree, guesses: list[Guess], parent: int, on: Branch) -> None:
-                for guess in guesses:
-                    if guess in winners and (branch := branches.follow(tree.sequence, on, guess.position)):
-                        tree.work.draft.append(DraftRow(guess.token, parent, guess.position, branch, guess.drafter))
-                        add(
-                            tree,
-                            sorted(guess.children, key=lambda child: -child.chance),
-                            len(tree.work.draft) - 1,
-                            branch,
-                        )
-
-            for tree in market.trees:
-                add(tree, tree.first_rows(), -1, branches.trunk(tree.sequence, tree.context))
-        for tree in market.trees:
-            draft = tree.work.draft
-            self._scheduler.trim(tree.sequence, max((row.position + 1 for row in draft), default=tree.context))
-            if draft:
-                load = load.plus(len(draft), tree.context, len({row.branch for row in draft}) - 1)
-        return load
-
-    def _learn(self, market: Market) -> None:
-        for tree in market.trees:
-            tree.settle(self._backend.resolve)
-        for act in market.afterwards:
-            act()
-        for source in self._sources.values():
-            source.odds.end_step()
+    def _expected_rest(self, generated: Ints) -> Floats:
+        """As in the recent replies that got this far. One that has outlasted them is taken to go on as long again."""
+        rests = np.maximum(np.array(self._reply_lengths) - generated[:, None], 0)
+        expected: Floats = np.maximum(generated, rests.sum(axis=1) / np.maximum(np.count_nonzero(rests, axis=1), 1))
+        return expected

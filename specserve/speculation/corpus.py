@@ -1,10 +1,11 @@
 """The tokens of earlier requests, indexed by their n-grams, in bounded memory."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from specserve.speculation.matching import common_ending
+from specserve.speculation.matching import as_text, common_ending
 
 _GRAMS = (8, 3)  # the longer finds the right occurrence where the shorter has many
 _TOKENS_A_SHELF = 16  # what a shelf's own memory counts as
@@ -55,10 +56,18 @@ class Corpus:
                 self._unindexed.appendleft((shelf, number, end))
             left -= len(text) - first
 
-    def longest_match(self, scope: bytes, tail: str) -> tuple[int, str, int]:
-        """The length of a match of the end of `tail`, the text that holds it, and its end there."""
-        best = (0, "", 0)
-        for shelf in filter(None, (generation.get(scope) for generation in self._generations)):
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._generations)
+
+    def longest_match(self, scope: bytes, tokens: Sequence[int]) -> tuple[int, str, int]:
+        """The length of a match of the last of these tokens, the text that holds it, and its end there."""
+        best, shortest = (0, "", 0), hash(as_text(tokens[-_GRAMS[-1] :]))
+        for generation in self._generations:
+            shelf = generation.get(scope)
+            if shelf is None or shortest not in shelf.places:
+                continue
+            tail = as_text(tokens)
             for size in _GRAMS:
                 if (place := shelf.places.get(hash(tail[-size:]))) is not None:
                     number, end = divmod(place, self._half)

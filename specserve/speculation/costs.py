@@ -1,8 +1,16 @@
-"""A running estimate of what a model's step costs."""
+"""A running estimate of what a model's pass costs."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specserve.kv_cache.ops import Ints
+
+Floats = NDArray[np.float64]
+Amount = TypeVar("Amount", float, Floats)
 
 # Between max() and a sum: memory and arithmetic overlap, but not fully where they take about equally long.
 _OVERLAP = 3.0
@@ -11,48 +19,69 @@ _OUTLIER_RATIO = 1.5
 
 
 class Load(NamedTuple):
-    rows: int = 0
-    keys: int = 0  # tokens of context, summed over the spans
-    pairs: int = 0  # the same, summed over the rows
-
-    def plus(self, rows: int, context: int, spans: int = 1) -> "Load":
-        return Load(self.rows + rows, self.keys + spans * context, self.pairs + rows * context)
+    tokens: float = 0
+    keys: float = 0  # tokens of context, summed over the requests
+    pairs: float = 0  # the same, summed over the tokens
 
 
 @dataclass
 class StepCost:
-    """The matmuls are bound by reading the weights up to some number of rows, and by arithmetic beyond."""
+    """The matmuls are bound by reading the weights up to some number of tokens, and by arithmetic beyond."""
 
-    floor: float  # seconds to read the weights
-    per_token: float  # seconds of arithmetic for a row
+    floor: float  # seconds to read the weights that one token needs
+    per_token: float  # seconds of arithmetic
     per_key: float = 0.0  # seconds to read a token's keys and values
-    per_pair: float = 0.0  # seconds for a row to attend to a token
+    per_pair: float = 0.0  # seconds for one token to attend to another
+    windows: tuple[tuple[int, float], ...] = ()  # each sliding window, with its share of the layers
+    expert_share: float = 0.0  # of `floor`, for the experts that a token is routed to
+    expert_chance: float = 1.0  # that a token is routed to a given expert
 
-    @classmethod
-    def from_timings(cls, one_row: float, rows: int, many_rows: float) -> Self:
-        excess = max(many_rows**_OVERLAP - one_row**_OVERLAP, (0.1 * one_row) ** _OVERLAP)
-        return cls(one_row, excess ** (1 / _OVERLAP) / rows)
+    def fit(self, tokens: int, seconds: float) -> None:
+        """Sets `per_token` from a pass of many tokens."""
+        excess = max(seconds**_OVERLAP - self._reading(float(tokens)) ** _OVERLAP, (0.1 * self.floor) ** _OVERLAP)
+        self.per_token = excess ** (1 / _OVERLAP) / tokens
 
-    def matmuls(self, rows: int) -> float:
-        return math.pow(self.floor**_OVERLAP + (rows * self.per_token) ** _OVERLAP, 1 / _OVERLAP)
+    def contexts(self, lengths: Ints) -> Floats:
+        """The keys that a token reads in the mean layer, for requests that keep so many tokens."""
+        keys = lengths.astype(np.float64)
+        for window, share in self.windows:
+            keys -= share * np.maximum(lengths - window, 0)
+        return keys
+
+    def matmuls(self, tokens: Amount) -> Amount:
+        seconds: Amount = (self._reading(tokens) ** _OVERLAP + (tokens * self.per_token) ** _OVERLAP) ** (1 / _OVERLAP)
+        return seconds
+
+    def next_token(self, tokens: Amount) -> Amount:
+        """What one more adds to the matmuls of a pass with so many."""
+        return self.matmuls(tokens + 1) - self.matmuls(tokens)
 
     def seconds(self, load: Load) -> float:
-        return self.matmuls(load.rows) + load.keys * self.per_key + load.pairs * self.per_pair
+        return self.matmuls(load.tokens) + load.keys * self.per_key + load.pairs * self.per_pair
 
     def observe(self, load: Load, seconds: float) -> None:
         """Moves each term towards a measurement, by its share in the prediction."""
-        predicted, matmuls = self.seconds(load), self.matmuls(load.rows)
-        step = min(max(seconds / predicted, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO) ** (
-            _LEARNING_RATE / predicted * matmuls
-        )
-        reading = (self.floor / matmuls) ** _OVERLAP
-        self.floor *= step**reading
-        self.per_token *= step ** (1 - reading)
-        self.per_key *= step ** (load.keys * self.per_key / matmuls)
-        self.per_pair *= step ** (load.pairs * self.per_pair / matmuls)
+        predicted, matmuls = self.seconds(load), self.matmuls(load.tokens)
+        error = min(max(seconds / predicted, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
+        step = error**_LEARNING_RATE
+        reading = (self._reading(load.tokens) / matmuls) ** _OVERLAP
+        self.floor *= step ** (matmuls * reading / predicted)
+        self.per_token *= step ** (matmuls * (1 - reading) / predicted)
+        self.per_key *= step ** (load.keys * self.per_key / predicted)
+        self.per_pair *= step ** (load.pairs * self.per_pair / predicted)
 
-    def rescale(self, one_row: float) -> None:
-        """Moves all terms halfway to what a step of one row, with no context, just took."""
-        factor = math.sqrt(min(max(one_row / self.matmuls(1), 1 / _OUTLIER_RATIO**4), _OUTLIER_RATIO))
-        for term in fields(self):
-            setattr(self, term.name, getattr(self, term.name) * factor)
+    def rescale(self, one_token: float) -> None:
+        """Moves all terms halfway to what a pass of one token, with no context, just took."""
+        factor = math.sqrt(min(max(one_token / self.matmuls(1.0), 1 / _OUTLIER_RATIO**4), _OUTLIER_RATIO))
+        self.floor *= factor
+        self.per_token *= factor
+        self.per_key *= factor
+        self.per_pair *= factor
+
+    def _reading(self, tokens: Amount) -> Amount | float:
+        """More tokens are routed to more experts, each of which has to be read."""
+        if not self.expert_share:
+            return self.floor
+        experts_read = (1 - (1 - self.expert_chance) ** tokens) / self.expert_chance
+        seconds: Amount = self.floor * (1 - self.expert_share + self.expert_share * experts_read)
+        return seconds

@@ -1,54 +1,76 @@
-"""What a source of guesses implements."""
+"""What a drafter of your own implements, and what it is shown."""
 
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from specserve.scheduler.sequence import Sequence as Choice
-from specserve.speculation.market import Market
-from specserve.speculation.odds import Odds
-from specserve.speculation.tree import Guess, Tree
+if TYPE_CHECKING:
+    from specserve.speculation.offers import Offers
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
+class DraftNode:
+    """A guessed token in its place."""
+
+    token: int
+    position: int
+    chance: float  # an estimate that it and all its ancestors are right
+    path: tuple[int, ...]  # the guessed tokens up to and with its own
+    offer: int  # its number among the request's offers
+
+
 class Draft:
     """One reply that is being written, as one drafter sees it in one step."""
 
-    _tree: Tree
-    _market: Market
-    _drafter: str
-    _odds: Odds
-    _num_tokens: int
-    _made: set[Guess] = field(default_factory=set)
+    def __init__(self, offers: "Offers", entry: int, drafter: int, reach: int, vocab: int) -> None:
+        self._offers, self._entry, self._drafter, self._reach, self._vocab = offers, entry, drafter, reach, vocab
+        self._sequence = sequence = offers.step.sequences[entry]
+        self._last_known = DraftNode(sequence.tokens[-1], len(sequence.tokens) - 1, 1.0, (), -1)
+        self._made: dict[tuple[int, ...], DraftNode] = {}
 
     @property
     def tokens(self) -> list[int]:
         """A copy of the prompt and the reply so far."""
-        return self._tree.sequence.tokens[: self._tree.last_known.position + 1]
+        return self._sequence.tokens[: self._last_known.position + 1]
 
     @property
     def prompt_length(self) -> int:
-        return self._tree.sequence.prompt_length
+        return self._sequence.prompt_length
 
     @property
     def key(self) -> Hashable:
         """The same in every step of this reply. In a `WeakKeyDictionary`, its entry goes when the reply ends."""
-        return self._tree.sequence
+        return self._sequence
 
-    def add(self, token: int, after: Guess | None = None, confidence: float = 0.5) -> Guess | None:
+    def add(self, token: int, after: DraftNode | None = None, confidence: float = 0.5) -> DraftNode | None:
         """Guesses the token that follows `tokens`, or an earlier guess. None means that this line is not worth more.
 
         `confidence` is the chance that it is right if `after` is. It need only be in the right order.
         """
-        if not 0 <= (token := operator.index(token)) < self._num_tokens:
-            raise ValueError(f"the token id {token} is outside the model's {self._num_tokens}")
-        if after is not None and after not in self._made:
+        token = operator.index(token)
+        if not 0 <= token < self._vocab:
+            raise ValueError(f"the token id {token} is outside the model's {self._vocab}")
+        if after is not None and self._made.get(getattr(after, "path", ())) is not after:
             raise ValueError("`after` must be a guess that this draft returned")
-        guess, _ = self._tree.offer(self._drafter, self._odds, after or self._tree.last_known, token, confidence)
-        if guess:
-            self._made.add(guess)
-        return guess
+        parent, sequence = after or self._last_known, self._sequence
+        path = (*parent.path, token)
+        if path in self._made:
+            return self._made[path]
+        if len(path) > self._reach:
+            return None
+        if sequence.constraint and (token in sequence.end_tokens or not sequence.constraint.allows(parent.path, token)):
+            return None
+
+        confidence = min(1.0, max(0.0, float(confidence)))  # in this order, NaN becomes 0
+        # Even a guess that is too unlikely is offered, so that its drafter is marked on it.
+        number = self._offers.add(self._entry, self._drafter, parent.offer, parent.position + 1, token, confidence)
+        chance = parent.chance * self._offers.estimate(self._entry, self._drafter, confidence)
+        if number is None or chance < self._offers.budget.entries["least_chance"][self._entry]:
+            return None
+        self._made[path] = DraftNode(token, parent.position + 1, chance, path, number)
+        return self._made[path]
 
 
 class Drafter(ABC):
@@ -59,23 +81,3 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, drafts: Sequence[Draft]) -> None:
         """Adds guesses to any of the drafts."""
-
-
-class BuiltInDrafter(Drafter):
-    """It also sees the other drafters' guesses, the prices, and promises."""
-
-    def propose(self, drafts: Sequence[Draft]) -> None:
-        if drafts:
-            self.grow([draft._tree for draft in drafts], drafts[0]._market, drafts[0]._odds)
-
-    @abstractmethod
-    def grow(self, trees: list[Tree], market: Market, odds: Odds) -> None: ...
-
-    def after_step(self) -> None:
-        """For work that no draft waits for."""
-
-    def remember(self, sequence: Choice) -> None:
-        """Learns of a sequence that has ended."""
-
-    def forget(self) -> None:
-        """Drops what it remembers."""

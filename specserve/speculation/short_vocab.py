@@ -1,12 +1,13 @@
 """A draft model's second head, over the commoner tokens only, and when to use it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from specserve.scheduler.sequence import Sequence
-from specserve.speculation.costs import StepCost
-from specserve.speculation.policy import Prices
+import numpy as np
+
+from specserve.kv_cache.ops import Ints
+from specserve.speculation.costs import Floats
 
 _KEPT = 1 / 3
 _LEAST_SAVING = 0.1
@@ -19,7 +20,7 @@ class ShortVocab:
 
     common: int
     added: frozenset[int]  # such as the end tokens
-    saving: float  # the share of the model's step
+    saving: float  # the share of the model's pass
 
     @classmethod
     def of(cls, num_tokens: int, added: Iterable[int], head_share: float) -> Self | None:
@@ -32,10 +33,20 @@ class ShortVocab:
     def tokens(self) -> list[int]:
         return sorted({*range(self.common), *self.added})
 
-    def pays(self, chances: Iterable[tuple[Sequence, float]], cost: StepCost, prices: Prices) -> bool:
-        """A reply is expected to use rare tokens as often as it just did: hardly in plain English, much in Chinese."""
-        loss = sum(
-            chance * sum(token >= self.common and token not in self.added for token in sequence.tokens[-_RECENT:])
-            for sequence, chance in chances
-        )
-        return loss / _RECENT < prices.of(self.saving * cost.floor)
+
+class RareTokenRates:
+    """A reply is expected to use rare tokens as often as it just did: hardly in plain English, much in Chinese."""
+
+    def __init__(self, short_vocab: ShortVocab, vocab: int, num_rows: int) -> None:
+        self.saving = short_vocab.saving
+        self._is_rare = np.ones(vocab, np.bool_)
+        self._is_rare[short_vocab.tokens] = False
+        self.rates: Floats = np.zeros(num_rows)
+
+    def begin_request(self, row: int, tokens: Sequence[int]) -> None:
+        self.rates[row] = self._is_rare[tokens[-_RECENT:]].sum() / _RECENT
+
+    def note(self, rows: Ints, tokens: Ints, counts: Ints) -> None:
+        """Each row has gained the first so many of its tokens."""
+        num_rare = (self._is_rare[tokens] & (np.arange(tokens.shape[1]) < counts[:, None])).sum(axis=1)
+        self.rates[rows] = self.rates[rows] * (1 - 1 / _RECENT) ** counts + num_rare / _RECENT

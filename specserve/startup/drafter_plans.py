@@ -7,6 +7,8 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -20,31 +22,50 @@ from specserve.config.limits import Limits, size_text
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads.config import KINDS, HeadConfig, head_kind, read_head_config
-from specserve.models.heads.dflash import DFlashRunner
-from specserve.models.heads.eagle3 import Eagle3Runner
 from specserve.models.heads.weights import HeadLoader
 from specserve.models.loaded import LoadedModel
-from specserve.models.runner import DRAFTER_MAX_LOGITS, ModelRunner, activation_bytes
-from specserve.models.weights import Precision
-from specserve.scheduler.scheduler import Scheduler
+from specserve.models.precision import Precision
+from specserve.runner.dflash import DFlashRunner
+from specserve.runner.eagle3 import Eagle3Runner
+from specserve.runner.model_runner import ModelRunner, activation_bytes
+from specserve.runner.target_runner import TargetRunner
 from specserve.speculation.block_drafter import BlockDrafter
 from specserve.speculation.costs import StepCost
-from specserve.speculation.draft_model import ModelDrafter, SelfDrafter
-from specserve.speculation.drafter import Drafter
+from specserve.speculation.model_drafter import ModelDrafter
 from specserve.speculation.short_vocab import ShortVocab
+from specserve.speculation.tree_drafter import SelfDrafter, TreeDrafter
 from specserve.startup.model_plan import ModelPlan, scheme_at_load
+from specserve_kernels.persistent_batch import Capacity
 
 logger = logging.getLogger(__name__)
 
 _INT8 = Scheme(8, 256)
 _SCHEMES = {None: _INT8, "int8": _INT8, "rtn": Scheme(4, 64, symmetric=False), "none": None}
 
-# Gives the loaded models buffers and KV pools. The target's runner comes first.
-MakeRunners = Callable[[Limits], list[ModelRunner]]
+
+class Runners(NamedTuple):
+    target: TargetRunner
+    drafter: ModelRunner | None = None
+
+
+# Gives the loaded models their buffers and KV memory.
+MakeRunners = Callable[[Limits, Capacity], Runners]
+
+
+def target_alone(target: LoadedModel, limits: Limits, capacity: Capacity) -> Runners:
+    return Runners(TargetRunner(target, limits, capacity))
+
+
+def _beside(target: LoadedModel, model: LoadedModel, shares_kv: bool, limits: Limits, capacity: Capacity) -> Runners:
+    runner = TargetRunner(target, limits, capacity)
+    return Runners(
+        runner, ModelRunner(model, limits, runner.state, pool=runner.model_runner.pool if shares_kv else None)
+    )
 
 
 class DrafterPlan(ABC):
     label: str  # for the log
+    block_size = 0  # of tokens that one of its passes always takes for a request
 
     @abstractmethod
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int: ...
@@ -56,7 +77,7 @@ class DrafterPlan(ABC):
     def load(self, target: LoadedModel) -> MakeRunners: ...
 
     @abstractmethod
-    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter: ...
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter: ...
 
 
 def _precision(config: EngineConfig, target: ModelPlan) -> Precision:
@@ -84,19 +105,17 @@ class DraftModelPlan(DrafterPlan):
         self._model = ModelPlan(checkpoint, precision, kv_dtype, is_drafter=True)
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
-        return self._model.fixed_bytes(max_num_tokens, 3 * DRAFTER_MAX_LOGITS)
+        return self._model.fixed_bytes(max_num_tokens, 3 * max_num_logits // 2)
 
     def kv_bytes_per_token(self) -> int:
         return self._model.kv_bytes_per_token()
 
     def load(self, target: LoadedModel) -> MakeRunners:
-        model = self._model.load(target.backend)
-        return lambda limits: [ModelRunner(target, limits), ModelRunner(model, limits)]
+        return partial(_beside, target, self._model.load(target.backend), False)
 
-    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
-        drafter = ModelDrafter("draft_model", runner, cost, scheduler, num_tokens)
-        drafter.short_vocab = self._short_vocab if runner.model.weights.short_head else None
-        return drafter
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
+        short_vocab = self._short_vocab if runner.model.decoder.short_head else None
+        return TreeDrafter("draft_model", number, runner, cost, limits, short_vocab)
 
 
 class SelfPlan(DrafterPlan):
@@ -110,40 +129,43 @@ class SelfPlan(DrafterPlan):
         self._shares_kv = target.ranks == 1  # one rank holds only some of the target's heads
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
-        return self._model.fixed_bytes(max_num_tokens, DRAFTER_MAX_LOGITS)
+        return self._model.fixed_bytes(max_num_tokens, max_num_logits // 2)
 
     def kv_bytes_per_token(self) -> int:
         return 0 if self._shares_kv else self._model.kv_bytes_per_token()
 
     def load(self, target: LoadedModel) -> MakeRunners:
         if not self._shares_kv:
-            model = self._model.load(target.backend)
-            return lambda limits: [ModelRunner(target, limits), ModelRunner(model, limits)]
-        weights = self._model.checkpoint.load_weights(target.backend, self._model.precision)
-        copy = replace(target, weights=weights, is_drafter=True)
-        return lambda limits: [own := ModelRunner(target, limits), ModelRunner(copy, limits, pool=own.pool)]
+            return partial(_beside, target, self._model.load(target.backend), False)
+        decoder = self._model.checkpoint.load_weights(target.backend, self._model.precision)
+        return partial(_beside, target, replace(target, decoder=decoder, is_drafter=True), True)
 
-    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
-        return (SelfDrafter if self._shares_kv else ModelDrafter)("self", runner, cost, scheduler, num_tokens)
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
+        return (SelfDrafter if self._shares_kv else TreeDrafter)("self", number, runner, cost, limits)
 
 
 class HeadPlan(DrafterPlan):
     def __init__(self, name: str, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
         self.label, self._head, self._precision = f"the {head.kind} head {name}", head, _precision(config, target)
-        self._is_dummy, self._tap_width = config.has_dummy_weights, len(head.taps) * target.checkpoint.shape.hidden_size
+        self._is_dummy, self._aux_width = (
+            config.has_dummy_weights,
+            len(head.aux_layers) * target.checkpoint.shape.hidden_size,
+        )
         self._folder = locate(
             name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
         )
-        self._target = target
+        self._target, self.block_size = target, head.block_size
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
         shape = self._head.shape
         weights = (
             shape.layer_parameters
-            + (shape.vocab_size + self._head.draft_vocab_size + self._tap_width) * shape.hidden_size
+            + (shape.vocab_size + self._head.draft_vocab_size + self._aux_width) * shape.hidden_size
         )
-        buffers = activation_bytes(shape, max_num_tokens, 2 * DRAFTER_MAX_LOGITS) + 8 * max_num_tokens * self._tap_width
+        buffers = (
+            activation_bytes(shape, max_num_tokens, 2 * max_num_logits // 2) + 8 * max_num_tokens * self._aux_width
+        )
         return weights * (1 if self._precision.layers else self._precision.dtype.itemsize) + buffers
 
     def kv_bytes_per_token(self) -> int:
@@ -156,21 +178,23 @@ class HeadPlan(DrafterPlan):
         lender = target
         if target.tp_group.size > 1:  # what it borrows of embedding and head must be whole
             lender = replace(
-                target, weights=self._target.checkpoint.loader(target.backend, self._target.precision).load_ends()
+                target, decoder=self._target.checkpoint.loader(target.backend, self._target.precision).load_ends()
             )
         head = HeadLoader(tensors, self._head, lender, self._precision).load_head()
-        logger.info("Weights of %s, with those that it shares: %s", self.label, size_text(head.model.weights.nbytes))
+        logger.info("Weights of %s, with those that it shares: %s", self.label, size_text(head.model.decoder.nbytes))
 
-        def make_runners(limits: Limits) -> list[ModelRunner]:
-            own = ModelRunner(target, limits, head.fusion)
-            assert own.features
-            return [own, (Eagle3Runner if head.config.kind == "eagle3" else DFlashRunner)(head, limits, own.features)]
+        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
+            runner = TargetRunner(target, limits, capacity, head.fusion)
+            assert runner.model_runner.hidden_states
+            kind = Eagle3Runner if head.config.kind == "eagle3" else DFlashRunner
+            return Runners(runner, kind(head, limits, runner.state, runner.model_runner.hidden_states))
 
         return make_runners
 
-    def drafter(self, runner: ModelRunner, cost: StepCost, scheduler: Scheduler, num_tokens: int) -> Drafter:
-        kind = self._head.kind
-        return (ModelDrafter if kind == "eagle3" else BlockDrafter)(kind, runner, cost, scheduler, num_tokens)
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
+        if isinstance(runner, DFlashRunner):
+            return BlockDrafter("dflash", number, runner, cost, limits)
+        return TreeDrafter("eagle3", number, runner, cost, limits)
 
 
 def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan | None:

@@ -1,23 +1,20 @@
 """Fits the engine's limits to the memory: by an estimate before the weights load, and on a GPU by measuring after."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import CPU_DEFAULTS, GPU_DEFAULTS, Limits, batched_tokens, fit_limits, size_text
 from specserve.errors import ConfigError
-from specserve.models.runner import ModelRunner
 from specserve.process import host
-from specserve.speculation.calibration import blank_span
-from specserve.startup.drafter_plans import DrafterPlan, MakeRunners
+from specserve.startup.drafter_plans import DrafterPlan, Runners
 from specserve.startup.model_plan import ModelPlan
 from specserve_kernels.ops import Backend
-from specserve_kernels.sampling import Draw, Question, SamplingRule
 
 logger = logging.getLogger(__name__)
 
-# For what a trial cannot show: the token lists of penalized requests, and the allocator's rounding of the pool.
+# For what a trial cannot show: requests' lists of biased tokens, and the allocator's rounding of the pool.
 GPU_RESERVE = 256 << 20
 
 
@@ -54,15 +51,14 @@ class MemoryBudget:
             )
         return self._fit(sum(model.fixed_bytes(rows, backend.max_num_logits) for model in self._models))
 
-    def measure(self, make_runners: MakeRunners, estimated: Limits) -> Limits:
+    def measure(self, make_runners: Callable[[Limits], Runners], estimated: Limits) -> Limits:
         """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""
         trials = make_runners(replace(estimated, num_blocks=1))
-        for runner in trials:
-            _run_widest_step(runner)
+        _run_widest_step(trials)
         peak = self._backend.memory()
         assert peak is not None and self._at_start is not None
         # The trial's buffers must be enough, so the context may not grow past the one that it had.
-        fitted = self._fit(self._at_start.free - peak.free + trials[0].tp_group.shortfall)
+        fitted = self._fit(self._at_start.free - peak.free + trials.target.tp_group.shortfall)
         return replace(fitted, max_model_len=min(fitted.max_model_len, estimated.max_model_len))
 
     def report(self, limits: Limits) -> None:
@@ -89,10 +85,8 @@ class MemoryBudget:
         )
 
 
-def _run_widest_step(runner: ModelRunner) -> None:
-    """Buffers have their full size from the start. What is left to grow is the sampler's, with penalties."""
-    runner.forward([blank_span(runner, runner.backend.max_num_logits)])
-    rule = SamplingRule(temperature=1.0, repetition_penalty=1.1)
-    for _, logits in runner.logits():
-        runner.backend.sample(logits, logits.width, [Draw(0, rule, [0])])
-        runner.backend.score(logits, logits.width, [Question(0, 0, 1)])
+def _run_widest_step(runners: Runners) -> None:
+    """Buffers have their full size from the start, but the first run of a kernel takes memory too."""
+    runners.target.run_blank(runners.target.backend.max_num_logits, True)
+    if runners.drafter:
+        runners.drafter.run_blank(runners.target.backend.max_num_logits)

@@ -17,11 +17,11 @@ from specserve.distributed.tp_group import TPGroup
 from specserve.errors import ConfigError
 from specserve.files.records import read_text
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.fp8_cache import Fp8Cache
-from specserve.models.kv_pool import paged_windows
 from specserve.models.loaded import LoadedModel
-from specserve.models.runner import activation_bytes
-from specserve.models.weights import Precision
+from specserve.models.precision import Precision
+from specserve.runner.kv_pool import paged_windows
+from specserve.runner.model_runner import activation_bytes
+from specserve.startup.fp8_cache import Fp8Cache
 from specserve_kernels.ops import Backend
 from specserve_kernels.quantized import FLOAT8
 
@@ -88,8 +88,9 @@ class ModelPlan:
             cache = "fp8_e4m3"
         kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
         precision = Precision(dtype, scheme, round_activations=config.quantize_activations)
-        # Compression moves tokens between blocks, and bounds the sliding layers too.
-        windows = None if config.kv_compression else paged_windows(checkpoint.shape)
+        windows = paged_windows(checkpoint.shape)
+        if windows and config.kv_budget and config.kv_budget < windows.tokens:
+            windows = None  # compression then bounds the sliding layers more tightly than their window does
         return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows)
 
     def __str__(self) -> str:
@@ -123,7 +124,7 @@ class ModelPlan:
         return self.checkpoint.weight_bytes(self.precision) // self.ranks + buffers * min(2, self.ranks)
 
     def kv_bytes_per_token(self) -> int:
-        """Of a page, on one rank."""
+        """In one KV cache group, on one rank."""
         specs = self.checkpoint.shape.cache_specs(self.kv_dtype, self.ranks)
         return sum(spec.bytes_per_token for spec in specs if not (self.windows and spec.window))
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError, ConfigError
 from specserve.models.loaded import LoadedModel
-from specserve.models.runner import ModelRunner
 from specserve.process.children import connection_to_parent
 from specserve.process.logs import log_to_stderr
+from specserve.runner.target_runner import TargetRunner
 from specserve.startup import devices
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import Call, NewRunner, WorkerSettings, join_group
@@ -41,7 +41,7 @@ def _end_with(leader: Connection, worker: WorkerSettings) -> None:
 
 
 def _follow_driver(leader: Connection, model: LoadedModel) -> None:
-    runners: list[ModelRunner] = []
+    runners: list[TargetRunner] = []
     while True:
         order: Call | NewRunner = leader.recv()
         if isinstance(order, Call):
@@ -49,7 +49,7 @@ def _follow_driver(leader: Connection, model: LoadedModel) -> None:
             continue
         runners = [runner for runner in runners if runner.number in order.alive]
         model.backend.memory()  # gives back what those held
-        runners.append(ModelRunner(model, order.limits))
+        runners.append(TargetRunner(model, order.limits, order.capacity))
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ from specserve.process.children import Child
 from specserve.process.logs import current_format
 from specserve.startup.model_plan import ModelPlan
 from specserve_kernels.ops import Backend
+from specserve_kernels.persistent_batch import Capacity
 
 RANK_MODULE = "specserve.startup.rank_process"
 _PATIENCE = timedelta(minutes=30)  # a rank may be compiling kernels; a server has its own, shorter limit for a step
@@ -43,6 +44,7 @@ class Call(NamedTuple):
 
 class NewRunner(NamedTuple):
     limits: Limits
+    capacity: Capacity
     alive: list[int]  # the members that are still in use
 
 
@@ -109,8 +111,8 @@ class DriverGroup(TPGroup):
     def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
         self._order(Call(member, method, arguments))
 
-    def announce_runner(self, limits: Limits) -> None:
-        self._order(NewRunner(limits, list(self.members)))
+    def announce_runner(self, limits: Limits, capacity: Capacity) -> None:
+        self._order(NewRunner(limits, capacity, list(self.members)))
 
     def _order(self, order: Call | NewRunner) -> None:
         message = pickle.dumps(order)

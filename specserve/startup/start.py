@@ -3,32 +3,40 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from specserve.checkpoint.generation_defaults import read_sampling_defaults
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import Limits
-from specserve.engine.compression import RunnerCompressor
 from specserve.engine.engine import Engine
 from specserve.engine.messages import EngineInfo
-from specserve.engine.swapping import make_swap_space
-from specserve.engine.verifier import Verifier
 from specserve.errors import CheckpointError, ConfigError
+from specserve.kv_cache.manager import KVCacheManager
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.loaded import LoadedModel
-from specserve.models.runner import ModelRunner
-from specserve.scheduler.compression import Evictions
+from specserve.runner.model_runner import batch_capacity
 from specserve.scheduler.policy import SchedulingPolicy
 from specserve.scheduler.scheduler import Scheduler
-from specserve.speculation.calibration import warm_up
 from specserve.speculation.controller import Controller
 from specserve.speculation.drafter import Drafter
+from specserve.speculation.speculator import Speculator
 from specserve.startup.devices import make_backend
-from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, MakeRunners, plan_named_drafter
-from specserve.startup.host_drafters import host_drafters
+from specserve.startup.drafter_plans import (
+    DrafterPlan,
+    DraftModelPlan,
+    MakeRunners,
+    Runners,
+    plan_named_drafter,
+    target_alone,
+)
+from specserve.startup.drafters import Drafters, drafters_without_weights
 from specserve.startup.known_drafters import known_drafter
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import DriverGroup
+from specserve.startup.swap import measure_swap_space
+from specserve.startup.warm_up import warm_up
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Backend
 
 logger = logging.getLogger(__name__)
@@ -47,13 +55,14 @@ def start_engine(
     `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
     `loaded` is the target as another engine on that backend holds it, to be shared.
     """
-    backend, speculation = backend or make_backend(config), config.speculation
+    backend = backend or make_backend(config)
     target = ModelPlan.for_target(config)
+    checkpoint, vocab = target.checkpoint, target.checkpoint.num_tokens
     named = plan_named_drafter(config, target)
     plan = named or _plan_known_drafter(config, target, backend)
-    drafters = host_drafters(config, drafters, has_model=plan is not None)
-    checkpoint, budget = target.checkpoint, MemoryBudget(config, target, plan, backend)
-    info = _describe(config, checkpoint, budget.estimate(), backend)
+    others = drafters_without_weights(config, drafters, plan is not None, vocab, backend.device)
+    budget = MemoryBudget(config, target, plan, backend)
+    info = _describe(config, checkpoint, _with_drafts(budget.estimate(), config, others, plan), backend)
     if not budget.needs_measuring:
         announce(info)
     logger.info("Running %s on %s", target, backend.name)
@@ -63,7 +72,7 @@ def start_engine(
     loaded = loaded or _load(config, target, backend)
     if on_lost_rank and isinstance(loaded.tp_group, DriverGroup):
         loaded.tp_group.on_loss(on_lost_rank)
-    make_runners: MakeRunners = lambda limits: [ModelRunner(loaded, limits)]  # noqa: E731
+    make_runners: MakeRunners = partial(target_alone, loaded)
     if plan:
         try:
             make_runners = plan.load(loaded)
@@ -72,28 +81,51 @@ def start_engine(
                 raise
             _say_why_not(plan.label, error)
             plan = None
+
+    def runners_for(limits: Limits) -> Runners:
+        return make_runners(limits, batch_capacity(limits, vocab, len(others) + bool(plan)))
+
     if budget.needs_measuring:
-        info = replace(info, limits=budget.measure(make_runners, info.limits))
+        info = replace(info, limits=_with_drafts(budget.measure(runners_for, info.limits), config, others, plan))
         backend.memory()  # gives back the trial's
         announce(info)
     budget.report(info.limits)
-    runners, scheduler = make_runners(info.limits), Scheduler(info.limits, _order(config, info.limits, backend))
-    runners[0].pool.window_pages = scheduler.pool.window_pages
-    if compression := info.limits.compression:
-        logger.info("KV compression: %s, to %d tokens. It is lossy", compression.method, compression.budget)
-        scheduler.evictions = Evictions(info.limits, scheduler.pool, RunnerCompressor(compression, *runners))
-    names = ", ".join([drafter.name for drafter in drafters] + ([plan.label] if plan else []))
+    return _assemble(config, info, checkpoint.tokenizer, runners_for(info.limits), others, plan)
+
+
+def _with_drafts(limits: Limits, config: EngineConfig, others: Drafters, plan: DrafterPlan | None) -> Limits:
+    """A tree takes a slot for each depth of its trunk, and as many again for its branches."""
+    depth = config.speculation.max_tokens if others else 0
+    return replace(limits, max_draft_tokens=depth, num_lookahead_slots=max(2 * depth, plan.block_size if plan else 0))
+
+
+def _assemble(
+    config: EngineConfig,
+    info: EngineInfo,
+    tokenizer: Tokenizer,
+    runners: Runners,
+    others: Drafters,
+    plan: DrafterPlan | None,
+) -> Engine:
+    limits, speculation, backend = info.limits, config.speculation, runners.target.backend
+    if limits.compression:
+        logger.info("KV compression: %s, to %d tokens. It is lossy", config.kv_compression, config.kv_budget)
+    labels = ", ".join(others.labels + ([plan.label] if plan else []))
     length = f"{'always' if speculation.pinned else 'up to'} {speculation.max_tokens} tokens"
-    logger.info("Speculation: %s", f"{names}; {length}" if names else "off")
-    if plan:
-        drafters.append(plan.drafter(runners[1], warm_up(runners[1]), scheduler, info.num_tokens))
-    cost = warm_up(runners[0])
-    if config.swap_space:
-        scheduler.swap = make_swap_space(config.swap_space, runners[0], cost, info.limits)
-    controller = Controller(
-        scheduler, backend, drafters, cost, info.num_tokens, speculation.max_tokens, speculation.pinned
+    logger.info("Speculation: %s", f"{labels}; {length}" if labels else "off")
+
+    model = (
+        plan.drafter(len(others), runners.drafter, warm_up(runners.drafter), limits)
+        if plan and runners.drafter
+        else None
     )
-    return Engine(info, checkpoint.tokenizer, scheduler, controller, Verifier(runners[0], info.num_tokens))
+    cost = warm_up(runners.target)
+    controller = Controller(limits, cost, len(others) + bool(model), speculation.pinned, backend.is_async)
+    speculator = Speculator(runners.target.state, controller, others.on_host, others.lookup, model)
+    swap = measure_swap_space(config.swap_space, runners.target, cost.per_token, limits) if config.swap_space else None
+    kv_cache = KVCacheManager(limits, swap, model.runner.cache_spec if model and model.reads_prompts else None)
+    scheduler = Scheduler(kv_cache, _policy(config, limits, backend))
+    return Engine(info, tokenizer, scheduler, speculator, runners.target)
 
 
 def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedModel:
@@ -109,7 +141,7 @@ def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedMo
     return loaded
 
 
-def _order(config: EngineConfig, limits: Limits, backend: Backend) -> SchedulingPolicy:
+def _policy(config: EngineConfig, limits: Limits, backend: Backend) -> SchedulingPolicy:
     policy, slots, reserved = config.scheduling_policy or "fcfs", limits.max_num_seqs, config.high_priority_slots
     if reserved is None:
         reserved = min(-(-slots // 8), slots - 1) if policy == "priority" else 0

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -33,6 +34,22 @@ def _load(source: TokenizerSource) -> Any:
         raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
+def _token_bytes(native: Any, is_byte_level: bool, token: int) -> bytes:
+    """What a token stands for in the middle of a text, which may be only part of a character."""
+    piece: str = native.id_to_token(token) or ""
+    if is_byte_level:
+        # Like the decoder, which leaves a token as it is spelled if any of its characters stands for no byte.
+        is_encoded = all(symbol in _BYTE_OF_SYMBOL for symbol in piece)
+        return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece) if is_encoded else piece.encode()
+    if _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(piece[3:5])
+    if not piece:
+        return b""
+    # After another token, since a first one loses its space.
+    text: str = native.decoder.decode(["a", piece])[1:] if native.decoder else f" {piece}"
+    return text.encode()
+
+
 class Tokenizer:
     def __init__(self, source: TokenizerSource) -> None:
         with unchanged_files(source.folder, TOKENIZER_FILES, source.file_digests) as digests:
@@ -44,7 +61,6 @@ class Tokenizer:
         self._native = self.transformers.backend_tokenizer
         self._native.no_truncation()
         self._native.no_padding()
-        self._decoder = self._native.decoder
         self._is_byte_level = tokenizer_files.has_byte_level_decoder(self.transformers)
         added = self._native.get_added_tokens_decoder()
         self.added_tokens = frozenset(added)
@@ -53,6 +69,7 @@ class Tokenizer:
         tags = {token: entry.content for token, entry in added.items() if re.fullmatch("<.+>", entry.content)}
         in_model = self._native.model.token_to_id
         self.control_tokens = self.special_tokens | {token for token, tag in tags.items() if in_model(tag) is None}
+        self.token_bytes = cache(partial(_token_bytes, self._native, self._is_byte_level))
         self.size = max(self.vocab().values()) + 1
         self.eos_token_id: int | None = self.transformers.eos_token_id
         self.transformers.chat_template = found if source.chat_template is None else source.chat_template or None
@@ -125,21 +142,6 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything for a conversation that it does not expect
             raise RequestError(f"the model's chat template refuses these messages: {error}", "messages") from error
         return text
-
-    def token_bytes(self, token: int) -> bytes:
-        """What a token stands for in the middle of a text, which may be only part of a character."""
-        piece: str = self._native.id_to_token(token) or ""
-        if self._is_byte_level:
-            # Like the decoder, which leaves a token as it is spelled if any of its characters stands for no byte.
-            is_encoded = all(symbol in _BYTE_OF_SYMBOL for symbol in piece)
-            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece) if is_encoded else piece.encode()
-        if _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(piece[3:5])
-        if not piece:
-            return b""
-        # After another token, since a first one loses its space.
-        text: str = self._decoder.decode(["a", piece])[1:] if self._decoder else f" {piece}"
-        return text.encode()
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")

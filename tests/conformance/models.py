@@ -12,7 +12,7 @@ from specserve.models.checkpoint import read_model_config
 from specserve.models.heads.config import head_kind, read_head_config
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import FINAL_NORM
-from specserve.models.weights import Precision
+from specserve.models.precision import Precision
 
 
 def _read(path):

@@ -19,12 +19,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specserve_kernels.batch import Span
+from specserve_kernels.batch import Batch
 from specserve_kernels.cuda.backend import CudaBackend
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import CacheSpec, Norm, Rope
+from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
-from specserve_kernels.sampling import Draw, Question, SamplingRule
+from specserve_kernels.step_ops import DrafterPass, Lookup
 
 CARDS = {80: ("A100", 108, 163 << 10), 86: ("A10G", 80, 99 << 10), 90: ("H100", 132, 227 << 10)}
 HIDDEN, MLP, VOCAB = 4096, 14336, 128256
@@ -69,11 +70,8 @@ class CompilingDevice(CudaDevice):
         }
         print(json.dumps(report), flush=True)
 
-    def pinned(self, tensor):
-        return tensor
-
-    def fetch(self, source, pinned):
-        return lambda: None
+    def upload(self, words, into=None):
+        return self.zeros(len(words)) if into is None else into
 
 
 def matrix(kind, outputs, inputs):
@@ -83,6 +81,13 @@ def matrix(kind, outputs, inputs):
     codes = torch.empty(outputs, inputs, dtype=FLOAT8 if kind == "fp8" else torch.uint8, device=META)
     zeros = torch.full((outputs, inputs // group), 128 * (kind == "int8"), dtype=torch.uint8)
     return QuantizedMatrix(codes, zeros.float(), zeros, 4 if kind == "int4" else 8, group)
+
+
+def make_batch(backend, lag=0):
+    capacity = Capacity(257, 4096, 32, VOCAB, 16, 258, num_groups=2, max_depth=32, num_drafters=2)
+    batch = Batch(PersistentBatch(backend, capacity), 32, lag)
+    batch.expect(32, 32)
+    return batch
 
 
 def compile_matmuls(backend, counts, sizes):
@@ -99,22 +104,36 @@ def compile_matmuls(backend, counts, sizes):
 
 
 def compile_the_rest(backend, cache_types):
-    batch = backend.batch(32, 1, 2, 16)
-    batch.load([Span([0] * 32, 0, [0, 1], 1)])
+    batch = make_batch(backend)
     qkv, attended = (backend.activations(batch.tokens, heads * 128, torch.bfloat16) for heads in (48, 32))
     for dtype in cache_types:
         cache = backend.kv_cache(CacheSpec(8, 128, dtype), 2, 16)
-        backend.rope_and_cache(qkv, Rope(torch.empty(32, 128, device=META)), batch, cache)
-        backend.attention(qkv, batch, cache, attended)
+        backend.rope_and_cache(qkv, Rope(torch.empty(32, 128, device=META)), batch.groups[0], cache)
+        backend.attention(qkv, batch.groups[0], cache, attended)
         backend.copy_slots(cache, batch.tokens, batch.tokens)
-    backend.attention(qkv, batch, backend.kv_cache(CacheSpec(8, 128, cache_types[0], is_causal=False), 2, 16), attended)
+    backend.attention(
+        qkv, batch.groups[0], backend.kv_cache(CacheSpec(8, 128, cache_types[0], is_causal=False), 2, 16), attended
+    )
     stream, logits = backend.activations(batch.tokens, HIDDEN), backend.activations(batch.outputs, VOCAB)
     backend.embed(backend.pack([matrix("int8", VOCAB, HIDDEN)], torch.bfloat16), batch.tokens, stream)
     backend.select(stream, batch.outputs, backend.activations(batch.outputs, HIDDEN))
     backend.place(stream, qkv, 128, batch.tokens, Norm(torch.empty(HIDDEN, device=META), 1e-5))
     backend.place(backend.activations(batch.outputs, 32000), logits, backend.gpu.zeros(32000))
-    backend.start_sampling(logits, VOCAB, [Draw(0, SamplingRule(repetition_penalty=1.1), [0])])
-    backend.start_scoring(logits, VOCAB, [Question(0, 0, 1)])
+    backend.step_ops.sample(logits, batch, is_draft=True)
+    backend.step_ops.score(logits, batch)
+
+
+def compile_step_ops(backend):
+    ops, batch = backend.step_ops, make_batch(backend, lag=1)
+    ops.start_trees(batch.state)
+    ops.propose_lookup(batch.state, Lookup(0, 2, 32, torch.empty(33, device=META)))
+    for kind in DrafterPass:
+        ops.start_drafter_pass(batch, kind, 16)
+    for is_block in (False, True):
+        ops.add_guesses(batch, 1, is_block)
+    for op in (ops.choose_for_drafter, ops.choose_for_target, ops.lay_out, ops.accept):
+        op(batch)
+    ops.next_outputs(batch, backend.index(512))
 
 
 def compile_other_families(backend, extent):
@@ -129,18 +148,22 @@ def compile_other_families(backend, extent):
     backend.route(backend.activations(index, 128), routes, True, 1.0)
     backend.mix(results, routes, stream, accumulate=True)
 
-    batch = backend.batch(32, 1, 2, 16)
-    batch.load([Span([0] * 32, 0, [0, 1], 1)])
+    batch = make_batch(backend)
     for spec in (CacheSpec(4, 256, torch.bfloat16, 1024), CacheSpec(1, 512, torch.bfloat16, rope_dim=64)):
         cache, qkv = (
             backend.kv_cache(spec, 2, 16),
             backend.activations(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16),
         )
-        backend.attention(qkv, batch, cache, backend.activations(batch.tokens, 16 * spec.head_dim, torch.bfloat16))
+        backend.attention(
+            qkv, batch.groups[0], cache, backend.activations(batch.tokens, 16 * spec.head_dim, torch.bfloat16)
+        )
     backend.rope_and_cache(
-        qkv, Rope(torch.empty(32, 64, device=META), value_norm=Norm(torch.empty(512, device=META), 1e-6)), batch, cache
+        qkv,
+        Rope(torch.empty(32, 64, device=META), value_norm=Norm(torch.empty(512, device=META), 1e-6)),
+        batch.groups[0],
+        cache,
     )
-    backend.weigh_keys(qkv, batch, cache, backend.gpu.zeros(1, 32, dtype=torch.int64))
+    backend.weigh_keys(qkv, batch.groups[0], cache, backend.gpu.zeros(1, 32, dtype=torch.int64))
 
 
 def main(architecture, extent="some"):
@@ -151,6 +174,7 @@ def main(architecture, extent="some"):
     backend = CudaBackend(CompilingDevice(name, target.arch, processors, shared_memory, META))
     sizes = [(MLP, HIDDEN, True), (HIDDEN, MLP, False), (6144, HIDDEN, False), (HIDDEN, HIDDEN, False)]
     compile_the_rest(backend, [torch.bfloat16, FLOAT8])
+    compile_step_ops(backend)
     compile_other_families(backend, extent)
     if extent == "all":
         compile_matmuls(backend, [16 << power for power in range(8)], sizes)

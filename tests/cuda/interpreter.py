@@ -48,7 +48,9 @@ def _mend():
 
     def arithmetic(self, left, right, op):
         if left.dtype.scalar not in _AS_BITS:
-            return binary_op(self, left, right, op)
+            result = binary_op(self, left, right, op)
+            # It would give a comparison the type of its operands, and convert to that when it broadcasts.
+            return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
         return _handle(op(_values(left), _values(right)), left.dtype.scalar)
 
     def patch_once(function):
@@ -97,10 +99,9 @@ _remember_types()
 
 @dataclass
 class InterpretedDevice(CudaDevice):
-    """As on a real one, a graph keeps the arguments that it was recorded with, and a result arrives when waited for."""
+    """As on a real one, a graph keeps the arguments that it was recorded with."""
 
     _recording: list | None = None
-    _fetches: list = field(default_factory=list)
     memory: Memory = Memory(8 << 30, 8 << 30)  # noqa: RUF009
     _held: list = field(default_factory=list)
     _is_skipping: bool = False
@@ -155,17 +156,11 @@ class InterpretedDevice(CudaDevice):
         self._held.append((weakref.ref(tensor), tensor.nbytes))
         return tensor
 
-    def pinned(self, tensor):
+    def _pinned(self, tensor):
         return tensor.clone()
 
-    def fetch(self, source, pinned):
-        self._fetches.append(own := partial(pinned.copy_, source.clone()))
-
-        def wait():
-            while own in self._fetches:
-                self._fetches.pop(0)()
-
-        return wait
+    def _event(self):
+        return lambda: None
 
     def stopwatch(self):
         return Stopwatch()

@@ -6,10 +6,10 @@ import torch
 
 from specserve_kernels.cuda import attention_jobs
 from specserve_kernels.ops import CacheSpec
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
-from tests.kernels.attending import attend, make_inputs
+from tests.kernels.attending import attend, check_tree, make_inputs
 from tests.kernels.buffers import assert_same_bits
 
 LENGTHS = [67, 9, 1]
@@ -47,13 +47,14 @@ def test_a_long_context_has_the_same_bits_in_one_program_or_in_several(window, m
     whole = attend(backend, spec, sequences, rope, dtype=torch.float16)
     torch.testing.assert_close(whole, attend(ReferenceBackend(), spec, sequences, rope), atol=5e-3, rtol=0)
 
-    send = attention_jobs.AttentionJobs._send
+    list_for = attention_jobs.AttentionJobs.list_for
 
-    def noting_splits(self, jobs, is_wide):
-        parts.extend(job[7] for job in jobs)
-        send(self, jobs, is_wide)
+    def noting_splits(self, *arguments):
+        list_for(self, *arguments)
+        count, *words = self.narrow.tolist()
+        parts.extend(words[6 : 8 * count : 8])
 
-    monkeypatch.setattr(attention_jobs.AttentionJobs, "_send", noting_splits)
+    monkeypatch.setattr(attention_jobs.AttentionJobs, "list_for", noting_splits)
     sizes = chain([2 * attention_jobs.SEGMENT - 3], cycle([1, 5]))
     assert_same_bits(attend(backend, spec, sequences, rope, 32, lambda: next(sizes), torch.float16), whole)
     assert max(parts) == 3
@@ -86,3 +87,16 @@ def test_rows_that_see_their_whole_span_match_the_reference(window):
     inputs = make_inputs(2, spec, lengths=[78, 9])
     actual, expected = (attend(b, spec, *inputs, chunk=lambda: 13) for b in (gpu_backend(), ReferenceBackend()))
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("spec", "context"),
+    [
+        (CacheSpec(1, 16, torch.bfloat16), 62),  # its paths cross into the next tile of keys
+        (CacheSpec(2, 16, torch.float8_e4m3fn, window=2), 20),
+        (CacheSpec(1, 16, torch.float16, rope_dim=16), 126),  # and into the next segment
+    ],
+)
+def test_a_node_of_a_tree_has_the_bits_of_plain_decoding(spec, context, monkeypatch):
+    monkeypatch.setattr(attention_jobs, "SEGMENT", 128)
+    check_tree(gpu_backend(), 2, spec, context)

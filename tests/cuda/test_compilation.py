@@ -12,6 +12,8 @@ KERNELS = {
     *("matmul", "attention", "rope_and_cache", "prepare_inputs"),
     *("embed", "select", "place", "copy_slots"),
     *("choose", "adjust", "score"),
+    *("start_trees", "propose_lookup", "start_drafter_pass", "add_guesses", "choose_for_drafter", "choose_for_target"),
+    *("place_spans", "lay_out", "list_attention_jobs", "next_outputs", "accept"),
     *("route", "list_pairs", "expert_matmul", "mix", "weigh_keys"),
 }
 

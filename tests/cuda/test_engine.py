@@ -27,10 +27,10 @@ def _untimed_start(monkeypatch):
     """Start-up runs some steps only to measure them, and drops their results. test_start_up.py interprets those."""
 
     def without_kernels(function):
-        def run(runner, *others):
-            is_interpreted = runner.backend.is_async and not ON_GPU
-            with runner.backend.gpu.skipping_kernels() if is_interpreted else nullcontext():
-                return function(runner, *others)
+        def run(runner):
+            backend = getattr(runner, "target", runner).backend
+            with backend.gpu.skipping_kernels() if backend.is_async and not ON_GPU else nullcontext():
+                return function(runner)
 
         return run
 
@@ -105,7 +105,7 @@ def test_a_4_bit_checkpoint_agrees_with_the_cpu(tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["bf16", "fp8"])
 @pytest.mark.slow
 def test_graphs_batching_and_speculation_change_no_bit(tmp_path, settings, monkeypatch):
-    monkeypatch.setattr("specserve.models.fp8_cache.PROBE_TOKENS", 8)
+    monkeypatch.setattr("specserve.startup.fp8_cache.PROBE_TOKENS", 8)
     model = save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1)
     plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", **SMALL, **settings)
     fast = Rig(model, gpu_backend(), spec_model=model, spec_tokens=3, block_size=8, **SMALL, **settings)
@@ -125,7 +125,7 @@ def test_trees_and_heads_change_no_bit(tiny, tiny_heads, head):
     fast = Rig(
         tiny, gpu_backend(), [second], spec_model=tiny_heads[head], speculative_config=cap, block_size=8, **SMALL
     )
-    moved = fast.with_free_rows().count_moves()
+    moved = fast.with_free_tokens().count_moves()
     assert visible(fast.one([*range(20, 26)], **reply)) == visible(expected)
     assert moved
     assert fast.stats().drafted[("eagle3", "dflash")[head], 0]

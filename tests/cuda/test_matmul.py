@@ -7,7 +7,7 @@ from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve_kernels.cuda.tiles import count_splits
 from specserve_kernels.ops import Norm
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.cuda.devices import gpu_backend
 from tests.kernels.buffers import assert_same_bits, linear, nan_rows, rows_of
 from tests.kernels.test_quantized_matmul import SCHEMES

@@ -60,7 +60,6 @@ def on_card(tiny, monkeypatch):
     def start(free=100, **settings):
         backend = gpu_backend()
         backend.gpu.memory, backend.gpu.launch = Memory(free * MIB, 100 * MIB), lambda *_, **__: None
-        backend.score = lambda *_: []
         before = backend.memory().free
         rig = Rig(tiny, backend, max_num_batched_tokens=64, **settings)
         return SimpleNamespace(limits=rig.engine.info.limits, used=(before - backend.memory().free) / MIB)
@@ -68,9 +67,8 @@ def on_card(tiny, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize(("share", "free", "expected"), [(0.2, 100, 20), (0.3, 100, 30), (0.9, 29, 25)])
+@pytest.mark.parametrize(("share", "free", "expected"), [(0.2, 100, 20), (0.3, 100, 30), (0.9, 29, 29)])
 def test_the_pool_takes_what_the_measured_peak_leaves_of_the_share(on_card, share, free, expected):
-    """The backend holds 4 MiB before there is an engine."""
     assert expected - 1.5 < on_card(free, gpu_memory_utilization=share).used <= expected - 1
 
 

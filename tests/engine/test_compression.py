@@ -9,10 +9,13 @@ from transformers import AutoModelForCausalLM
 from specserve import LLM, ConfigError
 from specserve.config.limits import Compression
 from specserve.engine.logits import next_token_logits
-from specserve.models.eviction import choose
-from specserve_kernels.reference import ReferenceBackend
+from specserve.engine.messages import join_updates
+from specserve.runner.eviction import choose
+from specserve.scheduler.scheduler import _Plan
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.support.engines import TINY_KV_BYTES, Rig, visible
 from tests.support.families import save_family
+from tests.support.overlapping import OverlappingBackend
 from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import save_tiny_model
 
@@ -72,7 +75,7 @@ def test_evicted_tokens_make_room_for_three_times_the_requests(tiny, method):
             rig.engine.add(rig.request([number, *TOKENS[1:]], max_tokens=100, ignore_eos=True))
         while not rig.engine.is_idle:
             rig.step()
-            most = max(most, sum(sequence.is_decoding for sequence in rig.engine.scheduler.running))
+            most = max(most, rig.engine.scheduler.running.is_decoding(rig.engine.scheduler.running.rows).sum())
         return most
 
     assert most_decoding(kv_compression=method, kv_budget=100) >= 3 * most_decoding()
@@ -87,13 +90,34 @@ def test_only_whole_blocks_are_cached_and_a_short_request_loses_nothing(tiny):
     assert rig.one(TOKENS[:160] + first.tokens, max_tokens=1).num_cached == 160
 
 
-def test_a_replay_computes_a_row_before_it_evicts(tiny):
-    """Or it could need blocks in a step that runs ahead, where none can be taken from another sequence."""
-    rig = Rig(tiny, kv_compression="snapkv", kv_budget=64)
-    whole = rig.one(TOKENS[:160], max_tokens=9, ignore_eos=True)
-    rig.engine.add(replace(rig.request(TOKENS[:160], max_tokens=9, ignore_eos=True), resumed={0: whole.tokens[:3]}))
-    (work,) = rig.engine.scheduler.schedule(may_preempt=False)
-    assert (work.sequence.computed, work.end, work.sequence.evicted) == (144, 160, 0)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.slow
+def test_swap_and_sliding_windows_work_with_it(tiny_heads, tmp_path, method, overlaps):
+    settings, first = {"kv_compression": method, "kv_budget": 35}, 50 * METHODS.index(method) + 500 * overlaps + 10
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 11}
+    folder = str(save_family(tmp_path, "gemma3", **layers))
+    plain = Rig(folder, spec_method="none", **settings)
+    assert plain.engine.info.limits.num_groups == 2
+    backend = OverlappingBackend if overlaps else lambda: None
+    seen = check_random_schedules({folder: plain}, tiny_heads, range(first, first + 8), backend, tight=True, **settings)
+    assert min(seen[event] for event in ("accepted", "preempted", "swapped")) > 0, seen
+
+
+def test_sliding_layers_free_their_blocks_beside_it_and_a_swapped_request_stays_compressed(tmp_path):
+    folder, reply = save_family(tmp_path, "gemma3"), {"max_tokens": 200, "logprobs": 1, "ignore_eos": True}
+    rig = Rig(folder, kv_compression="snapkv", kv_budget=64, swap_space=0.01, spec_method="none")
+    scheduler, expected = rig.engine.scheduler, rig.one(TOKENS[:200], **reply)
+    scheduler.kv_cache.swap = replace(scheduler.kv_cache.swap, fixed_cost=0, block_cost=0)
+    rig.engine.add(request := rig.request(TOKENS[:200], **reply))
+    updates = [update for _ in range(100) for update in rig.step()]
+    assert max(len(group.held(0)) for group in scheduler.kv_cache.groups) <= 5
+    scheduler._preempt(_Plan(0, 0, is_overlapped=False), 0, wants_blocks=True)
+    before = rig.stats().computed_tokens
+    while not rig.engine.is_idle:
+        updates += rig.step()
+    assert visible(join_updates([request], updates)[0][0]) == visible(expected)
+    assert rig.stats().computed_tokens - before == 100
 
 
 def test_a_drafter_keeps_guessing_right_after_evictions(tiny):

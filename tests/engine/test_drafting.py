@@ -14,17 +14,20 @@ SAMPLED = {"temperature": 1, "seed": 0, **LONG}
 
 @pytest.fixture
 def make(monkeypatch, tiny):
-    """A target that verifies about eight rows for the price of one, and a drafter a tenth as dear."""
+    """A target that verifies about eight tokens for the price of one, and a drafter a tenth as dear."""
 
     def make_rig(**settings):
         costs = [FixedCost(0.01, 0.001)] * ("spec_model" in settings) + [FixedCost(0.1, 0.0125)]
         monkeypatch.setattr(startup, "warm_up", lambda runner: costs.pop(0))
         rig = Rig(tiny, **settings)
-        controller = rig.engine.controller
+        controller = rig.engine.speculator.controller
         observe = controller.observe
-        controller.observe = lambda drafted, accepted, _: observe(
-            drafted, accepted, controller._cost.seconds(drafted.load)
-        )
+
+        def observe_fixed_cost(step, seconds, budget, counts, times):
+            tokens = step.num_decodes + len(counts.verified_entries)
+            return observe(step, controller.cost.matmuls(tokens), budget, counts, times)
+
+        controller.observe = observe_fixed_cost
         return rig
 
     monkeypatch.setattr(Stopwatch, "seconds", lambda _: 0.0)
@@ -33,13 +36,6 @@ def make(monkeypatch, tiny):
 
 def longest_draft(rig):
     return sum(count > 0 for count in rig.stats().drafted_by_position)
-
-
-def drafter_rows(rig, monkeypatch):
-    runner, rows = rig.engine.controller.drafters[-1]._runner, []
-    forward = runner.forward
-    monkeypatch.setattr(runner, "forward", lambda spans: (rows.extend(len(s.tokens) for s in spans), forward(spans)))
-    return rows
 
 
 def test_lookup_is_on_by_default_and_follows_a_cycle(make):
@@ -78,25 +74,26 @@ def test_num_speculative_tokens_is_a_cap_and_no_pin(make, tiny, tmp_path):
     assert bad.stats().drafts < bad.stats().steps / 2
 
 
-def test_a_batch_bound_by_arithmetic_runs_no_drafter_and_it_catches_up_later(make, tiny, monkeypatch):
+def test_a_batch_bound_by_arithmetic_runs_no_drafter_and_it_catches_up_later(make, tiny):
     rig = make(spec_method="draft_model", spec_model=tiny)
-    rows = drafter_rows(rig, monkeypatch)
+    passes = rig.count_drafter_tokens()
+    rig.engine.scheduler._has_ended_one = True  # as under steady load; a last wave would draft for its slowest
     for first in range(24):
         rig.engine.add(rig.request([first, 6, 7], **LONG if first == 0 else LONG | {"max_tokens": 40}))
     for _ in range(40):
         rig.step()
-    assert rows == []
+    assert passes == []
     rig.run([])
-    assert 42 <= rows[0] < 46  # within the few steps that an idle drafter takes to look again
+    assert 42 <= passes[0] < 46  # within the few steps that an idle drafter takes to look again
     assert rig.stats().accepted_by_position[0] > 0.7 * rig.stats().drafts > 0
 
 
-def test_the_drafter_reuses_its_kv_in_cached_blocks_and_fills_the_gaps(make, tiny, monkeypatch):
+def test_the_drafter_reuses_its_kv_in_cached_blocks_and_fills_the_gaps(make, tiny):
     rig, prompt = make(spec_method="draft_model", spec_model=tiny, spec_tokens=2), list(range(10, 110))
-    rows = drafter_rows(rig, monkeypatch)
+    passes = rig.count_drafter_tokens()
     rig.one(prompt, max_tokens=1)  # cached by the target alone
     assert rig.one(prompt).num_cached == 96
-    assert rows[:2] == [100, 1]
-    rows.clear()
+    assert passes[:2] == [100, 1]
+    passes.clear()
     rig.one(prompt)
-    assert rows[0] == 5
+    assert passes[0] == 5

@@ -1,11 +1,10 @@
-"""Who waits for whom, counted in steps and rows."""
+"""Who waits for whom, counted in steps and tokens."""
 
 from dataclasses import replace
 from itertools import count
 
 import pytest
 
-from specserve.engine.swapping import HostMover
 from specserve.scheduler.policy import AGEING_PERIOD
 from tests.support.engines import TINY_KV_BYTES, Rig, visible
 from tests.support.tiny_models import save_tiny_model
@@ -31,11 +30,11 @@ class Desk(Rig):
         for _ in range(steps):
             self.ended += [update.request_id for update in self.step() if update.finish_reason]
 
-    def rows_until(self, request_id):
-        before = self.stats().rows
+    def tokens_until(self, request_id):
+        before = self.stats().computed_tokens
         while request_id not in self.ended:
             self.work(1)
-        return self.stats().rows - before
+        return self.stats().computed_tokens - before
 
 
 def test_a_short_request_does_not_wait_for_a_long_prompt_which_still_moves(model):
@@ -44,7 +43,7 @@ def test_a_short_request_does_not_wait_for_a_long_prompt_which_still_moves(model
         desk = Desk(model, policy, enable_chunked_prefill=chunked)
         desk.send(4000, 1)
         desk.work(1)
-        rows[policy] = desk.rows_until(desk.send(20, 10))
+        rows[policy] = desk.tokens_until(desk.send(20, 10))
     assert rows == {"fair": 20 + 9 + 10 * 12, "fcfs": 4000 - 256 + 20 + 9}
 
 
@@ -52,9 +51,9 @@ def test_long_replies_make_room_for_a_short_request_and_all_end(model):
     desk = Desk(model, "fair", max_num_seqs=2)
     long = [desk.send(20, 600) for _ in range(2)]
     desk.work(200)
-    assert desk.rows_until(desk.send(20, 10)) <= 20 + 9 + 10 + 16  # the long ones take turns, for up to a block
+    assert desk.tokens_until(desk.send(20, 10)) <= 20 + 9 + 10 + 16  # the long ones take turns, for up to a block
     long.append(desk.send(20, 600))
-    assert sum(map(desk.rows_until, long)) < 1.1 * (2 * 400 + 620)
+    assert sum(map(desk.tokens_until, long)) < 1.1 * (2 * 400 + 620)
 
 
 @pytest.mark.parametrize(
@@ -84,33 +83,34 @@ def test_slots_are_kept_for_high_priority_which_also_takes_blocks_from_low(model
 
 def test_steps_stay_short_while_urgent_requests_are_about(model):
     desk = Desk(model, "priority")
-    desk.rows_until(desk.send(20, 1, -1))
+    desk.tokens_until(desk.send(20, 1, -1))
     desk.send(4000, 1)
     desk.work(2)
-    assert desk.stats().rows == 20 + 2 * 48
+    assert desk.stats().computed_tokens == 20 + 2 * 48
 
 
-def test_a_prompt_takes_its_blocks_as_it_is_read(model):
+def test_a_prompt_takes_its_blocks_chunk_by_chunk(model):
     desk = Desk(model, "fair")
     desk.send(4000, 1)
     desk.work(2)
-    assert (len(desk.engine.scheduler.running[0].blocks), desk.stats().kv_fill) == (32, 1)
+    assert (len(desk.engine.scheduler.kv_cache.full.held(0)), desk.stats().kv_fill) == (32, 1)
 
 
-def test_swapping_saves_rows_only_where_it_is_cheaper_and_changes_no_bit(model, monkeypatch):
-    def run(**settings):
-        rig = Rig(model, spec_method="none", kv_cache_memory_bytes=640 * TINY_KV_BYTES, **settings)
+def test_swapping_saves_tokens_only_where_it_is_cheaper_and_changes_no_bit(model):
+    def run(block_cost=None):
+        rig = Rig(
+            model, spec_method="none", kv_cache_memory_bytes=640 * TINY_KV_BYTES, swap_space=0.01 * bool(block_cost)
+        )
+        cache = rig.engine.scheduler.kv_cache
+        cache.swap = cache.swap and replace(cache.swap, fixed_cost=0.01, block_cost=block_cost, token_cost=0.001)
         replies = rig.run(
             [rig.request([token] * 150, max_tokens=300, ignore_eos=True, logprobs=0) for token in (5, 6, 7)]
         )
-        return [visible(reply) for (reply,) in replies], rig.stats(), rig.engine.scheduler.swap
+        assert cache.num_swapped_blocks == 0
+        return [visible(reply) for (reply,) in replies], rig.stats()
 
-    expected, recomputing, _ = run()
-    mover = run(swap_space=0.01)[2]._mover
-    mover._fixed_seconds, mover._block_seconds, mover._cost.per_token = 0.01, 0.001, 0.000125
-    assert [mover.is_cheaper_than_computing(blocks) for blocks in (9, 11)] == [False, True]
-    monkeypatch.setattr(HostMover, "is_cheaper_than_computing", lambda *_: True)
-    replies, swapping, swap = run(swap_space=0.01)
-    assert (replies, swap.num_blocks) == (expected, 0)
-    assert recomputing.rows - swapping.rows == pytest.approx(swapping.swapped_in_tokens, abs=3)
+    (expected, recomputing), (replies, swapping) = run(), run(block_cost=0.01)
+    assert replies == expected
+    assert recomputing.computed_tokens - swapping.computed_tokens == pytest.approx(swapping.swapped_in_tokens, abs=3)
     assert swapping.swapped_in_tokens > 200
+    assert run(block_cost=0.016)[1].swapped_in_tokens == 0

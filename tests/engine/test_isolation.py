@@ -39,7 +39,7 @@ def test_nan_logits_end_their_own_request_with_an_error_and_no_other(damaged, pa
 
 def test_a_nan_in_a_draft_counts_only_where_the_reply_goes(damaged):
     oracle = Oracle()
-    plain, drafted = Rig(damaged), Rig(damaged, drafters=[oracle]).with_free_rows()
+    plain, drafted = Rig(damaged), Rig(damaged, drafters=[oracle]).with_free_tokens()
     oracle.script, oracle.length = [DAMAGED] * 20, 4
     for bias, reason in ((-100, "length"), (100, "error")):
         params = {"logit_bias": {DAMAGED: bias}, "ignore_eos": True}

@@ -43,8 +43,8 @@ def test_ranks_give_the_bits_of_one_and_end_with_the_engine(tmp_path, case):
     folder = make(tmp_path)
     alone, shared = (Rig(folder, tensor_parallel_size=size, **settings) for size in (1, ranks))
     assert visible(shared.one(PROMPT, **REPLY)) == visible(alone.one(PROMPT, **REPLY))
-    runner = shared.engine.verifier.runner
-    assert runner.weight_bytes < 0.8 * alone.engine.verifier.runner.weight_bytes
+    runner = shared.engine.runner
+    assert runner.model.decoder.nbytes < 0.8 * alone.engine.runner.model.decoder.nbytes
     processes = [psutil.Process(child.process.pid) for child in runner.tp_group._children]
     assert len(processes) == ranks - 1
     del shared, runner
@@ -69,7 +69,7 @@ def test_ctrl_c_waits_for_the_step_and_any_other_fault_ends_the_ranks(tiny, monk
         monkeypatch.setattr(tp_group, "gather", lambda *tensors: (gather(*tensors), acts and acts.pop()()))
 
     llm = LLM(tiny, tensor_parallel_size=2)
-    tp_group, expected = llm._engine.verifier.runner.tp_group, ask()
+    tp_group, expected = llm._engine.runner.tp_group, ask()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     once_in_a_gather(lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

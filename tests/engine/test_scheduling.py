@@ -1,7 +1,6 @@
 import pytest
 
-from specserve.scheduler.blocks import BlockPool
-from specserve_kernels.cpu.backend import CpuBackend
+from specserve.kv_cache.block_pool import BlockPool
 from tests.support.engines import TINY_KV_BYTES, Rig, audit_blocks, visible
 from tests.support.tiny_models import save_tiny_model
 
@@ -13,11 +12,11 @@ def test_the_cache_gives_up_continuations_before_prefixes_and_old_before_new():
     pool = BlockPool(4)
     old, new = [[pool.allocate(), pool.allocate()] for _ in range(2)]
     for block, digest in zip(old + new, [b"a", b"ab", b"c", b"cd"], strict=True):
-        pool.publish(block, digest)
+        pool.publish(block, (0, digest))
     pool.release(old)
     pool.release(new)
     assert pool.allocate() == old[1]
-    assert pool.find_prefix([b"a", b"ab"]) == old[:1]
+    assert [pool.find((0, b"a")), pool.find((0, b"ab"))] == [old[0], None]
     assert [pool.allocate(), pool.allocate()] == [old[0], new[1]]
 
 
@@ -42,8 +41,8 @@ def test_choices_share_the_prompts_blocks(tiny, caching, scored):
     updates = rig.step() + rig.step()
     running = rig.engine.scheduler.running
     assert len(running) == 4
-    assert len({block for sequence in running for block in sequence.blocks}) == 6 + 4
-    assert rig.stats().rows == 100 + 1 + 3 * 4
+    assert len({block for row in running.rows for block in rig.engine.scheduler.kv_cache.full.held(row)}) == 6 + 4
+    assert rig.stats().computed_tokens == 100 + 1 + 3 * 4
     assert [len(update.prompt_scores) for update in updates if update.prompt_scores] == [100] * (4 if scored else 0)
 
 
@@ -54,7 +53,7 @@ def test_decoding_goes_on_beside_a_long_prompt(tiny):
     rig.engine.add(rig.request(PROMPT))
     for number in range(1, 7):
         assert [update.request_id for update in rig.step()] == [short.id]
-        assert rig.stats().rows == 16 * number
+        assert rig.stats().computed_tokens == 16 * number
 
 
 def test_warm_requests_do_not_overtake_a_cold_one(tiny):
@@ -92,18 +91,35 @@ def test_a_request_may_fill_the_whole_pool(tiny):
 
 
 def test_long_prompts_are_scored_in_slices_within_a_tight_pool(tmp_path):
-    class Watched(CpuBackend):
-        most_rows = 0
-
-        def score(self, logits, vocab, questions):
-            self.most_rows = max(self.most_rows, len(logits.data))
-            return super().score(logits, vocab, questions)
-
-    backend, model = Watched(2), save_tiny_model(tmp_path, max_position_embeddings=4096)
-    rig = Rig(model, backend, max_num_batched_tokens=4096, kv_cache_memory_bytes=4096 * TINY_KV_BYTES)
+    model = save_tiny_model(tmp_path, max_position_embeddings=4096)
+    rig = Rig(model, max_num_batched_tokens=4096, kv_cache_memory_bytes=4096 * TINY_KV_BYTES)
     prompts = [[(7 * place * place + start) % 290 for place in range(4000)] for start in range(8)]
     replies = rig.run([rig.request(prompt, max_tokens=0, prompt_logprobs=5) for prompt in prompts])
-    assert backend.most_rows == backend.max_num_logits
+    assert len(rig.engine.runner.model_runner._heads[0][1].data) == rig.engine.runner.backend.max_num_logits
     for prompt, (reply,) in zip(prompts, replies, strict=True):
         assert [score and score.token for score in reply.prompt_scores] == [None, *prompt[1:]]
     assert visible(rig.one(prompts[-1], max_tokens=0, prompt_logprobs=5)) == visible(replies[-1][0])
+
+
+def test_a_step_cannot_be_changed_and_later_steps_leave_it_alone(tiny):
+    rig = Rig(tiny)
+    rig.engine.add(rig.request(PROMPT, **LONG))
+    rig.engine.schedule()
+    step = rig.engine._scheduled
+    for _ in range(3):
+        rig.step()
+    assert (step.positions.tolist(), step.lengths.tolist(), step.update.new_requests[0].tokens) == ([0], [100], PROMPT)
+    with pytest.raises(ValueError, match="read-only"):
+        step.num_tokens[0] = 1
+    with pytest.raises(AttributeError):
+        step.num_decodes = 1
+
+
+def test_slots_for_drafts_are_given_back_before_anyone_waits_or_is_preempted(tiny):
+    rig = Rig(tiny, spec_tokens=32, kv_cache_memory_bytes=256 * TINY_KV_BYTES)
+    rig.engine.add(rig.request([5], **LONG))
+    rig.step(), rig.step()
+    assert (len(rig.engine.scheduler.kv_cache.full.held(0)), rig.stats().kv_usage) == (5, 1 / 16)
+    rig.engine.add(rig.request([7] * 200, max_tokens=3))
+    rig.step()
+    assert (rig.stats().running, rig.stats().preemptions) == (2, 0)

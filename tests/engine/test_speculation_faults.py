@@ -41,8 +41,8 @@ def with_oracle(smol_135m):
         before = rig.stats().draft_tokens
         reply = rig.cold(prompt, **params)
         assert rig.stats().draft_tokens > before
-        pool = rig.engine.scheduler.pool
-        assert pool.num_free + pool.num_cached == pool.num_blocks
+        pool = rig.engine.scheduler.kv_cache.pool
+        assert pool.num_available == pool.num_blocks
         return reply
 
     return run
@@ -111,7 +111,7 @@ def test_preempted_requests_finish_with_the_same_reply(plain, drafted_by, smol_1
 def test_no_drafts_until_the_prefill_ends(plain, drafted_by, smol_135m):
     rig, tokens = drafted_by(smol_135m, max_num_batched_tokens=16), list(plain.request(ARTICLES[2]).prompt)
     for length in (15, 16, 17, 31, 32, 33, 48, 49):
-        rig.engine.scheduler.pool.forget_prefixes()
+        rig.engine.scheduler.kv_cache.pool.reset_prefix_cache()
         rig.engine.add(rig.request(tokens[:length], max_tokens=5))
         drafts = rig.stats().drafts
         while not (updates := rig.step()):

@@ -162,7 +162,7 @@ def test_only_one_model_is_in_memory_at_a_time(int8, small_gate, monkeypatch):
     def start_alone(config):
         assert not any(runner() for runner in runners)
         engine = start(config)
-        runners.append(weakref.ref(engine.verifier.runner))
+        runners.append(weakref.ref(engine.runner))
         return engine
 
     monkeypatch.setattr(stage, "start_engine", start_alone)

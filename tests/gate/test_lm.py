@@ -63,7 +63,7 @@ def test_choices_share_their_context_and_get_the_same_bits(tiny):
     model, context = SpecserveLM(tiny, use_tqdm=False), WORDS * 3
     requests = instances("loglikelihood", [(context, f" {word}") for word in ("fox", "dog", "red water", "blue")])
     shared = model.loglikelihood(requests)
-    assert model.engine.stats().rows < 1.3 * len(model.tok_encode(context))
+    assert model.engine.stats().computed_tokens < 1.3 * len(model.tok_encode(context))
     audit_blocks(model.engine.scheduler)
     assert shared == SpecserveLM(tiny, use_tqdm=False, enable_prefix_caching=False).loglikelihood(requests)
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from specserve_kernels.batch import Span
 from specserve_kernels.ops import Norm, Rope
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.attending import make_inputs
+from tests.kernels.batches import load_spans, make_batch
 from tests.kernels.buffers import assert_same_bits, nan_rows, rows_of
 
 
@@ -34,14 +34,18 @@ def check_place(backend, width, normed):
 def check_copy_slots(backend, spec):
     """A row must attend over copies of its context exactly as over the context."""
     (rows,), rope = make_inputs(spec.heads, spec, lengths=[11])
-    rope, cache, batch = Rope(rope.table.to(backend.device)), backend.kv_cache(spec, 4, 8), backend.batch(11, 1, 2, 8)
+    rope, cache, batch = (
+        Rope(rope.table.to(backend.device)),
+        backend.kv_cache(spec, 4, 8),
+        make_batch(backend, 11, 1, 2, 8),
+    )
     cache.data.fill_(torch.nan)
 
     def last_output(start, blocks):
-        batch.load([Span([0] * (11 - start), start, blocks, 0)])
+        metadata = load_spans(batch, [(start, 11 - start, blocks)])
         qkv, out = rows_of(backend, rows[start:], batch.tokens), nan_rows(backend, batch.tokens, rows.shape[1] // 3)
-        backend.rope_and_cache(qkv, rope, batch, cache)
-        backend.attention(qkv, batch, cache, out)
+        backend.rope_and_cache(qkv, rope, metadata, cache)
+        backend.attention(qkv, metadata, cache, out)
         return out.live[-1].cpu()
 
     last_output(0, [2, 0])

@@ -7,7 +7,7 @@ import torch
 
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve_kernels.ops import WHOLE_WEIGHT, CacheSpec, Norm
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.attending import attend, make_inputs
 from tests.kernels.buffers import assert_same_bits, nan_rows, rows_of
 

@@ -76,11 +76,14 @@ static void check_matmul(ElementType type, bool round_activations) {
 }
 
 static void check_attention(ElementType type) {
-  const int32_t rows = 21, one = 1, dim = 12, starts[] = {0, rows}, blocks[] = {0, 1, 2};
-  std::vector<int32_t> positions(rows);
+  const int32_t rows = 21, dim = 12, blocks[] = {0, 1, 2};
+  std::vector<int32_t> positions(rows), no_branches(rows);
   std::vector<float> qkv = random_values(rows * 3 * dim), no_rotation(rows * dim), out(rows * dim), pool(1024);
   for (int i = 0; i < rows * dim; i++) no_rotation[i] = i % dim < dim / 2, positions[i / dim] = i / dim;
-  const Batch batch{&one, starts, positions.data(), positions.data(), blocks, 3};
+  const BatchHeader header{1, 0, 0};
+  const Span span{0, 0, rows, 0, 0, 0, 0, 0, 0, 0};
+  const int32_t* places = positions.data();
+  const AttentionMetadata batch{&header, &span, places, places, places, no_branches.data(), nullptr, blocks, 0, 3};
   const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr, 0};
   run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}, {}});
   run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}, 0, 1 / std::sqrt(float(dim))});
@@ -102,12 +105,20 @@ int main() {
   for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2}) check_attention(type);
 
   // The caller compares these with the definition of the noise.
-  const std::vector<float> flat(999);
-  const SamplingRule rule{7, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 0};
-  for (int position = 0; position < 8; position++) {
-    Draw draw{flat.data(), &rule, nullptr, nullptr, position, 0, 0, 0};
-    run(specserve_sample, SampleOp{&draw, 1, 999});
-    std::printf("%d ", draw.token);
+  std::vector<float> flat(999);
+  const int32_t one = 1, first_output = 0;
+  Request request{};
+  request.key = 7, request.temperature = request.top_p = request.repetition_penalty = 1;
+  Span span{};
+  Output output{};
+  Choice choices[MAX_RANKS];
+  LogitsOp op{};
+  op.state.requests = &request, op.state.vocab = 999;
+  op.batch.spans = &span, op.batch.output_records = &output, op.batch.choices = choices;
+  op.logits = {flat.data(), &one, 999}, op.outputs = &first_output;
+  for (; output.position < 8; output.position++) {
+    run(specserve_sample, op);
+    std::printf("%d ", choices[0].token);
   }
   specserve_stop(runtime);
 }

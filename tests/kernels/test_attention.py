@@ -3,10 +3,10 @@ import random
 import pytest
 import torch
 
-from specserve_kernels.batch import Span
 from specserve_kernels.ops import CacheSpec
-from specserve_kernels.reference import ReferenceBackend
-from tests.kernels.attending import LENGTHS, attend, make_inputs
+from specserve_kernels.reference.backend import ReferenceBackend
+from tests.kernels.attending import LENGTHS, attend, check_tree, make_inputs
+from tests.kernels.batches import load_spans, make_batch
 from tests.kernels.buffers import assert_same_bits, rows_of
 
 CASES = pytest.mark.parametrize(
@@ -65,9 +65,9 @@ def test_peaks_are_by_head_for_keys_and_values(cpu):
     (rows, *_), rope = make_inputs(2, spec)
     peaks = []
     for backend in (cpu(1), ReferenceBackend()):
-        cache, batch = backend.kv_cache(spec, 2, 8), backend.batch(11, 1, 2, 8)
-        batch.load([Span([0] * 11, 0, [1, 0], 0)])
-        backend.rope_and_cache(rows_of(backend, rows[:11], batch.tokens), rope, batch, cache)
+        cache, batch = backend.kv_cache(spec, 2, 8), make_batch(backend, 11, 1, 2, 8)
+        metadata = load_spans(batch, [(0, 11, [1, 0])])
+        backend.rope_and_cache(rows_of(backend, rows[:11], batch.tokens), rope, metadata, cache)
         peaks.append(backend.kv_peaks(cache))
     torch.testing.assert_close(*peaks)
     assert torch.equal(peaks[0][1], rows[:11, -12:].view(11, 2, 6).abs().amax(dim=(0, 2)))
@@ -79,3 +79,12 @@ def test_rows_that_see_their_whole_span_match_the_reference(cpu, window):
     inputs = make_inputs(4, spec)
     actual, expected = (attend(backend, spec, *inputs, chunk=lambda: 13) for backend in (cpu(2), ReferenceBackend()))
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("context", [2, 37, 62])
+@pytest.mark.parametrize(
+    "spec",
+    [CacheSpec(2, 16, torch.bfloat16), CacheSpec(4, 6, torch.float32, 2), CacheSpec(1, 24, torch.float16, rope_dim=8)],
+)
+def test_a_node_of_a_tree_has_the_bits_of_plain_decoding(cpu, spec, context):
+    check_tree(cpu(2), 4, spec, context)

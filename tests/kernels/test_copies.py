@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from specserve_kernels.ops import CacheSpec
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.buffers import nan_rows, rows_of
 from tests.kernels.copying import check_copy_slots, check_place
 

@@ -7,7 +7,7 @@ import pytest
 from specserve import LLM, ConfigError
 from specserve_kernels import noise
 from specserve_kernels.cpu.library import library_path, supported_instruction_sets
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.builds import ROOT, build_kernels
 from tests.support.engines import Rig, visible
 

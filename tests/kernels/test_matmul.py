@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from specserve_kernels.ops import Norm
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.buffers import assert_same_bits, linear, nan_rows, rows_of
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -6,7 +6,7 @@ import torch
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve_kernels.ops import Norm
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.buffers import assert_same_bits, linear, nan_rows
 
 SCHEMES = {

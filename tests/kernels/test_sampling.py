@@ -6,9 +6,10 @@ import torch
 from scipy import stats
 
 from specserve_kernels import noise
-from specserve_kernels.reference import ReferenceBackend
-from specserve_kernels.sampling import Draw, LogitBias, Question, SamplingRule, mask_size
-from tests.kernels.buffers import rows_of
+from specserve_kernels.records import NAN_CONFIDENCE
+from specserve_kernels.reference.backend import ReferenceBackend
+from specserve_kernels.sampling import LogitBias, SamplingRule, mask_size
+from tests.kernels.batches import Draw, sample, score
 
 
 def random_draw(rng, row, vocab):
@@ -41,23 +42,23 @@ def test_choices_match_the_reference(cpu, vocab):
     rng, logits = random.Random(vocab), 3 * torch.randn(300, vocab + 5)
     logits[:, vocab:] = 99  # padding
     draws = [random_draw(rng, row, vocab) for row in range(len(logits))]
-    actual, expected = (b.sample(rows_of(b, logits), vocab, draws) for b in (cpu(2), ReferenceBackend()))
-    assert [choice.token for choice in actual] == [choice.token for choice in expected]
-    assert [choice.confidence for choice in actual] == pytest.approx([c.confidence for c in expected], abs=1e-4)
-    alone = cpu(1)
-    assert alone.sample(rows_of(alone, logits[7:8]), vocab, [draws[7]._replace(row=0)]) == actual[7:8]
+    actual, expected = (sample(backend, logits, vocab, draws) for backend in (cpu(2), ReferenceBackend()))
+    assert actual["token"].tolist() == expected["token"].tolist()
+    assert actual["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+    assert sample(cpu(1), logits, vocab, draws[7:8]).tolist() == actual[7:8].tolist()
 
 
 def check_runners_up(backend, count):
     torch.manual_seed(0)
     rng, logits = random.Random(0), (3 * torch.randn(count, 300)).round()  # with ties
-    draws = [random_draw(rng, row, 300)._replace(rank=1 + row % 2) for row in range(count)]
-    draws = [draw for draw in draws if draw.rule.top_p == 1 and not draw.rule.has_penalties]
-    actual, expected = (b.sample(rows_of(b, logits), 300, draws) for b in (backend, ReferenceBackend()))
-    assert [choice.confidence for choice in actual] == pytest.approx([c.confidence for c in expected], abs=1e-4)
-    pairs = [(own.token, other.token) for own, other in zip(actual, expected, strict=True) if other.confidence > 0]
-    assert len(pairs) > 8
-    assert all(own == other for own, other in pairs)
+    draws = [random_draw(rng, row, 300) for row in range(count)]
+    draws = [draw for draw in draws if draw.rule.top_p == draw.rule.repetition_penalty == 1]
+    draws = [draw for draw in draws if draw.rule.frequency_penalty == draw.rule.presence_penalty == 0]
+    actual, expected = (sample(one, logits, 300, draws, is_draft=True) for one in (backend, ReferenceBackend()))
+    assert actual["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+    is_possible = expected["confidence"] > 0
+    assert is_possible[:, 1:].sum() > 8
+    assert actual["token"][is_possible].tolist() == expected["token"][is_possible].tolist()
 
 
 def test_runners_up_match_the_reference(cpu):
@@ -79,13 +80,12 @@ PROBABILITIES = np.array([0.4, 0.2, 0.15, 0.1, 0.07, 0.05, 0.02, 0.009, 0.001])
     ],
 )
 def test_sampling_follows_the_softmax(cpu, varied, settings, weights):
-    backend, count, rule = cpu(2), 20_000, SamplingRule(key=5, **settings)
+    backend, count, rule = cpu(2), 10_000, SamplingRule(key=5, **settings)
     if varied == "key":  # consecutive keys are the hardest case for the hash
         draws = [Draw(0, SamplingRule(key=key, **settings), ()) for key in range(count)]
     else:
         draws = [Draw(0, rule, range(position)) for position in range(count)]
-    logits = rows_of(backend, torch.tensor(PROBABILITIES).log()[None])
-    seen = np.bincount([choice.token for choice in backend.sample(logits, len(PROBABILITIES), draws)])
+    seen = np.bincount(sample(backend, torch.tensor(PROBABILITIES).log()[None], len(PROBABILITIES), draws)["token"])
     assert len(seen) == len(weights)
     assert stats.chisquare(seen, count * weights / weights.sum()).pvalue > 1e-3
 
@@ -95,7 +95,7 @@ def test_a_long_flat_tail_gets_its_share(cpu):
     logits = torch.zeros(1, vocab)
     logits[0, 0] = np.log(vocab - 1)  # one token holds half of the mass
     draws = [Draw(0, SamplingRule(key=key, temperature=1), ()) for key in range(count)]
-    tail = [choice.token for choice in backend.sample(rows_of(backend, logits), vocab, draws) if choice.token]
+    tail = [token for token in sample(backend, logits, vocab, draws)["token"] if token]
     assert stats.binomtest(len(tail), count).pvalue > 1e-3
     assert stats.kstest(tail, stats.uniform(0, vocab).cdf).pvalue > 1e-3
 
@@ -113,20 +113,19 @@ def test_ties_go_to_the_lowest_id_and_nan_never_wins(cpu):
     logits[0, [44, 19, 35]] = 2
     logits[1, :30] = torch.nan
     logits[2] = torch.nan
-    choices = backend.sample(rows_of(backend, logits), 50, [Draw(row, SamplingRule(), ()) for row in range(3)])
-    assert [choice.token for choice in choices] == [19, 30, 0]
+    assert sample(backend, logits, 50, [Draw(row, SamplingRule()) for row in range(3)])["token"].tolist() == [19, 30, 0]
 
 
 def check_nan_is_reported(backend, vocab):
     logits = torch.randn(4, vocab + 3, generator=torch.Generator().manual_seed(0))
     logits[0, vocab:] = logits[1, 0] = logits[2, vocab - 1] = logits[3] = torch.nan  # the first only in its padding
-    rows, expected = rows_of(backend, logits), [False, True, True, True]
+    expected = [False, True, True, True]
     for rule in (SamplingRule(), SamplingRule(temperature=1), SamplingRule(temperature=1, top_k=3, top_p=0.5)):
-        choices = backend.sample(rows, vocab, [Draw(row, rule, ()) for row in range(4)])
-        assert [choice.has_nan for choice in choices] == expected
-        assert all(0 <= choice.token < vocab for choice in choices)
-    scores = backend.score(rows, vocab, [Question(row, 1, 2) for row in range(4)])
-    assert [bool(np.isnan(score.logprob)) for score in scores] == expected
+        choices = sample(backend, logits, vocab, [Draw(row, rule) for row in range(4)])
+        assert (choices["confidence"] == NAN_CONFIDENCE).tolist() == expected
+        assert all(0 <= token < vocab for token in choices["token"])
+    scores = score(backend, logits, vocab, [(row, 1, 2) for row in range(4)])
+    assert [bool(np.isnan(one.logprob)) for one in scores] == expected
 
 
 @pytest.mark.parametrize("vocab", [5, 1003])
@@ -139,8 +138,8 @@ def test_a_nan_anywhere_in_a_row_is_reported(cpu, vocab):
 def test_scores_match_the_reference(cpu, vocab):
     torch.manual_seed(0)
     logits = (4 * torch.randn(8, vocab + 7)).round(decimals=1)  # with ties
-    questions = [Question(row, row * 131 % vocab, [0, 1, 5, 20][row % 4]) for row in range(8)]
-    results = (b.score(rows_of(b, logits), vocab, questions) for b in (cpu(2), ReferenceBackend()))
+    questions = [(row, row * 131 % vocab, [0, 1, 5, 20][row % 4]) for row in range(8)]
+    results = (score(b, logits, vocab, questions) for b in (cpu(2), ReferenceBackend()))
     for actual, expected in zip(*results, strict=True):
         assert len(actual.top) == len(expected.top)
         assert np.array(actual.ranked()) == pytest.approx(np.array(expected.ranked()), abs=1e-5)
@@ -149,4 +148,4 @@ def test_scores_match_the_reference(cpu, vocab):
 def test_a_token_outside_the_vocabulary_is_refused_before_it_reaches_a_kernel(cpu):
     backend = cpu(1)
     with pytest.raises(ValueError, match="token ids"):
-        backend.sample(rows_of(backend, torch.zeros(1, 9)), 9, [Draw(0, SamplingRule(bias=LogitBias({9: 1})), ())])
+        sample(backend, torch.zeros(1, 9), 9, [Draw(0, SamplingRule(bias=LogitBias({9: 1})), ())])

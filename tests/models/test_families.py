@@ -12,10 +12,10 @@ from specserve import LLM, quantize
 from specserve.engine.logits import next_token_logits
 from specserve.errors import CheckpointError
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.weights import Precision
+from specserve.models.precision import Precision
 from specserve.quantization.run import held_out_tokens
 from specserve.tokenizer import qwen
-from specserve_kernels.reference import ReferenceBackend
+from specserve_kernels.reference.backend import ReferenceBackend
 from specserve_quant.expert_pass import tokens_for
 from tests.models.test_agreement import gaps
 from tests.support.engines import Rig
@@ -112,12 +112,14 @@ def test_a_file_of_many_tensors_is_opened_once_and_not_for_each(folders, monkeyp
 
 
 def test_a_latent_cache_holds_one_latent_and_one_rotated_key(folders):
-    assert [cache.data[0].numel() for cache in Rig(folders["deepseek"]).engine.verifier.runner.caches] == [16 * 56] * 2
+    assert [cache.data[0].numel() for cache in Rig(folders["deepseek"]).engine.runner.model_runner.pool.caches] == [
+        16 * 56
+    ] * 2
 
 
 def test_sliding_windows_free_their_blocks_and_a_prefix_hits_only_with_its_window(folders):
     rig = Rig(folders["gemma3"], max_num_batched_tokens=16, kv_cache_memory_bytes=64 * 16 * 256, spec_method="none")
-    pool, prompt = rig.engine.scheduler.pool, [3 + 7 * place % 280 for place in range(480)]
+    pool, prompt = rig.engine.scheduler.kv_cache.pool, [3 + 7 * place % 280 for place in range(480)]
     assert rig.engine.info.limits.max_model_len == 512  # with every layer kept whole, it would be 256
     rig.engine.add(request := rig.request(prompt, max_tokens=9))
     while not rig.step():

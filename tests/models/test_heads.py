@@ -39,20 +39,24 @@ def guesses_in_the_engine(target, head):
     second, prompt, reply = SecondThoughts(), list(range(30, 49)), {"max_tokens": 14, "ignore_eos": True}
     second.script = Rig(target, dtype="float32", spec_method="none").one(prompt, **reply).tokens
     settings = {"spec_method": "draft_model", "spec_model": head, "speculative_config": {"quantization": "none"}}
-    rig = Rig(target, drafters=[second], dtype="float32", block_size=8, **settings).with_free_rows()
-    drafter, moved, seen = rig.engine.controller.drafters[-1], rig.count_moves(), []
-    choose = drafter._choose
+    rig = Rig(target, drafters=[second], dtype="float32", block_size=8, **settings).with_free_tokens()
+    drafter, moved, seen = rig.engine.speculator.model, rig.count_moves(), []
+    runner, sample = drafter.runner, drafter.samplers[0]
 
-    def choose_and_note(asked, *more):
-        logits = torch.cat([rows.live.clone() for _, rows in drafter._runner.logits()])
-        questions = [[list(sequence.tokens), list(drafted)] for sequence, drafted, _ in asked]
+    def path(node):
+        nodes = runner.state.nodes.on_host[0]
+        return [*path(nodes["parent"][node]), int(nodes["token"][node])] if node else []
+
+    def note_and_sample():
+        logits, committed = runner._heads[0][1].live.clone(), list(rig.engine.scheduler.running.all()[0].tokens)
+        questions = [[committed, path(node)] for node in runner.batch.output_records.on_host["node"][: len(logits)]]
         if drafter.name == "eagle3":
             seen.extend(zip(questions, logits[:, None], strict=True))
-        elif len(asked) == 4 + drafter._runner.config.sample_from_anchor:  # a whole block
+        elif len(logits) == 4 + runner.config.sample_from_anchor:  # a whole block
             seen.append((questions[0], logits))
-        return choose(asked, *more)
+        sample()
 
-    drafter._choose = choose_and_note
+    drafter.samplers = [note_and_sample]
     rig.one(prompt, **reply)
     assert rig.one([*prompt[:16], 7, 8], **reply).num_cached == 16
     assert moved

@@ -12,13 +12,14 @@ CALIBRATED = {"method": "none", "kv_cache_dtype": "fp8"}
 
 
 def caches(folder, **settings):
-    return Rig(folder, **settings).engine.verifier.runner.caches
+    return Rig(folder, **settings).engine.runner.model_runner.pool.caches
 
 
 @pytest.mark.parametrize("kind", ["fp8", "fp8_e4m3", "fp8_e5m2"])
 def test_the_same_memory_holds_twice_the_tokens(original, kind):
     settings = {"kv_cache_memory_bytes": "1M", "spec_model": str(original)}
-    wide, narrow = (caches(original, kv_cache_dtype=dtype, **settings)[0].data for dtype in ("auto", kind))
+    # The last block is the null block, which no request gets.
+    wide, narrow = (caches(original, kv_cache_dtype=dtype, **settings)[0].data[:-1] for dtype in ("auto", kind))
     assert (len(narrow), narrow.nbytes) == (2 * len(wide), wide.nbytes)
 
 
@@ -35,9 +36,9 @@ def test_a_checkpoint_with_scales_turns_fp8_on_unless_told_otherwise(variant):
 @pytest.mark.parametrize("method", ["none", "awq"])
 def test_calibrated_scales_fit_what_the_engine_caches(variant, text_file, method):
     rig = Rig(variant(method=method, kv_cache_dtype="fp8").path, kv_cache_dtype="bfloat16", max_model_len=128)
-    tokens, runner = rig.input_processor.encode(text_file.read_text()[:5000], True), rig.engine.verifier.runner
+    tokens, runner = rig.input_processor.encode(text_file.read_text()[:5000], True), rig.engine.runner
     rig.run([rig.request(tokens[first : first + 127], max_tokens=1) for first in range(0, 12 * 128, 128)])
-    for wide, narrow in zip(runner.caches, caches(rig.engine.info.folder), strict=True):
+    for wide, narrow in zip(runner.model_runner.pool.caches, caches(rig.engine.info.folder), strict=True):
         peaks = runner.backend.kv_peaks(wide).amax(dim=1)
         torch.testing.assert_close(peaks / narrow.scales[:, 0], torch.full([2], 448.0), rtol=0.1, atol=0)
 

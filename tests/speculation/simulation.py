@@ -1,17 +1,29 @@
-"""The real controller, scheduler and tree drafter, on made-up models and a made-up clock."""
+"""The real scheduler, controller, tree drafter and step ops, on made-up models and a made-up clock."""
 
 import random
-from collections import Counter, defaultdict
-from dataclasses import astuple, dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
 
 from specserve.config.limits import Limits
+from specserve.kv_cache.draft import DraftCacheSpec
+from specserve.kv_cache.manager import KVCacheManager
+from specserve.runner.inputs import step_inputs
+from specserve.runner.model_runner import batch_capacity
+from specserve.runner.output import RunnerOutput
 from specserve.scheduler.scheduler import Scheduler
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.controller import Controller
 from specserve.speculation.costs import Load, StepCost
-from specserve.speculation.draft_model import ModelDrafter
-from specserve_kernels.sampling import Choice, Sampled, SamplingRule
+from specserve.speculation.speculator import Speculator
+from specserve.speculation.tree_drafter import TreeDrafter
+from specserve_kernels.batch import Batch
+from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.persistent_batch import PersistentBatch
+from specserve_kernels.sampling import SamplingRule
 
 CPU = StepCost(0.11, 0.025, 6e-6, 3e-6), StepCost(0.007, 0.0016, 1e-6, 1.5e-6)
 GPU = StepCost(0.006, 2.5e-5, 4e-8, 1e-9), StepCost(0.0009, 4e-6, 1e-8, 2e-10)
@@ -27,61 +39,121 @@ class World:
     reply: int = 150
     is_confidence_telling: bool = True
     cap: int | None = None  # of a reply, if that is more than it uses
-    requests: int = 8
+    requests: int | None = None  # by default 8, or two waves
     drafter_warm_up: float = 1.0  # how much too slow it was
+    host_seconds: float = 0.0  # of each step
+
+
+class Model:
+    """Stands in for a runner. Every true token is RIGHT."""
+
+    cache_spec, max_positions = DraftCacheSpec(), 1 << 13
+
+    def __init__(self, machine, state, cost):
+        self.machine, self.state, self.backend, self.cost = machine, state, state.backend, cost
+        self.batch, self.tokens_read = Batch(state, 512), 0
+        self._lay_out = self.backend.capture(lambda: self.backend.step_ops.lay_out(self.batch))
+
+    @property
+    def spans(self):
+        return self.batch.spans.on_host[: self.batch.header.on_host["num_spans"][0]]
+
+    def forward(self):
+        self._lay_out()
+        counts = self.spans["num_known"] + self.spans["num_nodes"]
+        contexts = (self.spans["start"] + self.spans["num_known"] // 2) * (counts > 0)
+        self.tokens_read += counts.sum()
+        self.machine.run(self.cost, Load(float(counts.sum()), float(contexts.sum()), float(counts @ contexts)))
+
+    def run_blank(self, count):
+        self.machine.run(self.cost, Load(count))
+
+    def logits(self, is_short=False):
+        yield None
+
+    def capture_on_logits(self, op):
+        return [self.guess]
+
+    def guess(self):
+        world, choices = self.machine.world, self.batch.choices.on_host
+        for output, (span, _, position, _) in enumerate(
+            self.batch.output_records.on_host[: len(self.batch.outputs)].tolist()
+        ):
+            rule = self.state.rules[self.spans["request"][span]]
+            rng, skill = random.Random(rule.key << 20 | position), rule.temperature
+            chance = rng.betavariate(3 * skill, 3 - 3 * skill) if skill else 0.0
+            right = 0 if rng.random() < chance else 1 if skill and rng.random() < 0.4 else None
+            share = chance if world.is_confidence_telling else 0.7
+            choices[output] = [
+                (RIGHT if rank == right else WRONG + rank, (1 - share) * 0.4**rank if rank else share)
+                for rank in range(3)
+            ]
 
 
 class Machine:
-    """Both the backend and the drafter's runner. Every true token is RIGHT."""
-
-    lag, keeps_guesses, is_async, block_size, max_num_tokens, max_positions = 0, True, False, 16, 512, 1 << 14
-    resolve = staticmethod(list)
-
-    def __init__(self, world):
-        self.world, self.backend, self.rng, self.now, self.rows_read = world, self, random.Random(0), 0.0, 0
+    def __init__(self, world, pinned):
+        self.world, self.rng, self.now, self.verified = world, random.Random(0), 0.0, defaultdict(list)
+        cap = 32 if pinned is None else pinned
+        limits = Limits(1 << 13, 64, 512, 16, 1 << 13, max_draft_tokens=cap, num_lookahead_slots=2 * cap)
+        self.backend = backend = CpuBackend(1)
+        backend.is_async = world.costs is GPU
+        self.state = state = PersistentBatch(backend, batch_capacity(limits, 9, 1))
+        self.target, self.drafter = (Model(self, state, cost) for cost in world.costs)
+        # What warm-up would have measured is somewhat off.
+        target, own = (replace(cost, floor=cost.floor * 1.1, per_token=cost.per_token * 0.9) for cost in world.costs)
+        own = StepCost(
+            *(term * world.drafter_warm_up for term in (own.floor, own.per_token, own.per_key, own.per_pair))
+        )
+        controller = Controller(limits, target, 1, pinned is not None, backend.is_async)
+        self.speculator = Speculator(state, controller, [], None, TreeDrafter("model", 0, self.drafter, own, limits))
+        self.scheduler = Scheduler(KVCacheManager(limits, None, DraftCacheSpec()))
 
     def run(self, cost, load):
-        self.now += (seconds := cost.seconds(load) * self.rng.uniform(0.9, 1.1))
-        return seconds
+        self.now += cost.seconds(load) * self.rng.uniform(0.9, 1.1)
 
-    def stopwatch(self):
-        times = [self.now]
-        return SimpleNamespace(stop=lambda: times.append(self.now), seconds=lambda: times[1] - times[0])
+    def step(self):
+        state, scheduler, speculator, batch = self.state, self.scheduler, self.speculator, self.target.batch
+        inputs, started = step_inputs(step := scheduler.schedule()), self.now
+        for request in step.update.new_requests:
+            state.add_request(*request)
+        if step.update.blocks:
+            state.set_blocks(*step.update.blocks)
+        state.flush()
+        drafted = speculator.plan(step, inputs)
+        state.load_step(inputs.header, inputs.entries, inputs.calibration)
+        speculator.draft(step, drafted)
+        if drafted.model:
+            scheduler.note_draft_model(step, drafted.model.entries)
+        verifying = self.now
+        self.backend.step_ops.choose_for_target(batch)
+        self.target.forward()
+        batch.choices.on_host[: len(batch.outputs), 0] = (RIGHT, 1.0)
+        self.backend.step_ops.accept(batch)
 
-    def forward(self, spans, parents=()):
-        load, self.outputs = Load(), sum(span.num_outputs for span in spans)
-        for span in spans:
-            load = load.plus(len(span.tokens), span.start + len(span.tokens) // 2)
-        self.rows_read += load.rows
-        self.run(self.world.costs[1], load)
-
-    read = go_on = forward
-
-    def logits(self, is_short=False):
-        yield range(self.outputs), None
-
-    def start_sampling(self, logits, vocab, draws):
-        choices = []
-        for draw in draws:
-            rng, skill = random.Random(draw.rule.key << 20 | draw.position), draw.rule.temperature
-            chance = rng.betavariate(3 * skill, 3 - 3 * skill) if skill else 0.0
-            right = 0 if rng.random() < chance else 1 if skill and rng.random() < 0.4 else None
-            share = chance if self.world.is_confidence_telling else 0.7
-            token = RIGHT if draw.rank == right else WRONG + draw.rank
-            choices.append(Choice(token, share if draw.rank == 0 else (1 - share) * 0.4**draw.rank))
-        return Sampled([], lambda: choices)
+        count, drafting = len(step.rows), inputs.num_drafting
+        tables = state.results.on_host[:count], state.sampled.on_host[:count], None, state.trees.on_host[:drafting]
+        output = RunnerOutput(*tables, state.nodes.on_host[:drafting].copy())
+        for sequence, tokens, depth in zip(
+            step.sequences, output.token_lists(), self.target.spans["depth"], strict=True
+        ):
+            sequence.tokens += tokens
+            self.verified[sequence.rule.key].append(int(depth))
+        num_new = np.array(output.results["num_sampled"])
+        scheduler.commit(step, output.results["num_known"], num_new, output.results["num_drafter_kept"])
+        speculator.observe(step, drafted, output, num_new, self.now - verifying)
+        host = self.world.host_seconds
+        speculator.controller.note_host_time(host)
+        self.now = max(self.now, started + host) if self.backend.is_async else self.now + host
+        for sequence in step.sequences:
+            if sequence.num_generated >= self.world.reply:
+                speculator.retire(sequence)
+                scheduler.remove(sequence)
 
 
 def simulate(world, pinned=None):
     """The machine after the run, with `speed` in tokens a second and by request the depth `verified` in each step."""
-    machine, scheduler = Machine(world), Scheduler(Limits(1 << 14, 256, 512, 16, 1 << 14))
-    # What warm-up would have measured is somewhat off.
-    target, own = (replace(cost, floor=cost.floor * 1.1, per_token=cost.per_token * 0.9) for cost in world.costs)
-    own = StepCost(*(term * world.drafter_warm_up for term in astuple(own)))
-    drafter = ModelDrafter("model", machine, own, scheduler, 9)
-    cap = 32 if pinned is None else pinned
-    controller = Controller(scheduler, machine, [drafter], target, 9, cap, pinned is not None)
-    count, machine.verified = max(world.requests, 2 * world.concurrency), defaultdict(list)
+    machine, count = Machine(world, pinned), world.requests or max(8, 2 * world.concurrency)
+    scheduler = machine.scheduler
     unsent = [
         Sequence(
             [10 + key] * world.prompt,
@@ -90,24 +162,10 @@ def simulate(world, pinned=None):
         )
         for key in range(count)
     ]
-    while unsent or scheduler.running:
-        while unsent and len(scheduler.running) + len(scheduler.waiting) < world.concurrency:
-            scheduler.add(unsent.pop())
-        drafted, load, accepted = controller.draft(step := scheduler.schedule()), Load(), Counter()
-        for work in step:
-            sequence, path = work.sequence, [-1]
-            spans = max(1, len({row.branch for row in work.draft}))
-            load = load.plus(work.count + len(work.draft), work.end - work.count // 2, spans)
-            for index, row in enumerate(work.draft):
-                path += [index] * (row.parent == path[-1] and row.token == RIGHT)
-            machine.verified[sequence.rule.key].append(len({row.position for row in work.draft}))
-            accepted["model"] += len(path) - 1
-            sequence.tokens += [RIGHT] * len(path) * (work.end == len(sequence.tokens))
-            scheduler.advance(work, len(path) - 1)
-        controller.observe(drafted, accepted, machine.run(world.costs[0], load))
-        for work in step:
-            if work.sequence.num_generated >= world.reply:
-                controller.retire(work.sequence)
-                scheduler.remove(work.sequence)
+    with patch("specserve_kernels.ops.time", SimpleNamespace(perf_counter=lambda: machine.now)):
+        while unsent or scheduler.running:
+            while unsent and len(scheduler.running) + len(scheduler.waiting) < world.concurrency:
+                scheduler.add(unsent.pop())
+            machine.step()
     machine.speed = count * world.reply / machine.now
     return machine

@@ -1,7 +1,9 @@
 """The second promise, in simulation: the controller against every fixed length, none included."""
 
+from dataclasses import replace
 from statistics import mean
 
+import numpy as np
 import pytest
 
 from specserve.speculation.account import ALLOWANCE, MOST_SAVED, Account
@@ -34,14 +36,39 @@ def test_it_is_about_as_fast_as_the_best_fixed_length_or_faster(name):
     assert speed >= 0.98 * max(fixed)
 
 
+@pytest.mark.parametrize("size", [2, 4, 8, 16])
+@pytest.mark.parametrize("skill", [(0.75,), (0.9, 0.5)])
+def test_one_wave_ends_no_later_than_without_speculation(size, skill):
+    world = World(CPU, skill, concurrency=size, requests=size, reply=64)
+    assert simulate(world).speed >= 0.99 * simulate(world, 0).speed
+
+
+def test_a_wave_drafts_for_the_request_that_will_end_last():
+    """The even requests are the easy ones, so most drafts would go to them if tokens a second were the aim."""
+    verified = simulate(World(CPU, (0.9, 0.7), concurrency=4, requests=4)).verified
+    assert max(map(len, verified.values())) < 1.3 * min(map(len, verified.values()))
+
+
+def test_a_slow_host_makes_drafts_worth_more():
+    world = World(CPU, concurrency=8, reply=60)
+    depths = [mean(map(mean, simulate(replace(world, host_seconds=host)).verified.values())) for host in (0, 0.5)]
+    assert depths[1] > 2 * depths[0] + 0.5
+
+
+def test_windows_and_experts_are_priced():
+    assert StepCost(1, 0, windows=((100, 0.75),)).contexts(np.int32([50, 500])).tolist() == [50, 200]
+    cost = StepCost(1, 0, expert_share=0.5, expert_chance=0.25)
+    assert [cost.matmuls(tokens) for tokens in (1, 2, 999)] == pytest.approx([1, 0.5 + 0.5 * 1.75, 0.5 + 0.5 * 4])
+
+
 def test_the_same_inputs_give_the_same_choices():
     first, again = (simulate(WORLDS["four requests"]) for _ in range(2))
     assert (first.now, first.verified) == (again.now, again.verified)
 
 
 def test_a_drafter_that_will_not_be_used_reads_no_prompt():
-    assert simulate(WORLDS["long prompts, short replies"]).rows_read == 0
-    assert simulate(World(CPU, concurrency=40, reply=30)).rows_read == 0
+    assert simulate(WORLDS["long prompts, short replies"]).drafter.tokens_read == 0
+    assert simulate(World(CPU, concurrency=40, reply=30)).drafter.tokens_read == 0
 
 
 def test_a_requests_own_history_counts():
@@ -52,7 +79,7 @@ def test_a_requests_own_history_counts():
 
 def test_it_learns_that_replies_end_long_before_their_cap():
     world = World(CPU, prompt=1200, reply=4, cap=512, requests=60)
-    assert simulate(world).rows_read < 4 * world.prompt
+    assert simulate(world).drafter.tokens_read < 4 * world.prompt
 
 
 def test_a_slow_warm_up_does_not_leave_a_drafter_idle():
@@ -81,9 +108,10 @@ def test_an_account_bounds_the_loss_whatever_was_won_before():
 
 def test_step_costs_follow_the_measurements():
     truth, estimate = StepCost(0.06, 0.008, 1e-5, 4e-6), StepCost(0.2, 0.002, 3e-5, 1e-6)
-    loads = [Load().plus(rows, context) for rows in (1, 5, 20) for context in (50, 4000)]
+    loads = [Load(tokens, context, tokens * context) for tokens in (1, 5, 20) for context in (50, 4000)]
     for load in loads * 600:
         estimate.observe(load, truth.seconds(load))
     assert [*map(estimate.seconds, loads)] == pytest.approx([*map(truth.seconds, loads)], rel=0.03)
-    fitted = StepCost.from_timings(truth.matmuls(1), 12, truth.matmuls(12))
+    fitted = StepCost(truth.matmuls(1), 0)
+    fitted.fit(12, truth.matmuls(12))
     assert fitted.matmuls(40) == pytest.approx(truth.matmuls(40), rel=0.01)

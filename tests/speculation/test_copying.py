@@ -6,30 +6,29 @@ from dataclasses import replace
 import pytest
 
 from specserve.speculation.corpus import Corpus
-from specserve.speculation.matching import as_text, common_ending, ever_longer_matches
+from specserve.speculation.matching import as_text
 from specserve.speculation.prediction import Prediction
 from tests.support.engines import Rig
 
 VARIED = {"max_tokens": 40, "temperature": 1e5, "seed": 1, "ignore_eos": True}  # so it never repeats itself
 
 
-def test_the_last_match_is_the_longest_and_the_first_the_latest():
-    rng = random.Random(0)
-    for _ in range(300):
-        text = as_text(rng.choices([0, 0xD800, 70_000], k=rng.randint(1, 60)))
-        every = [(common_ending(text, end, text[-8:]), end) for end in range(len(text))]
-        every = [match for match in every if match[0] >= 2]
-        found = list(ever_longer_matches(text, text[-8:], 2, len(text) - 1))
-        assert found[:1] + found[-1:] == (every and [every[-1], max(every)])
+def test_lookup_copies_from_the_longest_match_and_among_equals_from_the_latest(tiny):
+    rig = Rig(tiny, spec_method="ngram", spec_tokens=3)
+    rig.engine.add(
+        rig.request([1, 5, 6, 7, 20, 21, 22, 1, 5, 6, 7, 30, 31, 32, 9, 6, 7, 40, 1, 5, 6], logit_bias={7: 99})
+    )
+    rig.step(), rig.step()
+    assert rig.engine.runner.state.nodes.on_host["token"][0, :4].tolist() == [7, 30, 31, 32]
 
 
 def test_a_long_text_is_indexed_over_several_steps():
     corpus, text = Corpus(100_000), as_text(range(20_000))
     corpus.add(b"", text)
-    for found in ([8199], [8199, 12_000], [8199, 12_000, 19_999]):
+    for found in ([8194], [8194, 12_000], [8194, 12_000, 19_999]):
         corpus.index_some()
         ends = [
-            end for end in (8199, 12_000, 19_999) if corpus.longest_match(b"", text[end - 8 : end]) == (8, text, end)
+            end for end in (8194, 12_000, 19_999) if corpus.longest_match(b"", range(end - 8, end)) == (8, text, end)
         ]
         assert ends == found
 
@@ -41,8 +40,8 @@ def test_the_corpus_keeps_the_newest_within_its_capacity():
         corpus.index_some()
         shelves = [shelf for generation in corpus._generations for shelf in generation.values()]
         assert sum(len(shelf.places) for shelf in shelves) <= 2 * sum(len("".join(s.texts)) for s in shelves) <= 2000
-    assert corpus.longest_match(b"", texts[-4][10:30]) == (20, texts[-4], 30)
-    assert corpus.longest_match(b"", texts[0][10:30])[0] == 0
+    assert corpus.longest_match(b"", range(4610, 4630)) == (20, texts[-4], 30)
+    assert corpus.longest_match(b"", range(10, 30))[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -56,7 +55,7 @@ def test_the_corpus_keeps_the_newest_within_its_capacity():
     ],
 )
 def test_an_earlier_request_drafts_only_for_its_own_scope(tiny, settings, between, is_shared):
-    rig = Rig(tiny, **settings).with_free_rows()
+    rig = Rig(tiny, **settings).with_free_tokens()
     first, second = (replace(rig.request([5, 6, 7], **VARIED), scope=b"a") for _ in range(2))
     rig.run([first])
     if between == "a reset":

@@ -4,14 +4,13 @@ import json
 from importlib import resources
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from specserve import LLM, ConfigError, Drafter, SamplingParams
 from specserve.checkpoint.folder import read_json
 from specserve.models.families import read_model_config
-from specserve.speculation.costs import StepCost
-from specserve.speculation.policy import Prices
-from specserve.speculation.short_vocab import ShortVocab
+from specserve.speculation.short_vocab import RareTokenRates, ShortVocab
 from specserve.startup import start as startup
 from specserve.startup.known_drafters import known_drafter
 from tests.support.engines import HI, TINY_KV_BYTES, Rig, SecondThoughts, visible
@@ -21,11 +20,11 @@ LONG = {"max_tokens": 60, "ignore_eos": True}
 
 
 def names(rig):
-    return [drafter.name for drafter in rig.engine.controller.drafters]
+    return list(dict.fromkeys(name for name in rig.engine.speculator.names if name != "grammar"))
 
 
 def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m):
-    rig = Rig(smol_360m).with_free_rows()
+    rig = Rig(smol_360m).with_free_tokens()
     rig.one(HI)
     assert rig.stats().accepted["draft_model", 0] > 0
     assert names(Rig(smol_135m)) == ["prediction", "lookup"]
@@ -71,13 +70,12 @@ def test_a_wrong_prediction_does_not_displace_a_pinned_model(tiny):
 
 def test_self_drafts_from_the_targets_kv_and_keeps_none_of_its_own(smol_135m):
     plain, rig = Rig(smol_135m, spec_method="none"), Rig(smol_135m, spec_method="self", spec_tokens=3)
-    runner, rows = rig.engine.controller.drafters[-1]._runner, []
-    runner.forward = lambda spans, forward=runner.forward: (rows.extend(len(s.tokens) for s in spans), forward(spans))
+    runner, passes = rig.engine.speculator.model.runner, rig.count_drafter_tokens()
     assert visible(rig.one(HI, **LONG)) == visible(plain.one(HI, **LONG))
     assert rig.stats().accepted["self", 0] > 0.6 * rig.stats().drafted["self", 0] > 5
-    assert set(rows) == {1}
-    assert rig.engine.info.limits == plain.engine.info.limits
-    assert runner.weight_bytes < 0.4 * rig.engine.verifier.runner.weight_bytes
+    assert set(passes) == {1}
+    assert rig.engine.info.limits.num_blocks == plain.engine.info.limits.num_blocks
+    assert runner.weight_bytes < 0.4 * rig.engine.runner.model_runner.weight_bytes
 
 
 def test_self_needs_an_unquantized_target(tiny):
@@ -86,19 +84,29 @@ def test_self_needs_an_unquantized_target(tiny):
 
 
 def test_the_short_vocabulary_is_used_while_a_reply_stays_within_it():
-    vocab, cost = ShortVocab.of(300, [299], head_share=0.3), StepCost(0.01, 0.001)
+    vocab = ShortVocab.of(300, [299], head_share=0.3)
     assert vocab.tokens == [*range(100), 299]
-    assert vocab.pays([(SimpleNamespace(tokens=[200] * 50 + [5, 299] * 30), 1.0)], cost, Prices(cost, 20))
-    assert not vocab.pays([(SimpleNamespace(tokens=[5, 200] * 30), 1.0)], cost, Prices(cost, 20))
+    rare = RareTokenRates(vocab, 300, 2)
+    rare.begin_request(0, [200] * 50 + [5, 299] * 30)
+    rare.begin_request(1, [5, 200] * 30)
+    assert rare.rates.tolist() == [0, 0.5]
+    for _ in range(200):
+        rare.note(np.arange(2), np.array([[200, 5], [5, 200]]), np.ones(2, int))
+    assert rare.rates == pytest.approx([1, 0], abs=0.02)
     assert ShortVocab.of(300, [], head_share=0.05) is None
 
 
 def test_the_short_head_gives_the_full_ones_logits_for_its_tokens(tiny):
     rig = Rig(tiny, spec_method="draft_model", spec_model=tiny, spec_tokens=1)
-    rig.one([5, 6, 7])
-    drafter = rig.engine.controller.drafters[-1]
-    whole, short = (next(drafter._runner.logits(is_short))[1].live[0] for is_short in (False, True))
-    assert short.isfinite().nonzero().flatten().tolist() == drafter.short_vocab.tokens
+    runner = rig.engine.speculator.model.runner
+
+    def logits(is_short):
+        runner.load_blank(1)
+        runner.forward()
+        return next(runner.logits(is_short)).live[0]
+
+    whole, short = logits(False), logits(True)
+    assert short.isfinite().nonzero().flatten().tolist() == runner.model.decoder.short_head.tokens.tolist()
     assert short[short.isfinite()].equal(whole[short.isfinite()])
 
 
@@ -114,7 +122,7 @@ def test_a_second_guess_is_accepted_in_the_same_step(tiny):
 
 @pytest.mark.parametrize("cap", [0, 2])
 def test_a_request_caps_its_own_drafts(tiny, cap):
-    rig = Rig(tiny, spec_model=tiny).with_free_rows()
+    rig = Rig(tiny, spec_model=tiny).with_free_tokens()
     rig.one([5, 6, 7], max_spec_tokens=cap, **LONG)
     assert rig.stats().draft_tokens == pytest.approx(cap * (rig.stats().steps - 1), abs=2 * cap)
     rig.one([8, 9], **LONG)
@@ -144,7 +152,7 @@ def test_a_users_drafter_joins_by_instance_or_by_name(tiny):
         lambda draft: draft.add(10**6),
         lambda draft: draft.add(-1),
         lambda draft: draft.add(1.5),
-        lambda draft: draft.add(3, after=draft._tree.root),
+        lambda draft: draft.add(3, after="a guess"),
         lambda draft: (draft.add(3, confidence=float("nan")), draft.tokens.clear(), 1 / 0),
     ],
 )

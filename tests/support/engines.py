@@ -10,6 +10,7 @@ from specserve.engine.output_processor import OutputProcessor, OutputSettings
 from specserve.speculation.account import Account
 from specserve.speculation.costs import StepCost
 from specserve.startup.start import start_engine
+from specserve_kernels.records import ACCEPTED
 
 LOOP = "red green blue pink gray red green blue pink gray red"
 HI = [{"role": "user", "content": "Hi"}]
@@ -18,6 +19,9 @@ TINY_KV_BYTES = 2 * 2 * 2 * 16 * 2  # a token in the default tiny model
 
 class FixedCost(StepCost):
     def observe(self, load, seconds):
+        pass
+
+    def rescale(self, one_token):
         pass
 
 
@@ -31,21 +35,39 @@ class Rig:
         self.input_processor = InputProcessor(self.engine.info, self.engine.tokenizer)
         self.stats = self.engine.stats
 
-    def with_free_rows(self):
-        """Whatever the clock says, rows and drafters are as cheap as on a GPU, so wide trees are verified."""
-        controller = self.engine.controller
-        controller._cost = FixedCost(1.0, 0.002)
+    def with_free_tokens(self):
+        """Whatever the clock says, tokens and drafters are as cheap as on a GPU, so wide trees are verified."""
+        speculator = self.engine.speculator
+        controller = speculator.controller
+        controller.cost = FixedCost(1.0, 0.002)
         controller._plain_seconds, controller._actual_seconds = 0.0, 1e30
-        for source in controller._sources.values():
-            source.account, source.drafter._cost = Unlimited(0), FixedCost(0.002, 1e-5)
+        controller.accounts = {drafter: Unlimited(0) for drafter in controller.accounts}
+        controller._settle_accounts = lambda *_, **__: None
+        if speculator.model:
+            speculator.model.cost = FixedCost(0.002, 1e-5)
         return self
 
     def count_moves(self):
-        """A list that gets the slots of the rows that are accepted off the trunk."""
-        runner, moved = self.engine.verifier.runner, []
-        move = runner.move
-        runner.move = lambda pairs: (moved.extend(pairs), move(pairs))
+        """A list that gets the depths of the nodes that are accepted off the trunk."""
+        speculator, moved = self.engine.speculator, []
+        observe = speculator.observe
+
+        def count_and_observe(step, drafted, output, *others):
+            for tree, nodes in zip(output.trees, output.nodes, strict=True):
+                assert tree["num_nodes"] <= len(nodes), "the download must hold the whole tree"
+                nodes = nodes[: tree["num_nodes"]]
+                moved.extend(nodes["depth"][(nodes["outcome"] & ACCEPTED > 0) & (nodes["slot"] != nodes["depth"])])
+            return observe(step, drafted, output, *others)
+
+        speculator.observe = count_and_observe
         return moved
+
+    def count_drafter_tokens(self):
+        """A list that gets the number of tokens in each of the draft model's passes."""
+        runner, passes = self.engine.speculator.model.runner, []
+        forward = runner.forward
+        runner.forward = lambda: (forward(), passes.append(len(runner.batch.tokens)))
+        return passes
 
     def request(self, prompt, **params):
         """`prompt` is text, token ids or a conversation. Greedy unless told otherwise."""
@@ -65,7 +87,7 @@ class Rig:
 
     def step(self):
         updates = self.engine.step()
-        audit_blocks(self.engine.scheduler, self.engine._ahead.step if self.engine._ahead else ())
+        audit_blocks(self.engine.scheduler)
         return updates
 
     def run(self, requests):
@@ -85,25 +107,22 @@ class Rig:
         return self.one(prompt, **params)
 
 
-def audit_blocks(scheduler, running_ahead=()):
-    """Every block is free, cached or held, and held exactly as often as running sequences list it."""
-    pool = scheduler.pool
-    held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-    if scheduler.limits.windows:
-        held.update(~block for sequence in scheduler.running for block in sequence.blocks[sequence.num_behind :])
-    assert held == pool._holders
-    cached = [page for key in pool._cached for page in pool._pages(key)]
-    assert len(cached) == pool.num_cached
-    assert sorted([*(page for key in held for page in pool._pages(key)), *pool._free, *cached]) == [
-        *range(pool.num_blocks)
-    ]
-    assert not any(block in pool._digest_of_block for one in scheduler.running if one.evicted for block in one.blocks)
-    assert not any(sequence.blocks for sequence in scheduler.waiting)
-    ends = {work.sequence: max(row.position + 1 for row in work.draft) for work in running_ahead if work.draft}
-    for sequence in scheduler.running:
-        assert len(sequence.blocks) <= scheduler.limits.blocks_for(
-            ends.get(sequence, len(sequence.tokens)) - sequence.evicted
-        )
+def audit_blocks(scheduler):
+    """Every block is free, cached or held, and held exactly as often as running requests list it."""
+    cache, rows, limits = scheduler.kv_cache, scheduler.running.rows.tolist(), scheduler.limits
+    pool = cache.pool
+    held = Counter(block for group in cache.groups for row in rows for block in group.held(row))
+    assert sum(held.values()) == sum(pool._ref_counts)
+    assert all(pool._ref_counts[block] == count for block, count in held.items())
+    assert sorted([*held, *pool._free, *pool._cached]) == [*range(pool.num_blocks)]
+    assert all(sequence.row is None for sequence in scheduler.waiting)
+    assert cache.num_swapped_blocks == sum(swapped.num_blocks for swapped in cache._swapped.values())
+    for row in rows:
+        length, evicted = scheduler.running.lengths[row], cache.compression.num_evicted[row]
+        assert length == len(scheduler.running.sequences[row].tokens)
+        assert not (evicted and any(block in pool._key_of_block for block in cache.full.held(row)))
+        lookahead = 2 + limits.num_lookahead_slots + limits.max_draft_tokens
+        assert cache.full.ends[row] <= limits.blocks_for(length + lookahead - evicted)
 
 
 def visible(reply):

@@ -7,8 +7,9 @@ from dataclasses import replace
 from specserve import Drafter, StructuredOutputsParams
 from specserve.config.engine import EngineConfig
 from specserve.engine.messages import join_updates
-from specserve.engine.output_processor import _rule
+from specserve.engine.output_processor import sampling_key
 from specserve.models.checkpoint import Checkpoint
+from specserve.scheduler.scheduler import _Plan
 from specserve.startup.drafter_plans import plan_named_drafter
 from specserve.startup.model_plan import ModelPlan
 from tests.support.engines import Rig, audit_blocks, visible
@@ -72,7 +73,7 @@ def random_request(rng, rig, stems):
     )
 
 
-def random_rig(rng, model, drafters, vandal, settings):
+def random_rig(rng, model, drafters, vandal, tight, settings):
     method = rng.choice(["none", "ngram", "draft_model", "auto", "auto", "auto", "auto", "self"])
     if method == "self" and (settings.get("quantization") or Checkpoint(model).format):
         method = "auto"
@@ -80,25 +81,25 @@ def random_rig(rng, model, drafters, vandal, settings):
     config = EngineConfig(model, **{name: value for name, value in settings.items() if name != "backend"})
     drafter = plan_named_drafter(config, target := ModelPlan.for_target(config))
     token_bytes = target.kv_bytes_per_token() * target.ranks + (drafter.kv_bytes_per_token() if drafter else 0)
-    token_bytes *= 1 + (target.windows.pages if target.windows else 0)
+    token_bytes *= 1 + (target.windows.num_groups if target.windows else 0)
     rig = Rig(
         model,
         drafters=[vandal] * (rng.random() < 0.5),
         spec_tokens=rng.choice([None, None, None, None, 1, 3, 7, 20]),
         threads=rng.randint(1, 4),
         block_size=rng.choice([8, 16, 32]),
-        max_num_seqs=rng.choice([1, 3, 16, 16]),
+        max_num_seqs=16 if tight else rng.choice([1, 3, 16, 16]),
         max_num_batched_tokens=rng.choice([1, 5, 16, 33, 256]),
-        kv_cache_memory_bytes=rng.choice([128, 160, 224, 2048]) * token_bytes,
+        kv_cache_memory_bytes=rng.choice([128] if tight else [128, 160, 224, 2048]) * token_bytes,
         enable_prefix_caching=rng.random() < 0.8,
         scheduling_policy=rng.choice(["fcfs", "fair", "priority"]),
         enable_chunked_prefill=rng.random() < 0.85,
-        swap_space=rng.choice([0, 1e-5, 1e-2]),
+        swap_space=rng.choice([1e-2] if tight else [0, 2e-5, 1e-2]),
         **settings,
     )
-    if swap := rig.engine.scheduler.swap:
-        swap._mover.is_cheaper_than_computing = lambda blocks: True
-    return rig.with_free_rows() if rng.random() < 0.8 else rig
+    if swap := rig.engine.scheduler.kv_cache.swap:
+        rig.engine.scheduler.kv_cache.swap = replace(swap, fixed_cost=0, block_cost=0)
+    return rig.with_free_tokens() if rng.random() < 0.8 else rig
 
 
 def _resume(rig, request, updates):
@@ -113,14 +114,26 @@ def _resume(rig, request, updates):
     return sum(map(len, choices.values()))
 
 
-def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, **settings):
-    """`models` maps each folder to a plain engine for it. Returns how often each kind of event occurred."""
+def _preempt_one(rng, rig):
+    """As a shortage of blocks would, between two steps."""
+    scheduler = rig.engine.scheduler
+    if scheduler.running and rig.engine._in_flight is None:
+        row = rng.choice(scheduler.running.rows.tolist())
+        scheduler._preempt(_Plan(0, 0, is_overlapped=False), row, wants_blocks=True)
+    scheduler._must_drain = rng.random() < 0.5
+
+
+def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, tight=False, **settings):
+    """`models` maps each folder to a plain engine for it. Returns how often each kind of event occurred.
+
+    `tight` asks for a small pool with swap space, many requests at once, and preemptions at random.
+    """
     seen = Counter()
     for seed in seeds:
         rng = random.Random(seed)
         model = rng.choice(list(models))
         vandal = Vandal(rng, {})
-        rig = random_rig(rng, model, drafters, vandal, settings | {"backend": make_backend()})
+        rig = random_rig(rng, model, drafters, vandal, tight, settings | {"backend": make_backend()})
         moved = rig.count_moves()
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
         plain = models[model]  # its input processor has tried the grammars already
@@ -131,7 +144,7 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
             models[model].engine.forget_earlier_requests()
             (expected[request.id],) = models[model].run([request])
             for reply in expected[request.id]:
-                vandal.replies[_rule(request, reply.index, []).key] = reply.tokens
+                vandal.replies[sampling_key(request, reply.index)] = reply.tokens
             if rng.random() < 0.3:
                 requests[number] = replace(request, prediction=[t for t in reply.tokens if rng.random() < 0.9])
 
@@ -140,6 +153,8 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
             while unsent and (rig.engine.is_idle or rng.random() < 0.5):
                 rig.engine.add(unsent.pop())
             updates += rig.step()
+            if tight and rng.random() < 0.1:
+                _preempt_one(rng, rig)
             if rng.random() < 0.01 and (victim := rng.choice(requests)) not in unsent:
                 cancelled.add(victim.id)
                 rig.engine.cancel({victim.id})
@@ -148,9 +163,10 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, *
             if rng.random() < 0.01:
                 rig.engine.forget_earlier_requests()
 
-        pool = rig.engine.scheduler.pool
+        pool = rig.engine.scheduler.kv_cache.pool
         audit_blocks(rig.engine.scheduler)
-        assert pool.num_free + pool.num_cached == pool.num_blocks, f"schedule {seed} leaked"
+        assert not rig.engine.runner.model_runner.pool._saved
+        assert pool.num_available == pool.num_blocks, f"schedule {seed} leaked"
         kept = [request for request in requests if request.id not in cancelled]
         for request, replies in zip(kept, join_updates(kept, updates), strict=True):
             assert [*map(visible, replies)] == [*map(visible, expected[request.id])], (

@@ -1,6 +1,6 @@
 """The structs of csrc/api.h, field by field."""
 
-from ctypes import Structure, c_float, c_int32, c_uint64, c_void_p
+from ctypes import Structure, c_float, c_int32, c_void_p
 from typing import Any
 
 import torch
@@ -12,6 +12,14 @@ STORE, ADD, GATE = range(3)
 
 def _struct(name: str, **fields: Any) -> type[Structure]:
     return type(name, (Structure,), {"_fields_": list(fields.items())})
+
+
+def _pointers(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), c_void_p)
+
+
+def _integers(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), c_int32)
 
 
 Index = _struct("Index", values=c_void_p, count=c_void_p)
@@ -29,14 +37,10 @@ Weight = _struct(
     order=c_void_p,
 )
 Norm = _struct("Norm", weight=c_void_p, eps=c_float)
-Batch = _struct(
-    "Batch",
-    num_sequences=c_void_p,
-    row_starts=c_void_p,
-    positions=c_void_p,
-    slots=c_void_p,
-    block_table=c_void_p,
-    table_width=c_int32,
+AttentionMetadata = _struct(
+    "AttentionMetadata",
+    **_pointers("header spans positions places slots branch_depths ancestors block_table"),
+    **_integers("max_depth max_blocks"),
 )
 KvCache = _struct(
     "KvCache",
@@ -84,7 +88,7 @@ MixOp = _struct("MixOp", x=Activations, routes=Routes, out=Activations, accumula
 RopeOp = _struct(
     "RopeOp",
     qkv=Activations,
-    batch=Batch,
+    metadata=AttentionMetadata,
     cache=KvCache,
     table=c_void_p,
     query_norm=Norm,
@@ -92,51 +96,50 @@ RopeOp = _struct(
     value_norm=Norm,
 )
 AttentionOp = _struct(
-    "AttentionOp", qkv=Activations, batch=Batch, cache=KvCache, out=Activations, sees_later_rows=c_int32, scale=c_float
+    "AttentionOp",
+    qkv=Activations,
+    metadata=AttentionMetadata,
+    cache=KvCache,
+    out=Activations,
+    sees_later_rows=c_int32,
+    scale=c_float,
 )
 WeighKeysOp = _struct(
-    "WeighKeysOp", qkv=Activations, batch=Batch, cache=KvCache, totals=c_void_p, capacity=c_int32, scale=c_float
+    "WeighKeysOp",
+    qkv=Activations,
+    metadata=AttentionMetadata,
+    cache=KvCache,
+    totals=c_void_p,
+    capacity=c_int32,
+    scale=c_float,
 )
 
-SamplingRule = _struct(
-    "SamplingRule",
-    key=c_uint64,
-    bias_tokens=c_void_p,
-    bias_values=c_void_p,
-    early_banned=c_void_p,
-    num_biases=c_int32,
-    num_early_banned=c_int32,
-    banned_until=c_int32,
-    prompt_length=c_int32,
-    top_k=c_int32,
-    temperature=c_float,
-    top_p=c_float,
-    min_p=c_float,
-    repetition_penalty=c_float,
-    frequency_penalty=c_float,
-    presence_penalty=c_float,
+PersistentBatch = _struct(
+    "PersistentBatch",
+    **_pointers("requests tokens block_tables step calibration entries offers trees nodes"),
+    **_pointers("first_masks masks results sampled moves"),
+    **_integers("num_requests max_length max_num_tokens vocab block_size max_blocks num_groups max_depth"),
+    **_integers("max_nodes mask_words"),
 )
-Draw = _struct(
-    "Draw",
-    logits=c_void_p,
-    rule=c_void_p,
-    history=c_void_p,
-    allowed=c_void_p,
-    position=c_int32,
-    token=c_int32,
-    confidence=c_float,
-    rank=c_int32,
+Batch = _struct(
+    "Batch",
+    **_pointers("header spans tokens positions branch_depths ancestors places slots"),
+    **_pointers("outputs output_records choices scores input_slots output_slots"),
+    **_integers("max_num_tokens lag mask_token"),
 )
-SampleOp = _struct("SampleOp", draws=c_void_p, count=c_int32, vocab=c_int32)
-Score = _struct(
-    "Score",
-    logits=c_void_p,
-    top_tokens=c_void_p,
-    top_logprobs=c_void_p,
-    num_top=c_int32,
-    token=c_int32,
-    rank=c_int32,
-    logprob=c_float,
+BatchOp = _struct("BatchOp", state=PersistentBatch, batch=Batch)
+LookupOp = _struct(
+    "LookupOp", state=PersistentBatch, confidences=c_void_p, **_integers("num_confidences drafter shortest longest")
 )
-ScoreOp = _struct("ScoreOp", scores=c_void_p, count=c_int32, vocab=c_int32, width=c_int32)
+DrafterPassOp = _struct("DrafterPassOp", state=PersistentBatch, batch=Batch, kind=c_int32, block_size=c_int32)
+GuessesOp = _struct("GuessesOp", state=PersistentBatch, batch=Batch, drafter=c_int32, is_block=c_int32)
+NextOutputsOp = _struct("NextOutputsOp", batch=Batch, outputs=c_void_p, capacity=c_int32)
+LogitsOp = _struct(
+    "LogitsOp",
+    state=PersistentBatch,
+    batch=Batch,
+    logits=Activations,
+    outputs=c_void_p,
+    **_integers("is_draft uses_masks"),
+)
 Call = _struct("Call", op=c_void_p, arguments=c_void_p)

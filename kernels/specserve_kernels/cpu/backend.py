@@ -4,30 +4,29 @@ import itertools
 from collections.abc import Callable, Sequence
 from ctypes import Structure, addressof
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from specserve_kernels.batch import Activations, Batch, HostBatch, Index
+from specserve_kernels.batch import AttentionMetadata
+from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.cpu import abi, memory
-from specserve_kernels.cpu.library import Library, Op, Program, library_path
+from specserve_kernels.cpu.library import Library, Op, Recorder, library_path
 from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
-from specserve_kernels.cpu.sampler import Sampler
+from specserve_kernels.cpu.step_ops import CpuStepOps
 from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
 from specserve_kernels.ops import Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix
-from specserve_kernels.sampling import Choice, Draw, Question, TokenScore
 
 _WIDEST_VECTOR_BYTES = 64
 
 
 def _index(index: Index) -> Structure:
-    return abi.Index(index.values.data_ptr(), index.count.data_ptr())
+    return abi.Index(index.values.data_ptr(), index.data.data_ptr())
 
 
 def _rows(rows: Activations, width: int, index: Index) -> Structure:
     expect_rows(rows, width, index)
-    return abi.Activations(rows.data.data_ptr(), index.count.data_ptr(), width)
+    return abi.Activations(rows.data.data_ptr(), index.data.data_ptr(), width)
 
 
 def _floats(what: str, tensor: torch.Tensor, width: int) -> int:
@@ -50,26 +49,28 @@ def _routes(routes: Routes) -> Structure:
     return abi.Routes(routes.choices.data_ptr(), routes.shares.data_ptr(), routes.experts, routes.top_k)
 
 
-def _paging(batch: Batch, cache: KvCache, rotates: bool = False) -> tuple[Structure, Structure]:
-    assert isinstance(batch, HostBatch)
-    expect("the cache's block size", cache.block_size, batch.block_size)
+def _paging(metadata: AttentionMetadata, cache: KvCache) -> tuple[Structure, Structure]:
+    expect("the cache's block size", cache.block_size, metadata.block_size)
+    batch = metadata.batch
     tensors = (
-        batch.num_sequences,
-        batch.row_starts,
-        batch.positions if rotates else batch.places,
-        batch.slots,
-        batch.block_table,
+        *(batch.header.data, batch.spans.data, batch.positions, metadata.places, metadata.slots.values),
+        *(batch.branch_depths, batch.ancestors, metadata.block_table),
     )
-    return abi.Batch(*(tensor.data_ptr() for tensor in tensors), batch.block_table.shape[1]), _cache(cache)
+    sizes = batch.ancestors.shape[1], metadata.block_table.shape[1]
+    return abi.AttentionMetadata(*(tensor.data_ptr() for tensor in tensors), *sizes), _cache(cache)
 
 
 class CpuBackend(Backend):
     def __init__(self, threads: int, library: Path | None = None) -> None:
         self._library = Library(library or library_path(), threads)
-        self._sampler = Sampler(self._library)
         self._packer = Packer(self._library)
-        self._recording: list[Op | Callable[[], object]] | None = None
+        self._recorder = Recorder(self._library)
+        self._submit = self._recorder.submit
+        self.step_ops = CpuStepOps(self._submit)
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
+
+    def words(self, count: int) -> torch.Tensor:
+        return memory.allocate(count * 4).view(torch.int32)
 
     def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:
         data = memory.allocate(len(index.values) * width * torch.float32.itemsize)
@@ -100,32 +101,11 @@ class CpuBackend(Backend):
         keys, values = pages.tensor_split([size * cache.spec.key_dim], dim=2)
         return keys.unflatten(2, (-1, size)).transpose(2, 3), values.unflatten(2, (size, -1))
 
-    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
-        recorded: list[Op | Callable[[], object]] = []
-        self._recording = recorded
-        try:
-            step()
-        finally:
-            self._recording = None
-        stages: list[Callable[[], None]] = []
-        for is_native, run in itertools.groupby(recorded, lambda op: isinstance(op, Op)):
-            ops: list[Any] = list(run)
-            stages += [Program(self._library, ops)] if is_native else ops
-
-        def replay() -> None:
-            for stage in stages:
-                stage()
-
-        return replay
-
-    def _submit(self, op: Op) -> None:
-        (self._library.run if self._recording is None else self._recording.append)(op)
+    def capture(self, step: Callable[[], None], rows: Index | None = None) -> Callable[[], None]:
+        return self._recorder.capture(step)
 
     def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
-        if self._recording is None:
-            act(len(rows))
-        else:
-            self._recording.append(lambda: act(len(rows)))
+        self._submit(lambda: act(len(rows)))
 
     def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, PanelWeight)
@@ -217,34 +197,28 @@ class CpuBackend(Backend):
         pairs, result = _rows(x, routes.top_k * out.width, routes.index), _rows(out, out.width, routes.index)
         self._submit(Op("mix", abi.MixOp(pairs, _routes(routes), result, accumulate), (x, routes, out)))
 
-    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
+    def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         spec = cache.spec
         spec.query_heads(qkv.width)
         arguments = abi.RopeOp(
-            _rows(qkv, qkv.width, batch.tokens),
-            *_paging(batch, cache, rotates=True),
+            _rows(qkv, qkv.width, metadata.batch.tokens),
+            *_paging(metadata, cache),
             _floats("the rope table", rope.table, spec.key_dim),
             _norm(rope.query_norm, spec.key_dim),
             _norm(rope.key_norm, spec.key_dim),
             _norm(rope.value_norm, spec.head_dim),
         )
-        self._submit(Op("rope", arguments, (qkv, rope, batch, cache)))
+        self._submit(Op("rope", arguments, (qkv, rope, metadata, cache)))
 
-    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
-        spec, source = cache.spec, _rows(qkv, qkv.width, batch.tokens)
-        result = _rows(out, spec.query_heads(qkv.width) * spec.head_dim, batch.tokens)
-        arguments = abi.AttentionOp(source, *_paging(batch, cache), result, not spec.is_causal, spec.scale)
-        self._submit(Op("attention", arguments, (qkv, batch, cache, out)))
+    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+        spec, source = cache.spec, _rows(qkv, qkv.width, metadata.batch.tokens)
+        result = _rows(out, spec.query_heads(qkv.width) * spec.head_dim, metadata.batch.tokens)
+        arguments = abi.AttentionOp(source, *_paging(metadata, cache), result, not spec.is_causal, spec.scale)
+        self._submit(Op("attention", arguments, (qkv, metadata, cache, out)))
 
-    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
-        spec, source = cache.spec, _rows(qkv, qkv.width, batch.tokens)
+    def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
+        spec, source = cache.spec, _rows(qkv, qkv.width, metadata.batch.tokens)
         spec.query_heads(qkv.width)
         expect_totals(totals, spec)
-        arguments = abi.WeighKeysOp(source, *_paging(batch, cache), totals.data_ptr(), totals.shape[1], spec.scale)
-        self._submit(Op("weigh_keys", arguments, (qkv, batch, cache, totals)))
-
-    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
-        return self._sampler.sample(logits, min(vocab, logits.width), draws)
-
-    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
-        return self._sampler.score(logits, min(vocab, logits.width), questions)
+        arguments = abi.WeighKeysOp(source, *_paging(metadata, cache), totals.data_ptr(), totals.shape[1], spec.scale)
+        self._submit(Op("weigh_keys", arguments, (qkv, metadata, cache, totals)))

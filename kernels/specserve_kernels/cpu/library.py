@@ -1,12 +1,13 @@
 """Finds the kernel library for this processor, and runs ops on its threads."""
 
 import ctypes
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specserve_kernels.cpu import abi
 
@@ -76,3 +77,37 @@ class Program:
 
     def __call__(self) -> None:
         self._library.native.specserve_run(self._library.runtime, self._calls, len(self._ops))
+
+
+class Recorder:
+    """Runs each op at once, or within `capture` records it."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._recording: list[Op | Callable[[], object]] | None = None
+
+    def submit(self, op: Op | Callable[[], object]) -> None:
+        if self._recording is not None:
+            self._recording.append(op)
+        elif isinstance(op, Op):
+            self._library.run(op)
+        else:
+            op()
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        recorded: list[Op | Callable[[], object]] = []
+        self._recording = recorded
+        try:
+            step()
+        finally:
+            self._recording = None
+        stages: list[Callable[[], None]] = []
+        for is_native, run in itertools.groupby(recorded, lambda op: isinstance(op, Op)):
+            ops: list[Any] = list(run)
+            stages += [Program(self._library, ops)] if is_native else ops
+
+        def replay() -> None:
+            for stage in stages:
+                stage()
+
+        return replay

@@ -6,12 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
+from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.cuda import attention_jobs
-from specserve_kernels.cuda.attention_jobs import KEYS, MAX_PARTIALS, MOST_ROWS_ALL_NARROW, NARROW_QUERIES
-from specserve_kernels.cuda.batch import DeviceBatch
+from specserve_kernels.cuda.attention_jobs import KEYS, MAX_PARTIALS, MOST_TOKENS_ALL_NARROW, NARROW_QUERIES
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import attention as attention_code
 from specserve_kernels.cuda.device_code import rows as rows_code
+from specserve_kernels.cuda.step_ops import CudaStepOps
 from specserve_kernels.ops import WHOLE_WEIGHT, KvCache, Rope
 
 _MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
@@ -57,14 +58,21 @@ def rope_and_cache(
     max_num_tokens: int,
     qkv: torch.Tensor,
     rope: Rope,
-    batch: DeviceBatch,
+    metadata: AttentionMetadata,
     cache: KvCache,
 ) -> None:
     spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm, rope.value_norm)
     gpu.launch(
         rows_code.rope_and_cache,
         (max_num_tokens, 2),
-        *(index, batch.places, qkv, rope.table, *(norm and norm.weight for norm in norms)),
+        *(
+            index,
+            metadata.batch.positions,
+            metadata.slots.values,
+            qkv,
+            rope.table,
+            *(norm and norm.weight for norm in norms),
+        ),
         *(_stored(cache), cache.scales),
         **constants,
         EPS=next((norm.eps for norm in norms if norm), 0.0),
@@ -95,7 +103,7 @@ def weigh_keys(
     index: torch.Tensor,
     max_num_tokens: int,
     qkv: torch.Tensor,
-    batch: DeviceBatch,
+    metadata: AttentionMetadata,
     cache: KvCache,
     totals: torch.Tensor,
 ) -> None:
@@ -104,7 +112,8 @@ def weigh_keys(
     gpu.launch(
         attention_code.weigh_keys,
         (cache.spec.heads, triton.cdiv(max_num_tokens * constants["HEADS"], cache.spec.heads * NARROW_QUERIES)),
-        *(index, batch.first_place(), batch.block_lists, qkv, _stored(cache), cache.scales, totals),
+        *(index, metadata.places, metadata.batch.spans.data, metadata.block_table, qkv, _stored(cache), cache.scales),
+        *(totals, metadata.block_table.shape[1]),
         **constants,
         QUERIES=NARROW_QUERIES,
         CAPACITY=totals.shape[1],
@@ -114,7 +123,13 @@ def weigh_keys(
 
 
 def attend(
-    gpu: CudaDevice, max_num_tokens: int, qkv: torch.Tensor, batch: DeviceBatch, cache: KvCache, out: torch.Tensor
+    gpu: CudaDevice,
+    step_ops: CudaStepOps,
+    max_num_tokens: int,
+    qkv: torch.Tensor,
+    metadata: AttentionMetadata,
+    cache: KvCache,
+    out: torch.Tensor,
 ) -> None:
     spec, constants, operands = cache.spec, _scoring_constants(gpu, qkv, cache), _operands(qkv, cache)
     block_dim, keys = constants["BLOCK_DIM"], constants["KEYS"]
@@ -124,7 +139,7 @@ def attend(
     wide_queries = max(
         NARROW_QUERIES, min(32 if is_small or block_dim > 128 else 128, most_outputs // max(128, block_dim))
     )
-    jobs = batch.attention_jobs(constants["HEADS"], spec.heads, wide_queries, spec.is_causal)
+    batch, jobs = metadata.batch, step_ops.attention_jobs(metadata, constants["HEADS"], spec.heads, wide_queries)
     rope_width = constants["BLOCK_ROPE"] if spec.rope_dim else 0
     tile_bytes = keys * (block_dim + (rope_width or block_dim))
 
@@ -134,11 +149,13 @@ def attend(
         gpu.launch(
             attention_code.attention,
             (spec.heads, workers),
-            *(listed, batch.block_lists, qkv, _stored(cache), cache.scales, out, *meeting),
+            *(listed, metadata.block_table, metadata.places, batch.branch_depths, batch.ancestors),
+            *(qkv, _stored(cache), cache.scales, out, *meeting, metadata.block_table.shape[1]),
             **constants,
             IS_CAUSAL=spec.is_causal,
             SEGMENT=attention_jobs.SEGMENT,
             QUERIES=queries,
+            MAX_DEPTH=batch.state.capacity.max_depth if listed is jobs.narrow and spec.is_causal else 0,
             num_warps=8 if queries * block_dim > 64 * 128 or block_dim > 128 else 4,
             num_stages=gpu.stages(3, tile_bytes * spec.dtype.itemsize, other_bytes),
         )
@@ -147,7 +164,7 @@ def attend(
     partials = gpu.scratch("attention", places * NARROW_QUERIES * (block_dim + 2), torch.float32)
     counters = gpu.scratch("counters", places, torch.int32)
     launch(jobs.narrow, max(jobs.workers_to_fill, min(max_num_tokens // 4, 256)), NARROW_QUERIES, partials, counters)
-    if max_num_tokens > MOST_ROWS_ALL_NARROW:
+    if max_num_tokens > MOST_TOKENS_ALL_NARROW:
         launch(
             jobs.wide,
             triton.cdiv(max_num_tokens * constants["HEADS"], spec.heads * wide_queries),

@@ -1,23 +1,26 @@
 """Checks each op's operands and launches its kernels, at once or into a CUDA graph.
 
-A launch is sized for a bucket of row counts, and the programs beyond the live count return at once. So a few graphs
+A launch is sized for a bucket of token counts, and the programs beyond the live count return at once. So a few graphs
 serve every batch, and padding costs no arithmetic.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from specserve_kernels.batch import Activations, Batch, Index
+from specserve_kernels.batch import AttentionMetadata
+from specserve_kernels.buffers import Activations, Index, Table
 from specserve_kernels.cuda import attention, experts, packing
-from specserve_kernels.cuda.batch import DeviceBatch, DeviceIndex
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.experts import DeviceRoutes
+from specserve_kernels.cuda.index import MAX_NUM_TOKENS, DeviceIndex, bucket
 from specserve_kernels.cuda.linear import Linear, row_block
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight
-from specserve_kernels.cuda.sampler import MAX_NUM_TOKENS, Sampler
+from specserve_kernels.cuda.step_ops import CudaStepOps
 from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
 from specserve_kernels.ops import (
     Backend,
@@ -32,18 +35,13 @@ from specserve_kernels.ops import (
     Weight,
 )
 from specserve_kernels.quantized import Matrix
-from specserve_kernels.sampling import Choice, Draw, Question, Sampled, TokenScore
+from specserve_kernels.records import Records
 
-_SMALLEST_BUCKET = 16
 _WIDEST_PLACE = 4096
 
 
-def bucket(rows: int) -> int:
-    return max(_SMALLEST_BUCKET, 1 << (rows - 1).bit_length())
-
-
 class CudaBackend(Backend):
-    is_async = True
+    is_async, has_fast_fp32 = True, False
     max_num_tokens = MAX_NUM_TOKENS
     max_num_logits = 512
     compute_bound_tokens = 256
@@ -51,7 +49,8 @@ class CudaBackend(Backend):
     def __init__(self, gpu: CudaDevice, use_graphs: bool = True) -> None:
         self.gpu, self.device, self._use_graphs = gpu, gpu.device, use_graphs
         self.name = f"cuda ({gpu.name}, sm_{gpu.architecture}{'' if use_graphs else ', no graphs'})"
-        self._linear, self._sampler = Linear(gpu), Sampler(gpu)
+        self._linear = Linear(gpu)
+        self.step_ops: CudaStepOps = CudaStepOps(gpu, lambda index: self._sized(index)[1])
         self._bucket: int | None = None  # of the captured step that is being launched
 
     def memory(self) -> Memory:
@@ -60,14 +59,34 @@ class CudaBackend(Backend):
     def stopwatch(self) -> Stopwatch:
         return self.gpu.stopwatch()
 
-    def index(self, capacity: int) -> Index:
-        return DeviceIndex(capacity, self.gpu)
+    def words(self, count: int) -> torch.Tensor:
+        return self.gpu.zeros(count)
+
+    def index_over(self, words: torch.Tensor) -> Index:
+        return DeviceIndex(words, self.gpu)
+
+    def upload(self, words: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:
+        return self.gpu.upload(words, into)
+
+    def scatter(self, memory: torch.Tensor, addresses: NDArray[np.int64], values: NDArray[np.int32]) -> None:
+        both, split = self.gpu.upload(np.concatenate([addresses.view(np.int32), values])), 2 * len(addresses)
+        self.gpu.run(lambda: memory.index_copy_(0, both[:split].view(torch.int64), both[split:]))
+
+    def download(self, parts: Sequence[tuple[Table, tuple[slice, ...]]]) -> Callable[[], list[Records]]:
+        sources = [table.data[part] for table, part in parts]
+        wait = self.gpu.download(sources)
+
+        def records() -> list[Records]:
+            words, tables = wait(), []
+            for (table, _), source in zip(parts, sources, strict=True):
+                tables.append(words[: source.numel()].view(table.record).reshape(source.shape[:-1]))
+                words = words[source.numel() :]
+            return tables
+
+        return records
 
     def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:
         return Activations(self.gpu.zeros(len(index.values), width, dtype=dtype), index)
-
-    def batch(self, max_num_tokens: int, max_sequences: int, max_blocks: int, block_size: int) -> Batch:
-        return DeviceBatch(max_num_tokens, max_sequences, max_blocks, block_size, self.gpu)
 
     def routes(self, index: Index, experts: int, top_k: int) -> Routes:
         rows, zeros = len(index.values), self.gpu.zeros
@@ -96,16 +115,17 @@ class CudaBackend(Backend):
         keys, values = cache.data.tensor_split([cache.block_size * cache.spec.key_dim], dim=2)
         return keys.unflatten(2, (cache.block_size, -1)), values.unflatten(2, (cache.block_size, -1))
 
-    def capture(self, step: Callable[[], None], rows: Index) -> Callable[[], None]:
+    def capture(self, step: Callable[[], None], rows: Index | None = None) -> Callable[[], None]:
         steps: dict[int, Callable[[], None]] = {}
-        for size in {bucket(1 << power) for power in range(bucket(len(rows.values)).bit_length())}:
+        largest = bucket(1 if rows is None else len(rows.values))
+        for size in {bucket(1 << power) for power in range(largest.bit_length())}:
             steps[size] = partial(self._launch_step, step, size)
             self.gpu.compile(steps[size])
             if self._use_graphs:
                 steps[size] = self.gpu.record(steps[size])
 
         def replay(buffers: object = step) -> None:  # a graph holds only their addresses
-            steps[bucket(len(rows))]()
+            steps[largest if rows is None else bucket(len(rows))]()
 
         return replay
 
@@ -118,15 +138,10 @@ class CudaBackend(Backend):
 
     def _sized(self, index: Index) -> tuple[torch.Tensor, int]:
         """The index on the GPU, and how many rows to launch for."""
-        assert isinstance(index, DeviceIndex)
-        return index.on_device, self._bucket or bucket(len(index))
+        return index.data, self._bucket or bucket(len(index))
 
     def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
         self.gpu.run(partial(act, min(self._sized(rows)[1], len(rows.values))))
-
-    def settled(self, tokens: Index) -> torch.Tensor:
-        values = self._sized(tokens)[0][1:]
-        return values.copy_(torch.where(values < 0, self._sampler.choices[(-1 - values).clamp(min=0), 0], values))
 
     def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, DeviceWeight)
@@ -137,7 +152,7 @@ class CudaBackend(Backend):
         self.gpu.launch(
             rows_code.embed,
             (size,),
-            *(index, self._sampler.choices, piece.codes, piece.scales, piece.offsets, piece.output_scales, out.data),
+            *(index, piece.codes, piece.scales, piece.offsets, piece.output_scales, out.data),
             STRIDE=piece.padded_shape[1],
             TABLE_ROWS=piece.padded_shape[0],
             GROUP=piece.group,
@@ -213,11 +228,10 @@ class CudaBackend(Backend):
         expect_rows(out, out.width, routes.index)
         experts.mix(self.gpu, *self._sized(x.index), x.data, routes, out.data, accumulate)
 
-    def rope_and_cache(self, qkv: Activations, rope: Rope, batch: Batch, cache: KvCache) -> None:
-        assert isinstance(batch, DeviceBatch)
+    def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         spec = cache.spec
-        expect("the cache's block size", cache.block_size, batch.block_size)
-        expect_rows(qkv, qkv.width, batch.tokens)
+        expect("the cache's block size", cache.block_size, metadata.block_size)
+        expect_rows(qkv, qkv.width, metadata.batch.tokens)
         expect_floats("the rope table", rope.table, spec.key_dim, self.device)
         for norm, width in (
             (rope.query_norm, spec.key_dim),
@@ -226,34 +240,17 @@ class CudaBackend(Backend):
         ):
             if norm:
                 expect_floats("a norm", norm.weight, width, self.device)
-        attention.rope_and_cache(self.gpu, *self._sized(batch.tokens), qkv.data, rope, batch, cache)
+        attention.rope_and_cache(self.gpu, *self._sized(metadata.batch.tokens), qkv.data, rope, metadata, cache)
 
-    def attention(self, qkv: Activations, batch: Batch, cache: KvCache, out: Activations) -> None:
-        assert isinstance(batch, DeviceBatch)
-        expect("the cache's block size", cache.block_size, batch.block_size)
-        expect_rows(qkv, qkv.width, batch.tokens)
-        expect_rows(out, cache.spec.query_heads(qkv.width) * cache.spec.head_dim, batch.tokens)
-        attention.attend(self.gpu, self._sized(batch.tokens)[1], qkv.data, batch, cache, out.data)
+    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+        expect("the cache's block size", cache.block_size, metadata.block_size)
+        expect_rows(qkv, qkv.width, metadata.batch.tokens)
+        expect_rows(out, cache.spec.query_heads(qkv.width) * cache.spec.head_dim, metadata.batch.tokens)
+        attention.attend(
+            self.gpu, self.step_ops, self._sized(metadata.batch.tokens)[1], qkv.data, metadata, cache, out.data
+        )
 
-    def weigh_keys(self, qkv: Activations, batch: Batch, cache: KvCache, totals: torch.Tensor) -> None:
-        assert isinstance(batch, DeviceBatch)
-        expect_rows(qkv, qkv.width, batch.tokens)
+    def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
+        expect_rows(qkv, qkv.width, metadata.batch.tokens)
         expect_totals(totals, cache.spec)
-        attention.weigh_keys(self.gpu, *self._sized(batch.tokens), qkv.data, batch, cache, totals)
-
-    def start_sampling(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> Sampled:
-        return self._sampler.start_sampling(logits, min(vocab, logits.width), draws)
-
-    def start_scoring(
-        self, logits: Activations, vocab: int, questions: Sequence[Question]
-    ) -> Callable[[], list[TokenScore]]:
-        return self._sampler.start_scoring(logits, min(vocab, logits.width), questions)
-
-    def resolve(self, tokens: Sequence[int]) -> list[int]:
-        return self._sampler.resolve(tokens)
-
-    def sample(self, logits: Activations, vocab: int, draws: Sequence[Draw]) -> list[Choice]:
-        return self.start_sampling(logits, vocab, draws).wait()
-
-    def score(self, logits: Activations, vocab: int, questions: Sequence[Question]) -> list[TokenScore]:
-        return self.start_scoring(logits, vocab, questions)()
+        attention.weigh_keys(self.gpu, *self._sized(metadata.batch.tokens), qkv.data, metadata, cache, totals)

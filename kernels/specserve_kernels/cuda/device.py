@@ -1,7 +1,7 @@
 """One GPU: what it can do, and all traffic with it. Nothing here waits for it unless its name says so."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -84,17 +84,27 @@ class CudaDevice:
             buffers.append(self.zeros(size, dtype=dtype))
         return buffers[-1]
 
-    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy that the GPU can reach by itself. Torch does not reuse its memory before the GPU is done."""
+    def upload(self, words: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:
+        """Torch does not reuse the pinned copy's memory before the GPU is done with it."""
+        into = torch.empty(len(words), dtype=torch.int32, device=self.device) if into is None else into
+        return into[: len(words)].copy_(self._pinned(torch.from_numpy(words)), non_blocking=True)
+
+    def download(self, sources: Sequence[torch.Tensor]) -> Callable[[], NDArray[np.int32]]:
+        """Joins them into one copy. The function that it returns waits for that, and not for what is queued later."""
+        joined = torch.cat([source.flatten() for source in sources]).to("cpu", non_blocking=True)  # into pinned memory
+        arrival = self._event()
+
+        def wait() -> NDArray[np.int32]:
+            arrival()
+            return joined.numpy()
+
+        return wait
+
+    def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory()
 
-    def send(self, values: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:
-        into = torch.empty(len(values), dtype=torch.int32, device=self.device) if into is None else into
-        return into[: len(values)].copy_(self.pinned(torch.from_numpy(values)), non_blocking=True)
-
-    def fetch(self, source: torch.Tensor, pinned: torch.Tensor) -> Callable[[], None]:
-        """Returns a function that waits for the copy, and not for what is queued later."""
-        pinned.copy_(source, non_blocking=True)
+    def _event(self) -> Callable[[], None]:
+        """Returns a function that waits for all that is queued now."""
         event = torch.cuda.Event()
         event.record()
         return event.synchronize

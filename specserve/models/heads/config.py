@@ -12,14 +12,14 @@ from specserve.models.families import parse_model_config
 
 KINDS = ("eagle3", "dflash")
 MAX_BLOCK = 64
-_EAGLE3_TAPS = "eagle_aux_hidden_state_layer_ids"
+_EAGLE3_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
 class HeadConfig:
     kind: str
     shape: ModelConfig  # of its layers, with the target's vocabulary and positions
-    taps: tuple[int, ...]  # the target's layers whose inputs it reads
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads
     draft_vocab_size: int
     # EAGLE-3
     norm_before_residual: bool = False
@@ -60,8 +60,10 @@ def read_head_config(folder: Path, kind: str, target: ModelConfig) -> HeadConfig
         vocab = integer("draft_vocab_size", stated.get("draft_vocab_size") or shape.vocab_size, 1, shape.vocab_size)
         read = _eagle3 if kind == "eagle3" else _dflash
         config = read(stated, HeadConfig(kind, shape, (), vocab), len(target.windows))
-        taps = (integer("a tapped layer of the target", tap, 0, len(target.windows) - 1) for tap in config.taps)
-        return replace(config, taps=tuple(taps))
+        aux_layers = (
+            integer("a tapped layer of the target", tap, 0, len(target.windows) - 1) for tap in config.aux_layers
+        )
+        return replace(config, aux_layers=tuple(aux_layers))
     except (ConfigError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot use {path}: {error}") from error
 
@@ -75,10 +77,14 @@ def _eagle3(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
     if own.get("use_aux_hidden_state") is False:
         raise ConfigError("use_aux_hidden_state false is not supported")
     # SpecForge, which writes `eagle_config`, names layers by their outputs.
-    by_output = (stated.get("eagle_config") or {}).get(_EAGLE3_TAPS) or ()
-    taps = [layer + 1 for layer in by_output] or stated.get(_EAGLE3_TAPS) or (2, target_layers // 2, target_layers - 3)
+    by_output = (stated.get("eagle_config") or {}).get(_EAGLE3_AUX_LAYERS) or ()
+    aux_layers = (
+        [layer + 1 for layer in by_output]
+        or stated.get(_EAGLE3_AUX_LAYERS)
+        or (2, target_layers // 2, target_layers - 3)
+    )
     switches = _switches(own, "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-    return replace(config, taps=tuple(taps), **switches)
+    return replace(config, aux_layers=tuple(aux_layers), **switches)
 
 
 def _dflash(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> HeadConfig:
@@ -91,7 +97,7 @@ def _dflash(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
     # The authors name layers by their outputs, and by default spread them evenly.
     step = (target_layers - 4) / max(1, len(windows) - 1)
     spread = [round(1 + layer * step) for layer in range(len(windows))] if len(windows) > 1 else [target_layers // 2]
-    taps = own.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in own.get("target_layer_ids") or spread]
+    aux_layers = own.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in own.get("target_layer_ids") or spread]
 
     def is_causal(window: int | None) -> bool:
         by_default = window is not None and not own.get("sliding_window_non_causal")
@@ -101,7 +107,7 @@ def _dflash(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
     return replace(
         config,
         shape=replace(config.shape, non_causal_layers=non_causal),
-        taps=tuple(taps),
+        aux_layers=tuple(aux_layers),
         block_size=integer("block_size", own.get("block_size", 16), 2, MAX_BLOCK),
         mask_token=integer("mask_token_id", own.get("mask_token_id"), 0, config.shape.vocab_size - 1),
         **_switches(own, "sample_from_anchor"),

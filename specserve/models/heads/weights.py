@@ -1,21 +1,33 @@
 """Loads a draft head. What it lacks of embedding and output head, it shares with the target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from specserve.checkpoint.dummy import RandomTensors
 from specserve.checkpoint.tensors import TensorReader
-from specserve.models.features import AuxHiddenFusion
+from specserve.models.decoder import Decoder, Head
 from specserve.models.heads.config import HeadConfig
 from specserve.models.loaded import LoadedModel
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import HEAD
-from specserve.models.weights import DecoderWeights, Head, Precision
+from specserve.models.precision import Precision
 from specserve_kernels.ops import Norm, Weight
 
 # Of use in training only.
 _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+
+
+@dataclass(frozen=True)
+class AuxHiddenFusion:
+    """Joins the target's auxiliary hidden states into one row."""
+
+    layers: Sequence[int]  # whose inputs are joined, in this order
+    layer_norms: Sequence[Norm | None]
+    joint_norm: Norm | None
+    weight: Weight
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,12 @@ class HeadLoader(WeightLoader):
         wider = {
             name: first.matrices[name]._replace(inputs=hidden * (1 + is_eagle)) for name in first.attention_readers
         }
-        layers = [*map(self._layer, prefixes, [replace(first, matrices={**first.matrices, **wider}), *others])]
+        layers = [*map(self.load_layer, prefixes, [replace(first, matrices={**first.matrices, **wider}), *others])]
         feature_norm = self._norm(f"{prefixes[0]}.hidden_norm" if is_eagle else "hidden_norm", hidden)
-        embedding_norm = layers[0].attention_norm if is_eagle else None
+        embedding_norm = layers[0].mixer.norm if is_eagle else None
         if is_eagle:  # the two halves of its input are normed apart
-            layers[0] = replace(layers[0], attention_norm=None)
-        weights = DecoderWeights(self._embedding(), layers, self._norm("norm", hidden), self._head(), dtype)
+            layers[0] = replace(layers[0], mixer=replace(layers[0].mixer, norm=None))
+        weights = Decoder(self._embedding(), layers, self._norm("norm", hidden), self._head(), dtype)
         model = LoadedModel(self._shape, weights, self._backend, dtype, is_drafter=True)
         head = LoadedHead(config, model, self._fusion(), feature_norm, embedding_norm)
         self._tensors.unread.difference_update(_UNUSED)
@@ -63,13 +75,13 @@ class HeadLoader(WeightLoader):
 
     def _embedding(self) -> Weight:
         if self._is_shared("embed_tokens"):
-            return self._target.weights.embedding
+            return self._target.decoder.embedding
         return self._table("embed_tokens", self._shape.vocab_size)
 
     def _head(self) -> Head:
         size, vocab, tensors = self._config.draft_vocab_size, self._shape.vocab_size, self._tensors
         if size == vocab and self._is_shared(HEAD):
-            return self._target.weights.head
+            return self._target.decoder.head
         if size == vocab and "d2t" not in tensors:
             return Head(self._table(HEAD, size))
         tokens = torch.arange(size)
@@ -81,10 +93,10 @@ class HeadLoader(WeightLoader):
 
     def _fusion(self) -> AuxHiddenFusion:
         config, width = self._config, self._target.shape.hidden_size
-        count = len(config.taps)
+        count = len(config.aux_layers)
         return AuxHiddenFusion(
-            taps=config.taps,
-            tap_norms=[self._norm(f"fc_norm.{tap}", width) if config.fc_norm else None for tap in range(count)],
+            layers=config.aux_layers,
+            layer_norms=[self._norm(f"fc_norm.{tap}", width) if config.fc_norm else None for tap in range(count)],
             joint_norm=self._norm("input_norm", count * width) if config.norm_before_fc else None,
             weight=self._pack(
                 {"fc": self._matrix("fc", self._shape.hidden_size, count * width)}, self._precision.layers

@@ -108,7 +108,7 @@ class Metrics(Collector):
     def record_stats(self, stats: Stats) -> None:
         before, self.stats = self.stats, stats
         if stats.steps > before.steps:
-            self._observe(iteration_tokens_total=stats.rows - before.rows)
+            self._observe(iteration_tokens_total=stats.computed_tokens - before.computed_tokens)
 
     def count_restart(self) -> None:
         self._restarts.labels(*self._labels).inc()

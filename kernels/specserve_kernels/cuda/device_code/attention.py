@@ -1,14 +1,19 @@
-"""Paged flash attention over the jobs that `attention_jobs.py` lists.
+"""Paged flash attention over the jobs that `layout.list_attention_jobs` lists.
 
 Keys are taken in tiles of KEYS and in segments of SEGMENT, both counted from position 0. Each segment is a softmax of
 its own, and the segments are folded in order. A key that a row cannot see adds an exact 0, so a row gets the same bits
 in any tile of queries, and whether one program or several take its segments.
+
+The queries of a draft tree share the tiles before its first branch. From there on each token takes the tiles by
+itself, and gathers its ancestors into their logical places. A mask in place of that would reorder the sum.
 """
 
 import triton
 import triton.language as tl
 
+from specserve_kernels.cuda.device_code.layout import JOB_WORDS
 from specserve_kernels.cuda.device_code.numbers import arrives_last, widen_fp8
+from specserve_kernels.cuda.device_code.records import SPAN
 
 # Stands for the best of no scores. Minus infinity would make NaN of the difference between two of them.
 NO_SCORE = tl.constexpr(-1e30)
@@ -19,13 +24,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _tile(
-    pages, seen, end_key, like,
+    pages, stored, is_loaded, like,
     PAGE: tl.constexpr, DIM: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ):  # fmt: skip
     """Keys or values, as wide as the queries `like` and of their type."""
     columns = tl.arange(0, like.shape[1])[None, :]
-    inside = (seen[:, None] < end_key) & (columns < DIM)
-    entries = tl.load((pages + seen % PAGE * DIM)[:, None] + columns, mask=inside, other=0.0)
+    inside = is_loaded[:, None] & (columns < DIM)
+    entries = tl.load((pages + stored % PAGE * DIM)[:, None] + columns, mask=inside, other=0.0)
     if MANTISSA:
         entries = widen_fp8(entries, MANTISSA, NATIVE_FP8, like.dtype)
     return entries.to(like.dtype)
@@ -51,16 +56,16 @@ def _queries(
 
 @triton.jit
 def _scores(
-    queries, rotated, positions, cache, blocks, seen, end_key, sharpness, value_sharpness,
+    queries, rotated, positions, cache, blocks, seen, stored, end_key, sharpness, value_sharpness,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ):  # fmt: skip
-    """For the keys at `seen`: the scores, in powers of two, and the values."""
+    """For the keys at `seen`, which lie at `stored`: the scores, in powers of two, and the values."""
     KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
-    block = tl.load(blocks + seen // PAGE, mask=seen < end_key, other=0).to(tl.int64)
+    block = tl.load(blocks + stored // PAGE, mask=seen < end_key, other=0).to(tl.int64)
     pages = cache + (block * KV_HEADS + tl.program_id(0)) * (PAGE * (KEY_DIM + DIM))
-    keys = _tile(pages, seen, end_key, rotated, PAGE, KEY_DIM, MANTISSA, NATIVE_FP8)
-    values = _tile(pages + PAGE * KEY_DIM, seen, end_key, queries, PAGE, DIM, MANTISSA, NATIVE_FP8)
+    keys = _tile(pages, stored, seen < end_key, rotated, PAGE, KEY_DIM, MANTISSA, NATIVE_FP8)
+    values = _tile(pages + PAGE * KEY_DIM, stored, seen < end_key, queries, PAGE, DIM, MANTISSA, NATIVE_FP8)
     scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee") * sharpness
     if ROPE_DIM:
         scores += tl.dot(queries, tl.trans(values), input_precision="ieee") * value_sharpness
@@ -71,24 +76,44 @@ def _scores(
 
 
 @triton.jit
+def _take_tile(best, mass, mixed, scores, values):
+    better = tl.maximum(best, tl.max(scores, axis=1))
+    weights, fade = tl.exp2(scores - better[:, None]).to(values.dtype), tl.exp2(best - better)[:, None]
+    ones = tl.full((values.shape[0], ONES), 1.0, tl.float32).to(values.dtype)
+    mass = tl.dot(weights, ones, mass * fade, input_precision="ieee")
+    return better, mass, tl.dot(weights, values, mixed * fade, input_precision="ieee")
+
+
+@triton.jit
 def _segment(
     queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_sharpness,
+    rows, first_row, end_row, end_shared, places, branch_depths, ancestors,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
+    MAX_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = queries.dtype
     best = tl.full((queries.shape[0],), NO_SCORE, tl.float32)
     mass, mixed = tl.zeros((queries.shape[0], ONES), tl.float32), tl.zeros(queries.shape, tl.float32)
-    for first in range(first_key, end_key, KEYS):
+    for first in range(first_key, tl.minimum(end_key, end_shared), KEYS):
+        seen = first + tl.arange(0, KEYS)
         scores, values = _scores(
-            queries, rotated, positions, cache, blocks, first + tl.arange(0, KEYS), end_key, sharpness, value_sharpness,
+            queries, rotated, positions, cache, blocks, seen, seen, end_key, sharpness, value_sharpness,
             KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
         )  # fmt: skip
-        better = tl.maximum(best, tl.max(scores, axis=1))
-        weights, fade = tl.exp2(scores - better[:, None]).to(dtype), tl.exp2(best - better)[:, None]
-        mass = tl.dot(weights, tl.full((KEYS, ONES), 1.0, tl.float32).to(dtype), mass * fade, input_precision="ieee")
-        mixed = tl.dot(weights, values, mixed * fade, input_precision="ieee")
-        best = better
+        best, mass, mixed = _take_tile(best, mass, mixed, scores, values)
+    if MAX_DEPTH:
+        for row in range(first_row, tl.where(end_shared < end_key, end_row, first_row)):
+            place = tl.load(places + row)
+            root, own_end = place - tl.load(branch_depths + row), tl.minimum(end_key, place + 1)
+            for first in range(tl.maximum(first_key, end_shared), own_end, KEYS):
+                seen = first + tl.arange(0, KEYS)
+                is_gathered = (seen > root) & (seen < own_end)
+                stored = root + tl.load(ancestors + row * MAX_DEPTH + seen - root - 1, is_gathered, seen - root)
+                scores, values = _scores(
+                    queries, rotated, positions, cache, blocks, seen, stored, own_end, sharpness, value_sharpness,
+                    KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
+                )  # fmt: skip
+                best, mass, mixed = _take_tile(best, mass, mixed, tl.where(rows == row, scores, -float("inf")), values)
     return best, tl.max(mass, axis=1), mixed
 
 
@@ -99,25 +124,28 @@ def _fold(best, mass, mixed, next_best, next_mass, next_mixed):
     return better, mass * fade + next_mass * next_fade, mixed * fade[:, None] + next_mixed * next_fade[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["max_blocks"])
 def attention(
-    jobs, block_lists, qkv, cache, scales, out, partials, counters,
+    jobs, block_table, places, branch_depths, ancestors, qkv, cache, scales, out, partials, counters, max_blocks,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    SCALE: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr,
+    SCALE: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr, MAX_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (KV heads, workers). A query is one of the heads of a row that share this KV head."""
+    """The grid is (KV heads, workers). A query is one of the heads of a row that share this KV head.
+
+    With a MAX_DEPTH of 0, no job has a tree.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0)
     lanes, columns = tl.arange(0, QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     sharpness = tl.load(scales + kv_head) * (LOG2_E * SCALE)
     value_sharpness = tl.load(scales + KV_HEADS + kv_head) * (LOG2_E * SCALE)
     for number in range(tl.program_id(1), tl.load(jobs), tl.num_programs(1)):
-        job = jobs + 1 + 9 * number
-        first_row, start, blocks = tl.load(job), tl.load(job + 1), block_lists + tl.load(job + 2)
-        first_query, end_query, end_key = tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
-        part, parts, first_partial = tl.load(job + 6), tl.load(job + 7), tl.load(job + 8)
+        job = jobs + 1 + JOB_WORDS * number
+        first_row, blocks = tl.load(job), block_table + tl.load(job + 1).to(tl.int64) * max_blocks
+        first_query, end_query, end_key = tl.load(job + 2), tl.load(job + 3), tl.load(job + 4)
+        part, parts, first_partial = tl.load(job + 5), tl.load(job + 6), tl.load(job + 7)
 
         own = first_query + lanes
         rows, heads = (first_row + own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
@@ -125,16 +153,26 @@ def attention(
         queries, rotated = _queries(
             qkv, rows, heads, own[:, None] < end_query, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
         )
-        first_key = tl.maximum(start + first_query // GROUP - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
+        live_rows = first_row + tl.minimum(own, end_query - 1) // GROUP
+        positions = tl.load(places + live_rows)
+        first_key = tl.maximum(tl.min(positions) - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
+        if IS_CAUSAL:
+            end_key = tl.max(positions) + 1
+        end_shared = end_key
+        if MAX_DEPTH:
+            depths = tl.load(branch_depths + live_rows)
+            end_shared = tl.min(tl.where(depths > 0, (positions + 1 - depths) // KEYS * KEYS, end_key))
 
         best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
         end_segment = part + 1 if parts > 1 else tl.cdiv(end_key, SEGMENT)
         for segment in range(tl.maximum(part, first_key // SEGMENT), end_segment):
             next_best, next_mass, next_mixed = _segment(
-                queries, rotated, start + own // GROUP, cache, blocks,
+                queries, rotated, positions, cache, blocks,
                 tl.maximum(segment * SEGMENT, first_key), tl.minimum(segment * SEGMENT + SEGMENT, end_key), sharpness,
-                value_sharpness, KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS,
+                value_sharpness, rows, first_row + first_query // GROUP, first_row + tl.cdiv(end_query, GROUP),
+                end_shared, places, branch_depths, ancestors,
+                KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS, MAX_DEPTH,
             )  # fmt: skip
             best, mass, mixed = _fold(best, mass, mixed, next_best, next_mass, next_mixed)
 
@@ -142,8 +180,8 @@ def attention(
         if partials is not None:
             SIZE: tl.constexpr = QUERIES * (BLOCK_DIM + 2)
             if parts > 1:
-                places = partials + (first_partial * KV_HEADS + kv_head) * SIZE
-                mine = places + part * (KV_HEADS * SIZE)
+                meeting = partials + (first_partial * KV_HEADS + kv_head) * SIZE
+                mine = meeting + part * (KV_HEADS * SIZE)
                 tl.store(mine + lanes, best)
                 tl.store(mine + QUERIES + lanes, mass)
                 tl.store(mine + 2 * QUERIES + lanes[:, None] * BLOCK_DIM + columns, mixed, mask=inside)
@@ -152,7 +190,7 @@ def attention(
                     best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
                     mixed = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
                     for other in range(parts):
-                        theirs = places + other * (KV_HEADS * SIZE)
+                        theirs = meeting + other * (KV_HEADS * SIZE)
                         vectors = theirs + 2 * QUERIES + lanes[:, None] * BLOCK_DIM + columns
                         best, mass, mixed = _fold(
                             best,
@@ -167,9 +205,9 @@ def attention(
             tl.store(out + (rows * HEADS + heads) * DIM + columns, mixed * factor[:, None], mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["max_blocks"])
 def weigh_keys(
-    index, start, blocks, qkv, cache, scales, totals,
+    index, start, spans, block_table, qkv, cache, scales, totals, max_blocks,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     SCALE: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr,
@@ -179,7 +217,10 @@ def weigh_keys(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, first_query, count = tl.program_id(0), tl.program_id(1) * QUERIES, tl.load(index) * GROUP
     if first_query < count:
-        own = first_query + tl.arange(0, QUERIES)
+        own, blocks = (
+            first_query + tl.arange(0, QUERIES),
+            block_table + tl.load(spans + SPAN.request).to(tl.int64) * max_blocks,
+        )
         is_live, positions = own[:, None] < count, tl.load(start) + own // GROUP
         end_key = tl.load(start) + (tl.minimum(first_query + QUERIES, count) - 1) // GROUP + 1
         rows, heads = (own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
@@ -193,7 +234,7 @@ def weigh_keys(
             for first in range(0, end_key, KEYS):
                 seen = first + tl.arange(0, KEYS)
                 scores, _ = _scores(
-                    queries, rotated, positions, cache, blocks, seen, end_key, sharpness, value_sharpness,
+                    queries, rotated, positions, cache, blocks, seen, seen, end_key, sharpness, value_sharpness,
                     KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, True, MANTISSA, NATIVE_FP8,
                 )  # fmt: skip
                 if sweep == 0:

@@ -1,4 +1,4 @@
-"""What several kernels share: FP8 as bytes, activations, promised tokens, and where a split sum meets."""
+"""What several kernels share: FP8 as bytes, activations, and where a split sum meets."""
 
 import triton
 import triton.language as tl
@@ -36,12 +36,6 @@ def narrow_fp8(x, MANTISSA: tl.constexpr):
 def activate(x, GELU: tl.constexpr):
     """SiLU, or GELU's form with tanh, which is a sigmoid of twice the argument."""
     return x * tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x) if GELU else x)
-
-
-@triton.jit
-def kept(tokens, choices):
-    """Puts the token that was chosen in the place of each promise."""
-    return tl.where(tokens < 0, tl.load(choices + 2 * (-1 - tokens), mask=tokens < 0, other=0), tokens)
 
 
 @triton.jit

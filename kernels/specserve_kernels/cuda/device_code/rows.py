@@ -3,18 +3,18 @@
 import triton
 import triton.language as tl
 
-from specserve_kernels.cuda.device_code.numbers import kept, narrow_fp8
+from specserve_kernels.cuda.device_code.numbers import narrow_fp8
 
 
 @triton.jit
 def embed(
-    index, choices, table, scales, offsets, output_scales, out,
+    index, table, scales, offsets, output_scales, out,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TABLE_ROWS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     FIRST_TOKEN: tl.constexpr, TOKENS: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
-        asked = kept(tl.load(index + 1 + row), choices).to(tl.int64) - FIRST_TOKEN
+        asked = tl.load(index + 1 + row).to(tl.int64) - FIRST_TOKEN
         token = tl.minimum(tl.maximum(asked, 0), TOKENS - 1)
         columns = tl.arange(0, BLOCK)
         inside = columns < WIDTH
@@ -134,19 +134,19 @@ def _rotate(heads, inside, cos, sin, norm, columns, EPS: tl.constexpr, HALF: tl.
 
 @triton.jit
 def rope_and_cache(
-    index, places, qkv, table, query_norm, key_norm, value_norm, cache, scales,
+    index, positions, slots, qkv, table, query_norm, key_norm, value_norm, cache, scales,
     EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr, LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """`places` is [rows, (position, slot)]. For each block and KV head, the cache has PAGE keys, then PAGE values."""
+    """For each block and KV head, the cache has PAGE keys, then PAGE values."""
     KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
     HALF: tl.constexpr = KEY_DIM // 2
     QUERIES: tl.constexpr = HEADS * (ROPE_DIM + DIM)
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
         columns = tl.arange(0, BLOCK_HALF)[None, :]
-        angles = table + tl.load(places + 2 * row).to(tl.int64) * KEY_DIM + columns
+        angles = table + tl.load(positions + row).to(tl.int64) * KEY_DIM + columns
         cos, sin = tl.load(angles, mask=columns < HALF), tl.load(angles + HALF, mask=columns < HALF)
         own = qkv + row * (QUERIES + KV_HEADS * (KEY_DIM + DIM))
         if tl.program_id(1) == 0:
@@ -159,7 +159,7 @@ def rope_and_cache(
         else:
             heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
             inside = (heads < KV_HEADS) & (columns < HALF)
-            slot = tl.load(places + 2 * row + 1).to(tl.int64)
+            slot = tl.load(slots + row).to(tl.int64)
             pages = cache + (slot // PAGE * KV_HEADS + heads) * (PAGE * (KEY_DIM + DIM))
             keys = pages + slot % PAGE * KEY_DIM + columns
             low, high = _rotate(own + QUERIES + heads * KEY_DIM, inside, cos, sin, key_norm, columns, EPS, HALF)

@@ -1,23 +1,26 @@
-"""Chooses tokens by the Gumbel-max rule, and reports logprobs. One program does one whole row.
-
-`sampler.py` writes the tables of draws and questions, whose floats travel as their bits.
-"""
+"""Chooses tokens by the Gumbel-max rule, and reports logprobs. One program does one whole row of logits."""
 
 import triton
 import triton.language as tl
 
-from specserve_kernels import sampling
-from specserve_kernels.cuda.device_code.numbers import kept
+from specserve_kernels.cuda.device_code.records import (
+    CHOICE,
+    CONSTANTS,
+    ENTRY,
+    NODE,
+    OUTPUT,
+    REQUEST,
+    SCORE,
+    SPAN,
+    STEP,
+    bits,
+    load_float,
+    load_long,
+)
 
 LARGEST = tl.constexpr(3.4028234663852886e38)
 NEVER = tl.constexpr(-float("inf"))
-NAN_CONFIDENCE = tl.constexpr(sampling.NAN_CONFIDENCE)
 NAN_BITS = tl.constexpr(0x7FC00000)
-
-
-@triton.jit
-def _float(address):
-    return tl.load(address).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -52,44 +55,54 @@ def _first_best(scores, tokens, vocab):
 
 
 @triton.jit
-def _history(lists, committed, num_committed, drafted, length, places, choices):
-    address = lists + tl.where(places < num_committed, committed + places, drafted + places - num_committed)
-    return kept(tl.load(address, mask=places < length, other=0), choices)
+def _output(listed, outputs, spans):
+    """For this program's row of logits: the output's number and record, and its request's row."""
+    number = tl.load(listed + 1 + tl.program_id(0))
+    output = outputs + number * OUTPUT.words
+    return number, output, tl.load(spans + tl.load(output + OUTPUT.span) * SPAN.words + SPAN.request).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["vocab"])
-def adjust(edits, lists, choices, logits, adjusted, marks, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Copies a row, with its mask, bias, penalties and bans. `marks` is zero before and after."""
-    own, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    edit, scores, counts = edits + 14 * own, adjusted + own * WIDTH, marks + own * WIDTH
-    source = logits + tl.load(edit).to(tl.int64) * WIDTH
-    allowed = tl.load(edit + 13)  # 0 for no mask
-    for first in range(0, vocab, BLOCK):
-        ids = first + lanes
-        words = tl.load(lists + allowed + (ids >> 5), mask=(ids < vocab) & (allowed > 0), other=-1)
-        copied = tl.where((words >> (ids & 31) & 1) == 1, _scores(source, ids, vocab), NEVER)
-        tl.store(scores + ids, copied, mask=ids < vocab)
-    tl.debug_barrier()
+@triton.jit
+def _edits(output, request, entries, USES_MASKS: tl.constexpr):
+    """Whether a row has a mask, penalties and bans, and whether anything at all changes its logits."""
+    has_mask = tl.load(entries + tl.load(output + OUTPUT.span) * ENTRY.words + ENTRY.is_constrained) * USES_MASKS > 0
+    has_penalties = (
+        (load_float(request + REQUEST.repetition_penalty) != 1)
+        | (load_float(request + REQUEST.frequency_penalty) != 0)
+        | (load_float(request + REQUEST.presence_penalty) != 0)
+    )
+    has_bans = tl.load(output + OUTPUT.position) < tl.load(request + REQUEST.banned_until)
+    return (
+        has_mask,
+        has_penalties,
+        has_bans,
+        has_mask | has_penalties | has_bans | (tl.load(request + REQUEST.num_biases) > 0),
+    )
 
-    biases, num_biases = lists + tl.load(edit + 1), tl.load(edit + 2)
-    for first in range(0, num_biases, BLOCK):
-        inside = first + lanes < num_biases
-        biased = scores + tl.load(biases + first + lanes, mask=inside, other=0)
-        bias = tl.load(biases + num_biases + first + lanes, mask=inside, other=0).to(tl.float32, bitcast=True)
-        tl.store(biased, tl.load(biased, mask=inside) + bias, mask=inside)
 
-    committed, num_committed, drafted = tl.load(edit + 3), tl.load(edit + 4), tl.load(edit + 5)
-    length, prompt_length = tl.load(edit + 6), tl.load(edit + 7)
+@triton.jit
+def _apply_penalties(scores, counts, request, committed, num_committed, nodes, node, BLOCK: tl.constexpr):
+    """The history is the committed tokens and then the node's path. `counts` is zero before and after."""
+    lanes, drafted, length = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.int32), num_committed
+    while node > 0:  # the path is no longer than a block, so each of its places has a lane of its own
+        place = num_committed + tl.load(nodes + node * NODE.words + NODE.depth) - 1
+        drafted = tl.where(lanes == place % BLOCK, tl.load(nodes + node * NODE.words + NODE.token), drafted)
+        node, length = tl.load(nodes + node * NODE.words + NODE.parent), length + 1
+    prompt_length = tl.load(request + REQUEST.prompt_length)
     for first in range(0, length, BLOCK):
         places = first + lanes
-        tokens = _history(lists, committed, num_committed, drafted, length, places, choices)
+        tokens = tl.load(committed + places, mask=places < num_committed, other=drafted)
         tl.atomic_or(counts + tokens, 1, mask=places < tl.minimum(length, prompt_length), sem="relaxed")
         tl.atomic_add(counts + tokens, 2, mask=(places >= prompt_length) & (places < length), sem="relaxed")
     tl.debug_barrier()
-    repetition, frequency, presence = _float(edit + 8), _float(edit + 9), _float(edit + 10)
+    repetition, presence = (
+        load_float(request + REQUEST.repetition_penalty),
+        load_float(request + REQUEST.presence_penalty),
+    )
+    frequency = load_float(request + REQUEST.frequency_penalty)
     for first in range(0, length, BLOCK):
         places = first + lanes
-        tokens = _history(lists, committed, num_committed, drafted, length, places, choices)
+        tokens = tl.load(committed + places, mask=places < num_committed, other=drafted)
         # Of a token's occurrences, only one finds the mark still there.
         mark = tl.atomic_xchg(counts + tokens, 0, mask=places < length, sem="relaxed")
         has_mark = (places < length) & (mark > 0)
@@ -99,10 +112,61 @@ def adjust(edits, lists, choices, logits, adjusted, marks, vocab, WIDTH: tl.cons
         tl.store(scores + tokens, score, mask=has_mark)
     tl.debug_barrier()
 
-    banned, num_banned = lists + tl.load(edit + 11), tl.load(edit + 12)
-    for first in range(0, num_banned, BLOCK):
-        inside = first + lanes < num_banned
-        tl.store(scores + tl.load(banned + first + lanes, mask=inside, other=0), NEVER, mask=inside)
+
+@triton.jit(do_not_specialize=["max_length", "vocab"])
+def adjust(
+    listed, outputs, spans, requests, entries, all_tokens, all_nodes, first_masks, masks, logits, adjusted, marks,
+    max_length, vocab,
+    USES_MASKS: tl.constexpr, NODES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Copies each row that has a mask, a bias, penalties or bans, and applies them to the copy."""
+    own, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if own < tl.load(listed):
+        _number, output, row = _output(listed, outputs, spans)
+        request, scores = requests + row * REQUEST.words, adjusted + own * WIDTH
+        has_mask, has_penalties, has_bans, is_edited = _edits(output, request, entries, USES_MASKS)
+        if is_edited & (tl.load(output + OUTPUT.position) >= tl.load(request + REQUEST.prompt_length)):
+            entry, node = tl.load(output + OUTPUT.span), tl.load(output + OUTPUT.node)
+            nodes = all_nodes + entry * (NODES * NODE.words)
+            mask_number = (
+                tl.load(first_masks + entry) + tl.load(nodes + node * NODE.words + NODE.order, node > 0, -1) + 1
+            )
+            allowed = masks + mask_number.to(tl.int64) * tl.cdiv(vocab, 32)
+            for first in range(0, vocab, BLOCK):
+                ids = first + lanes
+                words = tl.load(allowed + (ids >> 5), mask=(ids < vocab) & has_mask, other=-1)
+                copied = tl.where((words >> (ids & 31) & 1) == 1, _scores(logits + own * WIDTH, ids, vocab), NEVER)
+                tl.store(scores + ids, copied, mask=ids < vocab)
+            tl.debug_barrier()
+
+            biases = load_long(request + REQUEST.biases).to(tl.pointer_type(tl.int32))
+            num_biases = tl.load(request + REQUEST.num_biases)
+            for first in range(0, num_biases, BLOCK):
+                inside = first + lanes < num_biases
+                biased = scores + tl.load(biases + first + lanes, mask=inside, other=0)
+                bias = tl.load(biases + num_biases + first + lanes, mask=inside, other=0).to(tl.float32, bitcast=True)
+                tl.store(biased, tl.load(biased, mask=inside) + bias, mask=inside)
+            tl.debug_barrier()
+
+            if has_penalties:
+                committed, num_committed = all_tokens + row * (max_length + 1), tl.load(output + OUTPUT.num_history)
+                _apply_penalties(scores, marks + own * WIDTH, request, committed, num_committed, nodes, node, BLOCK)
+
+            banned = load_long(request + REQUEST.early_banned).to(tl.pointer_type(tl.int32))
+            num_banned = tl.where(has_bans, tl.load(request + REQUEST.num_early_banned), 0)
+            for first in range(0, num_banned, BLOCK):
+                inside = first + lanes < num_banned
+                tl.store(scores + tl.load(banned + first + lanes, mask=inside, other=0), NEVER, mask=inside)
+
+
+@triton.jit
+def _seeds(key, position):
+    """As `noise.seeds` defines them."""
+    state = key + (position + 1).to(tl.uint64) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
+    state = (state ^ state >> 30) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
+    state = (state ^ state >> 27) * tl.full((), 0x94D049BB133111EB, tl.uint64)
+    state = state ^ state >> 31
+    return state.to(tl.uint32), (state >> 32).to(tl.uint32)
 
 
 @triton.jit
@@ -115,8 +179,8 @@ def _scramble(x):
 @triton.jit
 def _gumbel(tokens, low, high):
     """As `noise.gumbel` defines it."""
-    bits = _scramble(_scramble(tokens.to(tl.uint32) ^ low) + high)
-    uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    mixed = _scramble(_scramble(tokens.to(tl.uint32) ^ low) + high)
+    uniform = tl.minimum(((mixed >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u), with the rounding error of the subtraction divided out: small numbers make the winners.
     rest = 1.0 - uniform
     return -tl.log(tl.where(rest == 1.0, uniform, -tl.log(rest) * uniform / tl.maximum(1.0 - rest, 1e-30)))
@@ -183,20 +247,17 @@ def _race(row, vocab, best, gap, sharpness, low, high, IS_NOISY: tl.constexpr, B
     return winner, 1.0 / tl.maximum(tl.sum(mass * tl.exp(leading - winning)), 1.0)
 
 
-@triton.jit(do_not_specialize=["first_choice", "vocab"])
-def choose(draws, logits, adjusted, choices, first_choice, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """`choices` is [places, (token, confidence)]. A row below 0 is one of `adjusted`."""
-    draw = draws + 9 * tl.program_id(0)
-    number, sharpness = tl.load(draw).to(tl.int64), _float(draw + 1)
-    row = logits + number * WIDTH if number >= 0 else adjusted + (-1 - number) * WIDTH
-    low, high = tl.load(draw + 2).to(tl.uint32, bitcast=True), tl.load(draw + 3).to(tl.uint32, bitcast=True)
-    gap, top_k, top_p = _float(draw + 4), tl.load(draw + 5), _float(draw + 6)
+@triton.jit
+def _choice(row, request, position, rank, vocab, BLOCK: tl.constexpr):
+    low, high = _seeds(load_long(request + REQUEST.key), position)
+    sharpness, gap = load_float(request + REQUEST.inverse_temperature), load_float(request + REQUEST.min_p_gap)
+    top_k, top_p = tl.load(request + REQUEST.top_k), load_float(request + REQUEST.top_p)
     best = 0.0
     if sharpness == 0:
         winner, confidence = _race(row, vocab, 0.0, gap, sharpness, low, high, False, BLOCK)
     else:
         best = _highest(row, vocab, BLOCK)
-        if top_k > 0:
+        if (top_k > 0) & (top_k < vocab):
             gap = _top_k_gap(row, vocab, best, gap, top_k, BLOCK)
         wanted = top_p * _mass(row, vocab, best, gap, sharpness, BLOCK) if top_p < 1 else LARGEST
         # Top-p without a sort. If the tokens above the winner already hold the mass, it is outside the nucleus,
@@ -209,23 +270,35 @@ def choose(draws, logits, adjusted, choices, first_choice, vocab, WIDTH: tl.cons
             if is_open:
                 gap = (behind.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
                 is_open = _mass(row, vocab, best, gap, sharpness, BLOCK) >= wanted
-    rank = tl.load(draw + 7)
     if rank > 0:
         winner, weight = _runner_up(row, vocab, best, gap, sharpness, low, high, rank, BLOCK)
         confidence *= weight
-    unedited = logits + tl.load(draw + 8).to(tl.int64) * WIDTH
-    confidence = tl.where(_has_nan(unedited, vocab, BLOCK), NAN_CONFIDENCE, confidence)
-    place = choices + 2 * (first_choice + tl.program_id(0))
-    tl.store(place, winner)
-    tl.store(place + 1, confidence.to(tl.int32, bitcast=True))
+    return winner, confidence
 
 
 @triton.jit(do_not_specialize=["vocab"])
-def score(questions, choices, logits, answers, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """An answer is (rank, then token and logprob: of the one asked for, and of each of the likeliest)."""
-    question, lanes = questions + 4 * tl.program_id(0), tl.arange(0, BLOCK)
-    row, token = logits + tl.load(question).to(tl.int64) * WIDTH, kept(tl.load(question + 1), choices)
-    answer, best, own = answers + tl.load(question + 3), _highest(row, WIDTH, BLOCK), _scores(row, token, vocab)
+def choose(
+    listed, outputs, spans, requests, entries, step, logits, adjusted, choices, vocab,
+    USES_MASKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The grid is (rows of logits, ranks)."""
+    own, rank = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if (own < tl.load(listed)) & (rank < tl.maximum(tl.load(step + STEP.num_ranks), 1)):
+        number, output, row = _output(listed, outputs, spans)
+        request, position = requests + row * REQUEST.words, tl.load(output + OUTPUT.position)
+        if position >= tl.load(request + REQUEST.prompt_length):
+            _has_mask, _has_penalties, _has_bans, is_edited = _edits(output, request, entries, USES_MASKS)
+            scores = adjusted + own * WIDTH if is_edited else logits + own * WIDTH
+            token, confidence = _choice(scores, request, position, rank, vocab, BLOCK)
+            confidence = tl.where(_has_nan(logits + own * WIDTH, vocab, BLOCK), CONSTANTS.NAN_CONFIDENCE, confidence)
+            choice = choices + (number * CONSTANTS.MAX_RANKS + rank) * CHOICE.words
+            tl.store(choice + CHOICE.token, token)
+            tl.store(choice + CHOICE.confidence, bits(confidence))
+
+
+@triton.jit
+def _score(row, token, num_top, answer, vocab, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    lanes, best, own = tl.arange(0, BLOCK), _highest(row, WIDTH, BLOCK), _scores(row, token, vocab)
     mass, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, WIDTH, BLOCK):
         tokens = first + lanes
@@ -233,13 +306,13 @@ def score(questions, choices, logits, answers, vocab, WIDTH: tl.constexpr, BLOCK
         mass += tl.exp(scores - best)
         above += ((tokens < vocab) & ((scores > own) | (scores == own) & (tokens < token))).to(tl.int32)
     log_mass = tl.log(tl.sum(mass))
-    tl.store(answer, tl.sum(above) + 1)
-    tl.store(answer + 1, token)
+    tl.store(answer + SCORE.rank, tl.sum(above) + 1)
+    tl.store(answer + SCORE.token, token)
     logprob = (own - best - log_mass).to(tl.int32, bitcast=True)
-    tl.store(answer + 2, tl.where(_has_nan(row, vocab, BLOCK), NAN_BITS, logprob))
+    tl.store(answer + SCORE.logprob, tl.where(_has_nan(row, vocab, BLOCK), NAN_BITS, logprob))
 
     last_score, last_token = best, -1
-    for place in range(tl.load(question + 2)):
+    for place in range(num_top):
         leading, leaders = tl.full((BLOCK,), NEVER, tl.float32), tl.zeros((BLOCK,), tl.int32) + vocab
         for first in range(0, vocab, BLOCK):
             tokens = first + lanes
@@ -248,5 +321,23 @@ def score(questions, choices, logits, answers, vocab, WIDTH: tl.constexpr, BLOCK
             leads = is_unlisted & ((scores > leading) | (leaders == vocab))
             leading, leaders = tl.where(leads, scores, leading), tl.where(leads, tokens, leaders)
         last_score, last_token = _first_best(leading, leaders, vocab)
-        tl.store(answer + 3 + 2 * place, last_token)
-        tl.store(answer + 4 + 2 * place, (last_score - best - log_mass).to(tl.int32, bitcast=True))
+        tl.store(answer + SCORE.top_tokens + place, last_token)
+        tl.store(answer + SCORE.top_logprobs + place, bits(last_score - best - log_mass))
+
+
+@triton.jit(do_not_specialize=["max_length", "vocab"])
+def score(
+    listed, outputs, spans, requests, all_tokens, choices, logits, scores, max_length, vocab,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    own = tl.program_id(0).to(tl.int64)
+    if own < tl.load(listed):
+        number, output, row = _output(listed, outputs, spans)
+        request, position = requests + row * REQUEST.words, tl.load(output + OUTPUT.position)
+        is_prompt = position < tl.load(request + REQUEST.prompt_length)
+        num_top = tl.load(request + tl.where(is_prompt, REQUEST.num_prompt_logprobs, REQUEST.num_logprobs))
+        if num_top >= 0:
+            chosen = tl.load(choices + number * (CONSTANTS.MAX_RANKS * CHOICE.words) + CHOICE.token)
+            token = tl.load(all_tokens + row * (max_length + 1) + position, mask=is_prompt, other=chosen)
+            answer = scores + number * SCORE.words
+            _score(logits + own * WIDTH, token, tl.minimum(num_top, vocab), answer, vocab, WIDTH, BLOCK)

@@ -1,0 +1,1 @@
+"""Every op in plain torch and Python: slow, obvious, and the measure of the other backends."""

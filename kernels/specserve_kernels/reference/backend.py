@@ -1,0 +1,219 @@
+"""The layer ops in plain torch. They are not batch-invariant."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from specserve_kernels.batch import AttentionMetadata
+from specserve_kernels.buffers import Activations, Index
+from specserve_kernels.ops import WHOLE_WEIGHT, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
+from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_kernels.reference.step_ops import ReferenceStepOps
+
+
+@dataclass(frozen=True)
+class _Part:
+    matrix: torch.Tensor  # FP32
+    rounding: tuple[int, int] | None = None
+    order: torch.Tensor | None = None
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        if self.rounding is None:
+            return x @ self.matrix.T
+        order = torch.arange(x.shape[1]) if self.order is None else self.order
+        size, limit = self.rounding
+        rounded = torch.empty_like(x)
+        for inputs in order.split(size):
+            scale = x[:, inputs].abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / limit
+            rounded[:, inputs] = (x[:, inputs] * (1 / scale)).round() * scale
+        return rounded @ self.matrix.T
+
+
+@dataclass(frozen=True)
+class DenseWeight(Weight):
+    parts: list[_Part]
+    bias: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class _DenseExperts(ExpertWeights):
+    weights: Sequence[Weight]
+
+
+def _multiply(x: torch.Tensor, weight: Weight, gelu: bool = False) -> torch.Tensor:
+    assert isinstance(weight, DenseWeight)
+    result = torch.cat([part.times(x) for part in weight.parts], dim=1)
+    if weight.bias is not None:
+        result += weight.bias
+    if not weight.gated:
+        return result
+    gate, up = result.chunk(2, dim=1)
+    return (torch.nn.functional.gelu(gate, approximate="tanh") if gelu else torch.nn.functional.silu(gate)) * up
+
+
+def normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def split_heads(qkv: Activations, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
+    """Views of the queries, keys and values, each [rows, heads, width]."""
+    shapes = (spec.query_heads(qkv.width), spec.query_dim), (spec.heads, spec.key_dim), (spec.heads, spec.head_dim)
+    parts = qkv.live.split([heads * width for heads, width in shapes], dim=1)
+    return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
+
+
+def rotate(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotates the queries and keys in place. Returns the keys and the values to cache."""
+    queries, keys, values = split_heads(qkv, spec)
+    cos, sin = rope.table[positions, None].chunk(2, dim=-1)
+    for heads, norm in ((queries[..., : spec.key_dim], rope.query_norm), (keys, rope.key_norm)):
+        low, high = normalize(heads, norm).chunk(2, dim=-1)
+        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    return keys, normalize(values, rope.value_norm)
+
+
+def _runs(metadata: AttentionMetadata) -> Iterator[tuple[int, slice, torch.Tensor]]:
+    """(request, tokens, the stored places of their keys): each span's known tokens, and then each of its nodes."""
+    batch = metadata.batch
+    for span in batch.spans.on_host[: batch.header.on_host["num_spans"][0]]:
+        first, end = int(span["first_token"]), int(span["first_token"] + span["num_known"])
+        runs = [slice(first, end)] if end > first else []
+        for tokens in runs + [slice(node, node + 1) for node in range(end, end + span["num_nodes"])]:
+            place, depth = int(metadata.places[tokens.stop - 1]), int(batch.branch_depths[tokens.stop - 1])
+            stored = torch.arange(place + 1)
+            stored[place + 1 - depth :] = place - depth + batch.ancestors[tokens.stop - 1, :depth]
+            yield int(span["request"]), tokens, stored
+
+
+def _attend(
+    qkv: Activations, metadata: AttentionMetadata, cache: KvCache
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """For each run: its tokens, their weights as [heads, tokens, keys], and the values as [keys, heads, head_dim]."""
+    spec = cache.spec
+    queries = split_heads(qkv, spec)[0]
+    for request, tokens, stored in _runs(metadata):
+        places, context = metadata.places[tokens, None], torch.arange(len(stored))
+        entries = cache.data[metadata.block_table[request, stored // cache.block_size], stored % cache.block_size]
+        keys, values = (
+            (part * scales[:, None]).repeat_interleave(queries.shape[1] // spec.heads, dim=1)
+            for part, scales in zip(entries.float().tensor_split([spec.key_dim], dim=2), cache.scales, strict=True)
+        )
+        if spec.rope_dim:
+            keys = torch.cat([keys, values], dim=2)
+        last_seen = places if spec.is_causal else places[-1]
+        visible = (context <= last_seen) & (context > places - (spec.window or len(context)))
+        scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * spec.scale
+        yield tokens, scores.masked_fill(~visible, -torch.inf).softmax(dim=-1), values
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    step_ops = ReferenceStepOps()
+
+    def pack(
+        self,
+        parts: Sequence[Matrix],
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+        gated: bool = False,
+        round_activations: bool = True,
+    ) -> Weight:
+        dense = [
+            _Part(part.dequantize(), part.activation_rounding if round_activations else None, part.order)
+            if isinstance(part, QuantizedMatrix)
+            else _Part(part.to(dtype).float())
+            for part in parts
+        ]
+        rows, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        return DenseWeight(inputs, rows // (1 + gated), gated, 4 * rows * inputs, dense, bias)
+
+    def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
+        one, count = weights[0], len(weights)
+        return _DenseExperts(one.inputs, one.outputs, one.gated, count * one.nbytes, count, weights)
+
+    def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
+        shape = (num_blocks, block_size, spec.heads, spec.key_dim + spec.head_dim)
+        return KvCache(spec, block_size, torch.zeros(shape, dtype=spec.dtype), torch.ones(2, spec.heads))
+
+    def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = cache.data.transpose(1, 2).tensor_split([cache.spec.key_dim], dim=3)
+        return keys, values
+
+    def capture(self, step: Callable[[], None], rows: Index | None = None) -> Callable[[], None]:
+        return step
+
+    def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
+        assert isinstance(table, DenseWeight)
+        own = tokens.live - first_token
+        nearest = own.clamp(0, table.outputs - 1)
+        out.live.copy_(table.parts[0].matrix[nearest] * (scale * (own == nearest))[:, None])
+
+    def select(self, x: Activations, rows: Index, out: Activations) -> None:
+        out.live.copy_(x.data[rows.live])
+
+    def place(
+        self,
+        x: Activations,
+        out: Activations,
+        columns: int | torch.Tensor = 0,
+        rows: Index | None = None,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        targets = torch.arange(len(x.index)) if rows is None else rows.live
+        listed = torch.arange(columns, columns + x.width) if isinstance(columns, int) else columns
+        out.data.index_put_((targets[:, None].long(), listed.long()), normalize(x.live, norm), accumulate)
+
+    def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
+        slots = cache.data.flatten(0, 1)
+        slots[targets.live] = slots[sources.live]
+
+    def linear(
+        self,
+        x: Activations,
+        weight: Weight,
+        out: Activations,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        gelu: bool = False,
+    ) -> None:
+        result = _multiply(normalize(x.live, norm), weight, gelu)
+        out.live.copy_(out.live + result if accumulate else result)
+
+    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
+        ranked, rows = logits.live.softmax(dim=1).sort(descending=True, stable=True), len(logits.index)
+        shares = ranked.values[:, : routes.top_k]
+        routes.choices[:rows] = ranked.indices[:, : routes.top_k]
+        routes.shares[:rows] = scale * (shares / shares.sum(dim=1, keepdim=True) if normalizes else shares)
+
+    def expert_linear(
+        self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
+    ) -> None:
+        assert isinstance(weights, _DenseExperts)
+        rows = len(x.index)
+        choices = routes.choices[:rows] if routes else torch.arange(weights.count, device=self.device).expand(rows, -1)
+        inputs = normalize(x.live.unflatten(1, (-1, weights.inputs)), norm).expand(*choices.shape, -1)
+        for expert, weight in enumerate(weights.weights):
+            out.live.unflatten(1, (-1, weights.outputs))[choices == expert] = _multiply(
+                inputs[choices == expert], weight
+            )
+
+    def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
+        result = torch.einsum("rk,rkw->rw", routes.shares[: len(x.index)], x.live.unflatten(1, (-1, out.width)))
+        out.live.copy_(out.live + result if accumulate else result)
+
+    def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
+        rows, spec = len(qkv.index), cache.spec
+        keys, values = rotate(qkv, rope, spec, metadata.batch.positions[:rows])
+        limit, (key_scales, value_scales) = torch.finfo(spec.dtype).max, cache.scales[..., None]
+        entries = torch.cat([keys / key_scales, values / value_scales], dim=2)
+        cache.data.flatten(0, 1)[metadata.slots.values[:rows]] = entries.clamp(-limit, limit).to(spec.dtype)
+
+    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+        for rows, weights, values in _attend(qkv, metadata, cache):
+            out.data[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
+        ((_, weights, values),) = _attend(qkv, metadata, cache)
+        totals[:, : len(values)] += (weights * WHOLE_WEIGHT).long().view(cache.spec.heads, -1, len(values)).sum(dim=1)

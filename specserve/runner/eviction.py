@@ -1,0 +1,95 @@
+"""Chooses the tokens that a compressed request keeps, for each layer and KV head, and moves them together.
+
+Attention is measured by running committed tokens again, which writes the same keys and values. So no draft counts, and
+since the sums are integers, nothing about the batch does.
+"""
+
+import torch
+
+from specserve.config.limits import SINK_TOKENS, Compression
+from specserve.kv_cache.ops import Evict, MeasureAttention
+from specserve.runner.kv_pool import KvPool
+from specserve.runner.model_runner import ModelRunner
+
+# A reply copies forwards from the token that it has found. With three after it too, long numbers lose their ends.
+_KEPT_BEFORE, _KEPT_AFTER = 3, 16
+
+
+def choose(totals: torch.Tensor, compression: Compression) -> torch.Tensor:
+    """From the attention that each key has had, as [heads, keys], the places to keep, rising."""
+    scores, recent = totals.clone(), compression.recent
+    if compression.method == "snapkv":  # a token is of little use without its neighbours
+        older = totals[:, SINK_TOKENS:-recent]
+        padded = torch.nn.functional.pad(older, (_KEPT_AFTER, _KEPT_BEFORE))
+        scores[:, SINK_TOKENS:-recent] = padded.unfold(1, _KEPT_BEFORE + 1 + _KEPT_AFTER, 1).amax(dim=2)
+    scores[:, :SINK_TOKENS] = scores[:, -recent:] = torch.iinfo(scores.dtype).max
+    return scores.argsort(dim=1, descending=True, stable=True)[:, : compression.budget].sort(dim=1).values
+
+
+def first_and_latest(length: int, budget: int, device: torch.device) -> torch.Tensor:
+    places = torch.arange(budget, device=device)
+    return (places + (length - budget) * (places >= SINK_TOKENS))[None]
+
+
+def first_and_latest_slots(pool: KvPool, op: Evict, budget: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Sources as [1, budget] and targets. Whatever serves only a drafter changes no output, and is cut this way."""
+    sources = pool.slots(op.old_blocks, first_and_latest(op.num_tokens, budget, device))
+    return sources, pool.slots(op.new_blocks, torch.arange(budget, device=device))
+
+
+class Evictor:
+    """Sliding layers in a group of their own are bounded by their window, and are left alone."""
+
+    def __init__(self, runner: ModelRunner, compression: Compression) -> None:
+        self._runner, self._compression, pool = runner, compression, runner.pool
+        self._layers = [layer for layer, group in enumerate(pool.groups) if group == 0]
+        size = (len(self._layers), pool.caches[0].spec.heads, runner.max_positions)
+        self._totals = torch.empty(size, dtype=torch.int64, device=runner.backend.device)
+        by_layer = dict(zip(self._layers, self._totals, strict=True))
+        self._measure = runner.capture_forward([by_layer.get(layer) for layer in range(len(pool.caches))])
+        self._sums: dict[int, torch.Tensor] = {}  # of each request, on the host
+
+    def measure(self, op: MeasureAttention) -> None:
+        """The tokens must be cached, and none may be older than the last eviction."""
+        first_place, chunk = op.start - op.num_evicted, self._runner.batch.max_num_tokens
+        totals = self._totals[..., : first_place + len(op.tokens)].zero_()
+        if op.key in self._sums:
+            totals[..., :first_place] = self._sums[op.key]
+        for first in range(0, len(op.tokens), chunk):
+            self._runner.load_tokens(
+                op.tokens[first : first + chunk], op.start + first, op.block_tables, 0, op.num_evicted
+            )
+            self._measure()
+        self._sums[op.key] = totals.to("cpu", copy=True)
+
+    def evict(self, op: Evict) -> None:
+        pool, compression, device, length = self._runner.pool, self._compression, self._totals.device, op.num_tokens
+        budget, sums, kept_sums = compression.budget, self._sums.pop(op.key, None), []
+        slots = pool.slots(op.old_blocks, torch.arange(length, device=device))
+        targets = pool.slots(op.new_blocks, torch.arange(budget, device=device))
+        for number, layer in enumerate(self._layers):
+            spec = pool.caches[layer].spec
+            if spec.window and spec.window <= budget:  # it then loses nothing
+                kept = torch.arange(length - budget, length, device=device)[None]
+            elif sums is None:
+                kept = first_and_latest(length, budget, device)
+            else:
+                kept = choose(self._from_all_ranks(sums[number].to(device)), compression)
+            pool.copy_layer(layer, slots[kept], targets)
+            if sums is not None and compression.accumulates:
+                kept_sums.append(sums[number].gather(1, kept.cpu().expand(spec.heads, -1)))
+        if kept_sums:
+            self._sums[op.key] = torch.stack(kept_sums)
+
+    def _from_all_ranks(self, sums: torch.Tensor) -> torch.Tensor:
+        """Ranks that hold the same KV head have each seen only their own queries."""
+        tp_group, heads = self._runner.model.tp_group, self._runner.model.shape.kv_heads
+        if heads >= tp_group.size:
+            return sums
+        everyone = sums.new_zeros(heads, sums.shape[1])
+        everyone[tp_group.share(heads)] = sums
+        tp_group.all_reduce(everyone)
+        return everyone[tp_group.share(heads)]
+
+    def forget(self, key: int) -> None:
+        self._sums.pop(key, None)

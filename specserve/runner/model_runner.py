@@ -1,0 +1,194 @@
+"""A loaded model with its KV memory, its batch, and its recorded forward pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from specserve.config.limits import Limits
+from specserve.kv_cache.draft import DraftCacheSpec
+from specserve.models.config import ModelConfig
+from specserve.models.decoder import Head
+from specserve.models.heads.weights import AuxHiddenFusion
+from specserve.models.layers.attention import LayerCache
+from specserve.models.loaded import LoadedModel
+from specserve.models.workspace import Workspace
+from specserve.runner.hidden_states import HiddenStateCache
+from specserve.runner.kv_pool import KvPool
+from specserve_kernels.batch import Batch, Span
+from specserve_kernels.buffers import Activations
+from specserve_kernels.persistent_batch import Capacity, PersistentBatch
+from specserve_kernels.sampling import SamplingRule
+
+# With penalties, so that a trial pass takes the sampler's longest path.
+_TRIAL_RULE = SamplingRule(temperature=1.0, repetition_penalty=1.1, num_logprobs=1)
+
+
+def activation_bytes(config: ModelConfig, max_num_tokens: int, max_num_logits: int) -> int:
+    """About a runner's buffers and the kernels' copy of the widest of them, in FP32."""
+    spec, experts = config.cache_specs(torch.float32)[0], config.experts
+    token = 2 * config.hidden_size + 3 * config.mlp_size + 3 * config.heads * spec.query_dim + spec.width
+    if experts:
+        token += 3 * (experts.top_k * (experts.size + config.hidden_size) + experts.shared_size)
+    return 4 * (max_num_tokens * token + max_num_logits * (config.vocab_size + config.hidden_size))
+
+
+def batch_capacity(limits: Limits, vocab: int, num_drafters: int = 0) -> Capacity:
+    """It has one row more than can run, for passes that belong to no request."""
+    return Capacity(
+        num_requests=limits.max_num_seqs + 1,
+        max_length=limits.max_model_len,
+        max_num_tokens=limits.max_num_batched_tokens,
+        vocab=vocab,
+        block_size=limits.block_size,
+        max_blocks=limits.max_blocks_per_request,
+        num_groups=limits.num_groups,
+        max_depth=limits.max_draft_tokens,
+        num_drafters=num_drafters,
+    )
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """A model's buffers for one batch. Recorded passes refer to this, since a cycle would keep a dropped runner."""
+
+    model: LoadedModel
+    batch: Batch
+    caches: Sequence[LayerCache]
+    tokens: Workspace
+    outputs: Workspace
+    hidden_states: HiddenStateCache | None
+
+    @property
+    def stream(self) -> Activations:
+        """The residual stream sums every layer's output, so it needs FP32."""
+        return self.tokens.activations("stream", self.model.shape.hidden_size, torch.float32)
+
+    @property
+    def output_stream(self) -> Activations:
+        return self.outputs.activations("stream", self.model.shape.hidden_size, torch.float32)
+
+    def run(self, totals: Sequence[torch.Tensor | None] | None = None) -> None:
+        decoder, before_layer = self.model.decoder, self.hidden_states.before_layer if self.hidden_states else None
+        self.model.backend.step_ops.lay_out(self.batch)
+        self.tokens.embed(decoder.embedding, self.stream, self.model.shape.embedding_scale)
+        decoder.run_layers(self.tokens, self.outputs, self.caches, self.stream, None, before_layer, totals)
+
+
+class ModelRunner:
+    cache_spec = DraftCacheSpec()  # if it drafts
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        limits: Limits,
+        state: PersistentBatch,
+        fusion: AuxHiddenFusion | None = None,
+        pool: KvPool | None = None,
+        mask_token: int = 0,
+    ) -> None:
+        """With `fusion` it keeps its hidden states for a draft head. With `pool` it works in that of another model."""
+        self.model, self.backend, self.state = model, model.backend, state
+        backend, decoder = model.backend, model.decoder
+        self.weight_bytes = decoder.nbytes  # on this rank
+        self.max_positions = min(limits.max_model_len, model.shape.rope.max_positions)
+        self.pool = pool or KvPool(model, limits)
+        self.batch = batch = Batch(state, limits.max_num_batched_tokens, self.cache_spec.lag, mask_token)
+        self.hidden_states = HiddenStateCache(fusion, batch, limits) if fusion else None
+        if self.hidden_states:
+            self.pool.swap_along(self.hidden_states.rows.data)
+        ropes = model.shape.rope_tables(self.max_positions, backend.device)
+        caches = [
+            LayerCache(cache, batch.groups[group], rope)
+            for cache, group, rope in zip(self.pool.caches, self.pool.groups, ropes, strict=True)
+        ]
+        tokens = Workspace(backend, batch.tokens, model.tp_group, decoder.dtype)
+        outputs = Workspace(backend, batch.outputs, model.tp_group, decoder.dtype)
+        self._pass = ForwardPass(model, batch, caches, tokens, outputs, self.hidden_states)
+        self.forward = backend.capture(self._forward_ops(), batch.tokens)
+
+        max_num_logits = backend.max_num_logits // 2 if model.is_drafter else backend.max_num_logits
+        self.max_num_logits = min(max_num_logits, batch.max_num_tokens)
+        self._slice = backend.index(self.max_num_logits)
+        self._heads = [self._capture_head(head) for head in (decoder.head, decoder.short_head) if head]
+
+    def logits(self, is_short: bool = False) -> Iterator[Activations]:
+        """The last pass's outputs in slices. Each lasts until the next, and its index lists the outputs."""
+        for number in range(self.num_slices):
+            yield self.logits_slice(number, is_short)
+
+    @property
+    def num_slices(self) -> int:
+        return -(-len(self.batch.outputs) // self.max_num_logits)
+
+    def logits_slice(self, number: int, is_short: bool = False) -> Activations:
+        """The slices must be asked for in order."""
+        run, logits = self._heads[is_short]
+        self._slice.expect(min(self.max_num_logits, len(self.batch.outputs) - number * self.max_num_logits))
+        run()
+        return logits
+
+    def capture_on_logits(self, op: Callable[[Activations], None]) -> list[Callable[[], None]]:
+        """Records an op on the latest slice of logits, for the whole head and for the short one."""
+        return [self.backend.capture(partial(op, logits), self._slice) for _, logits in self._heads]
+
+    def capture_forward(self, totals: Sequence[torch.Tensor | None]) -> Callable[[], None]:
+        """Records a pass that also adds up, for some layers, the attention that each key gets."""
+        return self.backend.capture(partial(self._pass.run, totals), self.batch.tokens)
+
+    def load_tokens(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        block_tables: Sequence[Sequence[int]],
+        num_outputs: int,
+        num_evicted: int = 0,
+    ) -> None:
+        """Makes the next pass one over these tokens, in the spare row of the persistent batch."""
+        state, row = self.state, self.state.capacity.num_requests - 1
+        state.add_request(row, (), start, _TRIAL_RULE)
+        state.set_tokens(row, start, tokens)
+        for group, blocks in enumerate(block_tables):
+            state.set_block_table(group, row, blocks)
+        state.flush()
+        self.batch.load([Span(row, start, len(tokens), num_outputs, num_evicted)])
+
+    def load_blank(self, num_tokens: int) -> int:
+        """Prepares a pass that touches no request's KV, in order to time it. Returns how many tokens it has."""
+        lag, capacity = self.cache_spec.lag, self.state.capacity
+        count = min(num_tokens, self.batch.max_num_tokens, self.max_positions - lag)
+        tokens = [place % capacity.vocab for place in range(count)]  # equal ones would share their experts
+        blocks = [self.pool.null_block] * -(-(lag + count) // capacity.block_size)
+        self.load_tokens(tokens, lag, [blocks] * capacity.num_groups, count)
+        return count
+
+    def run_blank(self, num_tokens: int) -> int:
+        count = self.load_blank(num_tokens)
+        self.forward()
+        for _ in self.logits():
+            pass
+        return count
+
+    def _forward_ops(self) -> Callable[[], None]:
+        return self._pass.run
+
+    def _capture_head(self, head: Head) -> tuple[Callable[[], None], Activations]:
+        backend, batch, outputs, tp_group = self.backend, self.batch, self._slice, self.model.tp_group
+        space, norm = Workspace(backend, outputs, tp_group, torch.float32), self.model.decoder.final_norm
+        stream, logits = self._pass.output_stream, space.activations("logits", self.model.shape.vocab_size)
+        if head.tokens is not None:  # under their own ids, where they meet the target's noise and penalties
+            logits.data.fill_(-torch.inf)
+
+        def run() -> None:
+            backend.step_ops.next_outputs(batch, outputs)
+            hidden = space.select("hidden", stream)
+            if tp_group.size > 1:
+                padded = space.all_gather("share", space.linear("share", hidden, head.weight, norm)).data
+                backend.in_torch(lambda count: logits.data[:count].copy_(padded[:count, : logits.width]), outputs)
+            elif head.tokens is not None:
+                backend.place(space.linear("short", hidden, head.weight, norm), logits, head.tokens)
+            else:
+                backend.linear(hidden, head.weight, logits, norm)
+
+        return backend.capture(run, outputs), logits

@@ -1,0 +1,216 @@
+"""Runs a step's drafters within the controller's budget, and tells the controller how they did.
+
+The drafters on the host go first, then lookup, and last the draft model. Each sees what has been guessed already.
+"""
+
+import math
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specserve.kv_cache.ops import Ints
+from specserve.runner.inputs import StepInputs
+from specserve.runner.output import RunnerOutput
+from specserve.scheduler.output import SchedulerOutput
+from specserve.scheduler.sequence import Sequence
+from specserve.speculation.budget import DraftBudget
+from specserve.speculation.controller import Controller, DraftCounts, DraftTimes
+from specserve.speculation.host_drafters import HostDrafter
+from specserve.speculation.model_drafter import ModelDrafter, ModelRound
+from specserve.speculation.offers import Offers
+from specserve_kernels import records
+from specserve_kernels.ops import Stopwatch
+from specserve_kernels.persistent_batch import PersistentBatch
+from specserve_kernels.records import Records
+from specserve_kernels.step_ops import Lookup
+
+_NONE: Ints = np.zeros(0, np.int32)
+_NO_DRAFTS = DraftCounts(_NONE, _NONE, _NONE, _NONE)
+
+
+@dataclass
+class Round:
+    """The drafting of one step."""
+
+    budget: DraftBudget | None
+    offers: Records | None = None
+    model: ModelRound | None = None
+    lookup_on_device: Stopwatch | None = None
+    times: DraftTimes = field(default_factory=DraftTimes)
+
+    @property
+    def model_entries(self) -> Ints:
+        return self.model.entries if self.model else _NONE
+
+
+class Speculator:
+    def __init__(
+        self,
+        state: PersistentBatch,
+        controller: Controller,
+        host_drafters: Many[HostDrafter],
+        lookup: Lookup | None,
+        model: ModelDrafter | None,
+    ) -> None:
+        """Drafters are numbered in this order."""
+        self.controller, self.host_drafters, self.model = controller, host_drafters, model
+        self._state, self._backend, self._lookup = state, state.backend, lookup
+        self.names = [drafter.name for drafter in host_drafters] + ["lookup"] * bool(lookup)
+        self.names += [model.name] if model else []
+        # Since the start, as [drafters, depth].
+        self.num_verified = np.zeros((len(self.names), state.capacity.max_depth), np.int64)
+        self.num_accepted, self.num_drafts = self.num_verified.copy(), 0
+        self.host_seconds = 0.0  # of all its work since the start
+        self._learning_seconds = 0.0
+        ops = self._backend.step_ops
+        if self.names:
+            self._start_trees = self._backend.capture(partial(ops.start_trees, state))
+        if lookup:
+            self._propose_lookup = self._backend.capture(partial(ops.propose_lookup, state, lookup))
+
+    def plan(self, step: SchedulerOutput, inputs: StepInputs) -> Round:
+        """Fills in what the device needs to know of the drafts."""
+        if not self.names:
+            return Round(None)
+        stopwatch = Stopwatch()
+        for request in step.update.new_requests:
+            self.controller.estimator.begin_request(request.row)
+        if self.model:
+            self.model.update(step.update)
+        drafted = Round(budget := self.controller.plan(step, inputs))
+        if budget:
+            drafted.offers = self._ask_host_drafters(step, budget, drafted.times)
+            if self._lookup:
+                budget.entries["lookup_odds"] = budget.request_odds[:, self._lookup.drafter]
+                inputs.max_nodes += 2 * inputs.max_depth
+            if self._backend.is_async:
+                self._plan_model(step, budget, drafted, np.zeros(step.num_decodes))
+        self._charge_the_rest(drafted.times, stopwatch, 0.0)
+        return drafted
+
+    def draft(self, step: SchedulerOutput, drafted: Round) -> None:
+        """Grows the trees. The step's inputs must have been loaded."""
+        budget, state, times, count = drafted.budget, self._state, drafted.times, step.num_decodes
+        if not budget:
+            return
+        stopwatch, charged = Stopwatch(), sum(times.host.values())
+        if drafted.offers is not None:
+            state.load_offers(drafted.offers)
+        self._start_trees()
+        if self._lookup and self._lookup.drafter in budget.allowances:
+            drafted.lookup_on_device = self._backend.stopwatch()
+            self._propose_lookup()
+            drafted.lookup_on_device.stop()
+        if not self._backend.is_async:  # so the host can look at the trees, and change the plan
+            trees, nodes = state.trees.on_host[:count], state.nodes.on_host[:count]
+            budget.header, budget.entries = state.step.on_host, state.entries.on_host[:count]
+            if self.model:
+                budget.reprice(trees, nodes, newcomers=count)
+                self._plan_model(step, budget, drafted, nodes["rival"][:, 0])
+        if self.model and drafted.model:
+            on_host = Stopwatch()
+            self.model.draft(step, budget, drafted.model)
+            times.host[self.model.number] += on_host.lap()
+        elif self.model:
+            self.model.rest()
+        if not self._backend.is_async:
+            budget.reprice(trees, nodes, newcomers=None)
+            budget.inputs.max_nodes = int(trees["num_nodes"].max())
+        self._charge_the_rest(times, stopwatch, charged)
+
+    def observe(
+        self, step: SchedulerOutput, drafted: Round, output: RunnerOutput, num_new: Ints, verify_seconds: float
+    ) -> tuple[float, float]:
+        """Returns what the step's tokens took, and would have taken without speculation.
+
+        `num_new` has the tokens that each reply has kept, which is fewer than were accepted if it has ended.
+        """
+        stopwatch, times = Stopwatch(), drafted.times
+        counts = self._learn(step, drafted, output, num_new) if drafted.budget else _NO_DRAFTS
+        if self.model:
+            self.model.observe(step, drafted.model, output)
+        on_device = times.device if self._backend.is_async else {}
+        if self._lookup and drafted.lookup_on_device:
+            on_device[self._lookup.drafter] = drafted.lookup_on_device.seconds()
+        if self.model and drafted.model and drafted.model.passes:
+            catching_up = drafted.model.catching_up.seconds() if drafted.model.catching_up else 0.0
+            times.catching_up[self.model.number] = catching_up
+            on_device[self.model.number] = catching_up + drafted.model.passes.seconds()
+        if drafted.budget:
+            times.shared_host += self._learning_seconds  # the last step's, as this one's is not known yet
+        seconds = self.controller.observe(step, verify_seconds, drafted.budget, counts, times)
+        for drafter in self.host_drafters:
+            drafter.after_step()
+        self.host_seconds += (elapsed := stopwatch.lap())
+        self._learning_seconds = min(elapsed, max(2 * self._learning_seconds, 1e-4))  # indexing a long text is no norm
+        return seconds
+
+    def retire(self, sequence: Sequence) -> None:
+        self.controller.note_reply(sequence.num_generated)
+        for drafter in self.host_drafters:
+            drafter.remember(sequence)
+
+    def forget(self) -> None:
+        for drafter in self.host_drafters:
+            drafter.forget()
+
+    def _ask_host_drafters(self, step: SchedulerOutput, budget: DraftBudget, times: DraftTimes) -> Records | None:
+        offers = Offers(step, budget)
+        for number, drafter in enumerate(self.host_drafters):
+            if number in budget.allowances and drafter.has_work(step):
+                stopwatch = Stopwatch()
+                drafter.offer(offers, number)
+                times.host[number] = stopwatch.lap()
+        return offers.finish()
+
+    def _plan_model(
+        self, step: SchedulerOutput, budget: DraftBudget, drafted: Round, rivals: NDArray[np.floating]
+    ) -> None:
+        if self.model and (number := self.model.number) in budget.allowances:
+            stopwatch = Stopwatch()
+            budget.entries["model_odds"] = budget.request_odds[:, number]
+            corrections = self.controller.estimator.correction(number, step.rows[: step.num_decodes])
+            drafted.model = self.model.plan(step, budget, corrections, rivals.astype(np.float64))
+            drafted.times.host[number] = stopwatch.lap()
+
+    def _charge_the_rest(self, times: DraftTimes, stopwatch: Stopwatch, charged_before: float) -> None:
+        """The host's time that no single drafter has been charged for is shared."""
+        self.host_seconds += (elapsed := stopwatch.lap())
+        times.shared_host += max(0.0, elapsed - (math.fsum(times.host.values()) - charged_before))
+
+    def _learn(self, step: SchedulerOutput, drafted: Round, output: RunnerOutput, num_new: Ints) -> DraftCounts:
+        count, estimator = step.num_decodes, self.controller.estimator
+        num_nodes = output.trees["num_nodes"] * (num_new[:count] > 0)
+        outcomes = output.nodes["outcome"][:, : num_nodes.max()]
+        entries, places = np.nonzero(outcomes * (np.arange(outcomes.shape[1]) < num_nodes[:, None]))
+        nodes = output.nodes.reshape(-1).take(entries * output.nodes.shape[1] + places)
+        entries, outcomes, depths, drafters = (
+            entries.astype(np.int32),
+            nodes["outcome"],
+            nodes["depth"],
+            nodes["drafter"],
+        )
+
+        is_marked = np.flatnonzero((outcomes & (records.RIGHT | records.WRONG) > 0) & (depths <= num_new[entries]))
+        marked, rows = nodes.take(is_marked), step.rows[entries[is_marked]]
+        if self.model and drafted.model:
+            first_cell = self.model.number * records.CELLS_PER_DRAFTER
+            is_first_choice = (marked["depth"] == 1) & ((marked["cell"] - first_cell) // records.CELLS_PER_RANK == 0)
+            corrections = estimator.correction(self.model.number, rows[is_first_choice])
+            self.model.outlook.note(marked["estimate"][is_first_choice].astype(np.float64), corrections)
+        elif self.model:
+            estimator.fade(self.model.number)
+        if len(marked):
+            estimator.learn(marked, rows)
+
+        is_verified = outcomes & records.VERIFIED > 0
+        is_accepted = (outcomes & records.ACCEPTED > 0) & (depths < num_new[entries])
+        cells = drafters * self.num_verified.shape[1] + depths - 1
+        for totals, is_counted in ((self.num_verified, is_verified), (self.num_accepted, is_accepted)):
+            totals += np.bincount(cells[is_counted], minlength=totals.size).reshape(totals.shape)
+        counts = DraftCounts(entries[is_verified], drafters[is_verified], entries[is_accepted], drafters[is_accepted])
+        self.num_drafts += int(np.count_nonzero(np.bincount(counts.verified_entries)))
+        return counts

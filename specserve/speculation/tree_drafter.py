@@ -1,0 +1,129 @@
+"""Drafters that grow a tree pass by pass: a small model, the target's own 4-bit copy, or an EAGLE-3 head."""
+
+from functools import partial
+
+import numpy as np
+
+from specserve.config.limits import Limits
+from specserve.kv_cache.ops import Ints
+from specserve.runner.masks import pass_masks
+from specserve.runner.model_runner import ModelRunner
+from specserve.runner.output import RunnerOutput
+from specserve.scheduler.output import BatchUpdate, SchedulerOutput
+from specserve.speculation.budget import DraftBudget
+from specserve.speculation.costs import Floats, Load, StepCost
+from specserve.speculation.model_drafter import ModelDrafter, ModelRound
+from specserve.speculation.short_vocab import RareTokenRates, ShortVocab
+from specserve_kernels.records import MAX_DRAFT_MASKS
+from specserve_kernels.step_ops import DrafterPass
+
+_WIDEST = 4  # nodes of one tree in one pass
+_LEAST_GAIN = 0.01  # in tokens
+
+
+class TreeDrafter(ModelDrafter):
+    """A GPU runs the passes that were planned. A CPU, where looking is free, stops at the first that would not pay."""
+
+    def __init__(
+        self,
+        name: str,
+        number: int,
+        runner: ModelRunner,
+        cost: StepCost,
+        limits: Limits,
+        short_vocab: ShortVocab | None = None,
+    ) -> None:
+        super().__init__(name, number, runner, cost, limits)
+        backend, ops, batch = runner.backend, runner.backend.step_ops, runner.batch
+        vocab = runner.state.capacity.vocab
+        self._rare = RareTokenRates(short_vocab, vocab, limits.max_num_seqs) if short_vocab else None
+
+        def grow() -> None:
+            ops.add_guesses(batch, number)
+            ops.choose_for_drafter(batch)
+
+        self._start = backend.capture(partial(ops.start_drafter_pass, batch, DrafterPass.EXTEND))
+        # A mask needs the tokens before it, which a GPU cannot wait for the host to see.
+        self.samplers = runner.capture_on_logits(
+            partial(ops.sample, batch=batch, is_draft=True, uses_masks=not backend.is_async)
+        )
+        self._grow = backend.capture(grow)
+
+    def update(self, update: BatchUpdate) -> None:
+        super().update(update)
+        for request in update.new_requests if self._rare else ():
+            assert self._rare
+            self._rare.begin_request(request.row, request.tokens)
+
+    def observe(self, step: SchedulerOutput, planned: ModelRound | None, output: RunnerOutput) -> None:
+        super().observe(step, planned, output)
+        if self._rare:
+            self._rare.note(step.rows, output.sampled["token"], output.results["num_sampled"])
+
+    def _net_gains(self, gains: Floats, pass_price: float) -> Floats:
+        return np.maximum(gains - pass_price, 0)
+
+    def _set_shape(self, budget: DraftBudget, entries: Ints, contexts: Floats, gains: Floats | None) -> int:
+        inputs, count = budget.inputs, len(entries)
+        width, num_passes = 1, int(budget.entries["max_depth"][entries].max())
+        if gains is not None:
+            width = max(1, min(_WIDEST, min(self.runner.batch.max_num_tokens, MAX_DRAFT_MASKS) // count))
+            price = self.cost.next_token(float(count)) + contexts * self.cost.per_pair
+            budget.entries["least_gain"][entries] = np.maximum(price / budget.token_values[entries], _LEAST_GAIN)
+            if self.runner.backend.is_async:
+                keys = float(contexts.sum())
+                num_passes = max(1, int((gains.sum(axis=0) > self.cost.seconds(Load(count, keys, keys))).sum()))
+        budget.header["width"] = width
+        inputs.max_nodes += int(budget.header["num_ranks"][0]) * (1 + (num_passes - 1) * width)
+        return num_passes
+
+    def _run_passes(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> None:
+        runner, count, is_async = self.runner, len(planned.entries), self.runner.backend.is_async
+        most_nodes, is_constrained = count * int(budget.header["width"][0]), bool(step.is_constrained.any())
+        first_short_pass = self._first_short_pass(step, budget, planned) if self._rare and not is_constrained else None
+        runner.batch.expect(planned.num_unread, count)
+        self._start()
+        num_tokens = 0
+        for number in range(planned.num_passes):
+            is_short = first_short_pass is not None and number >= first_short_pass
+            runner.forward()
+            if is_constrained and not is_async:
+                runner.state.load_masks(*pass_masks(step, *self._trees(step)))
+            for _ in runner.logits(is_short):
+                self.samplers[is_short]()
+            planned.passes_run += 1 - self._rare.saving if is_short and self._rare else 1
+            num_tokens += count if is_async else len(runner.batch.tokens)
+            if number and not is_async:
+                budget.reprice(*self._trees(step), newcomers=2 * len(runner.batch.outputs))
+            self._grow()
+            if not is_async and not self._pays_to_go_on(step, budget):
+                break
+            runner.batch.expect(most_nodes, most_nodes)
+        planned.mean_tokens = max(1, num_tokens / (number + 1))
+
+    def _trees(self, step: SchedulerOutput) -> tuple[np.ndarray, np.ndarray]:
+        state = self.runner.state
+        return state.trees.on_host[: step.num_decodes], state.nodes.on_host[: step.num_decodes]
+
+    def _pays_to_go_on(self, step: SchedulerOutput, budget: DraftBudget) -> bool:
+        num_nodes = self.runner.batch.spans.on_host["num_nodes"][: step.num_decodes]
+        if budget.is_pinned or not (total := int(num_nodes.sum())):
+            return bool(num_nodes.any())
+        load = Load(total, float(budget.contexts @ (num_nodes > 0)), float(budget.contexts @ num_nodes))
+        return bool(self._trees(step)[0]["gain"] @ budget.token_values > self.cost.seconds(load))
+
+    def _first_short_pass(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> int | None:
+        """From where on the short head saves more than the guesses are worth that it would miss."""
+        assert self._rare
+        if budget.is_pinned:
+            return None
+        loss = float(self._rare.rates[step.rows[planned.entries]] @ budget.token_values[planned.entries])
+        usual = float(budget.entries["outlook"][planned.entries].mean())
+        saving = self._rare.saving * self.cost.floor
+        return next((number for number in range(planned.num_passes) if loss * usual**number < saving), None)
+
+
+class SelfDrafter(TreeDrafter):
+    """It attends to the target's own KV, so it never reads a prompt. The target overwrites what it adds there."""
+
+    reads_prompts = False

@@ -1,0 +1,32 @@
+"""Warms a model up, and times it for a first estimate of what its passes cost."""
+
+from collections import Counter
+
+from specserve.runner.model_runner import ModelRunner
+from specserve.runner.target_runner import TargetRunner
+from specserve.speculation.costs import StepCost
+
+
+def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
+    def timed(num_tokens: int) -> tuple[float, int]:
+        stopwatch = runner.backend.stopwatch()
+        count = runner.run_blank(num_tokens)
+        return stopwatch.lap(), count
+
+    many_seconds, many = min(timed(runner.backend.compute_bound_tokens) for _ in range(2))
+    cost = StepCost(min(timed(1)[0] for _ in range(2)), 0.0)
+    model_runner = runner.model_runner if isinstance(runner, TargetRunner) else runner
+    config, caches = runner.model.shape, model_runner.pool.caches
+    windows = Counter(window for window in config.windows if window)
+    cost.windows = tuple((window, count / len(config.windows)) for window, count in windows.items())
+    if experts := config.experts:
+        routed = sum(3 * experts.top_k * experts.size * config.hidden_size for layer in config.layers if layer.experts)
+        cost.expert_share, cost.expert_chance = routed / config.active_parameters, experts.top_k / experts.count
+    cost.fit(many, many_seconds)
+
+    # Attention starts from its bytes and its multiplications beside those of the weights.
+    weights, all_weights = config.active_parameters, config.layer_parameters + config.vocab_size * config.hidden_size
+    read_bytes = model_runner.weight_bytes * weights / all_weights
+    cost.per_key = cost.floor * sum(cache.spec.bytes_per_token for cache in caches) / read_bytes
+    cost.per_pair = cost.per_token * 2 * len(config.windows) * config.heads * caches[0].spec.head_dim / weights
+    return cost
