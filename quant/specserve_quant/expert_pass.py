@@ -23,31 +23,34 @@ def tokens_for(chances: torch.Tensor, top_k: int, least: int) -> list[torch.Tens
     return [own.argsort(descending=True, stable=True)[:count] for own, count in zip(nearness.T, counts, strict=True)]
 
 
-def quantize_experts(ledger: Ledger, normed: torch.Tensor) -> None:
-    """`normed` is the calibration text as the experts see it: [tokens, width], on the host."""
+def quantize_experts(ledger: Ledger, stream: torch.Tensor) -> None:
+    """`stream` is the residual stream of the calibration text, after attention: [tokens, width], on the host."""
     layer, shape = ledger.layer, ledger.layer.shape
     assert shape.experts
-    mlps, device = [*shape.experts.names, *filter(None, [shape.mlp])], layer.weight(ROUTER).device
+    mlps = [*shape.experts.names, *filter(None, [shape.mlp])]
     if not ledger.method.is_calibrated:
         ledger.round([name for names in mlps for name in names])
         return
 
     def batches(tokens: torch.Tensor) -> Iterator[torch.Tensor]:
-        return (normed[some].to(device) for some in tokens.split(_TOKENS_AT_ONCE))
+        return (stream[some].to(layer.device) for some in tokens.split(_TOKENS_AT_ONCE))
+
+    def input_hessian(tokens: torch.Tensor) -> torch.Tensor:
+        return hessian_of(layer.normalize(MLP_NORM, x) for x in batches(tokens))
 
     def solve(names: MlpNames, tokens: torch.Tensor) -> None:
-        ledger.solve(names[:2], MLP_NORM, ledger.stacked(names[:2]), hessian_of(batches(tokens)), len(tokens))
+        ledger.solve(names[:2], MLP_NORM, ledger.stacked(names[:2]), input_hessian(tokens), len(tokens))
         activated = hessian_of(layer.activate(names, x) for x in batches(tokens))
         ledger.solve([names.down], names.up, layer.weight(names.down), activated, len(tokens))
 
-    everything = torch.arange(len(normed))
+    everything = torch.arange(len(stream))
     if ledger.method.scales_inputs:
         readers = [layer.weight(name) for names in mlps for name in names[:2]]
         stride = -(-sum(map(len, readers)) // _SAMPLED_ROWS)
         sample = torch.cat([weight[::stride] for weight in readers])
-        ledger.scale_for(MLP_NORM, sample, hessian_of(batches(everything)), len(normed), ROUTER)
-    chances = torch.cat([layer.run(ROUTER, x).softmax(dim=1).cpu() for x in batches(everything)])
+        ledger.scale_for(MLP_NORM, sample, input_hessian(everything), len(stream), ROUTER)
+    chances = torch.cat([layer.router_logits(x).softmax(dim=1).cpu() for x in batches(everything)])
     # With fewer tokens than inputs, a Hessian says nothing of some directions.
-    chosen = tokens_for(chances, shape.experts.top_k, min(len(normed), shape.hidden_size))
+    chosen = tokens_for(chances, shape.experts.top_k, min(len(stream), shape.hidden_size))
     for names, tokens in zip(mlps, [*chosen, everything], strict=False):
         solve(names, tokens)

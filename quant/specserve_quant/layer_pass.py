@@ -24,10 +24,20 @@ class Streams:
     original: Batches  # of the held-out batch alone, unless the method corrects drift
 
 
+@dataclass(frozen=True)
+class _Output:
+    """A matrix that adds to the residual stream."""
+
+    name: str
+    source: str | None  # the matrix whose outputs its inputs are proportional to
+    norm: str  # of its outputs, if the layer has such a norm
+    add: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # from its inputs and the stream to the new stream
+
+
 class LayerPass:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._layer, self._method = ledger, ledger.layer, ledger.method
-        self._device, self._tokens = ledger.layer.weight(OUTPUT).device, 0
+        self._device, self._tokens = ledger.layer.device, 0
 
     def run(self, streams: Streams) -> tuple[LayerResult, Streams]:
         layer, result = self._layer, self._ledger.result
@@ -43,19 +53,20 @@ class LayerPass:
     def _attention(self, streams: Streams, wanted: Batches) -> Batches:
         layer, latent, peaks = self._layer, self._layer.shape.latent, []
 
-        def attend(normed: torch.Tensor) -> torch.Tensor:
-            queries, keys, values = layer.heads(normed)
-            cached = (keys[..., latent.plain_dim :], layer.latent(normed)[:, None]) if latent else (keys, values)
-            peaks.append([heads.abs().amax(dim=(0, 2)).flatten() for heads in cached])
-            return layer.attend(queries, keys, values)
+        def attend(stream: torch.Tensor) -> torch.Tensor:
+            output_inputs, keys, values = layer.attend(stream)
+            peaks.append([heads.abs().amax(dim=(0, 2)).flatten() for heads in (keys, values)])
+            return output_inputs
 
-        inputs = self._through_norm(ATTENTION_NORM, layer.shape.attention_readers, streams.quantized, streams.original)
+        before = streams.quantized
+        self._through_norm(ATTENTION_NORM, layer.shape.attention_readers, before, streams.original)
         if latent:
-            self._solve_alone(parts.LATENT_UP, parts.LATENT_NORM, self._map(layer.latent, inputs))
+            self._solve_alone(parts.LATENT_UP, parts.LATENT_NORM, self._map(layer.latent, before))
         if latent and latent.query_rank:
-            self._solve_alone(parts.QUERY_UP, parts.LOW_QUERY_NORM, self._map(layer.low_query, inputs))
-        attended, source = self._map(attend, inputs), None if latent else VALUE
-        stream = self._into_stream(OUTPUT, source, parts.ATTENTION_OUTPUT_NORM, attended, streams.quantized, wanted)
+            self._solve_alone(parts.QUERY_UP, parts.LOW_QUERY_NORM, self._map(layer.low_query, before))
+        source = None if latent else VALUE
+        output = _Output(OUTPUT, source, parts.ATTENTION_OUTPUT_NORM, layer.add_attention_output)
+        stream = self._into_stream(output, self._map(attend, before), before, wanted)
         keys, values = (torch.stack(kind).amax(dim=0) for kind in zip(*peaks, strict=True))
         values = values / self._ledger.folded.get(source or parts.LATENT_NORM, 1.0)
         self._ledger.result.kv_peaks = float(keys.max()), float(values.max())
@@ -64,14 +75,12 @@ class LayerPass:
     def _mlp(self, stream: Batches, original: Batches, wanted: Batches) -> Batches:
         layer = self._layer
         if layer.shape.experts:
-            normed = self._map(lambda x: layer.run(MLP_NORM, x).flatten(0, 1), stream[:-1])
-            quantize_experts(self._ledger, torch.cat(normed or [torch.empty(0)]))
+            quantize_experts(self._ledger, torch.cat([x.flatten(0, 1) for x in stream[:-1]] or [torch.empty(0)]))
             return self._map(layer.after_mlp, stream)
         names = parts.DENSE
-        inputs = self._map(
-            lambda x: layer.activate(names, x), self._through_norm(MLP_NORM, names[:2], stream, original)
-        )
-        return self._into_stream(names.down, names.up, parts.MLP_OUTPUT_NORM, inputs, stream, wanted)
+        self._through_norm(MLP_NORM, names[:2], stream, original)
+        output = _Output(names.down, names.up, parts.MLP_OUTPUT_NORM, layer.add_mlp_output)
+        return self._into_stream(output, self._map(lambda x: layer.activate(names, x), stream), stream, wanted)
 
     def _map(self, function: Callable[..., torch.Tensor], *streams: Batches) -> Batches:
         return [function(*(x.to(self._device) for x in batch)).cpu() for batch in zip(*streams, strict=True)]
@@ -90,28 +99,26 @@ class LayerPass:
         else:
             self._ledger.round([name])
 
-    def _through_norm(self, norm: str, names: Sequence[str], stream: Batches, original: Batches) -> Batches:
-        """Quantizes the matrices that read the stream, and returns their inputs."""
-        inputs = self._map(lambda x: self._layer.run(norm, x), stream)
+    def _through_norm(self, norm: str, names: Sequence[str], stream: Batches, original: Batches) -> None:
+        """Quantizes the matrices that read the stream."""
         if not self._method.is_calibrated:
             self._ledger.round(names)
-            return inputs
-        weight, moments = self._ledger.stacked(names), self._hessian(inputs)
+            return
+        weight = self._ledger.stacked(names)
+        moments = hessian_of(self._layer.normalize(norm, x) for (x,) in self._calibration(stream))
         if self._method.corrects_drift:
             drift = torch.zeros_like(moments)
-            for x, before_norm in self._calibration(inputs, original):
-                drift.addmm_((self._layer.run(norm, before_norm) - x).T, x)
+            for batch in self._calibration(stream, original):
+                actual, wanted = (self._layer.normalize(norm, x) for x in batch)
+                drift.addmm_((wanted - actual).T, actual)
             weight = aim_at_original(weight, moments, weight @ drift, self._tokens)
         self._ledger.solve(names, norm, weight, moments, self._tokens)
-        return inputs
 
-    def _into_stream(
-        self, name: str, source: str | None, output_norm: str, inputs: Batches, stream: Batches, wanted: Batches
-    ) -> Batches:
+    def _into_stream(self, output: _Output, inputs: Batches, stream: Batches, wanted: Batches) -> Batches:
         """Quantizes a matrix that adds to the stream, and returns the new stream."""
-        layer = self._layer
+        layer, name, source = self._layer, output.name, output.source
         # Behind a norm of its own, the stream is not linear in it.
-        if self._method.is_calibrated and output_norm not in layer.shape.norms:
+        if self._method.is_calibrated and output.norm not in layer.shape.norms:
             weight = layer.weight(name)
             hessian, drift = Hessian(weight.shape[1], self._device), torch.zeros_like(weight)
             for x, before, *after in self._calibration(inputs, stream, *[wanted] * self._method.corrects_drift):
@@ -121,11 +128,11 @@ class LayerPass:
                 weighted = x * relative
                 hessian.add(weighted)
                 if after:
-                    drift.addmm_(((after[0] - before - self._layer.run(name, x)) * relative).T, weighted)
+                    drift.addmm_(((after[0] - output.add(x, before)) * relative).T, weighted)
             moments = hessian.total()
             if self._method.corrects_drift:
                 weight = aim_at_original(weight, moments, drift, self._tokens)
             self._ledger.solve([name], source, weight, moments, self._tokens)
         else:
             self._solve_alone(name, source, inputs)
-        return self._map(lambda x, before: before + layer.run_norm(output_norm, layer.run(name, x)), inputs, stream)
+        return self._map(output.add, inputs, stream)

@@ -11,7 +11,7 @@ import torch
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.models.layer_shape import QUERY, VALUE
 from specserve_kernels.quantized import QuantizedMatrix
-from specserve_quant.layer import Layer
+from specserve_quant.layer import CalibrationLayer
 from specserve_quant.methods.solver import Method, Solver, fitting_damping
 
 
@@ -25,16 +25,9 @@ class LayerResult:
 
 
 class Ledger:
-    def __init__(
-        self,
-        layer: Layer,
-        stored: dict[str, torch.Tensor],
-        scheme: Scheme | None,
-        method: Method,
-        damping: float | None,
-    ) -> None:
+    def __init__(self, layer: CalibrationLayer, scheme: Scheme | None, method: Method, damping: float | None) -> None:
         self.layer, self.method, self._scheme, self._damping = layer, method, scheme, damping
-        self.result = LayerResult(dict(stored))
+        self.result = LayerResult(dict(layer.stored))
         self.folded: dict[str, torch.Tensor] = {}  # what each source's outputs are divided by
 
     def stacked(self, names: Sequence[str]) -> torch.Tensor:
@@ -70,7 +63,7 @@ class Ledger:
         self.folded[source] = scales = self._fold(source, found)
         weight, name = self.layer.weight(plain_reader), f"{plain_reader}.weight"
         self.result.plain[name] = (weight * scales).to(self.result.plain[name].dtype)
-        weight.copy_(self.result.plain[name] / scales)
+        self.layer.set_weight(plain_reader, self.result.plain[name] / scales)
 
     def _solver(self, weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> Solver:
         assert self._scheme
@@ -81,7 +74,7 @@ class Ledger:
         return solver
 
     def _keep(self, name: str, matrix: QuantizedMatrix, input_scales: torch.Tensor | float) -> None:
-        self.layer.weight(name).copy_(matrix.dequantize() / input_scales)
+        self.layer.set_weight(name, matrix.dequantize() / input_scales)
         self.result.matrices[name] = matrix
         del self.result.plain[f"{name}.weight"]
 
@@ -107,5 +100,5 @@ class Ledger:
             matrices[source], scales=self._scheme.storable(matrices[source].scales / scales[:, None])
         )
         if (bias := f"{source}.bias") in plain:
-            plain[bias] = (self.layer.get_parameter(bias) / scales).to(plain[bias].dtype)
+            plain[bias] = (self.layer.bias(source) / scales).to(plain[bias].dtype)
         return scales

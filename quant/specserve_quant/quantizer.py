@@ -10,11 +10,13 @@ from specserve.checkpoint.formats import WRITERS, compressed_tensors
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import QuantizationError
-from specserve.models.layer_shape import ATTENTION_NORM, KEY, QUERY, ROUTER, VALUE, LayerShape
+from specserve.models.config import ModelConfig
+from specserve.models.layer_shape import KEY, QUERY, ROUTER, VALUE
 from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, HEAD, Naming
 from specserve_kernels.quantized import FLOAT8
-from specserve_quant.layer import Layer
+from specserve_quant.layer import CalibrationLayer
 from specserve_quant.layer_pass import LayerPass, Streams
+from specserve_quant.layer_weights import layer_prefix, read_layer
 from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.solver import Method
 from specserve_quant.workspace import Workspace
@@ -27,10 +29,7 @@ _HEAD_ROWS = 8192
 @dataclass(frozen=True)
 class Job:
     tensors: TensorReader
-    layers: Sequence[LayerShape]
-    vocab_size: int
-    tied_head: bool
-    embedding_scale: float
+    model: ModelConfig
     naming: Naming
     rope_tables: Sequence[torch.Tensor]  # for each layer, on the device to work on
     method: Method
@@ -51,14 +50,14 @@ class Quantizer:
         """Checks every tensor now, so that none can end the run hours in."""
         self._job, tensors = job, job.tensors
         self._device = job.rope_tables[0].device
-        for index, shape in enumerate(job.layers):
-            Layer(shape, job.rope_tables[index]).check(tensors, f"model.layers.{index}", job.naming)
-        self._hidden = hidden = job.layers[0].hidden_size
+        for index in range(len(job.model.layers)):
+            read_layer(tensors, job.model, job.naming, index)
+        self._hidden = hidden = job.model.hidden_size
         embedding, self._final_norm, head = (f"{job.naming(name)}.weight" for name in (EMBEDDING, FINAL_NORM, HEAD))
-        self._embedding = head if job.tied_head and embedding not in tensors else embedding
-        self._head = head if head in tensors or not job.tied_head else embedding
+        self._embedding = head if job.model.tied_head and embedding not in tensors else embedding
+        self._head = head if head in tensors or not job.model.tied_head else embedding
         for name in (self._embedding, self._head):
-            tensors.read(name, job.vocab_size, hidden)
+            tensors.read(name, job.model.vocab_size, hidden)
         tensors.read(self._final_norm, hidden)
         tensors.unread.difference_update(job.naming.foreign_in(tensors))
         tensors.refuse_unread()
@@ -73,12 +72,10 @@ class Quantizer:
             self._resume(workspace) if "streams" in workspace else (self._embed(calibration, held_out), [])
         )
         yield from reports
-        for index in range(len(reports), len(job.layers)):
-            layer, prefix = Layer(job.layers[index], job.rope_tables[index]), f"model.layers.{index}"
-            stored = layer.check(job.tensors, prefix, job.naming)
-            layer.load(stored)
+        for index in range(len(reports), len(job.model.layers)):
+            prefix = layer_prefix(index)
             try:
-                result, streams = LayerPass(Ledger(layer, stored, job.scheme, job.method, job.damping)).run(streams)
+                result, streams = self._quantize_layer(index, streams)
             except QuantizationError as error:
                 raise QuantizationError(f"cannot quantize {prefix}: {error}") from error
             workspace.save(
@@ -99,7 +96,7 @@ class Quantizer:
         job, device = self._job, self._device
         streams, _ = self._resume(workspace)
         norm, head = job.tensors.view(self._final_norm).to(device, torch.float32), job.tensors.view(self._head)
-        norm, eps = norm + job.layers[0].norm_offset, job.layers[0].norms[ATTENTION_NORM].eps
+        norm, eps = norm + job.model.norm_offset, job.model.norm_eps
 
         def logprobs(stream: torch.Tensor) -> torch.Tensor:
             x = torch.nn.functional.rms_norm(stream.to(device), [self._hidden], norm, eps)
@@ -116,27 +113,35 @@ class Quantizer:
         """After `run`: the whole checkpoint."""
         source, naming = self._job.tensors, self._job.naming
         yield f"{naming(EMBEDDING)}.weight", source.view(self._embedding)
-        for index in range(len(self._job.layers)):
+        for index in range(len(self._job.model.layers)):
             yield from workspace.load(f"layer-{index}")[0].items()
         yield from ((name, source.view(name)) for name in (self._final_norm, *naming.foreign_in(source)))
-        if not (self._job.tied_head and torch.equal(source.view(self._head), source.view(self._embedding))):
+        if not (self._job.model.tied_head and torch.equal(source.view(self._head), source.view(self._embedding))):
             yield self._head, source.view(self._head)
 
     def config(self) -> dict[str, Any]:
         job = self._job
         config = WRITERS[job.format].config(job.scheme) if job.scheme else compressed_tensors.config(None)
         routers = [
-            job.naming(f"model.layers.{index}.{ROUTER}") for index, shape in enumerate(job.layers) if shape.experts
+            job.naming(f"{layer_prefix(index)}.{ROUTER}")
+            for index, shape in enumerate(job.model.layers)
+            if shape.experts
         ]
         if plain := [*routers, *job.naming.foreign]:
             config |= WRITERS[job.format].skipping([job.naming(HEAD), *plain])
         return config | ({"kv_cache_scheme": compressed_tensors.KV_CACHE_SCHEME} if job.calibrates_kv else {})
 
+    def _quantize_layer(self, index: int, streams: Streams) -> tuple[LayerResult, Streams]:
+        """The layer's FP32 weights are freed on return, before the next layer's are loaded."""
+        job = self._job
+        layer = CalibrationLayer(job.tensors, job.model, job.naming, index, job.rope_tables[index])
+        return LayerPass(Ledger(layer, job.scheme, job.method, job.damping)).run(streams)
+
     def _embed(self, calibration: torch.Tensor, held_out: torch.Tensor) -> Streams:
         table = self._job.tensors.view(self._embedding)
         windows = max(1, _BATCH_TOKENS[self._device.type] // max(1, calibration.shape[1]))
         batches = [
-            table[tokens].float() * self._job.embedding_scale
+            table[tokens].float() * self._job.model.embedding_scale
             for tokens in (*calibration.split(windows), held_out)
             if len(tokens)
         ]

@@ -117,10 +117,7 @@ def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
     shape = checkpoint.shape
     return Job(
         tensors=checkpoint.tensors,
-        layers=shape.layers,
-        vocab_size=shape.vocab_size,
-        tied_head=shape.tied_head,
-        embedding_scale=shape.embedding_scale,
+        model=shape,
         naming=checkpoint.naming,
         rope_tables=shape.rope_tables(positions, recipe.device),
         method=METHODS[recipe.method],

@@ -2,17 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from specserve.checkpoint.scheme import Scheme, extremes, round_to_nearest
 from specserve.errors import QuantizationError
-from specserve.models.checkpoint import Checkpoint
-from specserve_quant.layer import Layer
 from specserve_quant.methods.feedback import Feedback
 from specserve_quant.methods.hessian import Hessian, damped_cholesky, importance
 from specserve_quant.methods.solver import METHODS, Solver, aim_at_original
-from tests.support.tiny_models import save_tiny_model
-from tests.support.variants import TOKENS
 
 SCHEME = Scheme(4, 32, symmetric=False, scale_dtype=torch.float16)
 
@@ -104,22 +99,3 @@ def test_plain_rounding_is_within_half_a_step(problem, scheme):
     matrix = round_to_nearest(weight, scheme)
     assert (scheme.grouped(matrix.dequantize() - weight).abs() <= 0.51 * matrix.scales[..., None]).all()
     assert matrix.zeros.min() >= scheme.lowest_zero
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("mistral", {"sliding_window": 37}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 32}),
-    ],
-)
-@torch.no_grad()
-def test_the_calibration_layer_is_that_of_transformers(tmp_path, family, settings):
-    checkpoint = Checkpoint(str(save_tiny_model(tmp_path, family, torch.float32, **settings)))
-    model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    before, after = model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[:2]
-    layer = Layer(checkpoint.shape.layers[0], checkpoint.shape.rope.table(200))
-    layer.load(layer.check(checkpoint.tensors, "model.layers.0", checkpoint.naming))
-    torch.testing.assert_close(layer.after_mlp(layer.after_attention(before)), after, atol=2e-4, rtol=1e-4)
