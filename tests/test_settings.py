@@ -1,15 +1,24 @@
 """Flags, config files, and the limits that follow from them and from the machine."""
 
+from dataclasses import dataclass, fields
+from typing import Annotated
+
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from specserve import LLM, ConfigError
 from specserve.cli import app
 from specserve.cli.common import read_settings
+from specserve.cli.flags import flags_of, with_flags
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import Limits, fit_limits
+from specserve.config.setting import Setting, check_settings, declared, integer_in, switch
 from specserve.process import host
+from specserve.quantization.recipe import Recipe
 from specserve.server import lifecycle
+from specserve.server.settings import ServerConfig
+from specserve_eval.settings import GateSettings, TaskSpec
 
 GIB = 2**30
 CLEAN = "model: m\nport: 9\nmax-model-len: 2K\nenable-prefix-caching: false\nspeculative-config:\n  method: ngram\n"
@@ -18,6 +27,37 @@ CLEAN = "model: m\nport: 9\nmax-model-len: 2K\nenable-prefix-caching: false\nspe
 def from_file(tmp_path, content, **flags):
     (tmp_path / "config.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
     return read_settings({"config": str(tmp_path / "config.yaml"), **flags})
+
+
+def test_one_declaration_gives_the_check_the_flag_and_its_help():
+    @dataclass
+    class Config:
+        num_things: Annotated[int, Setting(integer_in(1, 4096), "N", "How many.", short="-n")] = 3
+        eager: Annotated[bool, switch("Whether to hurry.")] = True
+
+        def __post_init__(self):
+            check_settings(self)
+
+    received, command_line = [], typer.Typer()
+
+    @command_line.command()
+    @with_flags(flags_of(Config))
+    def command(**flags):
+        received.append(Config(**{name: value for name, value in flags.items() if value is not None}))
+
+    for line in ("", "--num-things 2K --no-eager", "-n 5"):
+        assert CliRunner().invoke(command_line, line.split()).exit_code == 0
+    assert received == [Config(3, True), Config(2048, False), Config(5, True)]
+    assert "How many. Default: 3." in CliRunner().invoke(command_line, ["--help"], env={"COLUMNS": "200"}).output
+    for value in (0, None):
+        with pytest.raises(ConfigError, match="num_things must be an integer from 1 to 4096"):
+            Config(value)
+
+
+@pytest.mark.parametrize("config_class", [EngineConfig, ServerConfig, Recipe, GateSettings, TaskSpec])
+def test_no_field_escapes_its_declaration(config_class):
+    names = [field.name for field in fields(config_class) if field.name not in ("pinned_files", "speculation")]
+    assert list(declared(config_class)) == names
 
 
 def test_every_flag_arrives(monkeypatch):

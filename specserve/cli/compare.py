@@ -18,6 +18,7 @@ DEFAULT_REPORT = Path("specserve-report.html")
 
 
 @with_engine_flags
+@gate_flags.with_gate_flags
 def compare(
     baseline: Annotated[str, Argument(help="The original: a hub id or a folder.")],
     variants: Annotated[
@@ -36,16 +37,15 @@ def compare(
     ] = None,
     prompts: Annotated[Path | None, Option(help="Time your own prompts: .txt (one a line), .jsonl or .json.")] = None,
     rounds: Annotated[int, Option(help="How often each model is timed, in turns.")] = 3,
-    hourly_price: Annotated[float | None, Option(help="Of this machine, for the cost of a million tokens.")] = None,
+    hourly_price: Annotated[
+        float | None, Option(help="The price of this machine per hour, to compute the cost per million tokens.")
+    ] = None,
     gate: gate_flags.Gate = None,
-    tasks: gate_flags.Tasks = None,
-    data_dir: gate_flags.DataDir = None,
-    margin: gate_flags.Margin = None,
-    max_items: gate_flags.MaxItems = None,
     cache: gate_flags.Cache = True,
     **flags: Any,
 ) -> None:
     """Compare variants with their original in quality, memory and speed, and write an HTML report."""
+    terms = gate_flags.pop_settings(flags)
     with any_failure_is_an_error():
         settings = read_settings({"model": baseline, **flags})[0].settings()
         from specserve_eval import reports
@@ -65,10 +65,7 @@ def compare(
             rounds=rounds,
             hourly_price=hourly_price,
             use_cache=cache,
-            tasks=tasks or None,
-            data_dir=data_dir,
-            margin=margin,
-            max_items=max_items,
+            **terms,
             **settings,
         )
         comparison = replace(comparison, command=shlex.join(["specserve", *sys.argv[1:]]))

@@ -9,14 +9,18 @@ from specserve.cli.flags import with_engine_flags
 
 
 @with_engine_flags
+@gate_flags.with_gate_flags
 def evaluate(
     candidate: Annotated[str | None, Argument(help="A hub id or a folder.")] = None,
     baseline: Annotated[
-        str | None, Option(metavar="MODEL", help="Default: the model that the candidate was made from.")
+        str | None,
+        Option(metavar="MODEL", help="The model to compare with. Default: the one that the candidate was made from."),
     ] = None,
-    baseline_revision: Annotated[str | None, Option(metavar="NAME", help="Its hub branch, tag or commit.")] = None,
+    baseline_revision: Annotated[
+        str | None, Option(metavar="NAME", help="The baseline's branch, tag or commit on the hub.")
+    ] = None,
     record: Annotated[
-        str | None, Option(metavar="PATH", help="Where the gate record goes. Default: beside the candidate.")
+        str | None, Option(metavar="PATH", help="Where to write the gate record. Default: beside the candidate.")
     ] = None,
     output: Annotated[
         gate_flags.Outputs,
@@ -24,14 +28,11 @@ def evaluate(
     ] = None,
     json: gate_flags.Json = False,
     gate: gate_flags.Gate = None,
-    tasks: gate_flags.Tasks = None,
-    data_dir: gate_flags.DataDir = None,
-    margin: gate_flags.Margin = None,
-    max_items: gate_flags.MaxItems = None,
     cache: gate_flags.Cache = True,
     **flags: Any,
 ) -> None:
     """Judge a variant against its baseline. Exits with 0 for PASS, 1 for FAIL, 2 on an error, 3 if INCONCLUSIVE."""
+    terms = gate_flags.pop_settings(flags)
     with any_failure_is_an_error():
         config, server = read_settings({"model": candidate, **flags})
         from specserve_eval import reports
@@ -48,10 +49,7 @@ def evaluate(
             record=record or server.gate_record,
             baseline_revision=baseline_revision,
             use_cache=cache,
-            tasks=tasks or None,
-            data_dir=data_dir,
-            margin=margin,
-            max_items=max_items,
+            **terms,
             **settings,
         )
         if json:

@@ -7,16 +7,16 @@ from typing import Any
 
 import yaml
 
+from specserve.config.engine import EngineConfig
+from specserve.config.setting import switch_names
 from specserve.config.vllm_settings import SWITCHES_WITHOUT_EFFECT
 from specserve.errors import ConfigError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 10
 MAX_DEPTH = 8
-_SWITCHES = (
-    *("enable_prefix_caching", "quantize_activations", "require_gate", "enforce_eager", "enable_chunked_prefill"),
-    *SWITCHES_WITHOUT_EFFECT,
-)
+# require_gate is a setting of the server, which this package may not import.
+_SWITCHES = (*switch_names(EngineConfig), "require_gate", *SWITCHES_WITHOUT_EFFECT)
 
 
 def read_config(

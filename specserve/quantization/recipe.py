@@ -1,11 +1,12 @@
-"""The settings of a quantization. Flags, recipe files and Python's keywords all arrive here, and are checked here."""
+"""The settings of a quantization. Flags, recipe files and Python's keywords all follow from `Recipe`'s fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
-from specserve.config.checks import boolean, choice, integer, number, optional_integer, refuse_unknown, text
+from specserve.config.checks import choice, integer, refuse_unknown, text
 from specserve.config.files import read_config
+from specserve.config.setting import Setting, check_settings, declared, integer_in, number_in, one_of, switch
 from specserve.errors import ConfigError
 
 FOUR_BIT_METHODS = ("auto", "awq", "gptq", "rtn")
@@ -15,27 +16,102 @@ PER_OUTPUT = -1  # as a group size
 MAX_CALIBRATION_TOKENS = 1 << 22
 
 
+def _format(name: str, value: object) -> str:
+    return choice(name, str(value).replace("_", "-"), FORMATS)
+
+
+def _group_size(name: str, value: object) -> int:
+    size = integer(name, value, PER_OUTPUT, 2**20)
+    if size != PER_OUTPUT and (size == 0 or size % 16):
+        raise ConfigError(f"{name} must be -1 or a multiple of 16, got {size}")
+    return size
+
+
 @dataclass
 class Recipe:
     """A setting that is None is chosen to fit the model and the device."""
 
-    method: str = "auto"
-    format: str | None = None
-    group_size: int | None = None
-    symmetric: bool | None = None
-    kv_cache_dtype: str = "auto"
-    calibration: str | None = None
-    num_samples: int | None = None
-    seq_len: int | None = None
-    damping: float | None = None
-    seed: int = 0
-    device: str = "auto"
+    method: Annotated[
+        str,
+        Setting(
+            one_of(*METHODS),
+            "NAME",
+            "The quantization method. auto, awq, gptq and rtn write 4-bit weights; int8 and fp8 write 8-bit weights; "
+            "none only calibrates the KV cache.",
+        ),
+    ] = "auto"
+    format: Annotated[
+        str | None,
+        Setting(
+            _format, "NAME", "The checkpoint format: awq, gptq or compressed-tensors. Default: one that vLLM can load."
+        ),
+    ] = None
+    group_size: Annotated[
+        int | None,
+        Setting(
+            _group_size,
+            "G",
+            "The number of input channels that share a scale; -1 gives one scale per output channel. Default: for 4 "
+            "bits, a size that divides the model's widths; for 8 bits, -1.",
+        ),
+    ] = None
+    symmetric: Annotated[
+        bool | None, switch("Quantize without zero points. Default: on for 8 bits and for --format gptq.")
+    ] = None
+    kv_cache_dtype: Annotated[
+        str,
+        Setting(
+            one_of("auto", "fp8", "fp8_e4m3", aliases={"fp8_e4m3": "fp8"}),
+            "TYPE",
+            "With fp8, also calibrate the scales of an FP8 KV cache.",
+        ),
+    ] = "auto"
+    calibration: Annotated[
+        str | None,
+        Setting(
+            text,
+            "FILE",
+            "The calibration data: a text file, a JSON Lines file or a hub data set. By default the model generates "
+            "its own text.",
+        ),
+    ] = None
+    num_samples: Annotated[
+        int | None,
+        Setting(integer_in(1, 2**16), "N", "The number of calibration sequences. Default: 32 on a CPU, 128 on a GPU."),
+    ] = None
+    seq_len: Annotated[
+        int | None,
+        Setting(
+            integer_in(2, 2**16),
+            "L",
+            "The number of tokens in each calibration sequence. Default: 512 on a CPU, 1024 on a GPU.",
+        ),
+    ] = None
+    damping: Annotated[
+        float | None,
+        Setting(
+            number_in(0, 1),
+            "X",
+            "The damping that is added to the Hessians. Default: chosen from the number of calibration tokens.",
+        ),
+    ] = None
+    seed: Annotated[
+        int, Setting(integer_in(0, 2**32), "N", "The random seed for the calibration text that the model generates.")
+    ] = 0
+    device: Annotated[
+        str,
+        Setting(
+            one_of("auto", "cpu", "cuda"),
+            "NAME",
+            "The device to quantize on: cpu or cuda. With auto, a GPU is used if there is one.",
+        ),
+    ] = "auto"
 
     @classmethod
     def read(cls, file: str | None, settings: Mapping[str, Any]) -> Self:
         """`settings` beat those in the file, which may also be the name of a bundled recipe."""
         stored = {} if file is None else read_config(text("recipe", file), "recipe", "configs/recipes")
-        names = [setting.name for setting in fields(cls)]
+        names = list(declared(cls))
         refuse_unknown("setting in the recipe", stored, names)
         refuse_unknown("setting", settings, names)
         return cls(
@@ -47,41 +123,28 @@ class Recipe:
         return self.kv_cache_dtype == "fp8"
 
     def __post_init__(self) -> None:
-        self.method = choice("method", self.method, METHODS)
-        cache = choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8", "fp8_e4m3"))
-        self.kv_cache_dtype = cache.removesuffix("_e4m3")
+        check_settings(self)
         if self.method == "none" and not self.calibrates_kv:
             raise ConfigError("the method none leaves the weights as they are, so it needs kv_cache_dtype fp8")
-        self.format = self._format()
-        self.symmetric = self._symmetric()
-        self.group_size = optional_integer("group_size", self.group_size, PER_OUTPUT, 2**20)
-        if self.group_size not in (None, PER_OUTPUT):
-            if not self.group_size or self.group_size % 16:
-                raise ConfigError(f"group_size must be -1 or a multiple of 16, got {self.group_size}")
-            if self.method in ("fp8", "none"):
-                raise ConfigError(f"the method {self.method} has no groups; leave group_size out")
-        self.calibration = None if self.calibration is None else text("calibration", self.calibration)
-        self.num_samples = optional_integer("num_samples", self.num_samples, 1, 2**16)
-        self.seq_len = optional_integer("seq_len", self.seq_len, 2, 2**16)
-        self.damping = None if self.damping is None else number("damping", self.damping, 0, 1)
-        self.seed = integer("seed", self.seed, 0, 2**32)
-        self.device = choice("device", self.device, ("auto", "cpu", "cuda"))
+        self.format = self._resolve_format()
+        self.symmetric = self._resolve_symmetric()
+        if self.group_size not in (None, PER_OUTPUT) and self.method in ("fp8", "none"):
+            raise ConfigError(f"the method {self.method} has no groups; leave group_size out")
 
-    def _format(self) -> str:
+    def _resolve_format(self) -> str:
         if self.format is None:
             return "awq" if self.method == "awq" and not self.calibrates_kv else "compressed-tensors"
-        chosen = choice("format", str(self.format).replace("_", "-"), FORMATS)
-        if chosen != "compressed-tensors" and self.calibrates_kv:
-            raise ConfigError(f"the format {chosen} cannot hold KV scales; use compressed-tensors")
-        if chosen != "compressed-tensors" and self.method not in FOUR_BIT_METHODS:
+        if self.format != "compressed-tensors" and self.calibrates_kv:
+            raise ConfigError(f"the format {self.format} cannot hold KV scales; use compressed-tensors")
+        if self.format != "compressed-tensors" and self.method not in FOUR_BIT_METHODS:
             raise ConfigError(f"the method {self.method} needs the format compressed-tensors")
-        return chosen
+        return self.format
 
-    def _symmetric(self) -> bool:
+    def _resolve_symmetric(self) -> bool:
         if self.symmetric is None:
             # vLLM reads GPTQ's format only without zero points.
             return self.method not in FOUR_BIT_METHODS or self.format == "gptq"
-        if boolean("symmetric", self.symmetric) and self.format == "awq":
+        if self.symmetric and self.format == "awq":
             raise ConfigError("the format awq always has zero points, so it cannot be symmetric")
         if not self.symmetric and self.method == "fp8":
             raise ConfigError("the method fp8 is always symmetric")

@@ -1,73 +1,119 @@
 """The settings of `specserve serve` that do not concern the engine."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 from specserve.chat.reasoning import REASONING_PARSERS
 from specserve.chat.tool_formats import TOOL_PARSERS
 from specserve.config import vllm_settings
-from specserve.config.checks import (
-    boolean,
-    choice,
-    integer,
-    mapping,
-    optional_text,
-    refuse_blank,
-    refuse_unknown,
-    text,
-)
+from specserve.config.checks import mapping, refuse_blank, refuse_unknown, text
 from specserve.config.engine import EngineConfig
+from specserve.config.setting import Setting, check_settings, checked_later, declared, integer_in, one_of, switch
 from specserve.errors import ConfigError
 
 MAX_REASON_CHARACTERS = 500
 PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate_record")
 
 
+def _reason(name: str, value: object) -> str:
+    reason = text(name, value).strip()
+    if not (0 < len(reason) <= MAX_REASON_CHARACTERS and reason.isprintable()):
+        raise ConfigError(f"{name} needs a reason: one line of 1 to {MAX_REASON_CHARACTERS} characters")
+    return reason
+
+
 @dataclass
 class ServerConfig:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: str | list[str] | None = None
-    max_waiting_requests: int = 1024
-    stall_timeout: int = 120
-    shutdown_timeout: int = 10
-    require_gate: bool | None = None
-    gate_record: str | None = None
-    override_gate: str | None = None
-    queue_timeout: int = 300
-    client_timeout: int = 60
-    api_key: str | list[str] | None = field(default=None, repr=False)
-    api_key_file: str | None = None
-    public_metrics: bool = False
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    log_format: str = "text"
-    disable_log_stats: bool = False
+    host: Annotated[str, Setting(text, "ADDRESS", "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Setting(integer_in(0, 65535), "N", "The port to listen on.")] = 8000
+    served_model_name: Annotated[
+        str | list[str] | None,
+        Setting(
+            checked_later,
+            "NAME",
+            "The name of the model in the API. Default: the model's hub id or folder.",
+            repeatable=True,
+        ),
+    ] = None
+    max_waiting_requests: Annotated[
+        int,
+        Setting(
+            integer_in(0, 2**20), "N", "The maximum number of requests in the queue. Further requests get HTTP 429."
+        ),
+    ] = 1024
+    stall_timeout: Annotated[
+        int, Setting(integer_in(1, 86400), "SECONDS", "The engine is restarted if one step takes longer than this.")
+    ] = 120
+    shutdown_timeout: Annotated[
+        int, Setting(integer_in(0, 86400), "SECONDS", "The time that running requests get to finish after SIGTERM.")
+    ] = 10
+    require_gate: Annotated[
+        bool | None, switch("Start only if `specserve eval` has recorded a PASS for these weights and settings.")
+    ] = None
+    gate_record: Annotated[
+        str | None, Setting(text, "PATH", "The gate record to check. Default: the one beside the model.")
+    ] = None
+    override_gate: Annotated[
+        str | None, Setting(_reason, "REASON", "Serve even without a PASS. The reason is logged and shown in /metrics.")
+    ] = None
+    queue_timeout: Annotated[
+        int, Setting(integer_in(1, 86400), "SECONDS", "The maximum time that a request may wait in the queue.")
+    ] = 300
+    client_timeout: Annotated[
+        int,
+        Setting(
+            integer_in(1, 3600),
+            "SECONDS",
+            "The maximum time that a client may take to send its request body, or to resume reading the response.",
+        ),
+    ] = 60
+    api_key: Annotated[
+        str | list[str] | None,
+        Setting(
+            checked_later,
+            "KEY",
+            "Require this API key. Default: the environment variable SPECSERVE_API_KEY or VLLM_API_KEY.",
+            repeatable=True,
+        ),
+    ] = field(default=None, repr=False)
+    api_key_file: Annotated[
+        str | None,
+        Setting(
+            text,
+            "FILE",
+            "A file with one API key per line, or a YAML file that gives each key its rate limits and its highest "
+            "priority.",
+        ),
+    ] = None
+    public_metrics: Annotated[bool, switch("Serve /metrics without an API key.")] = False
+    tool_call_parser: Annotated[
+        str | None,
+        Setting(
+            one_of(*TOOL_PARSERS),
+            "NAME",
+            "The format of the model's tool calls: hermes, llama3_json or mistral. Default: detected from the chat "
+            "template.",
+        ),
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        Setting(
+            one_of(*REASONING_PARSERS),
+            "NAME",
+            "The format of the model's reasoning: qwen3, deepseek_r1 or mistral. Without a parser, the reasoning "
+            "stays in the message's content.",
+        ),
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any],
+        Setting(mapping, "JSON", "Default variables for the chat template. A request's own variables override them."),
+    ] = field(default_factory=dict)
+    log_format: Annotated[str, Setting(one_of("text", "json"), "NAME", "The format of the log: text or json.")] = "text"
+    disable_log_stats: Annotated[bool, switch("Do not log statistics every ten seconds.")] = False
 
     def __post_init__(self) -> None:
-        self.host = text("host", self.host)
-        self.port = integer("port", self.port, 0, 65535)
-        self.max_waiting_requests = integer("max_waiting_requests", self.max_waiting_requests, 0, 2**20)
-        self.stall_timeout = integer("stall_timeout", self.stall_timeout, 1, 86400)
-        self.shutdown_timeout = integer("shutdown_timeout", self.shutdown_timeout, 0, 86400)
-        self.require_gate = None if self.require_gate is None else boolean("require_gate", self.require_gate)
-        self.gate_record = optional_text("gate_record", self.gate_record)
-        self.queue_timeout = integer("queue_timeout", self.queue_timeout, 1, 86400)
-        self.client_timeout = integer("client_timeout", self.client_timeout, 1, 3600)
-        self.api_key_file = optional_text("api_key_file", self.api_key_file)
-        boolean("public_metrics", self.public_metrics)
-        boolean("disable_log_stats", self.disable_log_stats)
-        for name, choices in (("tool_call_parser", TOOL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, choice(name, value, choices))
-        self.default_chat_template_kwargs = mapping("default_chat_template_kwargs", self.default_chat_template_kwargs)
-        self.log_format = choice("log_format", self.log_format, ("text", "json"))
-        if self.override_gate is not None:
-            self.override_gate = text("override_gate", self.override_gate).strip()
-            if not (0 < len(self.override_gate) <= MAX_REASON_CHARACTERS and self.override_gate.isprintable()):
-                raise ConfigError(f"override_gate needs a reason: one line of 1 to {MAX_REASON_CHARACTERS} characters")
+        check_settings(self)
 
     @property
     def is_gated(self) -> bool:
@@ -85,7 +131,7 @@ def split_settings(
     settings: Mapping[str, Any], where: str, on_server: Callable[[ServerConfig], None] = lambda server: None
 ) -> tuple[EngineConfig, ServerConfig]:
     """`on_server` is called before the engine's settings are read, which may log."""
-    own = [setting.name for setting in fields(ServerConfig)]
+    own = list(declared(ServerConfig))
     refuse_unknown(f"setting in {where}", settings, [*EngineConfig.setting_names(), *own, *vllm_settings.NAMES])
     refuse_blank(settings, PROTECTIONS, where)
     on_server(server := ServerConfig(**{name: settings[name] for name in own if settings.get(name) is not None}))

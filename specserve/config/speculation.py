@@ -1,0 +1,75 @@
+"""Merges the `spec_*` settings and vLLM's `speculative_config` into one description of how to draft."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specserve.config.checks import choice, integer, optional_integer, refuse_unknown, text
+from specserve.errors import ConfigError
+
+MAX_DRAFT_TOKENS = 64
+DEFAULT_DRAFT_CAP = 32
+DEFAULT_CORPUS_TOKENS = 1 << 18
+
+_SPEC_METHODS = ("auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3", "dflash")
+_METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash")
+_SPECULATIVE_KEYS = (
+    *("method", "model", "revision", "quantization", "num_speculative_tokens"),
+    *("prompt_lookup_min", "prompt_lookup_max", "suffix_decoding_corpus_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class SpeculationConfig:
+    method: str
+    lookup: bool
+    model: str | None
+    revision: str | None
+    quantization: str | None  # of that model
+    max_tokens: int
+    pinned: bool  # always draft `max_tokens`, whether or not it pays
+    lookup_min: int | None
+    lookup_max: int | None
+    corpus_tokens: int  # of earlier requests, for lookup
+
+
+def resolve_speculation(
+    given: Mapping[str, Any], spec_method: object, spec_model: object, spec_tokens: object
+) -> SpeculationConfig:
+    """The shorthand settings beat their counterparts in `given`, which is `speculative_config`."""
+    refuse_unknown("speculative_config key", given, _SPECULATIVE_KEYS)
+    method = choice("spec_method", spec_method or given.get("method", "auto"), _SPEC_METHODS)
+    model = spec_model or given.get("model")
+    if model in ("ngram", "[ngram]"):  # vLLM's older way to ask for lookup
+        model, method = None, "ngram" if method == "auto" else method
+    if method in _METHODS_WITH_A_MODEL and model is None:
+        raise ConfigError(f"spec_method {method} needs a spec_model")
+    if method == "self" and model is not None:
+        raise ConfigError("spec_method self makes its own copy; to draft with spec_model, leave the method out")
+
+    pinned = optional_integer("spec_tokens", spec_tokens, 0, MAX_DRAFT_TOKENS)
+    cap = optional_integer("num_speculative_tokens", given.get("num_speculative_tokens"), 0, MAX_DRAFT_TOKENS)
+    if pinned is not None and cap is not None and pinned > cap:
+        raise ConfigError(f"spec_tokens ({pinned}) exceeds the cap num_speculative_tokens ({cap})")
+    max_tokens = next(count for count in (pinned, cap, DEFAULT_DRAFT_CAP) if count is not None)
+    if max_tokens == 0:
+        method = "none"
+
+    lookup_max = optional_integer("prompt_lookup_max", given.get("prompt_lookup_max"), 1, 64)
+    corpus = given.get("suffix_decoding_corpus_tokens", DEFAULT_CORPUS_TOKENS)
+    uses_model = model is not None and method in ("auto", *_METHODS_WITH_A_MODEL)
+    quantization = given.get("quantization")
+    if quantization is not None:
+        quantization = choice("drafter quantization", quantization, ("int8", "rtn", "none"))
+    return SpeculationConfig(
+        method=method,
+        lookup=method in ("auto", "ngram", "suffix", "self"),
+        model=text("spec_model", model) if uses_model else None,
+        revision=text("the drafter's revision", given["revision"]) if "revision" in given else None,
+        quantization=quantization,
+        max_tokens=max_tokens,
+        pinned=pinned is not None,
+        lookup_min=optional_integer("prompt_lookup_min", given.get("prompt_lookup_min"), 1, lookup_max or 64),
+        lookup_max=lookup_max,
+        corpus_tokens=integer("suffix_decoding_corpus_tokens", corpus, 0, 1 << 24),
+    )
