@@ -1,0 +1,9 @@
+"""Llama."""
+
+from specserve.models.config import ModelConfig
+from specserve.models.families.common import Stated, attention_biases, checked_config, llama_like
+
+
+def describe(stated: Stated) -> ModelConfig:
+    config = checked_config(stated)
+    return llama_like(config, **attention_biases(config), mlp_bias=config.mlp_bias)
