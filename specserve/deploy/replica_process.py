@@ -11,6 +11,7 @@ from specserve.process.garbage import long_lived_objects
 from specserve.process.logs import log_to_stderr
 from specserve.server import engine_process
 from specserve.server.engine_client.messages import Credentials, StartupFailure
+from specserve.server.engine_client.wire import MessageWriter
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ def main() -> None:
         with long_lived_objects():
             config, credentials = _check(orders)
     except (ConfigError, CheckpointError, GateError) as error:
-        front.send(StartupFailure(str(error)))
+        MessageWriter(front).send(StartupFailure(str(error)))
         return
-    front.send(credentials)
+    MessageWriter(front).send(credentials)
     engine_process.run(front, config, orders.log_format)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import defaultdict
 
 from specserve.deploy.evidence import sample_of
 from specserve.deploy.variant import Variant
@@ -15,25 +14,19 @@ _running: set[asyncio.Task[None]] = set()  # the event loop holds tasks only wea
 
 def cast_shadow(variant: Variant, original: RequestState) -> None:
     if variant.fits(original):
-        _running.add(task := asyncio.create_task(_run(variant, original, _watch(original))))
+        _running.add(task := asyncio.create_task(_run(variant, original)))
         task.add_done_callback(_running.discard)
 
 
-def _watch(request_state: RequestState) -> dict[tuple[str, int], list[int]]:
-    tokens = defaultdict[tuple[str, int], list[int]](list)
-    request_state.watchers.append(lambda update: tokens[update.request_id, update.index].extend(update.tokens))
-    return tokens
-
-
-async def _run(variant: Variant, original: RequestState, answer: dict[tuple[str, int], list[int]]) -> None:
+async def _run(variant: Variant, original: RequestState) -> None:
     assert variant.model
-    shadow = _watch(copy := RequestState(original.requests, time.monotonic()))
-    with contextlib.suppress(ApiError), variant.model.running(copy):
+    copy = RequestState(original.requests, time.monotonic())  # stands for the call if the queue refuses it
+    with contextlib.suppress(ApiError), variant.model.running(original.requests, copy.arrived) as copy:
         async for _ in copy.updates():
             pass
     variant.evidence.add(sample_of(copy, has_failed=bool(copy.error or copy.open_choices)))
     while original.open_choices and not original.is_withdrawn:
         await asyncio.sleep(0.1)
     if not any(request_state.open_choices or request_state.error for request_state in (copy, original)):
-        for choice, tokens in answer.items():
-            variant.evidence.compare(shadow[choice], tokens)
+        for key, choice in original.choices.items():
+            variant.evidence.compare(copy.choices[key].tokens.tolist(), choice.tokens.tolist())

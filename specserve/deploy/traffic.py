@@ -48,9 +48,9 @@ class Traffic:
     def __init__(self, entry: ModelEntry, state: StateFile, fleet: Fleet) -> None:
         self.entry, self._state, self._fleet = entry, state, fleet
         self._base = str(entry.settings["model"])
-        self.stable = Variant(entry, label_for(self._base), None, _STABLE)
+        self.stable = self._new_variant(label_for(self._base), None, _STABLE)
         self.challenger: Variant | None = None  # the one that `specserve rollout` has started
-        self.declared = [Variant(entry, label, *variant) for label, variant in entry.variants.items()]
+        self.declared = [self._new_variant(label, *variant) for label, variant in entry.variants.items()]
         self.events: list[dict[str, Any]] = []
         self._starting: Variant | None = None
         self._leaving: dict[Variant, tuple[float, bool]] = {}  # since when, and whether it was rolled back
@@ -77,7 +77,7 @@ class Traffic:
                 logger.warning("%s serves without a PASS: %s", variant.label, variant.metrics.gate.override_reason)
         for variant in self.declared:
             self._check_tokens(variant)
-        self.stable.on_submit, self._step_began = self._shadow, time.monotonic()
+        self._step_began = time.monotonic()
 
     def choose(self, user: str | None) -> Variant:
         left = 100.0
@@ -99,7 +99,7 @@ class Traffic:
         label = next(one for one in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 2))) if one not in taken)
         if exposure.mode == "rollout":
             exposure = exposure._replace(percent=self.entry.rules.steps[0])
-        self._starting = variant = Variant(self.entry, label, changes, exposure)
+        self._starting = variant = self._new_variant(label, changes, exposure)
         try:
             await self._fleet.launch(variant)
             await asyncio.wait([variant.opened], timeout=(seconds := self.entry.rules.start_timeout))
@@ -130,7 +130,7 @@ class Traffic:
         if not new.handles:
             raise ConfigError(f"{new.label} has no warm replica")
         self._record("promoted", new, reason, new, None)
-        new.exposure, new.on_submit, old.on_submit = _STABLE, self._shadow, lambda request_state: None
+        new.exposure = _STABLE
         self._retire(old, is_distrusted=False)
 
     def roll_back(self, reason: str) -> None:
@@ -144,7 +144,7 @@ class Traffic:
             raise ConfigError(f"{self.entry.name} has no rollout to take back")
         label = label_for(self._base)
         base = next((variant for variant in self._leaving if variant.changes is None), None)
-        self._starting = variant = base or Variant(self.entry, label, None, _STABLE)
+        self._starting = variant = base or self._new_variant(label, None, _STABLE)
         try:
             if base is None:
                 await self._fleet.launch(variant)
@@ -155,7 +155,6 @@ class Traffic:
                 raise ConfigError(fault)
             old, variant.exposure, variant.heir = self.stable, _STABLE, None
             self._record("rolled back", old, reason, variant, None)
-            variant.on_submit, old.on_submit = self._shadow, lambda request_state: None
             self._retire(old, is_distrusted=False)
         finally:
             self._starting = None
@@ -283,12 +282,17 @@ class Traffic:
             logger.warning("The deploy file has a new model for %s, which replaces its rollouts", self.entry.name)
             return
         stable, self.challenger = (
-            Variant(self.entry, one["name"], one["settings"], Exposure(one["mode"], one["percent"])) if one else None
+            self._new_variant(one["name"], one["settings"], Exposure(one["mode"], one["percent"])) if one else None
             for one in (stored["stable"], stored["challenger"])
         )
         self.stable = stable or self.stable
 
-    def _shadow(self, request_state: RequestState) -> None:
+    def _new_variant(self, label: str, changes: dict[str, Any] | None, exposure: Exposure) -> Variant:
+        return Variant(self.entry, label, changes, exposure, self._shadow)
+
+    def _shadow(self, receiver: Variant, request_state: RequestState) -> None:
+        if receiver is not self.stable:
+            return
         for variant in self.others:
             if variant.exposure.mode == "shadow" and variant.handles and _draw(None, "") < variant.exposure.percent:
                 cast_shadow(variant, request_state)

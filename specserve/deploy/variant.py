@@ -35,7 +35,14 @@ _FAILED_STARTS = 3  # in a row, without a word
 
 
 class Variant(Dispatcher[Replica]):
-    def __init__(self, entry: ModelEntry, label: str, changes: dict[str, Any] | None, exposure: Exposure) -> None:
+    def __init__(
+        self,
+        entry: ModelEntry,
+        label: str,
+        changes: dict[str, Any] | None,
+        exposure: Exposure,
+        on_submit: Callable[["Variant", RequestState], None],
+    ) -> None:
         self.entry, self.label, self.changes, self.exposure = entry, label, changes, exposure
         config, self.config = entry.configs(changes)
         server = self.config
@@ -51,7 +58,7 @@ class Variant(Dispatcher[Replica]):
         self.fault: str | None = None  # why its last replica could not start
         self.losses = 0  # of replicas that were wanted
         self.heir: Variant | None = None  # takes its calls where it cannot
-        self.on_submit: Callable[[RequestState], None] = lambda request_state: None
+        self._on_submit = on_submit
         self.scaler = Scaler(entry.autoscaling, time.time())
         self.wanted = self.scaler.serving + entry.autoscaling.warm_spares
         self._credentials: Credentials | None = None
@@ -75,7 +82,7 @@ class Variant(Dispatcher[Replica]):
 
     def submit(self, request_state: RequestState) -> None:
         self._arrivals += 1
-        self.on_submit(request_state)
+        self._on_submit(self, request_state)
         super().submit(request_state)
 
     def withdraw(self, request_state: RequestState) -> None:
@@ -149,7 +156,7 @@ class Variant(Dispatcher[Replica]):
         else:
             self.attach(replica)
             self._open(None)
-            reason = await link.watch(self.config.stall_timeout)
+            reason = await self.follow(replica, self.config.stall_timeout)
             if len(self.handles) <= self.wanted and not self._is_closed:
                 logger.error(
                     "Replaying %d requests of %s, variant %s: %s",

@@ -24,9 +24,9 @@ from specserve.server.engine_client.messages import (
     Started,
     StartupFailure,
     Warm,
-    receive_commands,
 )
-from specserve.server.tasks import switch_threads_often
+from specserve.server.engine_client.wire import MessageWriter, receive_commands
+from specserve.server.tasks import tune_interpreter
 
 if TYPE_CHECKING:
     from specserve.engine.engine import Engine
@@ -55,8 +55,9 @@ def _take_commands(commands: Commands, engine: "Engine", backlog: Backlog) -> li
         return []
 
 
-def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None:
-    backlog = Backlog(engine, lambda request_id: connection.send(Adding(request_id)), lambda: commands.put(None))
+def _serve(writer: MessageWriter, engine: "Engine", commands: Commands) -> None:
+    backlog = Backlog(engine, lambda request_id: writer.send(Adding(request_id)), lambda: commands.put(None))
+    running, reported_version = engine.scheduler.running, None
     while True:
         for command in _take_commands(commands, engine, backlog):
             if isinstance(command, Cancel):
@@ -67,41 +68,43 @@ def _serve(connection: Connection, engine: "Engine", commands: Commands) -> None
                 backlog.put(command)
         backlog.add_some()
         if not engine.is_idle and (starting := engine.schedule()):
-            connection.send(Started(starting, len(engine.scheduler.running)))
+            writer.send(Started(starting, len(running)))
         updates = [] if engine.is_idle else engine.step()
         backlog.count_finished(updates)
-        connection.send(Report(updates, engine.stats(), engine.running_requests))
+        running_requests = None if running.version == reported_version else engine.running_requests
+        reported_version = running.version
+        writer.send(Report(updates, engine.stats(), running_requests))
 
 
 def _index_vocabulary(engine: "Engine") -> None:
-    """Now, since at the first grammar it would pause every stream. A fault is told to the request that meets it."""
+    """Done at start-up, since at the first grammar it would pause every stream. If it fails, that request hears why."""
     if engine.info.eos_tokens:
         with contextlib.suppress(ValueError):
             engine.compiler.tokenizer  # noqa: B018
 
 
-def _start(connection: Connection, config: EngineConfig) -> "Engine | None":
+def _start(writer: MessageWriter, config: EngineConfig) -> "Engine | None":
     try:
         with long_lived_objects():
             from specserve.startup.start import start_engine
 
-            engine = start_engine(config, announce=connection.send, on_lost_rank=_end_without_a_rank)
+            engine = start_engine(config, announce=writer.send, on_lost_rank=_end_without_a_rank)
             _index_vocabulary(engine)
     except (ConfigError, CheckpointError) as error:
-        connection.send(StartupFailure(str(error), is_final=isinstance(error, ChangedFileError)))
+        writer.send(StartupFailure(str(error), is_final=isinstance(error, ChangedFileError)))
         return None
     memory = engine.runner.backend.memory()
-    connection.send(Warm(memory.total - memory.free if memory else 0))
+    writer.send(Warm(memory.total - memory.free if memory else 0))
     return engine
 
 
 def run(connection: Connection, config: EngineConfig, log_format: str) -> None:
-    commands = Commands()
+    commands, writer = Commands(), MessageWriter(connection)
     log_to_stderr(log_format)
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
-    if engine := _start(connection, config):
-        switch_threads_often()
-        _serve(connection, engine, commands)
+    if engine := _start(writer, config):
+        tune_interpreter()
+        _serve(writer, engine, commands)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from functools import partial
 from types import FrameType
 
 import uvicorn
+import uvloop
 from fastapi import APIRouter
 
 from specserve.config.engine import EngineConfig
@@ -21,7 +22,7 @@ from specserve.server.monitoring.metrics import GateStatus
 from specserve.server.service import Service, shutting_down
 from specserve.server.settings import ServerConfig
 from specserve.server.single_engine import SingleEngine
-from specserve.server.tasks import first_failure, switch_threads_often
+from specserve.server.tasks import first_failure, tune_interpreter
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +36,10 @@ def serve(engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -
 
 def run_service(service: Service, admin: APIRouter | None = None) -> None:
     log_to_stderr(service.config.log_format, "uvicorn")
-    switch_threads_often()
+    tune_interpreter()
     # First of all, so that a busy port is not found out after the model has loaded.
     with _listen(service.config) as listener:
-        asyncio.run(_DrainingServer(service, admin).run_on(listener))
+        uvloop.run(_DrainingServer(service, admin).run_on(listener))
 
 
 def _listen(config: ServerConfig) -> socket.socket:

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from specserve.engine.messages import Request, Update
 from specserve.server.engine_client.admission_queue import AdmissionQueue
-from specserve.server.engine_client.request_state import RequestState
+from specserve.server.engine_client.request_state import ChoiceState, Observer, Outlet, RequestState
+from specserve.server.http.keys import Rate
 from specserve.server.monitoring.metrics import Metrics
 from specserve.server.settings import ServerConfig
 
@@ -19,6 +21,22 @@ class Engines(Protocol):
 
     def withdraw(self, state: RequestState) -> None:
         """Every submitted request is withdrawn in the end, finished or not."""
+
+
+class _Accounting(Observer):
+    """Charges a call's progress to the queue, the metrics and its key's rate limit."""
+
+    def __init__(self, admission_queue: AdmissionQueue, metrics: Metrics, rate: Rate | None) -> None:
+        self._admission_queue, self._metrics = admission_queue, metrics
+        self._rate = rate if rate and rate.is_limited else None
+
+    def note_start(self, state: RequestState) -> None:
+        self._admission_queue.note_start(state)
+
+    def note_update(self, state: RequestState, choice: ChoiceState, update: Update, now: float) -> None:
+        self._metrics.record_update(state, choice, update, now)
+        if self._rate:
+            self._rate.spend(len(update.tokens))
 
 
 @dataclass(eq=False)
@@ -36,14 +54,15 @@ class ServedModel:
         self.admission_queue = AdmissionQueue(self.config.max_waiting_requests, self.config.queue_timeout)
 
     @contextmanager
-    def running(self, state: RequestState) -> Iterator[None]:
-        """Leaving the block cancels whatever has not finished."""
+    def running(
+        self, requests: list[Request], arrived: float, rate: Rate | None = None, outlet: Outlet | None = None
+    ) -> Iterator[RequestState]:
+        """Generated tokens are spent from `rate`. Leaving the block cancels whatever has not finished."""
+        state = RequestState(requests, arrived, _Accounting(self.admission_queue, self.metrics, rate), outlet)
         self.admission_queue.enter(state, self.slots)
-        state.on_start = self.admission_queue.start
-        state.watchers.append(self.metrics.timer(state))
         self.engines.submit(state)
         try:
-            yield
+            yield state
         finally:
             state.is_withdrawn = True
             self.engines.withdraw(state)

@@ -42,7 +42,9 @@ class SingleEngine(Service):
         self._model: ServedModel | None = None
 
     async def run(self) -> None:
-        self._supervisor = supervisor = Supervisor(self._engine_config, self.config, self._dispatcher)
+        self._supervisor = supervisor = Supervisor(
+            self._engine_config, self.config, self._dispatcher, self._note_restart
+        )
         await first_failure(supervisor.run(), self._open(supervisor))
 
     async def _open(self, supervisor: Supervisor) -> None:
@@ -54,7 +56,7 @@ class SingleEngine(Service):
         await supervisor.warm.wait()
         self._metrics.describe_engine(info)
         has_priorities = self._engine_config.scheduling_policy == "priority"
-        self._model = model = ServedModel(
+        self._model = ServedModel(
             self.names[0],
             self.config,
             input_processor,
@@ -63,13 +65,12 @@ class SingleEngine(Service):
             has_priorities,
             info.limits.max_num_seqs,
         )
-
-        def on_restart() -> None:
-            model.metrics.count_restart()
-            model.admission_queue.forget_pause()
-
-        supervisor.on_restart = on_restart
         self.has_opened.set()
+
+    def _note_restart(self) -> None:
+        self._metrics.count_restart()
+        if self._model:
+            self._model.admission_queue.forget_pause()
 
     @property
     def models(self) -> Sequence[ServedModel]:

@@ -1,6 +1,7 @@
 """How the server's tasks and threads run beside each other."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import Coroutine
 from typing import Any
@@ -16,6 +17,10 @@ async def first_failure(*work: Coroutine[Any, Any, object]) -> None:
         raise errors.exceptions[0] from None
 
 
-def switch_threads_often() -> None:
-    """A token waits for the GIL several times on its way out. Python's usual 5 ms each would add up to a pause."""
+def tune_interpreter() -> None:
+    """For a process that tokens pass through."""
+    # A token waits for the GIL several times on its way out. Python's usual 5 ms each would add up to a pause.
     sys.setswitchinterval(0.0005)
+    # A step makes a few objects for each request, which die by the next step. At Python's usual threshold of 700,
+    # every step of a large batch would start a collection that frees nothing.
+    gc.set_threshold(10_000)

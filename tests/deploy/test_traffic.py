@@ -15,7 +15,6 @@ from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
 from specserve.engine.messages import Request, Stats, Update
 from specserve.server.engine_client.messages import Report
-from specserve.server.engine_client.request_state import RequestState
 from specserve.server.served_model import ServedModel
 
 USERS = [f"user {number}" for number in range(2000)]
@@ -69,12 +68,12 @@ def observe(traffic, canary):
 
 
 def call():
-    return RequestState([Request("id", [1], SamplingParams())], time.monotonic())
+    return [Request("id", [1], SamplingParams())], time.monotonic()
 
 
 def answer(variant, tokens, finish_reason="stop"):
     (replica,) = variant.handles
-    replica.link.on_news(Report([Update(next(iter(replica.owners)), 0, tokens, finish_reason=finish_reason)], Stats()))
+    variant.hear(replica, Report([Update(next(iter(replica.owners)), 0, tokens, finish_reason=finish_reason)], Stats()))
 
 
 def test_users_stay_with_the_canary_as_it_grows_and_each_step_survives_a_restart(run):
@@ -107,8 +106,8 @@ def test_a_slow_canary_is_rolled_back_and_only_begun_replies_stay_on_it(run):
         await traffic.start(None, CANARY, Exposure("rollout"))
         with pytest.raises(ConfigError, match="already has new"):
             await traffic.start(None, CANARY, Exposure("rollout"))
-        canary, begun, waiting = traffic.challenger, call(), call()
-        with canary.model.running(begun), canary.model.running(waiting):
+        canary = traffic.challenger
+        with canary.model.running(*call()) as begun, canary.model.running(*call()) as waiting:
             answer(canary, [5], None)
             observe(traffic, Sample(0.1, 9, 20))
             traffic.tick()
@@ -138,7 +137,7 @@ def test_a_shadow_answers_nobody_and_is_compared(run):
         await traffic.start(None, CANARY, Exposure("shadow", 100))
         assert {traffic.choose(user).label for user in USERS} == {"old"}
         for shadowed in ([1, 2, 3, 4], [1, 9]):
-            with traffic.stable.model.running(request_state := call()):
+            with traffic.stable.model.running(*call()) as request_state:
                 await asyncio.sleep(0)
                 answer(traffic.challenger, shadowed)
                 answer(traffic.stable, [1, 2, 3, 4])

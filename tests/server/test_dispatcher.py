@@ -1,6 +1,9 @@
 """Who is blamed for a lost engine, where a suspect runs, and what counts as waiting."""
 
+import asyncio
 import time
+from functools import partial
+from multiprocessing import Pipe
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +11,10 @@ import pytest
 from specserve import SamplingParams
 from specserve.engine.messages import Request, Stats, Update
 from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
+from specserve.server.engine_client.link import EngineLink
 from specserve.server.engine_client.messages import Adding, Cancel, Report, Started
 from specserve.server.engine_client.request_state import GUILTY_AFTER, SUSPECT_AFTER, RequestState
+from specserve.server.engine_client.wire import MessageWriter
 from specserve.server.http.gateway import Exchange
 from specserve.server.monitoring.metrics import GateStatus, Metrics
 
@@ -27,6 +32,7 @@ def dispatcher(metrics):
 def attach(dispatcher):
     commands = []
     handle = EngineHandle(SimpleNamespace(commands=commands, send=commands.append, expect_report=lambda: None))
+    handle.tell = partial(dispatcher.hear, handle)
     dispatcher.attach(handle)
     return handle
 
@@ -40,12 +46,12 @@ def submit(dispatcher, name, losses=0, **params):
 
 
 def start(handle, state):
-    handle.link.on_news(Started(set(handle.sent[state]), len(handle.started) + 1))
+    handle.tell(Started(set(handle.sent[state]), len(handle.started) + 1))
 
 
 def step(handle, *running):
     ids = [handle.sent[state][0] for state in running]
-    handle.link.on_news(Report([Update(one, 0, [7]) for one in ids], Stats(running=len(ids)), set(ids)))
+    handle.tell(Report([Update(one, 0, [7]) for one in ids], Stats(running=len(ids)), set(ids)))
 
 
 def test_a_call_that_stalls_the_engine_while_it_is_added_is_blamed(dispatcher):
@@ -55,7 +61,7 @@ def test_a_call_that_stalls_the_engine_while_it_is_added_is_blamed(dispatcher):
         if stream in handle.sent:
             start(handle, stream)
             step(handle, stream)
-        handle.link.on_news(Adding(handle.sent[staller][0]))
+        handle.tell(Adding(handle.sent[staller][0]))
         dispatcher.detach(handle)
     assert (staller.error.status, staller.error.code, stream.error) == (500, "engine_failed", None)
     assert list(attach(dispatcher).sent) == [stream]
@@ -63,7 +69,7 @@ def test_a_call_that_stalls_the_engine_while_it_is_added_is_blamed(dispatcher):
 
 def test_a_call_that_was_added_and_only_waits_is_not_blamed(dispatcher):
     handle, running, waiting = attach(dispatcher), submit(dispatcher, "running"), submit(dispatcher, "waiting")
-    handle.link.on_news(Adding(handle.sent[waiting][0]))
+    handle.tell(Adding(handle.sent[waiting][0]))
     start(handle, running)
     dispatcher.detach(handle)
     assert (running.replays, waiting.replays) == (1, 0)
@@ -95,7 +101,7 @@ def test_a_replica_is_cleared_for_a_suspect_if_no_replacement_comes(dispatcher):
 def test_metrics_are_served_while_no_engine_is_attached_after_a_draft(dispatcher, metrics):
     handle, stats = attach(dispatcher), Stats(max_draft_tokens=3)
     stats.drafted["lookup", 2] = stats.accepted["lookup", 2] = 5
-    handle.link.on_news(Report([], stats))
+    handle.tell(Report([], stats))
     dispatcher.detach(handle)
     (family,) = (one for one in metrics.collect() if one.name == "vllm:spec_decode_num_accepted_tokens_per_pos")
     assert [sample.value for sample in family.samples] == [0, 0, 5]
@@ -110,12 +116,31 @@ def test_calls_count_as_waiting_while_the_engine_is_in_a_long_step(dispatcher, m
     assert metrics.stats.waiting == 1
 
 
+def test_reports_that_queue_up_are_joined_and_leave_an_idle_engine_unsuspected(dispatcher):
+    async def run():
+        ours, theirs = Pipe()
+        link = EngineLink(SimpleNamespace(connection=ours, interrupt=theirs.close, ending=lambda: "it has ended"))
+        dispatcher.attach(handle := EngineHandle(link))
+        state, writer = submit(dispatcher, "short"), MessageWriter(theirs)
+        (request_id,) = handle.sent[state]
+        writer.send(Report([Update(request_id, 0, [7])], Stats(running=1)))
+        writer.send(Report([Update(request_id, 0, [8], finish_reason="stop")], Stats()))
+        await asyncio.sleep(0.2)
+        following = asyncio.create_task(dispatcher.follow(handle, stall_timeout=0.05))
+        assert [update.tokens async for update in state.updates()] == [[7, 8]]
+        await asyncio.sleep(0.2)
+        theirs.close()
+        assert await following == "it has ended"
+
+    asyncio.run(run())
+
+
 def test_preemptions_and_replays_count_as_time_in_the_queue(dispatcher, monkeypatch):
     def after(seconds):
         clock.now += seconds
 
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    for module in ("engine_client.request_state", "http.gateway"):
+    for module in ("engine_client.request_state", "engine_client.dispatcher", "http.gateway"):
         monkeypatch.setattr(f"specserve.server.{module}.time", clock)
     handle, state = attach(dispatcher), submit(dispatcher, "long reply")
     exchange = Exchange("id", "POST", clock.now, request_state=state)

@@ -85,9 +85,11 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
     class Link:
         """Dies in any step that holds the token 13."""
 
+        has_news = False
+
         def __init__(self, child):
             self.requests, self.described = [], SimpleNamespace(result=lambda: rig.engine.info)
-            self.expect_report = lambda: None
+            self.expect_report, self.ended = lambda: None, SimpleNamespace(result=lambda: "it died")
             links.append(self)
 
         async def warm_up(self):
@@ -96,19 +98,17 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
         def send(self, requests):
             self.requests += requests
 
-        async def watch(self, timeout):
+        async def news(self, timeout):
             while not any(list(request.prompt) == [13] for request in self.requests):
                 step, self.requests = self.requests, []
-                self.on_news(Started({request.id for request in step}))
-                self.on_news(
-                    Report([Update(request.id, 0, [7], "x", finish_reason="stop") for request in step], Stats())
-                )
+                yield Started({request.id for request in step})
+                yield Report([Update(request.id, 0, [7], "x", finish_reason="stop") for request in step], Stats())
                 await asyncio.sleep(0)
-            self.on_news(Started({request.id for request in self.requests}))
-            return "it died"
+            yield Started({request.id for request in self.requests})
 
     async def run():
-        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig(), dispatcher := Dispatcher(lambda stats: None))
+        dispatcher = Dispatcher(lambda stats: None)
+        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig(), dispatcher, on_restart=lambda: None)
         for state in request_states:
             dispatcher.submit(state)
         running = asyncio.create_task(boss.run())

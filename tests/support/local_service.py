@@ -1,6 +1,7 @@
 """The real routes in this process, on an engine that steps in the event loop, or on a script in its place."""
 
 import asyncio
+import time
 from contextlib import contextmanager
 
 import openai
@@ -50,10 +51,10 @@ class LocalService(Service):
         self.rig.engine.cancel({request.id for request in state.requests})
 
     async def _deliver(self, state):
-        self._model.admission_queue.start(state)
+        state.start()
         for request in state.requests:
             for update in self._stepped(request) if self.script is None else self._scripted(request):
-                state.deliver(update)
+                state.deliver(update, time.monotonic())
                 for _ in range(3):  # long enough for the stream to take it
                     await asyncio.sleep(0)
 

@@ -37,7 +37,8 @@ class Server:
     def __init__(self, arguments, log, command, launcher, is_forked):
         self.port, self._log = free_port(), log
         self.url = f"http://127.0.0.1:{self.port}"
-        named = ["--served-model-name", MODEL_NAME, "--threads", 1] * (command == "serve")
+        name = [] if "--served-model-name" in arguments else ["--served-model-name", MODEL_NAME]
+        named = [*name, "--threads", 1] if command == "serve" else []
         command = [*launcher, sys.executable, "-m", "specserve", command, "--port", self.port, *named]
         start = ForkedProcess if is_forked else partial(subprocess.Popen, process_group=0)
         self.process = start([*map(str, [*command, *arguments])], stdout=log, stderr=log)

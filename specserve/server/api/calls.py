@@ -14,6 +14,7 @@ from specserve.chat.reply_form import ReplyForm
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
 from specserve.sampling_params import SamplingParams
+from specserve.server.api.events import EventTemplate
 from specserve.server.api.schemas import GenerationBody
 from specserve.server.http.errors import ApiError
 from specserve.server.http.json_body import MAX_PROMPT_TOKENS
@@ -68,13 +69,16 @@ class Call(ABC):
         self._lists_token_ids = self._repeats_prompt = bool(body.return_token_ids)
         self._streams_usage = bool(options and options.include_usage)
         self._always_streams_usage = bool(options and options.include_usage and options.continuous_usage_stats)
+        # Whether the chunks between a choice's first and its last can differ in their text alone.
+        self._fits_templates = not (self._lists_token_ids or self._always_streams_usage)
+        self._templates: dict[tuple[int, str], EventTemplate] = {}  # by the choice's index and the kind of text
         self._header = {
             "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": context.model_name,
         }
         self._numbers: dict[str, int] = {}
-        self._begun: set[int] = set()
+        self._begun: dict[tuple[str, int], int] = {}  # the index in the reply of each choice that has had an update
         self._prompt_tokens = self._generated = self._cached = self._predicted = self._mispredicted = 0
         self._usage_prompt_tokens = 0  # each prompt once, whatever n is
 
@@ -89,8 +93,9 @@ class Call(ABC):
             self.requests = [replace(request, grammar=self._grammar) for request in self.requests]
 
     def answered_by(self, fingerprint: str | None) -> None:
-        if fingerprint:
+        if fingerprint and fingerprint != self._header.get("system_fingerprint"):
             self._header["system_fingerprint"] = fingerprint
+            self._templates.clear()
 
     def whole(self, updates: list[Update]) -> Json:
         """The reply that is not streamed: the same updates, joined. Like a chunk, it is for `json_pieces`."""
@@ -99,7 +104,7 @@ class Call(ABC):
 
     def is_quick_to_write(self, update: Update) -> bool:
         """Whether the event loop may make this update's chunks itself."""
-        is_first = self._index(update) not in self._begun
+        is_first = (update.request_id, update.index) not in self._begun
         repeats_prompt = self._repeats_prompt or update.prompt_scores is not None
         return len(update.tokens) <= _TOKENS_WORTH_A_THREAD and not (is_first and repeats_prompt)
 
@@ -107,9 +112,21 @@ class Call(ABC):
         index, is_first = self._take(update)
         additions = self._additions(update, is_first)
         for choice in self._chunk_choices(update, is_first, bool(additions)):
-            usage = {"usage": self._usage() if self._always_streams_usage else None} if self._streams_usage else {}
-            yield self._chunk([{"index": index, **choice, **additions}]) | usage
+            yield self._choice_chunk(index, choice | additions)
             additions = {}
+
+    def events_from_templates(self, update: Update) -> bytes | None:
+        """The fast path for an update that only adds text: the bytes that `chunks` would be written as.
+
+        For any other update it returns None and changes nothing.
+        """
+        index, num_tokens = self._begun.get((update.request_id, update.index)), len(update.tokens)
+        if index is None or not self._fits_templates or update.finish_reason or update.scores:
+            return None
+        if num_tokens > _TOKENS_WORTH_A_THREAD:
+            return None
+        self._generated += num_tokens
+        return self._text_events(update, index)
 
     def last_chunks(self) -> Iterator[Json]:
         if self._streams_usage:
@@ -124,6 +141,20 @@ class Call(ABC):
 
     @abstractmethod
     def _chunk_choices(self, update: Update, is_first: bool, even_if_empty: bool) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _text_events(self, update: Update, index: int) -> bytes: ...
+
+    @abstractmethod
+    def _template_choice(self, kind: str) -> Json:
+        """A chunk's choice that holds `TEXT_SLOT` as that kind of text."""
+
+    def _text_event(self, index: int, kind: str, text: str) -> bytes:
+        template = self._templates.get((index, kind))
+        if template is None:
+            template = EventTemplate(self._choice_chunk(index, self._template_choice(kind)))
+            self._templates[index, kind] = template
+        return template.fill(text)
 
     def _whole(self, update: Update) -> Json:
         index, _ = self._take(update)
@@ -171,14 +202,11 @@ class Call(ABC):
                 f"a reply may hold at most {MAX_PROMPT_LOGPROBS} prompt logprobs; split the request", param
             )
 
-    def _index(self, update: Update) -> int:
-        return self._numbers[update.request_id] * self.requests[0].params.n + update.index
-
     def _take(self, update: Update) -> tuple[int, bool]:
         """Counts an update. Returns its choice's index in the reply, and whether it is that choice's first."""
-        index = self._index(update)
-        is_first = index not in self._begun
-        self._begun.add(index)
+        index = self._numbers[update.request_id] * self.requests[0].params.n + update.index
+        is_first = (update.request_id, update.index) not in self._begun
+        self._begun[update.request_id, update.index] = index
         self._generated += len(update.tokens)
         self._cached += update.num_cached if update.index == 0 else 0
         self._predicted += update.accepted_prediction_tokens
@@ -187,6 +215,12 @@ class Call(ABC):
 
     def _chunk(self, choices: list[Json]) -> Json:
         return {**self._header, "object": self.CHUNK_OBJECT, "choices": choices}
+
+    def _choice_chunk(self, index: int, choice: Json) -> Json:
+        chunk = self._chunk([{"index": index, **choice}])
+        if self._streams_usage:
+            chunk["usage"] = self._usage() if self._always_streams_usage else None
+        return chunk
 
     def _usage(self) -> Json:
         prompt, details = self._usage_prompt_tokens, self._token_details()

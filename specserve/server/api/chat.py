@@ -11,6 +11,7 @@ from specserve.chat.reply_parser import ReplyParser, ReplyPart
 from specserve.engine.messages import Update
 from specserve.server.api.calls import Call, Context, Json, finite
 from specserve.server.api.chat_schemas import ChatBody, Conversation
+from specserve.server.api.events import TEXT_SLOT, event_pieces
 from specserve_kernels.sampling import TokenScore
 
 
@@ -54,6 +55,7 @@ class ChatCall(Call):
         self._echo = last.content if body.echo and last.role == "assistant" and isinstance(last.content, str) else ""
         self._repeats_prompt |= bool(self._echo)
         self._hides_reasoning = body.include_reasoning is False
+        self._is_all_content = not self._form.markers
         self._choices = defaultdict[int, _Choice](lambda: _Choice(ReplyParser(self._form)))
 
     def _whole_choice(self, update: Update) -> Json:
@@ -74,12 +76,27 @@ class ChatCall(Call):
 
     def _chunk_choices(self, update: Update, is_first: bool, even_if_empty: bool) -> Iterator[Json]:
         if is_first:
-            yield {"delta": {"role": "assistant", "content": self._echo}, "logprobs": None, "finish_reason": None}
+            yield _unfinished({"role": "assistant", "content": self._echo})
         deltas = [self._delta(piece, self._choices[update.index]) for piece in self._read(update)]
         for number, delta in enumerate(deltas or [{"content": ""}] * bool(update.scores or even_if_empty)):
-            yield {"delta": delta, "logprobs": None if number else self._logprobs(update), "finish_reason": None}
+            yield _unfinished(delta, None if number else self._logprobs(update))
         if update.finish_reason:
             yield {"delta": {}, "logprobs": None, **self._ending(update)}
+
+    def _text_events(self, update: Update, index: int) -> bytes:
+        if self._is_all_content:
+            return self._text_event(index, "content", update.text) if update.text else b""
+        events = []
+        for piece in self._read(update):
+            if piece.kind in ("content", "reasoning"):
+                events.append(self._text_event(index, piece.kind, piece.text))
+            else:
+                choice = _unfinished(self._delta(piece, self._choices[update.index]))
+                events.append("".join(event_pieces([self._choice_chunk(index, choice)])).encode())
+        return b"".join(events)
+
+    def _template_choice(self, kind: str) -> Json:
+        return _unfinished(_text_delta(kind, TEXT_SLOT))
 
     def _read(self, update: Update) -> list[ReplyPart]:
         choice = self._choices[update.index]
@@ -95,7 +112,7 @@ class ChatCall(Call):
 
     def _delta(self, piece: ReplyPart, choice: _Choice) -> Json:
         if piece.kind in ("content", "reasoning"):
-            return {"content": piece.text} if piece.kind == "content" else _reasoning(piece.text)
+            return _text_delta(piece.kind, piece.text)
         choice.calls_sent += piece.kind == "name"
         call = self._new_call(piece.text) if piece.kind == "name" else {"function": {"arguments": piece.text}}
         return {"tool_calls": [{"index": choice.calls_sent - 1, **call}]}
@@ -125,6 +142,14 @@ class ChatCall(Call):
     def _token(self, token: int, logprob: float) -> Json:
         raw = self._tokenizer.token_bytes(token)
         return {"token": raw.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(raw)}
+
+
+def _unfinished(delta: Json, logprobs: Json | None = None) -> Json:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": None}
+
+
+def _text_delta(kind: str, text: str) -> Json:
+    return {"content": text} if kind == "content" else _reasoning(text)
 
 
 def _reasoning(text: str) -> Json:

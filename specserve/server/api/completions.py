@@ -6,6 +6,7 @@ from itertools import accumulate, chain
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
 from specserve.server.api.calls import Call, Context, Json, finite
+from specserve.server.api.events import TEXT_SLOT
 from specserve.server.api.schemas import CompletionBody
 from specserve_kernels.sampling import TokenScore
 
@@ -31,6 +32,7 @@ class CompletionCall(Call):
             self._fields["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self._skipped = frozenset() if body.skip_special_tokens is False else self._tokenizer.special_tokens
         self._repeats_prompt |= self._echo or body.logprobs is not None
+        self._fits_templates &= body.logprobs is None
         self._given_texts = [prompt if isinstance(prompt, str) else None for prompt in prompts]
         tokens = (
             context.input_processor.encode(one, body.add_special_tokens) if isinstance(one, str) else one
@@ -46,6 +48,12 @@ class CompletionCall(Call):
         choice = self._choice(update, is_first)
         if choice["text"] or update.scores or update.finish_reason or even_if_empty:
             yield choice
+
+    def _text_events(self, update: Update, index: int) -> bytes:
+        return self._text_event(index, "text", update.text) if update.text else b""
+
+    def _template_choice(self, kind: str) -> Json:
+        return {"text": TEXT_SLOT, "logprobs": None, "finish_reason": None, "stop_reason": None}
 
     def _choice(self, update: Update, is_first: bool) -> Json:
         echoes, lists_logprobs = self._echo and is_first, self._num_top is not None

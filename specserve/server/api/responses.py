@@ -53,6 +53,7 @@ class ResponseCall(ChatCall):
         super().__init__(truncated(chat, context) if body.truncation == "auto" else chat, context)
         params, self._grammar_param = self.requests[0].params, _OWN_NAMES.get(self._grammar_param, self._grammar_param)
         check_size(body.tool_choice, "tool_choice")
+        self._fits_templates = False  # each event has a sequence number
         self._output: list[Json] = []
         self._pending_scores = ScoreTable()
         self._sequence_numbers = count()

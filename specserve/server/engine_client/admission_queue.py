@@ -27,7 +27,7 @@ class _Pace:
         self.last_start = state.started
 
     def seconds_a_call(self) -> float:
-        """It believes a slowing at once, and a quickening only in time."""
+        """The estimate rises at once when the queue slows down, and falls only gradually when it speeds up."""
         gaps = list(self._gaps)
         return max(fmean(gaps), fmean(gaps[-_GAPS_NEEDED:])) if len(gaps) >= _GAPS_NEEDED else 0.0
 
@@ -75,8 +75,7 @@ class AdmissionQueue:
         expiry = ApiError(503, f"the request waited {self._timeout:g} seconds in the queue", code="queue_timeout")
         self._deadlines[state] = asyncio.get_running_loop().call_later(self._timeout, state.fail, expiry)
 
-    def start(self, state: RequestState) -> None:
-        state.start()
+    def note_start(self, state: RequestState) -> None:
         if deadline := self._deadlines.pop(state, None):
             deadline.cancel()
             self._pace(state).note(state)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, count
 from typing import Generic, TypeVar
 
@@ -11,6 +10,7 @@ from specserve.engine.messages import Stats
 from specserve.server.engine_client.link import EngineLink
 from specserve.server.engine_client.messages import Adding, Cancel, News, Report, ResetPrefixCache, Started
 from specserve.server.engine_client.request_state import RequestState
+from specserve.server.http.errors import internal_error
 
 _SECONDS_FOR_A_REPLACEMENT = 120
 
@@ -50,7 +50,8 @@ class Dispatcher(Generic[S]):
     def __init__(self, on_stats: Callable[[Stats], None]) -> None:
         self.handles: list[S] = []
         self.unsent: dict[RequestState, None] = {}
-        self._on_stats, self._earlier_stats, self._sendings = on_stats, Stats(), count()
+        self._on_stats, self._sendings = on_stats, count()
+        self._earlier_stats: Stats | None = None  # of the engines that have ended
 
     @property
     def active(self) -> Sequence[S]:
@@ -61,14 +62,22 @@ class Dispatcher(Generic[S]):
         return handles[0]
 
     def attach(self, handle: S) -> None:
-        handle.link.on_news = partial(self._hear, handle)
         self.handles.append(handle)
         self.dispatch()
 
+    async def follow(self, handle: S, stall_timeout: float) -> str:
+        """Takes an attached engine's news until it ends, and returns why it did.
+
+        Reports that have queued up are all taken before any stream runs, so each stream writes them as one chunk.
+        """
+        async for news in handle.link.news(stall_timeout):
+            self.hear(handle, news, more_follow=handle.link.has_news)
+        return handle.link.ended.result()
+
     def detach(self, handle: S) -> None:
-        """Its engine has ended."""
+        """Takes back the calls of an engine that has ended."""
         self.handles.remove(handle)
-        self._earlier_stats = handle.stats.after(self._earlier_stats)
+        self._earlier_stats = handle.stats.after(self._earlier_stats or Stats())
         for state in handle.at_work or handle.sent:
             state.lose_engine()
         self.unsent = {state: None for state in (*handle.sent, *self.unsent) if not state.error}
@@ -124,23 +133,27 @@ class Dispatcher(Generic[S]):
             handle.owners.update(dict.fromkeys(handle.sent[state], state))
             handle.link.send(requests)
 
-    def _hear(self, handle: S, news: News) -> None:
+    def hear(self, handle: S, news: News, more_follow: bool = False) -> None:
         handle.adding = handle.owners.get(news.request_id) if isinstance(news, Adding) else None
         if isinstance(news, Started):
             for started in filter(None, map(handle.owners.get, news.request_ids)):
                 handle.started.add(started)
-                started.on_start(started)
+                started.start()
             handle.stats.running = news.num_running
             self._report_stats()
         elif isinstance(news, Report):
-            self._take_report(handle, news)
+            self._take_report(handle, news, more_follow)
 
-    def _take_report(self, handle: S, report: Report) -> None:
+    def _take_report(self, handle: S, report: Report, more_follow: bool) -> None:
+        now = time.monotonic()
         for update in report.updates:
             if state := handle.owners.get(update.request_id):
                 update.request_id = update.request_id.rpartition("/")[0]
-                state.deliver(update)
-                if not (state.open_choices or state.error):
+                try:
+                    state.deliver(update, now, more_follow)
+                except Exception as fault:  # it may write to the client, and one call's fault must not end the others
+                    state.fail(internal_error(fault, update.request_id))
+                if update.finish_reason and not (state.open_choices or state.error):
                     handle.drop(state)
         if report.running is not None:
             for state in handle.started.difference(map(handle.owners.get, report.running)):
@@ -152,7 +165,10 @@ class Dispatcher(Generic[S]):
         self._report_stats()
 
     def _report_stats(self) -> None:
-        stats = Stats.of_all([handle.stats for handle in self.handles]).after(self._earlier_stats)
+        engines = [handle.stats for handle in self.handles]
+        stats = engines[0].copy() if len(engines) == 1 else Stats.of_all(engines)
+        if self._earlier_stats:
+            stats = stats.after(self._earlier_stats)
         # Counted here, since an engine learns of new calls only between its steps.
         request_states = chain(self.unsent, *(handle.sent for handle in self.handles))
         stats.waiting = max(0, sum(state.open_choices for state in request_states) - stats.running)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -18,8 +18,8 @@ from specserve.server.engine_client.messages import (
     Report,
     StartupFailure,
     Warm,
-    send_command,
 )
+from specserve.server.engine_client.wire import receive_messages, send_command
 
 
 class EngineGoneError(RuntimeError):
@@ -33,10 +33,10 @@ class Peer(Protocol):
     def connection(self) -> Connection: ...
 
     def interrupt(self) -> None:
-        """Ends it, without waiting."""
+        """Ends the process, without waiting for it."""
 
     def ending(self) -> str:
-        """Once its connection has closed."""
+        """Says how the process ended. Call it once its connection has closed."""
 
 
 class EngineLink:
@@ -44,7 +44,7 @@ class EngineLink:
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
-        self.on_news: Callable[[News], None] = lambda news: None
+        self._inbox = asyncio.Queue[News | None]()  # None after the last
         # Sending blocks when the engine does not read, and the event loop must not.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._loop = asyncio.get_running_loop()
@@ -57,6 +57,10 @@ class EngineLink:
         self._report_due_since: float | None = None
         threading.Thread(target=self._listen, daemon=True).start()
 
+    @property
+    def has_news(self) -> bool:
+        return not self._inbox.empty()
+
     async def warm_up(self) -> Warm:
         outcomes: list[asyncio.Future[Any]] = [self._warm, self.ended]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
@@ -64,16 +68,17 @@ class EngineLink:
             raise EngineGoneError(self.ended.result())
         return self._warm.result()
 
-    async def watch(self, stall_timeout: float) -> str:
-        """Until the engine has died, or has stalled and been killed. Returns what happened."""
-        while not self.ended.done():
-            if self._report_due_since and time.monotonic() - self._report_due_since > stall_timeout:
-                self._reason = f"the engine finished no step in {stall_timeout:g} seconds"
-                self._peer.interrupt()
-                await asyncio.wait([self.ended], timeout=stall_timeout)  # a process can be stuck in a driver
-                self._end(self._reason)
-            await asyncio.wait([self.ended], timeout=min(1.0, stall_timeout / 10))
-        return self.ended.result()
+    async def news(self, stall_timeout: float) -> AsyncIterator[News]:
+        """Until the engine has died, or has stalled and been killed. `ended` then says what happened."""
+        watchdog = asyncio.create_task(self._kill_at_a_stall(stall_timeout))
+        try:
+            while (news := await self._inbox.get()) is not None:
+                # Not on arrival: an `expect_report` for earlier news would then outlive a report of no more work.
+                has_work = not isinstance(news, Report) or news.stats.running or news.stats.waiting
+                self._report_due_since = time.monotonic() if has_work else None
+                yield news
+        finally:
+            watchdog.cancel()
 
     def send(self, command: Command) -> None:
         self.expect_report()
@@ -86,11 +91,19 @@ class EngineLink:
     def close(self) -> None:
         self._peer.interrupt()
 
+    async def _kill_at_a_stall(self, stall_timeout: float) -> None:
+        while not self.ended.done():
+            if self._report_due_since and time.monotonic() - self._report_due_since > stall_timeout:
+                self._reason = f"the engine finished no step in {stall_timeout:g} seconds"
+                self._peer.interrupt()
+                await asyncio.wait([self.ended], timeout=stall_timeout)  # a process can be stuck in a driver
+                self._end(self._reason)
+            await asyncio.wait([self.ended], timeout=min(1.0, stall_timeout / 10))
+
     def _listen(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            with contextlib.suppress(EOFError, OSError):
-                while True:
-                    self._loop.call_soon_threadsafe(self._receive, self._peer.connection.recv())
+            for message in receive_messages(self._peer.connection):
+                self._loop.call_soon_threadsafe(self._receive, message)
             self._loop.call_soon_threadsafe(self._end, self._peer.ending())
 
     def _receive(self, message: Message) -> None:
@@ -103,10 +116,9 @@ class EngineLink:
         elif isinstance(message, StartupFailure):
             self._reason, self.refusal = message.reason, message
         elif not self.ended.done():
-            has_work = not isinstance(message, Report) or message.stats.running or message.stats.waiting
-            self._report_due_since = time.monotonic() if has_work else None
-            self.on_news(message)
+            self._inbox.put_nowait(message)
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():
             self.ended.set_result(self._reason or reason)
+            self._inbox.put_nowait(None)

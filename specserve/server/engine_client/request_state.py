@@ -3,8 +3,10 @@
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from specserve.engine.messages import Request, Update
 from specserve.scheduler.score_table import ScoreTable
@@ -17,10 +19,37 @@ MAX_REPLAYS = 100
 MAX_UNSENT_TOKENS, MAX_UNSENT_LOGPROBS = 1 << 21, 1 << 22
 
 
-class RequestState:
-    """Times are from `time.monotonic`, and 0 until they come."""
+@dataclass(slots=True, eq=False)
+class ChoiceState:
+    prompt_length: int
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # all that engines have committed
+    first_update: float = 0.0
+    last_update: float = 0.0
+    has_finished: bool = False
+    unsent: Update | None = None  # what the client has yet to take, joined
 
-    def __init__(self, requests: list[Request], arrived: float) -> None:
+
+class Observer:
+    """Is told what happens to a call, as it happens. This one ignores it all."""
+
+    def note_start(self, state: "RequestState") -> None:
+        pass
+
+    def note_update(self, state: "RequestState", choice: ChoiceState, update: Update, now: float) -> None:
+        """The choice has the update's tokens already, and still has the `last_update` of the one before."""
+
+
+class Outlet(Protocol):
+    def try_send(self, update: Update, fingerprint: str | None) -> bool:
+        """Writes the update to the client without waiting, or returns False and leaves it for `updates`."""
+
+
+class RequestState:
+    """Times are from `time.monotonic`, and 0 until they come. Only one task may wait on it."""
+
+    def __init__(
+        self, requests: list[Request], arrived: float, observer: Observer | None = None, outlet: Outlet | None = None
+    ) -> None:
         self.requests, self.priority, self.caller = requests, requests[0].priority, requests[0].caller
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.arrived, self.queued = arrived, time.monotonic()
@@ -28,12 +57,14 @@ class RequestState:
         self.generated_tokens = self.cached_tokens = self.replays = 0
         self.error: ApiError | None = None
         self.is_withdrawn = False
-        self.on_start: Callable[[RequestState], None] = RequestState.start
         self.fingerprint: str | None = None  # of the variant that answers
-        self.watchers: list[Callable[[Update], None]] = []  # they see each update as it comes, and keep none
-        self._committed = {(request.id, index): array("i") for request in requests for index in request.choices}
-        self._backlog: dict[tuple[str, int], Update] = {}
-        self._news = asyncio.Event()
+        self.choices = {
+            (request.id, index): ChoiceState(len(request.prompt)) for request in requests for index in request.choices
+        }
+        self._observer, self._outlet = observer or Observer(), outlet
+        self._num_unfinished = len(self.choices)
+        self._unsent = deque[ChoiceState]()  # the choices that have an update for the client, the oldest first
+        self._waiter: asyncio.Future[None] | None = None
         self._strikes = self._unsent_tokens = 0
         num_top = requests[0].params.logprobs
         self._most_unsent = min(MAX_UNSENT_TOKENS, MAX_UNSENT_LOGPROBS // (1 + (num_top or 0)))
@@ -41,7 +72,11 @@ class RequestState:
 
     @property
     def open_choices(self) -> int:
-        return 0 if self.error else len(self._committed)
+        return 0 if self.error else self._num_unfinished
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
 
     @property
     def is_suspect(self) -> bool:
@@ -50,14 +85,16 @@ class RequestState:
     def remaining(self, id_suffix: str = "") -> list[Request]:
         """What an engine must be sent in order to go on from here."""
         choices: dict[str, dict[int, Sequence[int]]] = {}
-        for (request_id, index), tokens in self._committed.items():
-            choices.setdefault(request_id, {})[index] = tokens[:]
+        for (request_id, index), choice in self.choices.items():
+            if not choice.has_finished:
+                choices.setdefault(request_id, {})[index] = choice.tokens[:]
         unfinished = (request for request in self.requests if request.id in choices)
         return [replace(request, id=request.id + id_suffix, resumed=choices[request.id]) for request in unfinished]
 
     def start(self) -> None:
         self.started = self.started or time.monotonic()
-        self._news.set()
+        self._observer.note_start(self)
+        self._wake()
 
     def pause(self) -> None:
         """It has lost its slots or its engine. It counts as waiting until its next token."""
@@ -71,41 +108,62 @@ class RequestState:
             return self._paused_in_prefill, self._paused_in_decode + current
         return self._paused_in_prefill + current, 0.0
 
-    def deliver(self, update: Update) -> None:
-        choice = update.request_id, update.index
+    def deliver(self, update: Update, now: float, more_follow: bool = False) -> None:
+        """If later updates have arrived already, this one is held, so that they are all written as one chunk."""
+        num_tokens = len(update.tokens)
         if update.finish_reason == "error":
             status = 500 if update.error_code == "nan_logits" else 400
             self.fail(ApiError(status, f"the reply cannot go on: {update.stop_reason}", code=update.error_code))
-        elif self._unsent_tokens + len(update.tokens) > self._most_unsent:
+        elif self._unsent_tokens + num_tokens > self._most_unsent:
             message = f"the reply has over {self._most_unsent} unread tokens; stream it, or split the request"
             self.fail(ApiError(400, message, code="reply_too_large"))
         if self.error:
             return
-        self._strikes, self.last_token = 0, time.monotonic()
-        self._paused_in_prefill, self._paused_in_decode = self.paused_seconds(self.last_token)
-        self._paused_at, self.first_token = 0.0, self.first_token or self.last_token
-        self.generated_tokens += len(update.tokens)
-        self.cached_tokens += update.num_cached if update.index == 0 else 0
-        self._committed[choice].extend(update.tokens)
-        if update.finish_reason:
-            del self._committed[choice]
-        for watch in self.watchers:
-            watch(update)
-        self._hold(choice, update)
+        if self._paused_at:
+            self._paused_in_prefill, self._paused_in_decode = self.paused_seconds(now)
+            self._paused_at = 0.0
+        self._strikes, self.last_token = 0, now
+        self.generated_tokens += num_tokens
 
-    def _hold(self, choice: tuple[str, int], update: Update) -> None:
-        """Joined, so that a client that reads slowly costs no more than its reply."""
+        choice = self.choices[update.request_id, update.index]
+        if not choice.first_update:
+            choice.first_update, self.first_token = now, self.first_token or now
+            self.cached_tokens += update.num_cached if update.index == 0 else 0
+        choice.tokens.fromlist(update.tokens)
+        if update.finish_reason:
+            choice.has_finished = True
+            self._num_unfinished -= 1
+        self._observer.note_update(self, choice, update, now)
+        choice.last_update = now
+
+        # While the reader waits, everything earlier has been written, so the outlet cannot overtake it.
+        may_send = self._waiter is not None and not more_follow
+        if not (may_send and self._outlet is not None and self._outlet.try_send(update, self.fingerprint)):
+            self._hold(choice, update)
+
+    def _hold(self, choice: ChoiceState, update: Update) -> None:
+        """Joins a choice's unsent updates, so that a client that reads slowly costs no more memory than its reply."""
         self._unsent_tokens += len(update.tokens)
-        if (first := self._backlog.setdefault(choice, update)) is not update:
-            if isinstance(first.scores, list):
-                first.scores = ScoreTable(first.scores)
-            first.absorb(update)
-        self._news.set()
+        if choice.unsent is None:
+            choice.unsent = update
+            self._unsent.append(choice)
+        else:
+            if update.scores and isinstance(choice.unsent.scores, list):
+                choice.unsent.scores = ScoreTable(choice.unsent.scores)
+            choice.unsent.absorb(update)
+        self._wake()
+
+    def _take_update(self) -> Update:
+        choice = self._unsent.popleft()
+        update, choice.unsent = choice.unsent, None
+        assert update is not None
+        self._unsent_tokens -= len(update.tokens)
+        return update
 
     def fail(self, error: ApiError) -> None:
         if self.open_choices:
             self.error = error
-            self._news.set()
+            self._wake()
 
     def lose_engine(self) -> None:
         """It may have been the cause. A call that kills engines must not kill them all."""
@@ -117,27 +175,30 @@ class RequestState:
 
     async def wait_for_start(self) -> None:
         while not (self.started or self.error):
-            await self._wait()
+            await self._next_change()
         if self.error:
             raise self.error
 
     async def wait_for_end(self) -> None:
         while self.open_choices:
-            await self._wait()
+            await self._next_change()
         if self.error:
             raise self.error
 
     async def updates(self) -> AsyncIterator[Update]:
-        while self._backlog or self.open_choices:
-            if self._backlog:
-                update = self._backlog.pop(next(iter(self._backlog)))
-                self._unsent_tokens -= len(update.tokens)
-                yield update
+        while self._unsent or self.open_choices:
+            if self._unsent:
+                yield self._take_update()
             else:
-                await self._wait()
+                await self._next_change()
         if self.error:
             raise self.error
 
-    async def _wait(self) -> None:
-        self._news.clear()
-        await self._news.wait()
+    def _next_change(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.cancelled():
+            waiter.set_result(None)

@@ -39,10 +39,15 @@ def _stamps(folder: Path) -> list[tuple[str, int, int]]:
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig, server: ServerConfig, dispatcher: Dispatcher[EngineHandle]) -> None:
-        self._config, self._server, self._dispatcher = config, server, dispatcher
+    def __init__(
+        self,
+        config: EngineConfig,
+        server: ServerConfig,
+        dispatcher: Dispatcher[EngineHandle],
+        on_restart: Callable[[], None],
+    ) -> None:
+        self._config, self._server, self._dispatcher, self._on_restart = config, server, dispatcher, on_restart
         self._launch(config)
-        self.on_restart: Callable[[], None] = lambda: None
         self.warm = asyncio.Event()
         self.device_bytes = 0
         self._last_end: str | None = None
@@ -65,13 +70,13 @@ class Supervisor:
             self.warm.set()
             while True:
                 self._dispatcher.attach(handle := EngineHandle(self.link))
-                self._last_end = reason = await self.link.watch(self._server.stall_timeout)
+                self._last_end = reason = await self._dispatcher.follow(handle, self._server.stall_timeout)
                 logger.error("Restarting the engine, with %d requests to replay: %s", len(handle.sent), reason)
                 self._dispatcher.detach(handle)
                 await self._start_again(config, patience)
                 if _stamps(info.folder) != stamps:
                     raise EngineGoneError(f"{reason}, and the files in {info.folder} have changed since it began")
-                self.on_restart()
+                self._on_restart()
         finally:
             self._child.kill()
 

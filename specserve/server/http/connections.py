@@ -13,6 +13,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from specserve.server.http.chunk_writer import ChunkWriter
 from specserve.server.http.errors import ApiError, too_many_connections
 
 MAX_OPEN_FILES = 65536
@@ -31,6 +32,14 @@ def raise_open_files_limit() -> int:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return wanted
+
+
+async def _accept_one(listener: socket.socket) -> socket.socket:
+    """uvloop's `sock_accept` always waits for the loop's next pass, which is too slow for a burst on a busy server."""
+    try:
+        return listener.accept()[0]
+    except BlockingIOError:
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
 
 
 class Connections:
@@ -52,7 +61,7 @@ class Connections:
             for _ in range(_ACCEPTS_AT_ONCE):
                 await self._make_room()
                 try:
-                    accepted, _ = await loop.sock_accept(listener)
+                    accepted = await _accept_one(listener)
                 except OSError:  # the client has left already, or the whole machine is out of files
                     await asyncio.sleep(0.05)
                     continue
@@ -121,12 +130,14 @@ class HttpConnection(HttpToolsProtocol):
         self._end_idling()
         self._pool.num_requests += not self._unanswered
         self._unanswered.append(self.cycle)
+        self.scope["state"]["chunk_writer"] = ChunkWriter(self.cycle)
         if self._pool.num_requests > self._pool.max_requests:
             self.scope["state"]["is_over_capacity"], self.cycle.keep_alive = True, False
 
     def on_response_complete(self) -> None:
         if self._unanswered:
-            del self._unanswered[0]
+            # The writer, the cycle and the scope refer to each other, so they would wait for the garbage collector.
+            del self._unanswered.pop(0).scope["state"]["chunk_writer"]
             if not self._unanswered:
                 self._pool.num_requests -= 1
                 self._begin_idling()

@@ -1,11 +1,16 @@
 """Errors as OpenAI's API reports them."""
 
+import logging
 import math
+import traceback
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
 from specserve.errors import ContextError, RequestError
+from specserve.process.logs import with_fields
+
+logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -31,6 +36,13 @@ class ApiError(Exception):
         if self.status in (429, 503):
             headers["Retry-After"] = str(max(1, math.ceil(self._retry_after)))
         return JSONResponse(self.body(), self.status, headers)
+
+
+def internal_error(fault: Exception, request_id: str) -> ApiError:
+    """Logs where the fault arose, but not its message, which may quote a prompt."""
+    frames = "".join(traceback.format_tb(fault.__traceback__))
+    logger.error("Traceback of %s:\n%s", type(fault).__name__, frames, extra=with_fields(request_id=request_id))
+    return ApiError(500, f"internal error; see request {request_id} in the server's log")
 
 
 def too_many_connections() -> ApiError:

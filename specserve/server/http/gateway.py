@@ -3,7 +3,6 @@
 import logging
 import re
 import time
-import traceback
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from specserve.errors import RequestError
 from specserve.process.logs import with_fields
 from specserve.server.engine_client.request_state import RequestState
-from specserve.server.http.errors import ApiError, too_many_connections
+from specserve.server.http.errors import ApiError, internal_error, too_many_connections
 from specserve.server.http.keys import Caller, KeyRing
 
 if TYPE_CHECKING:
@@ -130,7 +129,4 @@ def _as_api_error(fault: Exception, exchange: Exchange) -> ApiError:
         return ApiError.of(fault)
     if isinstance(fault, ClientDisconnect):
         return ApiError(HUNG_UP, "the client has hung up")
-    # Without its message, which may quote a prompt.
-    frames = "".join(traceback.format_tb(fault.__traceback__))
-    logger.error("Traceback of %s:\n%s", type(fault).__name__, frames, extra=with_fields(request_id=exchange.id))
-    return ApiError(500, f"internal error; see request {exchange.id} in the server's log")
+    return internal_error(fault, exchange.id)

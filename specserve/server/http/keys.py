@@ -27,6 +27,10 @@ class Rate:
         self._size = self._level = float(per_minute or 0)
         self._time = time.monotonic()
 
+    @property
+    def is_limited(self) -> bool:
+        return self._size > 0
+
     def spend(self, amount: int) -> None:
         now = time.monotonic()
         self._level, self._time = min(self._size, self._level + (now - self._time) * self._size / 60) - amount, now

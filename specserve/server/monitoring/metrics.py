@@ -1,15 +1,16 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards and autoscalers keep working."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from specserve.engine.messages import EngineInfo, Stats, Update
-from specserve.server.engine_client.request_state import RequestState
+from specserve.server.engine_client.request_state import ChoiceState, RequestState
+from specserve.server.monitoring.histogram import Histogram
 
 _LABELS = ["model_name", "engine"]
 _SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5, 7.5)]
@@ -87,13 +88,11 @@ class Metrics(Collector):
             registry=None,
         )
         self._errors = Counter("specserve:errors", "Requests refused or failed.", [*_LABELS, "code"], registry=None)
-        self._families = {
-            name: Histogram(
-                f"vllm:{name}", text, _LABELS, registry=None, buckets=_SECONDS if "seconds" in name else _TOKENS
-            )
+        labels = dict(zip(_LABELS, self._labels, strict=True))
+        self._histograms = {
+            name: Histogram(f"vllm:{name}", text, labels, _SECONDS if "seconds" in name else _TOKENS)
             for name, text in _HISTOGRAMS.items()
         }
-        self._histograms = {name: family.labels(*self._labels) for name, family in self._families.items()}
         # A counter that first appears at 1 shows no rate.
         self._restarts.labels(*self._labels)
         for reason in ("stop", "length"):
@@ -118,41 +117,34 @@ class Metrics(Collector):
         if status >= 400:
             self._errors.labels(*self._labels, code or str(status)).inc()
 
-    def timer(self, state: RequestState) -> Callable[[Update], None]:
-        """Feeds the histograms from a call's updates."""
-        prompt_lengths = {request.id: len(request.prompt) for request in state.requests}
-        choices: dict[tuple[str, int], tuple[float, float, int]] = {}  # the first and latest update, and the tokens
-
-        def record(update: Update) -> None:
-            now, choice = time.monotonic(), (update.request_id, update.index)
-            first, latest, tokens = choices.get(choice, (now, now, 0))
-            if choice in choices:
-                self._observe(inter_token_latency_seconds=now - latest)
-            else:
-                self._observe(time_to_first_token_seconds=now - state.arrived)
-            choices[choice] = first, now, (tokens := tokens + len(update.tokens))
-            if update.finish_reason:
-                self._finished.labels(*self._labels, update.finish_reason).inc()
-                self._observe(
-                    e2e_request_latency_seconds=now - state.arrived,
-                    request_queue_time_seconds=state.started - state.queued,
-                    request_inference_time_seconds=now - state.started,
-                    request_prefill_time_seconds=first - state.started,
-                    request_decode_time_seconds=now - first,
-                    request_time_per_output_token_seconds=(now - first) / max(1, tokens - 1),
-                    request_prompt_tokens=prompt_lengths[update.request_id],
-                    request_generation_tokens=tokens,
-                )
-
-        return record
+    def record_update(self, state: RequestState, choice: ChoiceState, update: Update, now: float) -> None:
+        if choice.last_update:
+            self._histograms["inter_token_latency_seconds"].observe(now - choice.last_update)
+        else:
+            self._observe(time_to_first_token_seconds=now - state.arrived)
+        if update.finish_reason:
+            first, num_tokens = choice.first_update, len(choice.tokens)
+            self._finished.labels(*self._labels, update.finish_reason).inc()
+            self._observe(
+                e2e_request_latency_seconds=now - state.arrived,
+                request_queue_time_seconds=state.started - state.queued,
+                request_inference_time_seconds=now - state.started,
+                request_prefill_time_seconds=first - state.started,
+                request_decode_time_seconds=now - first,
+                request_time_per_output_token_seconds=(now - first) / max(1, num_tokens - 1),
+                request_prompt_tokens=choice.prompt_length,
+                request_generation_tokens=num_tokens,
+            )
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
             self._histograms[name].observe(value)
 
     def collect(self) -> Iterator[Metric]:
-        for collector in (self._finished, self._restarts, self._http, self._errors, *self._families.values()):
+        for collector in (self._finished, self._restarts, self._http, self._errors):
             yield from collector.collect()
+        for histogram in self._histograms.values():
+            yield histogram.family()
         for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, text) in table.items():
                 family = family_type(f"vllm:{name}", text, labels=_LABELS)
