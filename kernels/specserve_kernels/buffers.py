@@ -6,9 +6,11 @@ addresses and can be replayed on any batch, natively on a CPU or as a CUDA graph
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from specserve_kernels.records import Records
 
@@ -29,7 +31,7 @@ class Index:
 
     def __len__(self) -> int:
         """The count; for a list on a device, an upper bound."""
-        return int(self._words[0])
+        return int(self._words.item(0))
 
     @property
     def live(self) -> torch.Tensor:
@@ -61,16 +63,27 @@ class Table:
 
     def __init__(self, words: torch.Tensor, record: np.dtype[np.void], *shape: int) -> None:
         self.data, self.record = words.view(*shape, words_of(record)), record
-        self._on_host: Records | None = None
+        self._shape = shape
+
+    def shape_of(self, part: tuple[slice, ...]) -> list[int]:
+        """In records."""
+        lengths = [len(range(size)[cut]) for size, cut in zip(self._shape, part, strict=False)]
+        return [*lengths, *self._shape[len(part) :]]
 
     def column(self, name: str) -> torch.Tensor:
         """A view of one integer field."""
         assert self.record.fields
         return self.data[..., self.record.fields[name][1] // 4]
 
-    @property
+    @cached_property
     def on_host(self) -> Records:
         """A view of the same memory. Only a backend that runs on the host has one."""
-        if self._on_host is None:
-            self._on_host = self.data.numpy().view(self.record)[..., 0]
-        return self._on_host
+        return self._words.view(self.record)[..., 0]
+
+    def copy_of(self, part: tuple[slice, ...]) -> Records:
+        """On the host. It copies words, since NumPy would copy records field by field."""
+        return self._words[part].copy().view(self.record)[..., 0]
+
+    @cached_property
+    def _words(self) -> NDArray[np.int32]:
+        return self.data.numpy()

@@ -191,7 +191,7 @@ class Backend(ABC):
 
     def download(self, parts: Sequence[tuple[Table, tuple[slice, ...]]]) -> Callable[[], list[Records]]:
         """Starts to copy these parts of tables. The function that it returns waits for them, and for nothing later."""
-        copies = [table.on_host[part].copy() for table, part in parts]
+        copies = [table.copy_of(part) for table, part in parts]
         return lambda: copies
 
     def activations(self, index: Index, width: int, dtype: torch.dtype = torch.float32) -> Activations:

@@ -17,7 +17,7 @@ from specserve_kernels.sampling import LogitBias, SamplingRule, check_tokens, ma
 if TYPE_CHECKING:
     from specserve_kernels.ops import Backend
 
-Ints = NDArray[np.int32]
+Ints = NDArray[np.int64]
 
 _MAX_NODES = 256
 _LARGEST = float(np.finfo(np.float32).max)
@@ -43,8 +43,8 @@ class PersistentBatch:
         self.rules: dict[int, SamplingRule] = {}
         self._token_lists: dict[int, list[torch.Tensor]] = {}  # that a row points to
         self._biases: WeakKeyDictionary[LogitBias, torch.Tensor] = WeakKeyDictionary()
-        self._addresses: list[NDArray[np.int64]] = []
-        self._values: list[Ints] = []
+        self._addresses: list[Ints] = []
+        self._values: list[NDArray[np.int32]] = []
 
         # One allocation, so that all changes are one scatter. A request at its longest still samples one token.
         rows = capacity.num_requests
@@ -93,16 +93,16 @@ class PersistentBatch:
             raise ValueError(f"{len(tokens)} tokens from position {start} on do not fit in {width - 1}")
         self._write_run(self._first_token + row * width + start, np.array(tokens, np.int32))
 
-    def set_block_table(self, group: int, row: int, blocks: Sequence[int] | Ints) -> None:
+    def set_block_table(self, group: int, row: int, blocks: Sequence[int]) -> None:
         if len(blocks) > self.capacity.max_blocks:
             raise ValueError(f"{len(blocks)} blocks do not fit in a table of {self.capacity.max_blocks}")
         first = (group * self.capacity.num_requests + row) * self.capacity.max_blocks
         self._write_run(self._first_block + first, np.array(blocks, np.int32))
 
     def set_blocks(self, groups: Ints, rows: Ints, columns: Ints, blocks: Ints) -> None:
-        tables = groups.astype(np.int64) * self.capacity.num_requests + rows
+        tables = groups * self.capacity.num_requests + rows
         self._addresses.append(self._first_block + tables * self.capacity.max_blocks + columns)
-        self._values.append(blocks)
+        self._values.append(blocks.astype(np.int32))
 
     def flush(self) -> None:
         """No word may have been given two different values since the last flush."""
@@ -130,7 +130,7 @@ class PersistentBatch:
             raise ValueError(f"a step takes at most {len(self.masks)} masks of {4 * self.mask_words} bytes each")
         self.backend.upload(words, self._mask_memory)
 
-    def _write_run(self, first: int, values: Ints) -> None:
+    def _write_run(self, first: int, values: NDArray[np.int32]) -> None:
         self._addresses.append(np.arange(first, first + len(values)))
         self._values.append(values)
 

@@ -20,22 +20,24 @@ from specserve.models.loaded import LoadedModel
 from specserve.speculation.tree_drafter import TreeDrafter
 
 LONG_CONTEXT = 4000
-REPLY = 96
+REPLY, WAVE_REPLY = 96, 64
 _TURN_SECONDS = 0.25
 
 
 def _conditions(tokenizer: Any) -> dict[str, Workload]:
     chat, articles = standard_workload("chat").prompts, standard_workload("load").prompts
     usual = Workload("", chat[:4], REPLY, 1, ignore_eos=True)
+    mixed = [*chat, *articles[:10]]
     text = "\n\n".join(str(messages[0]["content"]).partition("\n\n")[2] for messages in articles * 2)
     long = tokenizer.decode(tokenizer.encode(text, False)[:LONG_CONTEXT]) + "\n\nWrite another news article."
     return {
         "1 request": usual,
         "4 requests": replace(usual, prompts=chat[:8], concurrency=4),
-        "20 requests": replace(usual, prompts=[*chat, *articles[:10]], concurrency=20),
+        "20 requests": replace(usual, prompts=mixed, concurrency=20),
         "temperature 1": replace(usual, temperature=1.0),
         "long context": replace(usual, prompts=[as_chat(long)], max_tokens=2 * REPLY),
         "wrong drafter": usual,
+        **{f"wave of {size}": Workload("", mixed[:size], WAVE_REPLY, size) for size in (2, 4, 8, 16)},
     }
 
 
@@ -83,7 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("drafter")
-    parser.add_argument("--pinned", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--pinned", type=int, nargs="*", default=[1, 2, 4])
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--only", nargs="+", metavar="CONDITION")
     given = parser.parse_args(arguments)
@@ -105,8 +107,9 @@ def main(arguments: list[str] | None = None) -> None:
         if condition == "wrong drafter":  # and no lookup, whose gains would hide the loss
             targets |= {name: _misled(start("draft_model", tokens, weights)) for name, tokens in lengths.items()}
         for _ in range(given.repeats):
+            tokens_before = plain.engine.stats().generated_tokens
             seconds = _race(targets, workload)
-            speed = len(workload.prompts) * workload.max_tokens / seconds["none"]
+            speed = (plain.engine.stats().generated_tokens - tokens_before) / seconds["none"]
             ratios = (f"{seconds['none'] / seconds[name]:>11.3f}" for name in lengths)
             print(f"{condition:<16}{speed:>12.2f}", *ratios, flush=True)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
 
-Count = TypeVar("Count", int, NDArray[np.int32])
+Count = TypeVar("Count", int, NDArray[np.int64])
 
 SINK_TOKENS = 4  # a model parks its attention on the first tokens, and fails without them
 

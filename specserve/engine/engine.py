@@ -62,7 +62,7 @@ class Engine:
         self._token_ids = list(range(info.num_tokens))
         self._outputs: dict[Sequence, OutputProcessor] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
-        self._scheduled: SchedulerOutput | None = None
+        self.scheduled: SchedulerOutput | None = None
         self._has_scheduled = False
         self._in_flight: _InFlight | None = None
         self._device_seconds = 0.0  # of the current step, in which the host ran the target or waited for it
@@ -107,9 +107,9 @@ class Engine:
 
     def schedule(self) -> set[str]:
         """Fixes the next step ahead of `step`, which must follow at once. Returns the requests that start in it."""
-        self._scheduled = self.scheduler.schedule(is_overlapped=self._in_flight is not None)
+        self.scheduled = self.scheduler.schedule(is_overlapped=self._in_flight is not None)
         self._has_scheduled, starting = True, set()
-        for request in self._scheduled.update.new_requests if self._scheduled else ():
+        for request in self.scheduled.update.new_requests if self.scheduled else ():
             output = self._outputs[self.scheduler.running.sequences[request.row]]
             if not output.has_started:
                 output.has_started = True
@@ -121,8 +121,8 @@ class Engine:
         stopwatch, drafting_before, self._device_seconds = Stopwatch(), self.speculator.host_seconds, 0.0
         if not self._has_scheduled:
             self.schedule()
-        step, previous = self._scheduled, self._in_flight
-        self._scheduled, self._in_flight, self._has_scheduled = None, None, False
+        step, previous = self.scheduled, self._in_flight
+        self.scheduled, self._in_flight, self._has_scheduled = None, None, False
 
         verifying = self._draft_and_verify(step) if step else None
         # A grammar's masks need the tokens of the step before. They are computed while the target runs.
@@ -181,7 +181,7 @@ class Engine:
         self._device_seconds += waiting.lap() if self.runner.backend.is_async else verify_seconds
 
         updates = self._process_outputs(step, output)
-        num_new = np.array([len(update.tokens) if update else 0 for update in updates], np.int32)
+        num_new = np.array([len(update.tokens) if update else 0 for update in updates], np.int64)
         self.scheduler.commit(step, output.results["num_known"], num_new, output.results["num_drafter_kept"])
         seconds, plain_seconds = self.speculator.observe(step, in_flight.drafted, output, num_new, verify_seconds)
         stats.decode_seconds += seconds
@@ -203,7 +203,7 @@ class Engine:
             processor.commit(tokens) if processor and tokens and not is_special else None
             for processor, tokens, is_special in zip(processors, token_lists, needs_care.tolist(), strict=True)
         ]
-        for entry in np.flatnonzero(needs_care).tolist():
+        for entry in needs_care.nonzero()[0].tolist():
             if processor := processors[entry]:
                 updates[entry] = self._process_entry(step, output, entry, processor, token_lists[entry])
         return updates

@@ -26,7 +26,7 @@ def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> It
     scheduler.add(sequence)
     try:
         while step := scheduler.schedule():
-            inputs = step_inputs(replace(step, first_outputs=np.array([first], np.int32)))
+            inputs = step_inputs(replace(step, first_outputs=np.array([first], np.int64)))
             runner.update(step.update)
             runner.load(inputs)
             runner.choose(0)
@@ -34,6 +34,6 @@ def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> It
             for number in range(runner.model_runner.num_slices):
                 yield runner.logits_slice(number).live.cpu()
             runner.accept(0)
-            scheduler.commit(step, step.num_tokens, *np.zeros((2, 1), np.int32))
+            scheduler.commit(step, step.num_tokens, *np.zeros((2, 1), np.int64))
     finally:
         scheduler.remove(sequence)

@@ -24,9 +24,9 @@ class CompressionSchedule:
 
     def __init__(self, limits: Limits) -> None:
         self.settings = limits.compression
-        self.num_evicted = np.zeros(limits.max_num_seqs, np.int32)
-        self.next_eviction = np.full(limits.max_num_seqs, NEVER, np.int32)
-        self.num_measured = np.zeros(limits.max_num_seqs, np.int32)
+        self.num_evicted = np.zeros(limits.max_num_seqs, np.int64)
+        self.next_eviction = np.full(limits.max_num_seqs, NEVER, np.int64)
+        self.num_measured = np.zeros(limits.max_num_seqs, np.int64)
 
     def initial_state(self, sequence: "Sequence") -> CompressionState:
         if not self.settings:

@@ -19,7 +19,7 @@ class DraftCacheSpec(NamedTuple):
 class DraftCacheManager:
     def __init__(self, spec: DraftCacheSpec, blocks: FullAttentionManager, num_evicted: Ints, limits: Limits) -> None:
         self._spec, self._blocks, self._num_evicted, self._block_size = spec, blocks, num_evicted, limits.block_size
-        self._num_read = np.zeros(limits.max_num_seqs, np.int32)
+        self._num_read = np.zeros(limits.max_num_seqs, np.int64)
         # Whether a round in flight reads on to the end of what the round before it commits.
         self._reads_ahead = np.zeros(limits.max_num_seqs, np.bool_)
         self.is_filled = np.zeros(limits.num_blocks, np.bool_)
@@ -31,9 +31,9 @@ class DraftCacheManager:
         """It takes over its KV in blocks that came from the prefix cache or from another choice."""
         table, ends = self._blocks.table, self._blocks.ends
         columns = np.minimum(self._num_read[rows] // self._block_size, table.shape[1] - 1)
-        may_skip = self.is_filled[table[rows, columns]] & (self._num_evicted[rows] == 0)
-        for row, column in zip(rows[may_skip].tolist(), columns[may_skip].tolist(), strict=True):
-            while column < ends[row] and self.is_filled[table[row, column]]:
+        for entry in self.is_filled[table[rows, columns]].nonzero()[0].tolist():
+            row, column = rows[entry], columns[entry]
+            while not self._num_evicted[row] and column < ends[row] and self.is_filled[table[row, column]]:
                 column += 1
             self._num_read[row] = max(self._num_read[row], column * self._block_size)
         return np.maximum(self._num_read[rows], self._num_evicted[rows] + self._spec.lag)
@@ -59,9 +59,9 @@ class DraftCacheManager:
         return survives
 
     def _advance(self, rows: Ints, num_read: Ints) -> None:
-        before, lag = self._num_read[rows], self._spec.lag
-        firsts, ends = np.maximum(before - lag, 0) // self._block_size, (num_read - lag) // self._block_size
-        has_filled = (ends > firsts) & (self._num_evicted[rows] == 0)
-        for row, first, end in zip(*(part[has_filled].tolist() for part in (rows, firsts, ends)), strict=True):
-            self.is_filled[self._blocks.table[row, first:end]] = True
+        before, lag, size = self._num_read[rows], self._spec.lag, self._block_size
         self._num_read[rows] = np.maximum(before, num_read)
+        firsts, ends = (before - lag) // size, (num_read - lag) // size
+        for entry in (ends > firsts).nonzero()[0].tolist():
+            if not self._num_evicted[row := rows[entry]]:
+                self.is_filled[self._blocks.table[row, max(0, firsts[entry]) : ends[entry]]] = True

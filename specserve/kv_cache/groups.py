@@ -14,11 +14,11 @@ class FullAttentionManager:
 
     def __init__(self, group: int, pool: BlockPool, limits: Limits) -> None:
         self.group, self._pool, self._limits = group, pool, limits
-        self.table = np.zeros((limits.max_num_seqs, limits.max_blocks_per_request), np.int32)
+        self.table = np.zeros((limits.max_num_seqs, limits.max_blocks_per_request), np.int64)
         # A row holds the blocks in the columns from its start to its end.
-        self.starts = np.zeros(limits.max_num_seqs, np.int32)
-        self.ends = np.zeros(limits.max_num_seqs, np.int32)
-        self.changes: list[tuple[int, int, int]] = []  # (group, row, column), until the runner is told
+        self.starts = np.zeros(limits.max_num_seqs, np.int64)
+        self.ends = np.zeros(limits.max_num_seqs, np.int64)
+        self.changes: list[tuple[int, int]] = []  # (row, column), until the runner is told
 
     def first_needed(self, position: Count) -> Count:
         """The first column that a token at this position or later can see."""
@@ -48,14 +48,14 @@ class FullAttentionManager:
         self.starts[row] = self.ends[row] = column
 
     def append(self, row: int, block: int) -> None:
-        column = int(self.ends[row])
+        column = self.ends.item(row)
         self.table[row, column] = block
         self.ends[row] = column + 1
-        self.changes.append((self.group, row, column))
+        self.changes.append((row, column))
 
     def publish(self, row: int, hashes: Sequence[bytes], first: int, end: int) -> None:
-        for column in range(max(first, self.starts[row]), end):
-            self._pool.publish(int(self.table[row, column]), (self.group, hashes[column]))
+        for column in range(max(first, self.starts.item(row)), end):
+            self._pool.publish(self.table.item(row, column), (self.group, hashes[column]))
 
     def release_behind(self, rows: Ints, positions: Ints) -> None:
         """Lets go of the blocks that no token from these positions on can see."""

@@ -37,7 +37,7 @@ class KVCacheManager:
         self.groups = [self.full, *(SlidingWindowManager(n, self.pool, limits) for n in range(1, limits.num_groups))]
         self.compression = CompressionSchedule(limits)
         self.draft = DraftCacheManager(draft, self.full, self.compression.num_evicted, limits) if draft else None
-        self.num_published = np.zeros(limits.max_num_seqs, np.int32)  # leading blocks offered to the prefix cache
+        self.num_published = np.zeros(limits.max_num_seqs, np.int64)  # leading blocks offered to the prefix cache
         self.num_swapped_blocks = self.num_swapped_in_tokens = 0
         self._sequences: dict[int, Sequence] = {}  # by row
         self._swapped: dict[Sequence, SwappedRequest] = {}
@@ -99,13 +99,14 @@ class KVCacheManager:
 
     def allocate(self, row: int, length: int, keep_available: int = 0) -> bool:
         """Gives the row blocks for so many positions, unless the pool would then have too few left."""
-        columns = self._columns_for(length, int(self.compression.num_evicted[row]))
-        missing = [max(0, end - int(group.ends[row])) for group, end in zip(self.groups, columns, strict=True)]
-        if any(missing) and sum(missing) + keep_available > self.pool.num_available:
+        columns = self._columns_for(length, self.compression.num_evicted.item(row))
+        wanting = [
+            group for group, end in zip(self.groups, columns, strict=True) for _ in range(group.ends.item(row), end)
+        ]
+        if wanting and len(wanting) + keep_available > self.pool.num_available:
             return False
-        for group, count in zip(self.groups, missing, strict=True):
-            for _ in range(count):
-                group.append(row, self._new_block())
+        for group in wanting:
+            group.append(row, self._new_block())
         return True
 
     def promised_blocks(self, rows: Ints, lengths: Ints) -> int:
@@ -132,9 +133,9 @@ class KVCacheManager:
 
     def compress(self, row: int, num_computed: int) -> bool:
         """Measures attention and evicts, as far as either is due. Returns False if the eviction lacks blocks."""
-        settings, state, sequence = self.compression.settings, self.compression.get(row), self._sequences[row]
-        if not settings:
+        if not (settings := self.compression.settings):
             return True
+        state, sequence = self.compression.get(row), self._sequences[row]
         is_due, kept_blocks = num_computed == state.next_eviction, self.limits.blocks_for(settings.budget)
         if is_due and kept_blocks - self.pool.count_held_alone(self.full.held(row)) > self.pool.num_available:
             return False
@@ -160,7 +161,9 @@ class KVCacheManager:
     def commit(self, rows: Ints, num_computed: Ints) -> None:
         """Publishes the blocks that are now full, and frees those that have left their window."""
         full_blocks = num_computed // self.limits.block_size
-        has_more = (full_blocks > self.num_published[rows]) & (self.compression.num_evicted[rows] == 0)
+        has_more = full_blocks > self.num_published[rows]
+        if self.compression.settings:
+            has_more &= self.compression.num_evicted[rows] == 0
         for row, end in zip(rows[has_more].tolist(), full_blocks[has_more].tolist(), strict=True):
             hashes = self._sequences[row].block_hashes(self.limits.block_size)
             for group in self.groups:
@@ -200,13 +203,12 @@ class KVCacheManager:
 
     def take_updates(self) -> BlockUpdates | None:
         """What has changed in the block tables since the last call."""
-        parts = []
+        changes = []
         for group in self.groups:
             if group.changes:
-                numbers, rows, columns = np.array(group.changes, np.int32).T
-                parts.append((numbers, rows, columns, group.table[rows, columns]))
+                changes += [(group.group, row, column, group.table.item(row, column)) for row, column in group.changes]
                 group.changes = []
-        return BlockUpdates(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+        return BlockUpdates(*np.array(changes).T) if changes else None
 
     def take_ops(self) -> tuple[CacheOp, ...]:
         ops, self._ops = tuple(self._ops), []
@@ -214,8 +216,9 @@ class KVCacheManager:
 
     def _columns_for(self, length: Count, num_evicted: Count) -> list[Count]:
         """For each group, the columns that so many positions take."""
-        sliding: list[Count] = [self.limits.blocks_for(length) for _ in self.groups[1:]]
-        return [self.limits.blocks_for(length - num_evicted), *sliding]
+        columns = [self.limits.blocks_for(length)] * len(self.groups)
+        columns[0] = self.limits.blocks_for(length - num_evicted)
+        return columns
 
     def _new_block(self) -> int:
         block = self.pool.allocate()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int32]
+Ints = NDArray[np.int64]  # NumPy would convert any narrower index at each use
 
 
 class BlockUpdates(NamedTuple):

@@ -17,7 +17,7 @@ class Masks(NamedTuple):
 
 def pass_masks(step: SchedulerOutput, trees: Records, nodes: Records) -> Masks:
     """Every step before this one must be committed. `trees` and `nodes` are those of the entries that draft."""
-    firsts, masks = np.zeros(len(step.rows), np.int32), list[bytes]()
+    firsts, masks = np.zeros(len(step.rows), np.int64), list[bytes]()
     for entry in np.flatnonzero(step.is_constrained).tolist():
         sequence = step.sequences[entry]
         constraint = sequence.constraint

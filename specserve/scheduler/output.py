@@ -28,7 +28,7 @@ class BatchUpdate(NamedTuple):
     cache_ops: tuple[CacheOp, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SchedulerOutput:
     """Each array has one entry for each scheduled request. The first `num_decodes` of them decode, and may draft."""
 
@@ -39,7 +39,7 @@ class SchedulerOutput:
     sequences: tuple[Sequence, ...]  # for committing, and for what drafters and grammars read on the host
 
     rows: Ints
-    arrivals: NDArray[np.int64]  # they tell whether a row still has the same request
+    arrivals: Ints  # they tell whether a row still has the same request
     lengths: Ints  # of the tokens that the host knows
     prompt_lengths: Ints
     is_in_flight: Flags
@@ -57,6 +57,6 @@ class SchedulerOutput:
     has_prediction: Flags
 
     def __post_init__(self) -> None:
-        for name in self.__slots__:
-            if isinstance(value := getattr(self, name), np.ndarray):
-                value.setflags(write=False)
+        for value in vars(self).values():
+            if type(value) is np.ndarray:
+                value.setflags(False)

@@ -56,7 +56,8 @@ class SchedulingPolicy:
 
     def paced(self, running: RunningRequests, decodes: Ints, contexts: Ints, slots: int) -> Ints:
         """Those that decode in this step. Beside other calls, a call's choices with long contexts take turns."""
-        if not self.is_fair or not (is_long := contexts >= _ORDINARY_CONTEXT).any():
+        is_long = contexts >= _ORDINARY_CONTEXT
+        if not is_long.any():
             return decodes
         calls = running.calls[decodes]
         costs = np.where(is_long, 1 + contexts // _ORDINARY_CONTEXT, 0)

@@ -15,10 +15,10 @@ class RunningRequests:
     """
 
     def __init__(self, capacity: int) -> None:
-        def column(dtype: type = np.int32) -> Ints:
-            return np.zeros(capacity, dtype)
+        def column() -> Ints:
+            return np.zeros(capacity, np.int64)
 
-        self.rows: Ints = np.zeros(0, np.int32)  # in order of admission
+        self.rows: Ints = np.zeros(0, np.int64)  # in order of admission
         self.version = 0  # it changes whenever `rows` does
         self.sequences = np.full(capacity, None, object)
         self.arrivals = np.full(capacity, -1, np.int64)
@@ -26,7 +26,7 @@ class RunningRequests:
         # These stay as they are at admission.
         self.prompt_lengths, self.admitted_lengths = column(), column()
         self.max_computed, self.first_outputs, self.max_draft_tokens = column(), column(), column()
-        self.priorities, self.size_classes, self.calls = column(np.int64), column(), column(np.int64)
+        self.priorities, self.size_classes, self.calls = column(), column(), column()
         self.is_constrained, self.wants_logprobs, self.has_prediction = np.zeros((3, capacity), np.bool_)
         self._free_rows = list(reversed(range(capacity)))
 
@@ -38,7 +38,7 @@ class RunningRequests:
 
     def add(self, sequence: Sequence, max_draft_tokens: int) -> int:
         sequence.row = row = self._free_rows.pop()
-        self.rows = np.append(self.rows, np.int32(row))
+        self.rows = np.append(self.rows, row)
         self.version += 1
         self.sequences[row] = sequence
         self.arrivals[row] = sequence.arrival

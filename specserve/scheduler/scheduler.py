@@ -18,7 +18,7 @@ from specserve.scheduler.sequence import Sequence
 _ARRIVAL = attrgetter("arrival")
 # A newcomer waits for the step that is running. So for some steps after an urgent one, other prompts take few tokens.
 _ALERT_STEPS, _ALERT_THROTTLES = 512, 4
-_NO_ROWS: Ints = np.zeros(0, np.int32)
+_NO_ROWS: Ints = np.zeros(0, np.int64)
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Plan:
 
     @property
     def rows(self) -> Ints:
-        return np.concatenate([self.decodes, np.array([*self.prefills], np.int32)])
+        return np.concatenate([self.decodes, [*self.prefills]]) if self.prefills else self.decodes
 
 
 class Scheduler:
@@ -123,12 +123,15 @@ class Scheduler:
     def _schedule_decodes(self, plan: _Plan) -> None:
         running, cache = self.running, self.kv_cache
         rows = running.rows[running.is_decoding(running.rows)]
-        contexts = running.num_computed[rows] - cache.compression.num_evicted[rows]
-        rows = self.policy.paced(running, rows, contexts, self.limits.max_num_seqs)
-        plan.decodes = rows = rows[running.positions(rows) < running.max_computed[rows]]
-        plan.num_tokens -= len(rows)
-        is_short = running.positions(rows) >= np.minimum(cache.capacities(rows), cache.compression.next_eviction[rows])
-        for row in rows[is_short].tolist():
+        if self.policy.is_fair:
+            contexts = running.num_computed[rows] - cache.compression.num_evicted[rows]
+            rows = self.policy.paced(running, rows, contexts, self.limits.max_num_seqs)
+        positions = running.positions(rows)
+        goes_on = positions < running.max_computed[rows]
+        plan.decodes = rows[goes_on]
+        plan.num_tokens -= len(plan.decodes)
+        is_short = positions >= np.minimum(cache.capacities(rows), cache.compression.next_eviction[rows])
+        for row in rows[is_short & goes_on].tolist():
             if running.sequences[row] and not self._secure_tokens(plan, row, 1):
                 self._unschedule(plan, row)
 
@@ -351,7 +354,7 @@ class Scheduler:
 
     def _emit(self, plan: _Plan) -> SchedulerOutput:
         running, cache, rows = self.running, self.kv_cache, plan.rows
-        num_tokens = np.ones(len(rows), np.int32)
+        num_tokens = np.ones(len(rows), np.int64)
         num_tokens[len(plan.decodes) :] = [*plan.prefills.values()]
         new_requests = tuple(
             NewRequest(row, sequence.tokens.copy(), int(running.num_computed[row]), sequence.rule)

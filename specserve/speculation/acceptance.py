@@ -31,6 +31,7 @@ class AcceptanceEstimator:
         self._cells = self._means[: sizes[0]]
         self._drafters = self._means[sizes[0] : self._first_request].reshape(num_drafters, 2)
         self._requests = self._means[self._first_request : -1].reshape(num_rows, num_drafters)
+        self._calibration: NDArray[np.float32] | None = None
         cells = np.arange(sizes[0])
         self._drafter_of_cell = cells // records.CELLS_PER_DRAFTER
         self._is_runner_up = cells % records.CELLS_PER_DRAFTER >= records.CELLS_PER_RANK
@@ -42,8 +43,9 @@ class AcceptanceEstimator:
         self._variances[first : first + self._num_drafters] = _REQUEST[0]
 
     def calibration(self) -> NDArray[np.float32]:
-        factors: Floats = np.exp(self._cells + self._means[self._owner_of_cell])
-        return factors.astype(np.float32)
+        if self._calibration is None:
+            self._calibration = np.exp(self._cells + self._means[self._owner_of_cell]).astype(np.float32)
+        return self._calibration
 
     def request_odds(self, rows: Ints) -> Floats:
         """[rows, drafters]"""
@@ -56,11 +58,11 @@ class AcceptanceEstimator:
 
     def learn(self, nodes: Records, rows: Ints) -> None:
         """From guesses whose parent was right. It is a Kalman step: the least certain correction moves the most."""
-        cells, chances = nodes["cell"], nodes["estimate"].astype(np.float64)
+        cells, chances = nodes["cell"].astype(np.int64), nodes["estimate"].astype(np.float64)
         drafters = self._drafter_of_cell[cells]
         requests = self._first_request + rows * self._num_drafters + drafters
         requests[self._is_runner_up[cells]] = len(self._means) - 1
-        touched = np.stack([cells, self._owner_of_cell[cells], requests])
+        touched = np.array([cells, self._owner_of_cell[cells], requests])
 
         variances, curvatures = self._variances[touched], chances * (1 - chances)
         # For each correction, the uncertainty of the other two counts as noise.
@@ -70,11 +72,13 @@ class AcceptanceEstimator:
         self._variances /= 1 + self._variances * np.bincount(touched, (weights * curvatures).ravel(), size)
         self._means += self._variances * np.bincount(touched, (weights * surprises).ravel(), size)
         self._variances += self._drifts * np.bincount(touched, minlength=size)
+        self._calibration = None
 
     def fade(self, drafter: int) -> None:
         """For a step in which it did not guess. Bad marks fade, so that a drafter that was given up is tried again."""
         for means in (self._drafters[drafter], self._requests[:, drafter]):
             np.maximum(means, _FADE_PER_IDLE_STEP * means, out=means)
+        self._calibration = None
 
 
 class Outlook:

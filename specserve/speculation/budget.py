@@ -4,6 +4,7 @@ Everything is priced in seconds. A token that is accepted saves the seconds that
 needed for it, and a guess is worth verifying if its chance times that saving exceeds what it adds to the step.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +30,7 @@ class DraftBudget:
     contexts: Floats
     token_values: Floats  # seconds that an accepted token saves
     weights: Floats  # the same, relative to an even share of the step
-    tokens_to_come: Floats
+    tokens_to_come: Callable[[], Floats]  # an estimate, which few steps need
     request_odds: Floats  # [entries, drafters]
     # What a step in flight may still add to the requests.
     in_flight_depth: int
@@ -47,17 +48,21 @@ class DraftBudget:
         """Where the host can see the trees: for so many further guesses, or for the final choice if None."""
         if self.is_pinned:
             return
-        num_nodes = trees["num_nodes"]
-        chances = nodes["chance"][:, 1 : num_nodes.max()]
-        is_guess = (np.arange(1, 1 + chances.shape[1]) < num_nodes[:, None]) & (chances >= LEAST_CHANCE)
-        values = chances * self.token_values[:, None] - (self.contexts * self.cost.per_pair)[:, None]
-        values = np.sort(values[is_guess])[::-1][: self.inputs.max_draft_tokens]
-        tokens = self.inputs.num_tokens + np.arange(len(values), dtype=np.float64)
-        pays = values >= self.cost.next_token(tokens)
-        count = len(values) if pays.all() else int(pays.argmin())
+        # In plain lists: a CPU has few guesses, and this runs between passes, when NumPy's code has left the cache.
+        values: list[float] = []
+        attention = (self.contexts * self.cost.per_pair).tolist()
+        for entry, (count, value) in enumerate(
+            zip(trees["num_nodes"].tolist(), self.token_values.tolist(), strict=True)
+        ):
+            chances = nodes["chance"][entry, 1:count].tolist()
+            values += [chance * value - attention[entry] for chance in chances if chance >= LEAST_CHANCE]
+        values.sort(reverse=True)
+        tokens, most, count = self.inputs.num_tokens, min(len(values), self.inputs.max_draft_tokens), 0
+        while count < most and values[count] >= self.cost.next_token(tokens + count):
+            count += 1
         if newcomers is None:
             self.set_price(values[count - 1] * (1 - 1e-4) if count else np.inf)  # despite rounding, that one stays
-        elif count and count == self.inputs.max_draft_tokens:
-            self.set_price(values[-1])
+        elif count == self.inputs.max_draft_tokens:
+            self.set_price(values[count - 1])
         else:
-            self.set_price(self.cost.next_token(float(self.inputs.num_tokens + count + newcomers // 2)))
+            self.set_price(self.cost.next_token(tokens + count + newcomers // 2))

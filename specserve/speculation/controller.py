@@ -5,10 +5,10 @@ It reads no clock. Its choices follow from the costs and outcomes that it is tol
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from specserve.config.limits import Limits
 from specserve.kv_cache.ops import Ints
@@ -24,7 +24,7 @@ from specserve_kernels.records import MAX_DRAFT_MASKS
 _GAIN_MEMORY = 0.97  # per step
 _RECENT_MEMORY = 0.75  # of the host's time, and of the size of the drafts
 _SLOWEST = 3  # times its estimate. A step that takes longer has stalled, through no fault of its drafts.
-_SHARED_IN_A_WAVE = 0.75  # found in simulation: more loses where drafts barely pay, and less forgoes gains
+_SHARED_IN_A_WAVE = 0.85  # found in simulation: more loses where drafts barely pay, and less forgoes gains
 _USUAL_REPLY, _REPLIES_REMEMBERED = 128, 12
 # A device's launches are sized for the drafts that it may verify, so that bound follows what it recently did.
 _LEAST_DRAFT_BOUND, _DRAFT_HEADROOM = 64, 2
@@ -52,7 +52,7 @@ class DraftCounts(NamedTuple):
 class Controller:
     def __init__(self, limits: Limits, cost: StepCost, num_drafters: int, is_pinned: bool, is_async: bool) -> None:
         """`is_pinned` verifies the most draft tokens that fit, whether or not they pay."""
-        self.cost, self._limits, self._is_pinned, self._is_async = cost, limits, is_pinned, is_async
+        self.cost, self._limits, self.is_pinned, self._is_async = cost, limits, is_pinned, is_async
         self.estimator = AcceptanceEstimator(num_drafters, limits.max_num_seqs)
         self.accounts = {drafter: Account(STAKE * cost.floor) for drafter in range(num_drafters)}
         self._plain_seconds = self._actual_seconds = cost.floor
@@ -74,24 +74,24 @@ class Controller:
         allowances = {
             drafter: account.may_invest
             for drafter, account in self.accounts.items()
-            if self._is_pinned or account.is_solvent
+            if self.is_pinned or account.is_solvent
         }
         if not (count and spare > 0 and allowances):
             return None
 
         contexts = self.cost.contexts(step.positions[:count] + 1 - step.num_evicted[:count])
-        to_come, weights, even_share = self._token_values(step, contexts)
+        weights, even_share = self._token_values(step, contexts)
         entries = inputs.entries[:count]
         budget = DraftBudget(
             inputs=inputs,
             header=inputs.header,
             entries=entries,
             cost=self.cost,
-            is_pinned=self._is_pinned,
+            is_pinned=self.is_pinned,
             contexts=contexts,
             token_values=weights * even_share,
             weights=weights,
-            tokens_to_come=to_come,
+            tokens_to_come=partial(self._tokens_to_come, step),
             request_odds=self.estimator.request_odds(step.rows[:count]),
             in_flight_depth=in_flight_depth,
             in_flight_drafts=in_flight_drafts,
@@ -100,17 +100,17 @@ class Controller:
         recent_drafts = min(spare, self._drafts_per_request * count)
         budget.set_price(self.cost.next_token(inputs.num_tokens + (recent_drafts if self._is_async else 0.0)))
         depths = self._max_depths(step, spare) * (entries["least_chance"] < 1)
-        if not depths.any():
+        most = min(spare, int(depths.sum()))
+        if not most:
             self._drafts_per_request *= _RECENT_MEMORY
             return None
 
         entries["max_depth"] = depths
         entries["max_branch_nodes"] = step.max_draft_tokens[:count]
-        most = min(spare, int(depths.sum()))
-        if self._is_async and not self._is_pinned:
+        if self._is_async and not self.is_pinned:
             most = min(most, max(_LEAST_DRAFT_BOUND, int(_DRAFT_HEADROOM * (recent_drafts + count))))
         inputs.header["num_drafting"], inputs.header["max_draft_tokens"] = count, most
-        inputs.header["num_ranks"] = 1 if self._is_pinned else records.MAX_RANKS
+        inputs.header["num_ranks"] = 1 if self.is_pinned else records.MAX_RANKS
         inputs.calibration = self.estimator.calibration()
         inputs.max_depth, inputs.max_nodes = int(depths.max()), 1
         self._last_depth, self._last_drafts = inputs.max_depth, most
@@ -186,15 +186,18 @@ class Controller:
         host_share: float,
     ) -> None:
         """`host_share` is how much of the host's time for drafts has lengthened the step."""
-        if self._is_pinned:
+        if self.is_pinned:
             return
         if not budget:
             for account in self.accounts.values():
                 account.settle(plain_step)
             return
-        size = budget.request_odds.shape[1]
-        verified = np.bincount(counts.verified_drafters, minlength=size).tolist()
-        gained = np.bincount(counts.accepted_drafters, budget.weights[counts.accepted_entries], size).tolist()
+        verified = gained = [0] * len(self.accounts)
+        if len(counts.verified_drafters):
+            verified = np.bincount(counts.verified_drafters, minlength=len(verified)).tolist()
+            gained = np.bincount(
+                counts.accepted_drafters, budget.weights[counts.accepted_entries], len(gained)
+            ).tolist()
         # Only a drafter that has run is charged for the planning, or an idle one would never be asked again.
         active = [drafter for drafter in budget.allowances if verified[drafter]] or [*budget.allowances]
         for drafter, account in self.accounts.items():
@@ -212,36 +215,34 @@ class Controller:
         count = step.num_decodes
         room = np.minimum(step.limits[:count], step.capacities[:count]) - 1 - step.positions[:count]
         depths: Ints = np.minimum(step.max_draft_tokens[:count], room)
-        if self._is_pinned:
+        if self.is_pinned:
             depths = np.minimum(depths, -(-spare // count))
         if step.is_constrained.any():  # each node takes a mask, which the host has to compute
             share = max(1, min(spare, MAX_DRAFT_MASKS) // count)
             depths = np.where(step.is_constrained[:count], np.minimum(depths, share), depths)
         return depths
 
-    def _token_values(self, step: SchedulerOutput, contexts: Floats) -> tuple[Floats, Floats, float]:
-        """For each request its tokens to come and its weight, and the seconds that a token of weight 1 saves."""
-        count = step.num_decodes
-        if self._is_pinned:
-            return np.ones(count), np.ones(count), np.inf
-        remaining = step.max_computed[:count] - step.positions[:count]
-        expected = self._expected_rest(step.lengths[:count] - step.prompt_lengths[:count])
-        to_come = np.minimum(remaining, expected)
+    def _token_values(self, step: SchedulerOutput, contexts: Floats) -> tuple[Floats, float]:
+        """Each request's weight, and the seconds that an accepted token of weight 1 saves."""
+        weights = np.ones(step.num_decodes)
+        if self.is_pinned:
+            return weights, np.inf
         # A draft also delays the requests that are still in their prefill.
-        size, context = len(step.rows), float(contexts.sum()) / len(step.rows)
-        even_share = float(self._batch_seconds(np.float64(size), context)) / size
-        weights = np.ones(count)
+        size, keys = len(step.rows), float(contexts.sum())
+        even_share = self._step_seconds(self.cost.seconds(Load(size, keys, keys))) / size
         if step.is_last_wave and size > 1:
-            weights = self._values_in_a_wave(to_come, remaining <= expected, size, context) / even_share
-        return to_come, weights, even_share / self.gain
+            weights = self._values_in_a_wave(step, keys / size) / even_share
+        return weights, even_share / self.gain
 
-    def _values_in_a_wave(self, to_come: Floats, is_certain: NDArray[np.bool_], size: int, context: float) -> Floats:
+    def _values_in_a_wave(self, step: SchedulerOutput, context: float) -> Floats:
         """A wave ends with its slowest request, so the aim is no longer tokens a second.
 
         A token sooner takes a request out of its last step, in which only those behind it are left. That saves the
         whole step for the last request, and little for the others. Requests that may yet change places, by chance
         or by drafts, are peers and share what their leaving saves.
         """
+        size, to_come = len(step.rows), self._tokens_to_come(step)
+        is_certain = to_come == (step.max_computed - step.positions)[: step.num_decodes]
         reach = np.where(is_certain, self.gain**2, 2 * self.gain**2)
         chance, ordered = 1 + np.sqrt(to_come), np.sort(to_come)
         behind = size - np.searchsorted(ordered, to_come * reach + chance, side="right")
@@ -250,18 +251,20 @@ class Controller:
         without_peers, without_it, whole = self._batch_seconds(sizes, context)
         own, shared = whole - without_it, (whole - without_peers) / (with_peers - behind)
         # Peers advance only as fast as the least lucky of them, which takes part of what they share.
-        values: Floats = np.maximum(own + _SHARED_IN_A_WAVE * (shared - own), 1e-3 * shared.max())
+        values: Floats = np.maximum(own + _SHARED_IN_A_WAVE * (shared - own), 1e-3 * whole.max() / size)
         return values
 
-    def _batch_seconds(self, sizes: Floats | np.float64, context: float) -> Floats:
+    def _batch_seconds(self, sizes: Floats, context: float) -> Floats:
         """Of plain steps with so many requests."""
         cost = self.cost
-        device = cost.matmuls(np.asarray(sizes)) + sizes * context * (cost.per_key + cost.per_pair)
+        device = cost.matmuls(sizes) + sizes * context * (cost.per_key + cost.per_pair)
         seconds: Floats = np.maximum(device, self._host_seconds) if self._is_async else device + self._host_seconds
         return seconds * (sizes > 0)
 
-    def _expected_rest(self, generated: Ints) -> Floats:
+    def _tokens_to_come(self, step: SchedulerOutput) -> Floats:
         """As in the recent replies that got this far. One that has outlasted them is taken to go on as long again."""
+        generated = (step.lengths - step.prompt_lengths)[: step.num_decodes]
         rests = np.maximum(np.array(self._reply_lengths) - generated[:, None], 0)
-        expected: Floats = np.maximum(generated, rests.sum(axis=1) / np.maximum(np.count_nonzero(rests, axis=1), 1))
-        return expected
+        expected = np.maximum(generated, rests.sum(axis=1) / np.maximum(np.count_nonzero(rests, axis=1), 1))
+        to_come: Floats = np.minimum(expected, (step.max_computed - step.positions)[: step.num_decodes])
+        return to_come

@@ -43,7 +43,7 @@ class StepCost:
 
     def contexts(self, lengths: Ints) -> Floats:
         """The keys that a token reads in the mean layer, for requests that keep so many tokens."""
-        keys = lengths.astype(np.float64)
+        keys: Floats = lengths.astype(np.float64)
         for window, share in self.windows:
             keys -= share * np.maximum(lengths - window, 0)
         return keys

@@ -20,10 +20,13 @@ from specserve.speculation.budget import DraftBudget
 from specserve.speculation.costs import Floats, Load, StepCost
 from specserve_kernels.batch import Span
 from specserve_kernels.ops import Stopwatch
+from specserve_kernels.records import OUTLOOK
 
 _PLANNED_DEPTH = 16
 _MOST_UNREAD_IN_A_PASS = 15
+_ALWAYS_READ = 4  # unread tokens, which is what an ordinary round leaves
 _DEMAND_MEMORY = 0.8
+_MEAN = np.full(OUTLOOK, 1 / OUTLOOK)
 _IDLE_STRIDE, _IDLE_STEPS_BETWEEN_TIMINGS = 4, 200
 # On catching up. The price is certain and the gain is not, and drafts make a batch's requests end at different times.
 _LEAST_RETURN = 2
@@ -139,7 +142,7 @@ class ModelDrafter(ABC):
         table["outlook"] = outlook
         gains = None
         if budget.is_pinned:
-            entries = np.flatnonzero(may_run & (rivals == 0)).astype(np.int32)
+            entries = (may_run & (rivals == 0)).nonzero()[0]
         else:
             entries, gains = self._worthwhile(step, budget, may_run, outlook, rivals, contexts, positions - starts)
         room = runner.batch.max_num_tokens - budget.in_flight_drafts
@@ -178,11 +181,11 @@ class ModelDrafter(ABC):
     ) -> tuple[Ints, Floats]:
         """The entries that repay their passes and their catching up, and the seconds that each depth would save."""
         table, levels = budget.entries, np.arange(min(_PLANNED_DEPTH, budget.inputs.max_depth))
-        usual = outlook.mean(axis=1, keepdims=True)
+        usual = outlook @ _MEAN[:, None]
         reached = usual**levels  # the chance that all guesses before a depth are right
-        hurdles = np.repeat(table["least_chance"][:, None], len(levels), axis=1).astype(np.float64)
-        hurdles = np.maximum(hurdles, rivals[:, None] ** (levels + 1))  # a rival that is sure tends to stay so
-        gains = np.maximum(reached[..., None] * outlook[:, None] - hurdles[..., None], 0).mean(axis=2)
+        # A rival that is sure of its first guess tends to stay so.
+        hurdles = np.maximum(table["least_chance"][:, None], rivals[:, None] ** (levels + 1))
+        gains = np.maximum(reached[..., None] * outlook[:, None] - hurdles[..., None], 0) @ _MEAN
         gains *= budget.token_values[:, None] * (levels < (table["max_depth"] * may_run)[:, None])
 
         first_gains = gains[:, 0] if self._tokens_per_entry == 1 else gains.sum(axis=1)
@@ -190,11 +193,11 @@ class ModelDrafter(ABC):
         rows, is_wanted = step.rows[: len(gains)], np.zeros(len(gains))
         is_wanted[entries] = 1
         self._demand[rows] = demand = is_wanted + _DEMAND_MEMORY * (self._demand[rows] - is_wanted)
-        if not (unread[entries] > 1).any():
+        if max(unread[entries].tolist(), default=0) <= _ALWAYS_READ:
             return entries, gains
 
         net = self._net_gains(gains, price)
-        rounds = budget.tokens_to_come / (1 + (reached * usual * (net > 0)).sum(axis=1))
+        rounds = budget.tokens_to_come() / (1 + (reached * usual * (net > 0)).sum(axis=1))
         seconds = unread * (self.cost.per_token + np.maximum(contexts - unread / 2, 0) * self.cost.per_pair)
         may_catch_up = seconds <= max(budget.allowances[self.number], self.cost.floor)
         repays = may_catch_up & (demand * net.sum(axis=1) * rounds >= _LEAST_RETURN * seconds)
@@ -202,7 +205,7 @@ class ModelDrafter(ABC):
 
     def _share_a_pass(self, gains: Floats, contexts: Floats) -> tuple[Ints, float]:
         """The entries that together gain the most from a pass, the best first, and its price for each of them."""
-        order, each = np.argsort(-gains).astype(np.int32), self._tokens_per_entry
+        order, each = np.argsort(-gains), self._tokens_per_entry
         keys = np.cumsum(contexts[order])
         seconds = self.cost.matmuls(each * np.arange(1.0, len(order) + 1))
         seconds += keys * (self.cost.per_key + each * self.cost.per_pair)

@@ -27,7 +27,7 @@ from specserve_kernels.persistent_batch import PersistentBatch
 from specserve_kernels.records import Records
 from specserve_kernels.step_ops import Lookup
 
-_NONE: Ints = np.zeros(0, np.int32)
+_NONE: Ints = np.zeros(0, np.int64)
 _NO_DRAFTS = DraftCounts(_NONE, _NONE, _NONE, _NONE)
 
 
@@ -107,7 +107,7 @@ class Speculator:
         if not self._backend.is_async:  # so the host can look at the trees, and change the plan
             trees, nodes = state.trees.on_host[:count], state.nodes.on_host[:count]
             budget.header, budget.entries = state.step.on_host, state.entries.on_host[:count]
-            if self.model:
+            if self.model and self.model.number in budget.allowances:
                 budget.reprice(trees, nodes, newcomers=count)
                 self._plan_model(step, budget, drafted, nodes["rival"][:, 0])
         if self.model and drafted.model:
@@ -117,8 +117,9 @@ class Speculator:
         elif self.model:
             self.model.rest()
         if not self._backend.is_async:
-            budget.reprice(trees, nodes, newcomers=None)
-            budget.inputs.max_nodes = int(trees["num_nodes"].max())
+            budget.inputs.max_nodes = max(trees["num_nodes"].tolist())
+            if budget.inputs.max_nodes > 1:
+                budget.reprice(trees, nodes, newcomers=None)
         self._charge_the_rest(times, stopwatch, charged)
 
     def observe(
@@ -129,7 +130,9 @@ class Speculator:
         `num_new` has the tokens that each reply has kept, which is fewer than were accepted if it has ended.
         """
         stopwatch, times = Stopwatch(), drafted.times
-        counts = self._learn(step, drafted, output, num_new) if drafted.budget else _NO_DRAFTS
+        counts = self._learn(step, drafted, output, num_new) if output.nodes.shape[1] > 1 else _NO_DRAFTS
+        if self.model and drafted.budget and not drafted.model:
+            self.controller.estimator.fade(self.model.number)
         if self.model:
             self.model.observe(step, drafted.model, output)
         on_device = times.device if self._backend.is_async else {}
@@ -183,34 +186,27 @@ class Speculator:
 
     def _learn(self, step: SchedulerOutput, drafted: Round, output: RunnerOutput, num_new: Ints) -> DraftCounts:
         count, estimator = step.num_decodes, self.controller.estimator
-        num_nodes = output.trees["num_nodes"] * (num_new[:count] > 0)
-        outcomes = output.nodes["outcome"][:, : num_nodes.max()]
-        entries, places = np.nonzero(outcomes * (np.arange(outcomes.shape[1]) < num_nodes[:, None]))
-        nodes = output.nodes.reshape(-1).take(entries * output.nodes.shape[1] + places)
-        entries, outcomes, depths, drafters = (
-            entries.astype(np.int32),
-            nodes["outcome"],
-            nodes["depth"],
-            nodes["drafter"],
-        )
+        is_node = np.arange(output.nodes.shape[1]) < (output.trees["num_nodes"] * (num_new[:count] > 0))[:, None]
+        (places,) = (output.nodes["outcome"] * is_node).ravel().nonzero()
+        nodes, entries = output.nodes.ravel().take(places), places // output.nodes.shape[1]
+        outcomes, depths, kept = nodes["outcome"], nodes["depth"], num_new[entries]
+        drafters = nodes["drafter"].astype(np.int64)
 
-        is_marked = np.flatnonzero((outcomes & (records.RIGHT | records.WRONG) > 0) & (depths <= num_new[entries]))
+        (is_marked,) = ((outcomes & (records.RIGHT | records.WRONG) > 0) & (depths <= kept)).nonzero()
         marked, rows = nodes.take(is_marked), step.rows[entries[is_marked]]
-        if self.model and drafted.model:
+        if self.model and drafted.model and not self.controller.is_pinned:
             first_cell = self.model.number * records.CELLS_PER_DRAFTER
             is_first_choice = (marked["depth"] == 1) & ((marked["cell"] - first_cell) // records.CELLS_PER_RANK == 0)
             corrections = estimator.correction(self.model.number, rows[is_first_choice])
             self.model.outlook.note(marked["estimate"][is_first_choice].astype(np.float64), corrections)
-        elif self.model:
-            estimator.fade(self.model.number)
         if len(marked):
             estimator.learn(marked, rows)
 
         is_verified = outcomes & records.VERIFIED > 0
-        is_accepted = (outcomes & records.ACCEPTED > 0) & (depths < num_new[entries])
-        cells = drafters * self.num_verified.shape[1] + depths - 1
-        for totals, is_counted in ((self.num_verified, is_verified), (self.num_accepted, is_accepted)):
-            totals += np.bincount(cells[is_counted], minlength=totals.size).reshape(totals.shape)
+        is_accepted = (outcomes & records.ACCEPTED > 0) & (depths < kept)
+        cells = drafters * self.num_verified.shape[1] + (depths - 1)
+        np.add.at(self.num_verified.ravel(), cells[is_verified], 1)
+        np.add.at(self.num_accepted.ravel(), cells[is_accepted], 1)
         counts = DraftCounts(entries[is_verified], drafters[is_verified], entries[is_accepted], drafters[is_accepted])
         self.num_drafts += int(np.count_nonzero(np.bincount(counts.verified_entries)))
         return counts

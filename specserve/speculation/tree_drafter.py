@@ -1,6 +1,8 @@
 """Drafters that grow a tree pass by pass: a small model, the target's own 4-bit copy, or an EAGLE-3 head."""
 
 from functools import partial
+from itertools import compress
+from operator import mul
 
 import numpy as np
 
@@ -106,11 +108,13 @@ class TreeDrafter(ModelDrafter):
         return state.trees.on_host[: step.num_decodes], state.nodes.on_host[: step.num_decodes]
 
     def _pays_to_go_on(self, step: SchedulerOutput, budget: DraftBudget) -> bool:
-        num_nodes = self.runner.batch.spans.on_host["num_nodes"][: step.num_decodes]
-        if budget.is_pinned or not (total := int(num_nodes.sum())):
-            return bool(num_nodes.any())
-        load = Load(total, float(budget.contexts @ (num_nodes > 0)), float(budget.contexts @ num_nodes))
-        return bool(self._trees(step)[0]["gain"] @ budget.token_values > self.cost.seconds(load))
+        num_nodes = self.runner.batch.spans.on_host["num_nodes"][: step.num_decodes].tolist()
+        if budget.is_pinned or not any(num_nodes):
+            return any(num_nodes)
+        contexts = budget.contexts.tolist()
+        load = Load(sum(num_nodes), sum(compress(contexts, num_nodes)), sum(map(mul, contexts, num_nodes)))
+        gains = self.runner.state.trees.on_host["gain"][: step.num_decodes].tolist()
+        return bool(sum(map(mul, gains, budget.token_values.tolist())) > self.cost.seconds(load))
 
     def _first_short_pass(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> int | None:
         """From where on the short head saves more than the guesses are worth that it would miss."""

@@ -1,7 +1,6 @@
 """The whole engine on the GPU's kernels."""
 
 import random
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,8 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specserve import quantize
-from specserve.startup import memory
-from specserve.startup import start as startup
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
@@ -20,22 +17,7 @@ from tests.support.tiny_models import save_tiny_model
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 20}
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
-
-
-@pytest.fixture(autouse=True)
-def _untimed_start(monkeypatch):
-    """Start-up runs some steps only to measure them, and drops their results. test_start_up.py interprets those."""
-
-    def without_kernels(function):
-        def run(runner):
-            backend = getattr(runner, "target", runner).backend
-            with backend.gpu.skipping_kernels() if backend.is_async and not ON_GPU else nullcontext():
-                return function(runner)
-
-        return run
-
-    monkeypatch.setattr(startup, "warm_up", without_kernels(startup.warm_up))
-    monkeypatch.setattr(memory, "_run_widest_step", without_kernels(memory._run_widest_step))
+pytestmark = pytest.mark.usefixtures("untimed_start")
 
 
 def gap_from_transformers(rig, folder, length):

@@ -11,9 +11,8 @@ from specserve.config.limits import Compression
 from specserve.engine.logits import next_token_logits
 from specserve.engine.messages import join_updates
 from specserve.runner.eviction import choose
-from specserve.scheduler.scheduler import _Plan
 from specserve_kernels.reference.backend import ReferenceBackend
-from tests.support.engines import TINY_KV_BYTES, Rig, visible
+from tests.support.engines import TINY_KV_BYTES, Rig, preempt, visible
 from tests.support.families import save_family
 from tests.support.overlapping import OverlappingBackend
 from tests.support.schedules import check_random_schedules
@@ -112,7 +111,7 @@ def test_sliding_layers_free_their_blocks_beside_it_and_a_swapped_request_stays_
     rig.engine.add(request := rig.request(TOKENS[:200], **reply))
     updates = [update for _ in range(100) for update in rig.step()]
     assert max(len(group.held(0)) for group in scheduler.kv_cache.groups) <= 5
-    scheduler._preempt(_Plan(0, 0, is_overlapped=False), 0, wants_blocks=True)
+    preempt(scheduler, 0)
     before = rig.stats().computed_tokens
     while not rig.engine.is_idle:
         updates += rig.step()

@@ -3,13 +3,13 @@
 import pytest
 
 from specserve import StructuredOutputsParams
+from tests.support.combinations import DRAFTERS, FEATURE_SETS, Combinations
 from tests.support.engines import Oracle, Rig, visible
 from tests.support.overlapping import OverlappingBackend
 from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import save_tiny_model
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
-DRAFTERS = {"custom", "prediction", "lookup", "draft_model", "self", "eagle3", "dflash", "grammar"}
 
 
 @pytest.mark.slow
@@ -18,8 +18,19 @@ def test_replies_are_those_of_an_engine_that_waits(tiny, tiny_heads, tmp_path):
     seen = check_random_schedules(
         {tiny: Rig(tiny, spec_method="none")}, [other, *tiny_heads], range(100, 160), OverlappingBackend
     )
-    assert seen.keys() >= DRAFTERS
+    assert seen.keys() >= set(DRAFTERS)
     assert min(seen.values()) >= 20, f"the schedules must exercise everything: {seen}"
+
+
+@pytest.fixture(scope="module")
+def combinations(tmp_path_factory, tiny_heads):
+    return Combinations(tmp_path_factory.mktemp("combinations"), tiny_heads, lambda: None, OverlappingBackend)
+
+
+@pytest.mark.parametrize("features", FEATURE_SETS)
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_every_drafter_is_exact_with_every_set_of_cache_features(combinations, drafter, features):
+    combinations.check(drafter, features)
 
 
 def events_by_step(rig, backend, **params):

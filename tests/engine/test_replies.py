@@ -115,3 +115,15 @@ def test_streamed_text_is_what_the_tokenizer_decodes(request, kind):
 def test_token_bytes_join_up_to_the_text(request, kind):
     tokenizer, text = request.getfixturevalue(kind).engine.tokenizer, "a b 🦙\né鬱"
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text, False))).decode().lstrip(" ") == text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_committing_many_tokens_at_once_equals_committing_them_one_by_one(llama2, seed):
+    rig, rng = llama2, random.Random(seed)
+    request = rig.request([5, 6, 7], max_tokens=rng.randint(1, 60), stop_token_ids=[rng.randrange(270)])
+    fast, plain, update = rig.reply(request), rig.reply(request), None
+    while not (update and update.finish_reason):
+        tokens = rng.choices(range(270), k=rng.randint(1, 9))
+        update = fast.commit(tokens.copy())
+        assert update == plain.commit_one_by_one(tokens, [])
+        assert fast.sequence.tokens == plain.sequence.tokens

@@ -105,7 +105,7 @@ def test_a_step_cannot_be_changed_and_later_steps_leave_it_alone(tiny):
     rig = Rig(tiny)
     rig.engine.add(rig.request(PROMPT, **LONG))
     rig.engine.schedule()
-    step = rig.engine._scheduled
+    step = rig.engine.scheduled
     for _ in range(3):
         rig.step()
     assert (step.positions.tolist(), step.lengths.tolist(), step.update.new_requests[0].tokens) == ([0], [100], PROMPT)

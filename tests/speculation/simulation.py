@@ -132,7 +132,7 @@ class Machine:
 
         count, drafting = len(step.rows), inputs.num_drafting
         tables = state.results.on_host[:count], state.sampled.on_host[:count], None, state.trees.on_host[:drafting]
-        output = RunnerOutput(*tables, state.nodes.on_host[:drafting].copy())
+        output = RunnerOutput(*tables, state.nodes.copy_of((slice(drafting), slice(inputs.max_nodes))))
         for sequence, tokens, depth in zip(
             step.sequences, output.token_lists(), self.target.spans["depth"], strict=True
         ):

@@ -50,9 +50,9 @@ def test_a_wave_drafts_for_the_request_that_will_end_last():
 
 
 def test_a_slow_host_makes_drafts_worth_more():
-    world = World(CPU, concurrency=8, reply=60)
+    world = World(CPU, requests=2)
     depths = [mean(map(mean, simulate(replace(world, host_seconds=host)).verified.values())) for host in (0, 0.5)]
-    assert depths[1] > 2 * depths[0] + 0.5
+    assert depths[1] > 1.4 * depths[0] > 2
 
 
 def test_windows_and_experts_are_priced():

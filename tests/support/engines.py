@@ -7,6 +7,7 @@ from specserve.config.engine import EngineConfig
 from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import join_updates
 from specserve.engine.output_processor import OutputProcessor, OutputSettings
+from specserve.scheduler.scheduler import _Plan
 from specserve.speculation.account import Account
 from specserve.speculation.costs import StepCost
 from specserve.startup.start import start_engine
@@ -105,6 +106,11 @@ class Rig:
     def cold(self, prompt, **params):
         self.engine.forget_earlier_requests()
         return self.one(prompt, **params)
+
+
+def preempt(scheduler, row):
+    """As a shortage of blocks would, between two steps."""
+    scheduler._preempt(_Plan(0, 0, is_overlapped=False), row, wants_blocks=True)
 
 
 def audit_blocks(scheduler):

@@ -9,10 +9,9 @@ from specserve.config.engine import EngineConfig
 from specserve.engine.messages import join_updates
 from specserve.engine.output_processor import sampling_key
 from specserve.models.checkpoint import Checkpoint
-from specserve.scheduler.scheduler import _Plan
 from specserve.startup.drafter_plans import plan_named_drafter
 from specserve.startup.model_plan import ModelPlan
-from tests.support.engines import Rig, audit_blocks, visible
+from tests.support.engines import Rig, audit_blocks, preempt, visible
 
 CONSTRAINTS = [
     {"structured_outputs": StructuredOutputsParams(regex="([a-z]{1,3} quick (brown|blue) é)+")},
@@ -115,11 +114,9 @@ def _resume(rig, request, updates):
 
 
 def _preempt_one(rng, rig):
-    """As a shortage of blocks would, between two steps."""
     scheduler = rig.engine.scheduler
     if scheduler.running and rig.engine._in_flight is None:
-        row = rng.choice(scheduler.running.rows.tolist())
-        scheduler._preempt(_Plan(0, 0, is_overlapped=False), row, wants_blocks=True)
+        preempt(scheduler, rng.choice(scheduler.running.rows.tolist()))
     scheduler._must_drain = rng.random() < 0.5
 
 

@@ -73,14 +73,16 @@ class CudaBackend(Backend):
         self.gpu.run(lambda: memory.index_copy_(0, both[:split].view(torch.int64), both[split:]))
 
     def download(self, parts: Sequence[tuple[Table, tuple[slice, ...]]]) -> Callable[[], list[Records]]:
-        sources = [table.data[part] for table, part in parts]
-        wait = self.gpu.download(sources)
+        # Slicing and joining take the host microseconds each, which a part that is empty need not cost.
+        shapes = [table.shape_of(part) for table, part in parts]
+        sources = [table.data[part] for (table, part), shape in zip(parts, shapes, strict=True) if all(shape)]
+        wait = self.gpu.download(sources) if sources else partial(np.zeros, 0, np.int32)
 
         def records() -> list[Records]:
-            words, tables = wait(), []
-            for (table, _), source in zip(parts, sources, strict=True):
-                tables.append(words[: source.numel()].view(table.record).reshape(source.shape[:-1]))
-                words = words[source.numel() :]
+            words, first, tables = wait(), 0, []
+            for (table, _), shape in zip(parts, shapes, strict=True):
+                tables.append(np.ndarray(shape, table.record, words, first))
+                first += tables[-1].nbytes
             return tables
 
         return records
@@ -124,8 +126,10 @@ class CudaBackend(Backend):
             if self._use_graphs:
                 steps[size] = self.gpu.record(steps[size])
 
+        by_bits = [steps[bucket(1 << bits)] for bits in range(largest.bit_length())]
+
         def replay(buffers: object = step) -> None:  # a graph holds only their addresses
-            steps[largest if rows is None else bucket(len(rows))]()
+            by_bits[0 if rows is None else (len(rows) - 1).bit_length()]()
 
         return replay
 

@@ -86,12 +86,16 @@ class CudaDevice:
 
     def upload(self, words: NDArray[np.int32], into: torch.Tensor | None = None) -> torch.Tensor:
         """Torch does not reuse the pinned copy's memory before the GPU is done with it."""
-        into = torch.empty(len(words), dtype=torch.int32, device=self.device) if into is None else into
-        return into[: len(words)].copy_(self._pinned(torch.from_numpy(words)), non_blocking=True)
+        pinned = self._pinned(torch.from_numpy(words))
+        if into is None:
+            return pinned.to(self.device, non_blocking=True)
+        return into[: len(words)].copy_(pinned, non_blocking=True)
 
     def download(self, sources: Sequence[torch.Tensor]) -> Callable[[], NDArray[np.int32]]:
         """Joins them into one copy. The function that it returns waits for that, and not for what is queued later."""
-        joined = torch.cat([source.flatten() for source in sources]).to("cpu", non_blocking=True)  # into pinned memory
+        joined = torch.cat([source.reshape(-1) for source in sources]).to(
+            "cpu", non_blocking=True
+        )  # into pinned memory
         arrival = self._event()
 
         def wait() -> NDArray[np.int32]:
