@@ -170,5 +170,5 @@ def test_the_speculation_table_has_every_condition(tmp_path, capsys, monkeypatch
     model = str(save_tiny_model(tmp_path, max_position_embeddings=2048))
     speculation_table.main([model, model, "--pinned", "2", "--repeats", "1"])
     lines = capsys.readouterr().out.splitlines()[1:]
-    assert len(lines) == 6
+    assert len(lines) == 10
     assert all(float(figure) > 0 for line in lines for figure in line.split()[-3:])
