@@ -18,7 +18,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--card-gib", type=float, default=80)
     given = parser.parse_args(arguments)
     print(
-        "| Weights | Cards | Weights on each, GiB | KV of a token on each, KiB | Tokens of KV |\n|---|--:|--:|--:|--:|"
+        "| Weights | GPUs | Weights on each, GiB | KV of a token on each, KiB | Tokens of KV |\n|---|--:|--:|--:|--:|"
     )
     for label, quantization in (("16-bit", None), ("8-bit", "int8"), ("4-bit", "rtn")):
         config = EngineConfig(given.model, load_format="dummy", quantization=quantization)

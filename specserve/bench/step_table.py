@@ -32,7 +32,7 @@ Figure = tuple[str, float]
 
 class _Subject:
     def __init__(self, model: str, acceptance: float | None = None, **settings: Any) -> None:
-        gc.collect()  # the last engine holds the card's memory
+        gc.collect()  # the last engine holds the GPU's memory
         usual = {"load_format": "dummy", "spec_method": "none", "max_model_len": 2 * PREFILL, "max_num_seqs": 256}
         config = EngineConfig.from_settings({"model": model, "max_num_batched_tokens": PREFILL} | usual | settings)
         self.engine = EngineTarget(config, acceptance).engine

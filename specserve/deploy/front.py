@@ -85,10 +85,8 @@ class Front(Service):
     async def launch(self, variant: Variant) -> None:
         entry, config = variant.entry, variant.orders.config
         wants_gpu = config.device == "cuda" or (config.device == "auto" and self._cluster.has_gpus)
-        cpus, gpus = (
-            (config.threads or 0) if entry.cpus is None else entry.cpus,
-            wants_gpu * config.tensor_parallel_size if entry.gpus is None else entry.gpus,
-        )
+        cpus = (config.threads or 0) if entry.cpus is None else entry.cpus
+        gpus = wants_gpu * config.tensor_parallel_size if entry.gpus is None else entry.gpus
         most = entry.autoscaling.most + entry.autoscaling.warm_spares
         self._pools[variant.pool] = variant
         await self._on_ray(

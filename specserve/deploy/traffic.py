@@ -92,10 +92,8 @@ class Traffic:
         """Returns once the variant takes traffic."""
         if other := self.challenger or self._starting:
             raise ConfigError(f"{self.entry.name} already has {other.label}; promote it or roll it back first")
-        taken, name = (
-            {variant.label for variant in self.variants},
-            label or label_for(str(changes.get("model", "variant"))),
-        )
+        taken = {variant.label for variant in self.variants}
+        name = label or label_for(str(changes.get("model", "variant")))
         label = next(one for one in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 2))) if one not in taken)
         if exposure.mode == "rollout":
             exposure = exposure._replace(percent=self.entry.rules.steps[0])

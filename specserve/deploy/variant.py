@@ -26,7 +26,7 @@ from specserve.server.engine_client.messages import Credentials
 from specserve.server.engine_client.request_state import RequestState
 from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.served_model import ServedModel
-from specserve.server.single_engine import for_serving, make_intake
+from specserve.server.single_engine import for_serving, make_input_processor
 
 logger = logging.getLogger(__name__)
 
@@ -213,7 +213,7 @@ class Variant(Dispatcher[Replica]):
             name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, revision)
             folder = await asyncio.to_thread(locate, name, revision, weights=False, download_dir=config.download_dir)
             info = replace(info, tokenizer=replace(info.tokenizer, folder=folder))
-        input_processor = await asyncio.to_thread(make_intake, info, config, self.config)
+        input_processor = await asyncio.to_thread(make_input_processor, info, config, self.config)
         self.fingerprint = f"{self.label}-{credentials.fingerprint[:8]}"
         self.metrics.gate = GateStatus(
             credentials.passed_plan, None if credentials.passed_plan else self.config.override_gate

@@ -172,10 +172,8 @@ class Stats:
         total = reduce(Stats.after, engines, cls())
         if engines:
             total.running, total.waiting = sum(one.running for one in engines), sum(one.waiting for one in engines)
-            total.kv_usage, total.kv_fill = (
-                fmean(one.kv_usage for one in engines),
-                fmean(one.kv_fill for one in engines),
-            )
+            total.kv_usage = fmean(one.kv_usage for one in engines)
+            total.kv_fill = fmean(one.kv_fill for one in engines)
         return total
 
     def _by_position(self, counts: Counter[tuple[str, int]]) -> list[int]:

@@ -180,10 +180,8 @@ class KVCacheManager:
         blocks = [block for group in self.groups for block in group.held(row)]
         fits = 0 < len(blocks) <= self.swap.num_blocks - self.num_swapped_blocks
         if fits and self.swap.pays(len(blocks), num_computed):
-            sequence, columns = (
-                self._sequences[row],
-                [range(group.starts[row], group.ends[row]) for group in self.groups],
-            )
+            sequence = self._sequences[row]
+            columns = [range(group.starts[row], group.ends[row]) for group in self.groups]
             self._swapped[sequence] = SwappedRequest(num_computed, self.compression.get(row), columns)
             self.num_swapped_blocks += len(blocks)
             self._ops.append(SwapOut(sequence.arrival, blocks))

@@ -1,1 +1,1 @@
-"""Checkpoints as models: their shape, weights, tokenizer and forward pass."""
+"""The models: their config, their layers, one file for each family, and the loading of their weights."""

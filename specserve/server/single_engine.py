@@ -26,7 +26,7 @@ def for_serving(config: EngineConfig) -> EngineConfig:
     return replace(config, scheduling_policy=config.scheduling_policy or "fair")
 
 
-def make_intake(info: EngineInfo, config: EngineConfig, server: ServerConfig) -> "InputProcessor":
+def make_input_processor(info: EngineInfo, config: EngineConfig, server: ServerConfig) -> "InputProcessor":
     from specserve.engine.input_processor import InputProcessor
     from specserve.tokenizer.tokenizer import Tokenizer
 
@@ -52,7 +52,7 @@ class SingleEngine(Service):
         with long_lived_objects():
             await asyncio.to_thread(importlib.import_module, "specserve.engine.input_processor")
             info = await asyncio.shield(supervisor.link.described)
-            input_processor = await asyncio.to_thread(make_intake, info, self._engine_config, self.config)
+            input_processor = await asyncio.to_thread(make_input_processor, info, self._engine_config, self.config)
         await supervisor.warm.wait()
         self._metrics.describe_engine(info)
         has_priorities = self._engine_config.scheduling_policy == "priority"

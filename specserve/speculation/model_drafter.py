@@ -135,10 +135,8 @@ class ModelDrafter(ABC):
         may_run = depths > 0
         if runner.max_positions < self._limits.max_model_len:
             may_run &= positions + budget.in_flight_depth + depths < runner.max_positions
-        contexts, outlook = (
-            self.cost.contexts(positions + 1 - step.num_evicted[:count]),
-            self.outlook.chances(corrections),
-        )
+        contexts = self.cost.contexts(positions + 1 - step.num_evicted[:count])
+        outlook = self.outlook.chances(corrections)
         table["outlook"] = outlook
         gains = None
         if budget.is_pinned:

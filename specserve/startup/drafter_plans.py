@@ -147,10 +147,8 @@ class SelfPlan(DrafterPlan):
 class HeadPlan(DrafterPlan):
     def __init__(self, name: str, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
         self.label, self._head, self._precision = f"the {head.kind} head {name}", head, _precision(config, target)
-        self._is_dummy, self._aux_width = (
-            config.has_dummy_weights,
-            len(head.aux_layers) * target.checkpoint.shape.hidden_size,
-        )
+        self._is_dummy = config.has_dummy_weights
+        self._aux_width = len(head.aux_layers) * target.checkpoint.shape.hidden_size
         self._folder = locate(
             name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
         )

@@ -108,7 +108,7 @@ class ModelPlan:
 
     @property
     def narrows_activations(self) -> bool:
-        """Whether on a card with FP8 arithmetic activations may become FP8, to meet such weights."""
+        """Whether on a GPU with FP8 arithmetic activations may become FP8, to meet such weights."""
         scheme = self.precision.layers
         return self.precision.round_activations and (scheme.is_float if scheme else FLOAT8 in self._stored())
 

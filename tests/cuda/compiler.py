@@ -150,10 +150,8 @@ def compile_other_families(backend, extent):
 
     batch = make_batch(backend)
     for spec in (CacheSpec(4, 256, torch.bfloat16, 1024), CacheSpec(1, 512, torch.bfloat16, rope_dim=64)):
-        cache, qkv = (
-            backend.kv_cache(spec, 2, 16),
-            backend.activations(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16),
-        )
+        cache = backend.kv_cache(spec, 2, 16)
+        qkv = backend.activations(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16)
         backend.attention(
             qkv, batch.groups[0], cache, backend.activations(batch.tokens, 16 * spec.head_dim, torch.bfloat16)
         )

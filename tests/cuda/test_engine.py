@@ -56,10 +56,8 @@ def test_two_ranks_compress_and_draft_with_the_bits_of_one(tmp_path, monkeypatch
     if not ON_GPU:
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
         monkeypatch.setattr("specserve.startup.ranks.RANK_MODULE", "tests.cuda.rank_process")
-    model, settings = (
-        save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1),
-        SMALL | {"kv_compression": "snapkv", "kv_budget": 32},
-    )
+    model = save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1)
+    settings = SMALL | {"kv_compression": "snapkv", "kv_budget": 32}
     plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", **settings)
     shared = Rig(model, gpu_backend(), tensor_parallel_size=2, spec_model=model, spec_tokens=2, **settings)
     prompt, reply = [*range(20, 58)], {"max_tokens": 8, "logprobs": 1, "ignore_eos": True}

@@ -65,10 +65,8 @@ def test_a_row_does_not_depend_on_its_batch(name):
 
 
 def test_fp8_arithmetic_rounds_each_row_by_its_own_scale_and_only_where_the_card_has_it():
-    x, matrix = (
-        torch.randn(5, 300) * torch.logspace(-3, 3, 5)[:, None],
-        random_matrix(70, 300, Scheme(8, is_float=True)),
-    )
+    x = torch.randn(5, 300) * torch.logspace(-3, 3, 5)[:, None]
+    matrix = random_matrix(70, 300, Scheme(8, is_float=True))
     scales = x.abs().amax(dim=1, keepdim=True) / 448
     for backend in (gpu_backend(90), gpu_backend(80)):
         met = (x / scales).to(FLOAT8).float() if backend.gpu.has_fp8 else x.bfloat16().float() / scales

@@ -21,10 +21,8 @@ def by_kind(text):
 
 @pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
 def test_the_chart_renders_a_command_that_starts(tmp_path, monkeypatch):
-    chart, extras = (
-        DEPLOY / "helm/specserve",
-        "keda.enabled=true,serviceMonitor.enabled=true,apiKeySecret=k,cacheClaim=c",
-    )
+    chart = DEPLOY / "helm/specserve"
+    extras = "keda.enabled=true,serviceMonitor.enabled=true,apiKeySecret=k,cacheClaim=c"
     subprocess.run(["helm", "lint", "--strict", chart], check=True)
     made = by_kind(subprocess.check_output(["helm", "template", "llm", chart, "--set", extras]))
     assert made.keys() == {"ConfigMap", "Service", "Deployment", "ScaledObject", "ServiceMonitor"}

@@ -23,10 +23,8 @@ CANARY = {"model": "new", "override_gate": "a hurry"}
 
 class Fleet:
     async def launch(self, variant):
-        info, tokenizer = (
-            SimpleNamespace(limits=SimpleNamespace(max_model_len=99, max_num_seqs=9)),
-            SimpleNamespace(vocab=dict),
-        )
+        info = SimpleNamespace(limits=SimpleNamespace(max_model_len=99, max_num_seqs=9))
+        tokenizer = SimpleNamespace(vocab=dict)
         variant.model = ServedModel(
             "chat", variant.config, SimpleNamespace(info=info, tokenizer=tokenizer), variant, variant.metrics, False, 9
         )

@@ -55,10 +55,8 @@ def test_each_plain_step_is_launched_before_the_last_is_read_and_none_past_the_e
 
 @pytest.mark.parametrize("drafter", ["draft model", "eagle3", "dflash"])
 def test_a_round_overlaps_too_with_at_most_four_uploads_and_one_download(tiny, tiny_heads, drafter):
-    backend, model = (
-        OverlappingBackend(),
-        {"draft model": tiny, "eagle3": tiny_heads[0], "dflash": tiny_heads[1]}[drafter],
-    )
+    backend = OverlappingBackend()
+    model = {"draft model": tiny, "eagle3": tiny_heads[0], "dflash": tiny_heads[1]}[drafter]
     rig = Rig(tiny, backend, spec_model=model, spec_tokens=4)
     rounds = events_by_step(rig, backend, prediction="the quick fox " * 9, **LONG)[1:-1]
     assert all(without_uploads(events) == ["download", "wait"] and events[-1] == "wait" for events in rounds)

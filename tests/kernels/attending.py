@@ -57,10 +57,8 @@ def check_tree(backend, heads, spec, context):
     """Each node must get the bits that it has as the last token of a plain sequence."""
     (rows,), rope = make_inputs(heads, spec, lengths=[context + len(TREE)])
     blocks = random.Random(0).sample(range(context // 8 + 3), context // 8 + 3)
-    batch, cache = (
-        make_batch(backend, len(rows), 1, len(blocks), 8, max_depth=4),
-        backend.kv_cache(spec, len(blocks), 8),
-    )
+    batch = make_batch(backend, len(rows), 1, len(blocks), 8, max_depth=4)
+    cache = backend.kv_cache(spec, len(blocks), 8)
     cache.data.fill_(torch.nan)
     state, rope, paths = batch.state, Rope(rope.table.to(backend.device)), [[]]
     nodes, trees = np.zeros(state.max_nodes, records.NODE), np.zeros(1, records.TREE)

@@ -34,11 +34,9 @@ def check_place(backend, width, normed):
 def check_copy_slots(backend, spec):
     """A row must attend over copies of its context exactly as over the context."""
     (rows,), rope = make_inputs(spec.heads, spec, lengths=[11])
-    rope, cache, batch = (
-        Rope(rope.table.to(backend.device)),
-        backend.kv_cache(spec, 4, 8),
-        make_batch(backend, 11, 1, 2, 8),
-    )
+    rope = Rope(rope.table.to(backend.device))
+    cache = backend.kv_cache(spec, 4, 8)
+    batch = make_batch(backend, 11, 1, 2, 8)
     cache.data.fill_(torch.nan)
 
     def last_output(start, blocks):

@@ -28,12 +28,10 @@ def check_mixture(backend, scheme, rows, tolerance):
     """One expert is never chosen, one takes every row, and quantized ones each have their own order of inputs."""
     torch.manual_seed(0)
     experts, top_k, width, size = 5, 3, 48, 32
-    x, logits, onto, norm = (
-        torch.randn(rows, width),
-        torch.randn(rows, experts),
-        torch.randn(rows, width),
-        torch.rand(width),
-    )
+    x = torch.randn(rows, width)
+    logits = torch.randn(rows, experts)
+    onto = torch.randn(rows, width)
+    norm = torch.rand(width)
     logits[:, 1], logits[:, 3], logits[0, 2] = -9, 4, logits[0, 0]
 
     def matrices(count, outputs, inputs):
@@ -43,10 +41,8 @@ def check_mixture(backend, scheme, rows, tolerance):
             for one in plain
         ]
 
-    rising, falling = (
-        [matrices(2, size, width) for _ in range(experts)],
-        [matrices(1, width, size) for _ in range(experts)],
-    )
+    rising = [matrices(2, size, width) for _ in range(experts)]
+    falling = [matrices(1, width, size) for _ in range(experts)]
 
     def run(on, some, normalizes=True):
         gate_up, down = (

@@ -109,10 +109,8 @@ def play_round(backend, seed):
         ops.next_outputs(target, listed)
     ops.accept(target)
 
-    results, trees = (
-        read(backend, state.results)[: step["num_entries"]],
-        read(backend, state.trees)[: step["num_drafting"]],
-    )
+    results = read(backend, state.results)[: step["num_entries"]]
+    trees = read(backend, state.trees)[: step["num_drafting"]]
     sampled = [
         row[:count].tolist() for row, count in zip(read(backend, state.sampled), results["num_sampled"], strict=False)
     ]

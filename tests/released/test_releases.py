@@ -76,9 +76,7 @@ def test_the_records_name_the_baseline_and_keep_their_runs_and_keys(release, mon
 
 
 def test_a_rollout_resumes_where_it_stood(release):
-    then, now = (
-        expected(release, "rollout"),
-        reading.rollout_status(release / "settings/deploy.yaml", release / "deploy.state.json"),
-    )
+    then = expected(release, "rollout")
+    now = reading.rollout_status(release / "settings/deploy.yaml", release / "deploy.state.json")
     assert without_additions(now, then) == then
     assert [(one["name"], one["percent"]) for one in now["variants"]] == [("second", 60), ("third", 40)]

@@ -67,10 +67,8 @@ def linear(
     choices = routes.choices if routes else None
     inputs, row_scales = prepare_inputs(gpu, index, max_num_tokens, x, norm, piece, weights, top_k, choices)
     usual_rows = max(16, triton.next_power_of_2(triton.cdiv(max_num_tokens * top_k, weights.count)))
-    tile, (outputs, stored_inputs) = (
-        choose_tile(gpu, piece, weights.dtype, min(usual_rows, 128), top_k),
-        piece.padded_shape,
-    )
+    tile = choose_tile(gpu, piece, weights.dtype, min(usual_rows, 128), top_k)
+    (outputs, stored_inputs) = piece.padded_shape
     gpu.launch(
         matmul_code.expert_matmul,
         (triton.cdiv(usual_rows, tile.rows), outputs // tile.outputs, weights.count),

@@ -153,10 +153,8 @@ def pack(
 
 
 def stack(weights: Sequence[Weight]) -> DeviceExperts:
-    one, pieces = (
-        weights[0],
-        [piece for weight in weights if isinstance(weight, DeviceWeight) for piece in weight.pieces],
-    )
+    one = weights[0]
+    pieces = [piece for weight in weights if isinstance(weight, DeviceWeight) for piece in weight.pieces]
     assert isinstance(one, DeviceWeight)
     if len(pieces) != len(weights) or len({(piece.format, piece.padded_shape, piece.group) for piece in pieces}) > 1:
         raise ValueError("on a GPU, the experts of a layer must all be stored alike")

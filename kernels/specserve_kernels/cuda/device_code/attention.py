@@ -217,10 +217,8 @@ def weigh_keys(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, first_query, count = tl.program_id(0), tl.program_id(1) * QUERIES, tl.load(index) * GROUP
     if first_query < count:
-        own, blocks = (
-            first_query + tl.arange(0, QUERIES),
-            block_table + tl.load(spans + SPAN.request).to(tl.int64) * max_blocks,
-        )
+        own = first_query + tl.arange(0, QUERIES)
+        blocks = block_table + tl.load(spans + SPAN.request).to(tl.int64) * max_blocks
         is_live, positions = own[:, None] < count, tl.load(start) + own // GROUP
         end_key = tl.load(start) + (tl.minimum(first_query + QUERIES, count) - 1) // GROUP + 1
         rows, heads = (own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]

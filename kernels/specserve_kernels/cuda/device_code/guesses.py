@@ -117,11 +117,9 @@ def start_trees(
         own_offers = offers + tl.load(entry + ENTRY.first_offer) * OFFER.words
         for index in range(tl.load(entry + ENTRY.num_offers)):
             offer = own_offers + index * OFFER.words
-            token, position, before = (
-                tl.load(offer + OFFER.token),
-                tl.load(offer + OFFER.position),
-                tl.load(offer + OFFER.parent),
-            )
+            token = tl.load(offer + OFFER.token)
+            position = tl.load(offer + OFFER.position)
+            before = tl.load(offer + OFFER.parent)
             parent = tl.load(own_offers + before * OFFER.words + OFFER.node, mask=before >= 0, other=0)
             node = -1
             if (parent >= 0) & (2 * tl.load(tree + TREE.num_nodes) < NODES):
@@ -188,10 +186,8 @@ def add_guesses(
 ):  # fmt: skip
     for number in range(tl.program_id(0), tl.load(step + STEP.num_drafting), tl.num_programs(0)):
         entry, tree, span = entries + number * ENTRY.words, trees + number * TREE.words, spans + number * SPAN.words
-        nodes, request = (
-            all_nodes + number * (NODES * NODE.words),
-            requests + tl.load(entry + ENTRY.request) * REQUEST.words,
-        )
+        nodes = all_nodes + number * (NODES * NODE.words)
+        request = requests + tl.load(entry + ENTRY.request) * REQUEST.words
         odds, first, parent = load_float(entry + ENTRY.model_odds), tl.load(span + SPAN.first_output), 0
         for output in range(first, first + tl.load(span + SPAN.num_outputs) + tl.load(span + SPAN.num_nodes)):
             if not IS_BLOCK:

@@ -31,12 +31,10 @@ def place_spans(
     GROUPS: tl.constexpr, MAX_TOKENS: tl.constexpr, LAG: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program. It finds where each span's tokens and outputs start."""
-    num_spans, nodes_left, num_tokens, num_outputs = (
-        tl.load(header + BATCH.num_spans),
-        tl.load(header + BATCH.max_nodes),
-        0,
-        0,
-    )
+    num_spans = tl.load(header + BATCH.num_spans)
+    nodes_left = tl.load(header + BATCH.max_nodes)
+    num_tokens = 0
+    num_outputs = 0
     most = _nodes_each(spans, num_spans, nodes_left, BLOCK)
     for first in range(0, num_spans, BLOCK):
         numbers = first + tl.arange(0, BLOCK)
@@ -104,11 +102,9 @@ def lay_out(
         span = spans + number * SPAN.words
         row, evicted = tl.load(span + SPAN.request).to(tl.int64), tl.load(span + SPAN.num_evicted)
         blocks, group_stride = block_tables + row * max_blocks, num_requests.to(tl.int64) * max_blocks
-        start, num_known, num_outputs = (
-            tl.load(span + SPAN.start),
-            tl.load(span + SPAN.num_known),
-            tl.load(span + SPAN.num_outputs),
-        )
+        start = tl.load(span + SPAN.start)
+        num_known = tl.load(span + SPAN.num_known)
+        num_outputs = tl.load(span + SPAN.num_outputs)
         first_token, first_output = tl.load(span + SPAN.first_token), tl.load(span + SPAN.first_output)
         end = start + num_known
         first_mask = end - tl.load(span + SPAN.num_masks)
@@ -131,11 +127,9 @@ def lay_out(
         if num_nodes > 0:
             ids, nodes, root = tl.arange(0, NODES), all_nodes + number * (NODES * NODE.words), end - 1
             each = nodes + ids * NODE.words
-            orders, depths, own_slots = (
-                tl.load(each + NODE.order),
-                tl.load(each + NODE.depth),
-                tl.load(each + NODE.slot),
-            )
+            orders = tl.load(each + NODE.order)
+            depths = tl.load(each + NODE.depth)
+            own_slots = tl.load(each + NODE.slot)
             is_node = (
                 (ids < tl.load(trees + number * TREE.words + TREE.num_nodes)) & (orders >= 0) & (orders < num_nodes)
             )

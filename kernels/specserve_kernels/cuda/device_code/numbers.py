@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def widen_fp8(codes, MANTISSA: tl.constexpr, NATIVE: tl.constexpr, dtype: tl.constexpr):
-    """Exact. Cards before sm_89 have no e4m3 type, but its bits fit into an FP16 of a 256th the value."""
+    """Exact. GPUs before sm_89 have no e4m3 type, but its bits fit into an FP16 of a 256th the value."""
     if MANTISSA == 2:
         halves = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif NATIVE:

@@ -95,10 +95,8 @@ def _apply_penalties(scores, counts, request, committed, num_committed, nodes, n
         tl.atomic_or(counts + tokens, 1, mask=places < tl.minimum(length, prompt_length), sem="relaxed")
         tl.atomic_add(counts + tokens, 2, mask=(places >= prompt_length) & (places < length), sem="relaxed")
     tl.debug_barrier()
-    repetition, presence = (
-        load_float(request + REQUEST.repetition_penalty),
-        load_float(request + REQUEST.presence_penalty),
-    )
+    repetition = load_float(request + REQUEST.repetition_penalty)
+    presence = load_float(request + REQUEST.presence_penalty)
     frequency = load_float(request + REQUEST.frequency_penalty)
     for first in range(0, length, BLOCK):
         places = first + lanes

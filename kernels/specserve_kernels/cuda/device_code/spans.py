@@ -146,10 +146,8 @@ def choose_for_target(
                 tree, each, is_live, is_live & (tl.load(each + NODE.parent) == 0), load_float(each + NODE.chance),
                 load_float(entry + ENTRY.least_chance), tl.load(entry + ENTRY.max_depth), num_nodes, num_nodes, True,
             )  # fmt: skip
-            num_nodes, depth = (
-                tl.sum(is_chosen.to(tl.int32)),
-                tl.max(tl.where(is_chosen, tl.load(each + NODE.depth), 0)),
-            )
+            num_nodes = tl.sum(is_chosen.to(tl.int32))
+            depth = tl.max(tl.where(is_chosen, tl.load(each + NODE.depth), 0))
         _write_span(spans + number * SPAN.words, entry, start, count, 0, outputs, num_nodes, depth)
 
 
@@ -203,10 +201,8 @@ def accept(
                 node, num_sampled = tl.max(tl.where(is_accepted, ids, -1)), depth + 1
                 if node >= 0:
                     accepted, depth = all_nodes + (number * NODES + node) * NODE.words, depth + 1
-                    output, slot = (
-                        first_output + num_outputs + tl.load(accepted + NODE.order),
-                        tl.load(accepted + NODE.slot),
-                    )
+                    output = first_output + num_outputs + tl.load(accepted + NODE.order)
+                    slot = tl.load(accepted + NODE.slot)
                     num_kept += (tl.load(accepted + NODE.drafter_slot) == depth).to(tl.int32)
                     if slot != depth:
                         _add_move(
