@@ -46,7 +46,7 @@ def admit(config: EngineConfig, record: str | None, override_reason: str | None)
             ) from refusal
         logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
         return Admission(pin(config, plan.checkpoint, templates), None, identity)
-    _tell(run, runs, identity, config.max_model_len or plan.checkpoint.shape.rope.max_positions)
+    _tell(run, runs, identity, config.max_model_len or plan.checkpoint.model_config.rope.max_positions)
     if override_reason is not None:
         logger.info("The override %r is not needed", override_reason)
     return Admission(pin(config, plan.checkpoint, templates), run["plan"]["id"], identity)

@@ -30,7 +30,7 @@ class Subject:
         self.plan = ModelPlan.for_target(config)
         self.identity = identify(config, self.plan)
         self.tokenizer = self.plan.checkpoint.tokenizer
-        self.positions = self.plan.checkpoint.shape.rope.max_positions
+        self.positions = self.plan.checkpoint.model_config.rope.max_positions
         self.outcomes: dict[Item, Outcome] = {}
         self.prompt_digests: dict[Item, str] = {}  # of the tokens that the model was given
         # It is loaded many times, and its files could change in between.

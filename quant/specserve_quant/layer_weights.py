@@ -49,7 +49,7 @@ class WorkingCopyLoader(WeightLoader):
         return self.copies[f"{full_name.removeprefix(f'{self.prefix}.')}.weight"]
 
     def _norm(self, name: str, width: int, eps: float | None = None) -> Norm:
-        return Norm(self._weight(name), self._shape.norm_eps if eps is None else eps)
+        return Norm(self._weight(name), self._model_config.norm_eps if eps is None else eps)
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
         return self._weight(name)

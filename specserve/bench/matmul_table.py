@@ -53,17 +53,17 @@ def _by_torch(inputs: list[torch.Tensor], matrices: list[torch.Tensor]) -> None:
 
 def matmul_figures(model: str) -> Iterator[tuple[str, float]]:
     gc.collect()
-    shape, backend = read_model_config(Path(model)), make_backend(EngineConfig(model))
-    hidden, queries, mlp = shape.hidden_size, shape.heads * shape.head_dim, shape.mlp_size
+    model_config, backend = read_model_config(Path(model)), make_backend(EngineConfig(model))
+    hidden, queries, mlp = model_config.hidden_size, model_config.heads * model_config.head_dim, model_config.mlp_size
     sizes = [
-        (queries + 2 * shape.kv_heads * shape.head_dim, hidden),
+        (queries + 2 * model_config.kv_heads * model_config.head_dim, hidden),
         (hidden, queries),
         (2 * mlp, hidden),
         (hidden, mlp),
     ]
     random = partial(torch.randn, dtype=torch.bfloat16, device=backend.device)
     matrices = [random(size) * size[1] ** -0.5 for size in sizes * _LAYERS]
-    scheme = Scheme(4, fitting_group_size(shape.input_widths) or 32, False, scale_dtype=torch.bfloat16)
+    scheme = Scheme(4, fitting_group_size(model_config.input_widths) or 32, False, scale_dtype=torch.bfloat16)
     index = backend.index(max(ROW_COUNTS))
     ours = {
         "BF16": _recorded(backend, index, [backend.pack([matrix], torch.bfloat16) for matrix in matrices]),
@@ -77,4 +77,4 @@ def matmul_figures(model: str) -> Iterator[tuple[str, float]]:
             _by_torch, [random(count, matrix.shape[1]) for matrix in matrices], matrices
         )
         for name, step in {"torch's BF16": by_torch, **ours}.items():
-            yield f"A layer's matmuls, {count} rows, {name}", _milliseconds(backend, step)
+            yield f"A layer's matmuls, {count} tokens, {name}", _milliseconds(backend, step)

@@ -9,7 +9,7 @@ from specserve.startup.memory import GPU_RESERVE
 from specserve.startup.model_plan import ModelPlan
 
 _LOGIT_ROWS = 512
-_MOST_CARDS = 8
+_MOST_GPUS = 8
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
     for label, quantization in (("16-bit", None), ("8-bit", "int8"), ("4-bit", "rtn")):
         config = EngineConfig(given.model, load_format="dummy", quantization=quantization)
         whole, allowed = ModelPlan.for_target(config), given.card_gib * 2**30 * config.gpu_memory_utilization
-        for ranks in (size for size in whole.checkpoint.shape.parallel_sizes if size <= _MOST_CARDS):
+        for ranks in (size for size in whole.checkpoint.model_config.parallel_sizes if size <= _MOST_GPUS):
             plan = replace(whole, ranks=ranks)
             weights, token = plan.checkpoint.weight_bytes(plan.precision) / ranks, plan.kv_bytes_per_token()
             tokens = int(allowed - GPU_RESERVE - plan.fixed_bytes(GPU_DEFAULTS.batched_tokens, _LOGIT_ROWS)) // token

@@ -121,8 +121,8 @@ def _head_round(target: str, head: str | None) -> Iterator[Figure]:
 def _mixture(model: str | None) -> Iterator[Figure]:
     if model:
         subject = _Subject(model)
-        shape = subject.engine.runner.model.shape
-        label = f"BF16 step, 1 request, {2e-9 * shape.active_parameters:.2f} GB of active weights"
+        model_config = subject.engine.runner.model.model_config
+        label = f"BF16 step, 1 request, {2e-9 * model_config.active_parameters:.2f} GB of active weights"
         yield label, _typical(lambda: subject.milliseconds_a_token(1, _REPLY))
 
 

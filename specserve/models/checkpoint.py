@@ -61,14 +61,14 @@ class Checkpoint:
             if is_dummy
             else TensorReader(self.folder, pinned.weights if pinned else None)
         )
-        found = (naming for naming in self.shape.namings if f"{naming(FINAL_NORM)}.weight" in self.tensors)
-        self.naming = Naming() if is_dummy else next(found, self.shape.namings[0])
+        found = (naming for naming in self.model_config.namings if f"{naming(FINAL_NORM)}.weight" in self.tensors)
+        self.naming = Naming() if is_dummy else next(found, self.model_config.namings[0])
 
     def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
         name, is_dummy, overrides = self.name, self.is_dummy, self._overrides
         pinned = overrides.pinned_files
         with unchanged_files(folder, CONFIG_FILES, pinned.config_files if pinned else None) as self.config_digests:
-            self.config, self.shape, self.format = read_model_config(folder, overrides)
+            self.config, self.model_config, self.format = read_model_config(folder, overrides)
             self.generation_config = read_generation_config(folder)
         eos_sources = (overrides.config, self.generation_config, self.config)
         if is_dummy and self.format:
@@ -78,13 +78,13 @@ class Checkpoint:
             )
         if overrides.tokenizer not in (None, name):
             folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
-        stand_in_size = self.shape.vocab_size if is_dummy else None
+        stand_in_size = self.model_config.vocab_size if is_dummy else None
         digests = pinned.tokenizer_files if pinned else None
         source = TokenizerSource(folder, self.config, overrides.chat_template, stand_in_size, digests)
         self.tokenizer = Tokenizer(source)
         self._eos_tokens = read_eos_tokens(name, eos_sources, self.tokenizer.eos_token_id)
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
-        self.num_tokens = min(self.tokenizer.size, self.shape.vocab_size)
+        self.num_tokens = min(self.tokenizer.size, self.model_config.vocab_size)
         vet(self)
 
     def eos_tokens(self) -> frozenset[int]:
@@ -94,16 +94,16 @@ class Checkpoint:
         if requested != "auto":
             dtype: torch.dtype = getattr(torch, requested)
             return dtype
-        if self.shape.dtype in FLOAT_TYPES:
-            return self.shape.dtype
-        return self.tensors.read(f"{self.naming(FINAL_NORM)}.weight", self.shape.hidden_size).dtype
+        if self.model_config.dtype in FLOAT_TYPES:
+            return self.model_config.dtype
+        return self.tensors.read(f"{self.naming(FINAL_NORM)}.weight", self.model_config.hidden_size).dtype
 
     def weight_bytes(self, precision: Precision) -> int:
         """An estimate of what `load_weights` takes."""
         if self.format:
             return sum(path.stat().st_size for path in self.tensors.files)
-        layers = self.shape.layer_parameters * _bytes_each(precision.layers, precision.dtype)
-        tables = self.shape.vocab_parameters + len(precision.short_vocab) * self.shape.hidden_size
+        layers = self.model_config.layer_parameters * _bytes_each(precision.layers, precision.dtype)
+        tables = self.model_config.vocab_parameters + len(precision.short_vocab) * self.model_config.hidden_size
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
 
     def load_weights(
@@ -115,7 +115,7 @@ class Checkpoint:
 
     def loader(self, backend: Backend, precision: Precision, tp_group: TPGroup | None = None) -> WeightLoader:
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors
-        return WeightLoader(tensors, self.format, self.shape, backend, precision, self.naming, tp_group)
+        return WeightLoader(tensors, self.format, self.model_config, backend, precision, self.naming, tp_group)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""
@@ -126,8 +126,8 @@ class Checkpoint:
                     f"{self.name} cannot draft for {target.name}: their tokenizers differ "
                     f"({piece!r} is {token} in the target and {own.get(piece, 'missing')} in the drafter)"
                 )
-        if self.shape.vocab_size < target.num_tokens:
+        if self.model_config.vocab_size < target.num_tokens:
             raise CheckpointError(
-                f"{self.name} cannot draft for {target.name}: it embeds {self.shape.vocab_size} tokens, "
+                f"{self.name} cannot draft for {target.name}: it embeds {self.model_config.vocab_size} tokens, "
                 f"and the target has {target.num_tokens}"
             )

@@ -1,4 +1,4 @@
-"""The shape of a decoder, whatever its family."""
+"""The config of a decoder, whatever its family."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -13,7 +13,7 @@ from specserve_kernels.ops import Backend
 
 @dataclass(frozen=True)
 class LoadedModel:
-    shape: ModelConfig
+    model_config: ModelConfig
     decoder: Decoder
     backend: Backend
     kv_dtype: torch.dtype

@@ -39,22 +39,24 @@ class WeightLoader:
         self,
         tensors: TensorReader,
         layout: Format | None,
-        shape: ModelConfig,
+        model_config: ModelConfig,
         backend: Backend,
         precision: Precision,
         naming: Naming | None = None,
         tp_group: TPGroup | None = None,
     ) -> None:
-        self._tensors, self._layout, self._shape = tensors, layout, shape
+        self._tensors, self._layout, self._model_config = tensors, layout, model_config
         self._backend, self._precision = backend, precision
         self._naming, self._tp_group = naming or Naming(), tp_group or TPGroup()
 
     def load(self, label: str) -> Decoder:
-        shape, tensors, tp_group = self._shape, self._tensors, self._tp_group
+        model_config, tensors, tp_group = self._model_config, self._tensors, self._tp_group
         console, description = Console(stderr=True), f"Loading {escape(label)}"
         is_shown = console.is_terminal and tp_group.rank == 0
-        indexes = track(range(len(shape.layers)), description, console=console, transient=True, disable=not is_shown)
-        layers = [self.load_layer(f"model.layers.{index}", shape.layers[index]) for index in indexes]
+        indexes = track(
+            range(len(model_config.layers)), description, console=console, transient=True, disable=not is_shown
+        )
+        layers = [self.load_layer(f"model.layers.{index}", model_config.layers[index]) for index in indexes]
         weights = replace(self.load_ends(), layers=layers)
         tensors.unread.difference_update(self._naming.foreign_in(tensors))
         tensors.refuse_unread()
@@ -64,15 +66,15 @@ class WeightLoader:
 
     def load_ends(self) -> Decoder:
         """All but the layers."""
-        shape, tensors, scheme = self._shape, self._tensors, self._precision.vocab
+        model_config, tensors, scheme = self._model_config, self._tensors, self._precision.vocab
         name, head_name = self._naming(EMBEDDING), self._naming(HEAD)
-        name = head_name if shape.tied_head and f"{name}.weight" not in tensors else name
-        table = self._own_tokens(tensors.read(f"{name}.weight", shape.vocab_size, shape.hidden_size))
+        name = head_name if model_config.tied_head and f"{name}.weight" not in tensors else name
+        table = self._own_tokens(tensors.read(f"{name}.weight", model_config.vocab_size, model_config.hidden_size))
         head = embedding = self._pack({name: table}, scheme)
         stored = table
-        if not shape.tied_head or any(name.startswith(f"{head_name}.") for name in tensors):
+        if not model_config.tied_head or any(name.startswith(f"{head_name}.") for name in tensors):
             # As in transformers, a head that the file holds and that differs from the embedding is not tied.
-            stored = self._own_tokens(self._matrix(HEAD, shape.vocab_size, shape.hidden_size))
+            stored = self._own_tokens(self._matrix(HEAD, model_config.vocab_size, model_config.hidden_size))
             if not (
                 isinstance(stored, torch.Tensor) and isinstance(table, torch.Tensor) and torch.equal(stored, table)
             ):
@@ -80,7 +82,7 @@ class WeightLoader:
         short_head, short_vocab = None, torch.tensor(self._precision.short_vocab, dtype=torch.int32)
         if len(short_vocab) and isinstance(stored, torch.Tensor):
             short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
-        final_norm = self._norm(FINAL_NORM, shape.hidden_size)
+        final_norm = self._norm(FINAL_NORM, model_config.hidden_size)
         tensors.close()
         return Decoder(embedding, [], final_norm, Head(head), self._precision.dtype, short_head)
 
@@ -98,13 +100,13 @@ class WeightLoader:
 
     def load_layer(self, prefix: str, shape: LayerShape) -> DecoderLayer:
         norms = {name: self._norm(f"{prefix}.{name}", *norm) for name, norm in shape.norms.items()}
-        scales = read_kv_scales(self._tensors, self._naming(f"{prefix}.self_attn"), self._shape.kv_heads)
+        scales = read_kv_scales(self._tensors, self._naming(f"{prefix}.self_attn"), self._model_config.kv_heads)
         make_mixer = self._mla(prefix, shape, norms) if shape.latent else self._attention(prefix, shape, norms)
         mixer = make_mixer(
             norm=norms[parts.ATTENTION_NORM],
             output=self._linear(prefix, shape, [parts.OUTPUT]),
             output_norm=norms.get(parts.ATTENTION_OUTPUT_NORM),
-            kv_scales=None if scales is None else scales[:, self._tp_group.share(self._shape.kv_heads)],
+            kv_scales=None if scales is None else scales[:, self._tp_group.share(self._model_config.kv_heads)],
         )
         mlp = self._moe(prefix, shape, norms) if shape.experts else self._mlp(prefix, shape, parts.DENSE, norms)
         return DecoderLayer(mixer, mlp)
@@ -167,7 +169,7 @@ class WeightLoader:
 
     def _norm(self, name: str, width: int, eps: float | None = None) -> Norm:
         weight = self._tensors.read(f"{self._naming(name)}.weight", width).to(self._backend.device, torch.float32)
-        return Norm(weight + self._shape.norm_offset, self._shape.norm_eps if eps is None else eps)
+        return Norm(weight + self._model_config.norm_offset, self._model_config.norm_eps if eps is None else eps)
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         if self._layout is None:

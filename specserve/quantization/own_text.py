@@ -30,10 +30,15 @@ def write_calibration(
     checkpoint: Checkpoint, num_samples: int, seq_len: int, seed: int, device: str = "cpu"
 ) -> tuple[torch.Tensor, str]:
     """The windows, and where their text came from."""
-    shape = checkpoint.shape
-    token_bytes = sum(spec.bytes_per_token for spec in shape.cache_specs(checkpoint.dtype()))
+    model_config = checkpoint.model_config
+    token_bytes = sum(spec.bytes_per_token for spec in model_config.cache_specs(checkpoint.dtype()))
     cache = min(_LARGEST_CACHE, _REPLIES_AT_ONCE * 2 * _REPLY_TOKENS * token_bytes)
-    needed = shape.layer_parameters + shape.vocab_parameters * checkpoint.dtype().itemsize + cache + _SPARE_MEMORY
+    needed = (
+        model_config.layer_parameters
+        + model_config.vocab_parameters * checkpoint.dtype().itemsize
+        + cache
+        + _SPARE_MEMORY
+    )
     if needed > _free_memory(device):
         logger.warning(
             "The model needs %s to write its calibration text, so a little bundled text stands in. "
@@ -74,7 +79,7 @@ def _prompts(checkpoint: Checkpoint) -> list[list[int]]:
     prompts = [*map(asked, texts.requests)]
     for index, opening in enumerate(texts.openings):
         prompts.insert(3 * index, tokenizer.encode(opening, add_special_tokens=True))
-    room = checkpoint.shape.rope.max_positions // 2
+    room = checkpoint.model_config.rope.max_positions // 2
     return [[token for token in prompt if token < checkpoint.num_tokens][-room:] for prompt in prompts]
 
 

@@ -26,7 +26,7 @@ def complete(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     has_gpu = recipe.device != "cpu" and torch.cuda.is_available()
     if recipe.device == "cuda" and not has_gpu:
         raise ConfigError("device is cuda, but torch sees no GPU")
-    device, positions = "cuda" if has_gpu else "cpu", checkpoint.shape.rope.max_positions
+    device, positions = "cuda" if has_gpu else "cpu", checkpoint.model_config.rope.max_positions
     length = recipe.seq_len or min(_DEFAULT_LENGTH[device], positions)
     if length > positions:
         raise ConfigError(f"seq_len is {length}, but the model has {positions} positions")
@@ -39,9 +39,9 @@ def complete(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
 
 
 def _group_size(recipe: Recipe, checkpoint: Checkpoint) -> int:
-    widths = checkpoint.shape.input_widths
+    widths = checkpoint.model_config.input_widths
     if recipe.format != "compressed-tensors":
-        matrices = (matrix for layer in checkpoint.shape.layers for matrix in layer.matrices.values())
+        matrices = (matrix for layer in checkpoint.model_config.layers for matrix in layer.matrices.values())
         for size in (size for matrix in matrices for size in (matrix.inputs, matrix.outputs)):
             if size % 8:
                 raise ConfigError(f"the format {recipe.format} cannot pack a width of {size}; use compressed-tensors")

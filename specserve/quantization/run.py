@@ -78,7 +78,7 @@ def quantize(
             "Quantizing %s by %s on %s: format %s, group size %d, %d x %d calibration tokens",
             *(checkpoint.name, chosen.method, chosen.device, chosen.format, chosen.group_size, *tokens.shape),
         )
-        reports = _run_layers(quantizer, workspace, tokens, held_out, len(checkpoint.shape.windows), use_tqdm)
+        reports = _run_layers(quantizer, workspace, tokens, held_out, len(checkpoint.model_config.windows), use_tqdm)
 
         workspace.clear_staging()
         result = QuantizeResult(
@@ -114,12 +114,12 @@ def quantize(
 
 
 def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
-    shape = checkpoint.shape
+    model_config = checkpoint.model_config
     return Job(
         tensors=checkpoint.tensors,
-        model=shape,
+        model=model_config,
         naming=checkpoint.naming,
-        rope_tables=shape.rope_tables(positions, recipe.device),
+        rope_tables=model_config.rope_tables(positions, recipe.device),
         method=METHODS[recipe.method],
         scheme=plan.scheme_of(recipe, checkpoint),
         format=str(recipe.format),
@@ -131,7 +131,7 @@ def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
 def held_out_tokens(checkpoint: Checkpoint) -> torch.Tensor:
     texts = [checkpoint.tokenizer.encode(text, add_special_tokens=True) for text in sample_text.read().held_out]
     texts = [[token for token in text if token < checkpoint.num_tokens] for text in texts]
-    length = min(_HELD_OUT_LENGTH, checkpoint.shape.rope.max_positions, *map(len, texts))
+    length = min(_HELD_OUT_LENGTH, checkpoint.model_config.rope.max_positions, *map(len, texts))
     return torch.tensor([text[:length] for text in texts])
 
 

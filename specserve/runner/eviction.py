@@ -83,7 +83,7 @@ class Evictor:
 
     def _from_all_ranks(self, sums: torch.Tensor) -> torch.Tensor:
         """Ranks that hold the same KV head have each seen only their own queries."""
-        tp_group, heads = self._runner.model.tp_group, self._runner.model.shape.kv_heads
+        tp_group, heads = self._runner.model.tp_group, self._runner.model.model_config.kv_heads
         if heads >= tp_group.size:
             return sums
         everyone = sums.new_zeros(heads, sums.shape[1])

@@ -14,15 +14,15 @@ from specserve.models.config import ModelConfig
 from specserve.models.loaded import LoadedModel
 
 
-def paged_windows(shape: ModelConfig) -> Windows | None:
+def paged_windows(model_config: ModelConfig) -> Windows | None:
     """None where too few layers would gain, or none keeps the whole sequence and so the block's identity."""
-    full, sliding = shape.windows.count(None), [window for window in shape.windows if window]
+    full, sliding = model_config.windows.count(None), [window for window in model_config.windows if window]
     return Windows(max(sliding), -(-len(sliding) // full)) if 0 < full <= len(sliding) else None
 
 
 def _places(model: LoadedModel) -> list[tuple[int, int]]:
     """For each layer: its group, and its place within that group's blocks."""
-    windows = model.shape.windows
+    windows = model.model_config.windows
     if model.windows is None:
         return [(0, layer) for layer in range(len(windows))]
     order = sorted(range(len(windows)), key=lambda layer: windows[layer] is not None)
@@ -33,7 +33,7 @@ class KvPool:
     def __init__(self, model: LoadedModel, limits: Limits) -> None:
         self._backend, self._block_size = model.backend, limits.block_size
         self.null_block = limits.num_blocks  # no request gets it, so a pass that is only timed can write there
-        specs, places = model.shape.cache_specs(model.kv_dtype, model.tp_group.size), _places(model)
+        specs, places = model.model_config.cache_specs(model.kv_dtype, model.tp_group.size), _places(model)
         memory = {
             place: model.backend.kv_cache(spec, limits.num_blocks + 1, limits.block_size)
             for spec, (group, place) in zip(specs, places, strict=True)

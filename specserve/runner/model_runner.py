@@ -63,16 +63,16 @@ class ForwardPass:
     @property
     def stream(self) -> Activations:
         """The residual stream sums every layer's output, so it needs FP32."""
-        return self.tokens.activations("stream", self.model.shape.hidden_size, torch.float32)
+        return self.tokens.activations("stream", self.model.model_config.hidden_size, torch.float32)
 
     @property
     def output_stream(self) -> Activations:
-        return self.outputs.activations("stream", self.model.shape.hidden_size, torch.float32)
+        return self.outputs.activations("stream", self.model.model_config.hidden_size, torch.float32)
 
     def run(self, totals: Sequence[torch.Tensor | None] | None = None) -> None:
         decoder, before_layer = self.model.decoder, self.hidden_states.before_layer if self.hidden_states else None
         self.model.backend.step_ops.lay_out(self.batch)
-        self.tokens.embed(decoder.embedding, self.stream, self.model.shape.embedding_scale)
+        self.tokens.embed(decoder.embedding, self.stream, self.model.model_config.embedding_scale)
         decoder.run_layers(self.tokens, self.outputs, self.caches, self.stream, None, before_layer, totals)
 
 
@@ -92,13 +92,13 @@ class ModelRunner:
         self.model, self.backend, self.state = model, model.backend, state
         backend, decoder = model.backend, model.decoder
         self.weight_bytes = decoder.nbytes  # on this rank
-        self.max_positions = min(limits.max_model_len, model.shape.rope.max_positions)
+        self.max_positions = min(limits.max_model_len, model.model_config.rope.max_positions)
         self.pool = pool or KvPool(model, limits)
         self.batch = batch = Batch(state, limits.max_num_batched_tokens, self.cache_spec.lag, mask_token)
         self.hidden_states = HiddenStateCache(fusion, batch, limits) if fusion else None
         if self.hidden_states:
             self.pool.swap_along(self.hidden_states.rows.data)
-        ropes = model.shape.rope_tables(self.max_positions, backend.device)
+        ropes = model.model_config.rope_tables(self.max_positions, backend.device)
         caches = [
             LayerCache(cache, batch.groups[group], rope)
             for cache, group, rope in zip(self.pool.caches, self.pool.groups, ropes, strict=True)
@@ -176,7 +176,7 @@ class ModelRunner:
     def _capture_head(self, head: Head) -> tuple[Callable[[], None], Activations]:
         backend, batch, outputs, tp_group = self.backend, self.batch, self._slice, self.model.tp_group
         space, norm = Workspace(backend, outputs, tp_group, torch.float32), self.model.decoder.final_norm
-        stream, logits = self._pass.output_stream, space.activations("logits", self.model.shape.vocab_size)
+        stream, logits = self._pass.output_stream, space.activations("logits", self.model.model_config.vocab_size)
         if head.tokens is not None:  # under their own ids, where they meet the target's noise and penalties
             logits.data.fill_(-torch.inf)
 

@@ -93,12 +93,12 @@ class DraftModelPlan(DrafterPlan):
 
         overrides = Overrides(download_dir=config.download_dir)
         self.label, checkpoint = name, Checkpoint(name, revision, config.has_dummy_weights, vet, overrides)
-        shape, precision = checkpoint.shape, _precision(config, target)
-        head = shape.vocab_size * shape.hidden_size
+        model_config, precision = checkpoint.model_config, _precision(config, target)
+        head = model_config.vocab_size * model_config.hidden_size
         self._short_vocab = ShortVocab.of(
             target.checkpoint.num_tokens,
             target.checkpoint.tokenizer.added_tokens,
-            head / (head + shape.layer_parameters),
+            head / (head + model_config.layer_parameters),
         )
         precision = replace(precision, short_vocab=self._short_vocab.tokens if self._short_vocab else ())
         kv_dtype = torch.float8_e4m3fn if target.kv_dtype.itemsize == 1 else precision.dtype
@@ -148,7 +148,7 @@ class HeadPlan(DrafterPlan):
     def __init__(self, name: str, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
         self.label, self._head, self._precision = f"the {head.kind} head {name}", head, _precision(config, target)
         self._is_dummy = config.has_dummy_weights
-        self._aux_width = len(head.aux_layers) * target.checkpoint.shape.hidden_size
+        self._aux_width = len(head.aux_layers) * target.checkpoint.model_config.hidden_size
         self._folder = locate(
             name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
         )
@@ -156,20 +156,21 @@ class HeadPlan(DrafterPlan):
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
-        shape = self._head.shape
+        model_config = self._head.model_config
         weights = (
-            shape.layer_parameters
-            + (shape.vocab_size + self._head.draft_vocab_size + self._aux_width) * shape.hidden_size
+            model_config.layer_parameters
+            + (model_config.vocab_size + self._head.draft_vocab_size + self._aux_width) * model_config.hidden_size
         )
         buffers = (
-            activation_bytes(shape, max_num_tokens, 2 * max_num_logits // 2) + 8 * max_num_tokens * self._aux_width
+            activation_bytes(model_config, max_num_tokens, 2 * max_num_logits // 2)
+            + 8 * max_num_tokens * self._aux_width
         )
         return weights * (1 if self._precision.layers else self._precision.dtype.itemsize) + buffers
 
     def kv_bytes_per_token(self) -> int:
-        shape = self._head.shape
-        feature = 4 * shape.hidden_size  # as a CPU holds it
-        return feature + sum(spec.bytes_per_token for spec in shape.cache_specs(self._precision.dtype))
+        model_config = self._head.model_config
+        feature = 4 * model_config.hidden_size  # as a CPU holds it
+        return feature + sum(spec.bytes_per_token for spec in model_config.cache_specs(self._precision.dtype))
 
     def load(self, target: LoadedModel) -> MakeRunners:
         tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
@@ -206,5 +207,5 @@ def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan |
     if speculation.method in KINDS and kind not in (None, speculation.method):
         raise ConfigError(f"spec_method is {speculation.method}, but {name} is a head of the kind {kind}")
     if kind := kind or (speculation.method if speculation.method in KINDS else None):
-        return HeadPlan(name, read_head_config(folder, kind, target.checkpoint.shape), config, target)
+        return HeadPlan(name, read_head_config(folder, kind, target.checkpoint.model_config), config, target)
     return DraftModelPlan(name, speculation.revision, config, target)

@@ -36,9 +36,9 @@ class Fp8Cache:
         return scales, float((expected.exp() * (expected - actual)).sum(dim=1).mean())
 
     def _run(self, dtype: torch.dtype, scales: torch.Tensor | None) -> tuple[ModelRunner, torch.Tensor]:
-        tokens = self.text[: min(PROBE_TOKENS, self.model.shape.rope.max_positions)]
+        tokens = self.text[: min(PROBE_TOKENS, self.model.model_config.rope.max_positions)]
         limits = Limits(len(tokens), 1, len(tokens), _BLOCK_SIZE, -(-len(tokens) // _BLOCK_SIZE))
-        state = PersistentBatch(self.model.backend, batch_capacity(limits, self.model.shape.vocab_size))
+        state = PersistentBatch(self.model.backend, batch_capacity(limits, self.model.model_config.vocab_size))
         runner = ModelRunner(replace(self.model, kv_dtype=dtype, kv_scales=scales, windows=None), limits, state)
         runner.load_tokens(tokens, 0, [range(limits.num_blocks)], len(tokens))
         runner.forward()

@@ -9,12 +9,12 @@ from specserve.models.checkpoint import Checkpoint
 
 def known_drafter(target: Checkpoint) -> str | None:
     table = yaml.safe_load(resources.files("specserve").joinpath("configs", "drafters", "families.yaml").read_bytes())
-    shape, model_type = target.shape, target.config["model_type"]
-    billions = (shape.layer_parameters + shape.vocab_parameters) / 1e9
+    model_config, model_type = target.model_config, target.config["model_type"]
+    billions = (model_config.layer_parameters + model_config.vocab_parameters) / 1e9
     for family in table["families"]:
         if (
             family["model-type"] == model_type
-            and shape.vocab_size in family["vocab-sizes"]
+            and model_config.vocab_size in family["vocab-sizes"]
             and billions >= family["from-billions"]
         ):
             return str(family["drafter"])

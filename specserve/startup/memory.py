@@ -28,7 +28,7 @@ class MemoryBudget:
         ]
         self._config, self._models, self._backend, self._windows = config, models, backend, target.windows
         self._bytes_per_token = sum(model.kv_bytes_per_token() for model in models)
-        self._positions = target.checkpoint.shape.rope.max_positions
+        self._positions = target.checkpoint.model_config.rope.max_positions
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
             self._allowed, self._source = host.available_memory(), "are free"

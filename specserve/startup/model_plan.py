@@ -41,7 +41,9 @@ def scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme |
             "leave the setting out"
         )
     if quantization == "rtn":
-        return Scheme(4, fitting_group_size(checkpoint.shape.input_widths) or 32, False, scale_dtype=checkpoint.dtype())
+        return Scheme(
+            4, fitting_group_size(checkpoint.model_config.input_widths) or 32, False, scale_dtype=checkpoint.dtype()
+        )
     if quantization in ("int8", "fp8"):
         return Scheme(8, is_float=quantization == "fp8", scale_dtype=checkpoint.dtype())
     raise ConfigError(
@@ -76,7 +78,7 @@ class ModelPlan:
         ranks = config.tensor_parallel_size
 
         def vet(checkpoint: Checkpoint) -> None:
-            if ranks not in (sizes := checkpoint.shape.parallel_sizes):
+            if ranks not in (sizes := checkpoint.model_config.parallel_sizes):
                 listed = ", ".join(map(str, sizes))
                 raise ConfigError(f"tensor_parallel_size {ranks} does not divide {checkpoint.name}; these do: {listed}")
 
@@ -88,7 +90,7 @@ class ModelPlan:
             cache = "fp8_e4m3"
         kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
         precision = Precision(dtype, scheme, round_activations=config.quantize_activations)
-        windows = paged_windows(checkpoint.shape)
+        windows = paged_windows(checkpoint.model_config)
         if windows and config.kv_budget and config.kv_budget < windows.tokens:
             windows = None  # compression then bounds the sliding layers more tightly than their window does
         return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows)
@@ -119,13 +121,13 @@ class ModelPlan:
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
         """On one rank. Shares and what is gathered of them take about twice the buffers."""
         buffers = activation_bytes(
-            self.checkpoint.shape, max_num_tokens, min(max_num_tokens, max_num_logits) * min(2, self.ranks)
+            self.checkpoint.model_config, max_num_tokens, min(max_num_tokens, max_num_logits) * min(2, self.ranks)
         )
         return self.checkpoint.weight_bytes(self.precision) // self.ranks + buffers * min(2, self.ranks)
 
     def kv_bytes_per_token(self) -> int:
         """In one KV cache group, on one rank."""
-        specs = self.checkpoint.shape.cache_specs(self.kv_dtype, self.ranks)
+        specs = self.checkpoint.model_config.cache_specs(self.kv_dtype, self.ranks)
         return sum(spec.bytes_per_token for spec in specs if not (self.windows and spec.window))
 
     def load(self, backend: Backend, tp_group: TPGroup | None = None) -> LoadedModel:
@@ -133,7 +135,7 @@ class ModelPlan:
         weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, tp_group)
         tp_group.rendezvous()
         model = LoadedModel(
-            self.checkpoint.shape, weights, backend, self.kv_dtype, None, self.is_drafter, tp_group, self.windows
+            self.checkpoint.model_config, weights, backend, self.kv_dtype, None, self.is_drafter, tp_group, self.windows
         )
         return replace(model, kv_scales=self._fp8_scales(model)) if self.kv_dtype.itemsize == 1 else model
 

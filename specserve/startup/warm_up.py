@@ -16,7 +16,7 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
     many_seconds, many = min(timed(runner.backend.compute_bound_tokens) for _ in range(2))
     cost = StepCost(min(timed(1)[0] for _ in range(2)), 0.0)
     model_runner = runner.model_runner if isinstance(runner, TargetRunner) else runner
-    config, caches = runner.model.shape, model_runner.pool.caches
+    config, caches = runner.model.model_config, model_runner.pool.caches
     windows = Counter(window for window in config.windows if window)
     cost.windows = tuple((window, count / len(config.windows)) for window, count in windows.items())
     if experts := config.experts:

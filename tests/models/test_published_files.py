@@ -171,7 +171,7 @@ def test_what_is_no_model_is_called_by_its_name(tmp_path, name, content, given, 
 
 
 def test_specforge_numbers_the_layers_by_their_outputs(tmp_path):
-    target = Checkpoint(str(save_tiny_model(tmp_path / "target", num_hidden_layers=6))).shape
+    target = Checkpoint(str(save_tiny_model(tmp_path / "target", num_hidden_layers=6))).model_config
     save_eagle3(head := tmp_path / "head")
     edit_json(head / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2, 4]})
     assert read_head_config(head, "eagle3", target).taps == (2, 3, 5)

@@ -25,9 +25,9 @@ def saved(folder, family):
 
 
 def layers_of(checkpoint):
-    tables = checkpoint.shape.rope_tables(LENGTH, "cpu")
+    tables = checkpoint.model_config.rope_tables(LENGTH, "cpu")
     return [
-        CalibrationLayer(checkpoint.tensors, checkpoint.shape, checkpoint.naming, index, table)
+        CalibrationLayer(checkpoint.tensors, checkpoint.model_config, checkpoint.naming, index, table)
         for index, table in enumerate(tables)
     ]
 
@@ -56,7 +56,7 @@ def test_each_layer_is_that_of_transformers(tmp_path, family):
 def test_a_layer_computes_with_the_weights_that_were_last_set(tmp_path, family):
     checkpoint = saved(tmp_path, family)
     layer = layers_of(checkpoint)[-1]
-    stream = torch.randn(2, LENGTH, checkpoint.shape.hidden_size, generator=torch.Generator().manual_seed(0))
+    stream = torch.randn(2, LENGTH, checkpoint.model_config.hidden_size, generator=torch.Generator().manual_seed(0))
     original = forward(layer, stream)
     for name in layer.shape.matrices:
         layer.set_weight(name, 2 * layer.weight(name))

@@ -31,7 +31,7 @@ def matrices(folder):
     checkpoint = Checkpoint(str(folder))
     return {
         (layer := f"model.layers.{index}.{name}"): checkpoint.format.matrix(checkpoint.tensors, layer, outputs, inputs)
-        for index, shape in enumerate(checkpoint.shape.layers)
+        for index, shape in enumerate(checkpoint.model_config.layers)
         for name, (inputs, outputs, _) in shape.matrices.items()
     }
 

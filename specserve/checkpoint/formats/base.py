@@ -28,7 +28,7 @@ class Format(ABC):
         plain = f"{layer}.weight"
         if plain in tensors and tensors.dtype(plain) in FLOAT_TYPES:
             return tensors.read(plain, outputs, inputs)
-        for unused in ("input_scale", "input_zero_point", "output_scale"):  # activations are scaled row by row here
+        for unused in ("input_scale", "input_zero_point", "output_scale"):  # activations are scaled token by token here
             tensors.unread.discard(f"{layer}.{unused}")
         return self._quantized(tensors, layer, outputs, inputs)
 

@@ -49,7 +49,7 @@ def llama_like(config: Any, rope: RopeSpec | None = None, **particular: Any) -> 
         raise ValueError(f"num_key_value_heads ({config.num_key_value_heads}) must divide the {heads} heads")
     if not particular.get("gelu"):
         require_supported(vars(config), "hidden_act", "silu", "swish")
-    shape = ModelConfig(
+    model_config = ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
@@ -62,12 +62,12 @@ def llama_like(config: Any, rope: RopeSpec | None = None, **particular: Any) -> 
         rope=rope or read_rope(config, head_dim),
         dtype=config.dtype,
     )
-    shape = replace(shape, **particular)
-    if (experts := shape.experts) and not (experts.top_k and experts.top_k <= experts.count <= _MOST_EXPERTS):
+    model_config = replace(model_config, **particular)
+    if (experts := model_config.experts) and not (experts.top_k and experts.top_k <= experts.count <= _MOST_EXPERTS):
         raise ValueError(
             f"num_experts_per_tok is {experts.top_k}, of {experts.count} experts; at most {_MOST_EXPERTS} are supported"
         )
-    return shape
+    return model_config
 
 
 def attention_biases(config: Any) -> dict[str, Any]:

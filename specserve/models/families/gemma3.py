@@ -40,12 +40,13 @@ def describe(stated: Stated) -> ModelConfig:
 def describe_multimodal(stated: Stated) -> ModelConfig:
     """The text model within. transformers has stored it under two prefixes."""
     outer = {name: stated[name] for name in ("torch_dtype", "dtype") if name in stated}
-    shape = describe(outer | stated["text_config"] | {"model_type": "gemma3_text"})
+    model_config = describe(outer | stated["text_config"] | {"model_type": "gemma3_text"})
     images = tuple(f"{prefix}{part}" for prefix in ("", "model.") for part in ("vision_tower", "multi_modal_projector"))
     prefixes = [
         (("model.", "language_model.model."), ("lm_head", "language_model.lm_head")),
         (("model.", "model.language_model."),),
     ]
     return replace(
-        shape, namings=tuple(Naming((*shape.namings[0].replacements, *own), foreign=images) for own in prefixes)
+        model_config,
+        namings=tuple(Naming((*model_config.namings[0].replacements, *own), foreign=images) for own in prefixes),
     )

@@ -25,7 +25,7 @@ def describe(stated: Stated) -> ModelConfig:
     )
     if missing := [name for name in needed if name not in stated]:
         raise ValueError(f"it lacks {missing[0]}")
-    shape = qwen2.describe(
+    model_config = qwen2.describe(
         {name: stated[name] for name in (*needed, "torch_dtype", "dtype", "tie_word_embeddings") if name in stated}
         | {
             "model_type": "qwen2",
@@ -43,8 +43,8 @@ def describe(stated: Stated) -> ModelConfig:
     }
     flags = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     return replace(
-        shape,
-        mlp_size=shape.mlp_size // 2,  # it counts gate and up together
-        dtype=next((dtype for flag, dtype in flags.items() if stated.get(flag)), shape.dtype),
+        model_config,
+        mlp_size=model_config.mlp_size // 2,  # it counts gate and up together
+        dtype=next((dtype for flag, dtype in flags.items() if stated.get(flag)), model_config.dtype),
         namings=(Naming((*renamed.items(),), fuses_qkv=True),),
     )

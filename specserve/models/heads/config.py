@@ -18,7 +18,7 @@ _EAGLE3_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 @dataclass(frozen=True)
 class HeadConfig:
     kind: str
-    shape: ModelConfig  # of its layers, with the target's vocabulary and positions
+    model_config: ModelConfig  # of its layers, with the target's vocabulary and positions
     aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads
     draft_vocab_size: int
     # EAGLE-3
@@ -48,20 +48,23 @@ def read_head_config(folder: Path, kind: str, target: ModelConfig) -> HeadConfig
         if kind not in KINDS:
             raise ConfigError(f"draft heads of the kind {kind!r} are not supported; supported: {', '.join(KINDS)}")
         layers = stated.get("transformer_layer_config") or stated
-        shape = parse_model_config({"model_type": "qwen3", **layers, "architectures": None}, path)
-        reads = stated.get("target_hidden_size") or shape.hidden_size
-        if reads != target.hidden_size or shape.vocab_size != target.vocab_size:
+        model_config = parse_model_config({"model_type": "qwen3", **layers, "architectures": None}, path)
+        reads = stated.get("target_hidden_size") or model_config.hidden_size
+        if reads != target.hidden_size or model_config.vocab_size != target.vocab_size:
             raise ConfigError(
-                f"it is a head for a model of width {reads} with {shape.vocab_size} tokens, "
+                f"it is a head for a model of width {reads} with {model_config.vocab_size} tokens, "
                 f"and the target has {target.hidden_size} and {target.vocab_size}"
             )
         # Its stated length is that of its training. Whether it guesses well beyond is for the controller to find.
-        shape = replace(shape, rope=replace(shape.rope, max_positions=target.rope.max_positions))
-        vocab = integer("draft_vocab_size", stated.get("draft_vocab_size") or shape.vocab_size, 1, shape.vocab_size)
+        model_config = replace(model_config, rope=replace(model_config.rope, max_positions=target.rope.max_positions))
+        vocab = integer(
+            "draft_vocab_size", stated.get("draft_vocab_size") or model_config.vocab_size, 1, model_config.vocab_size
+        )
         read = _eagle3 if kind == "eagle3" else _dflash
-        config = read(stated, HeadConfig(kind, shape, (), vocab), len(target.windows))
+        config = read(stated, HeadConfig(kind, model_config, (), vocab), len(target.windows))
         aux_layers = (
-            integer("a tapped layer of the target", tap, 0, len(target.windows) - 1) for tap in config.aux_layers
+            integer("an auxiliary layer of the target", layer, 0, len(target.windows) - 1)
+            for layer in config.aux_layers
         )
         return replace(config, aux_layers=tuple(aux_layers))
     except (ConfigError, TypeError, AttributeError) as error:
@@ -88,7 +91,7 @@ def _eagle3(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
 
 
 def _dflash(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> HeadConfig:
-    own, windows = stated | (stated.get("dflash_config") or {}), config.shape.windows
+    own, windows = stated | (stated.get("dflash_config") or {}), config.model_config.windows
     for name in ("input_embedding_scale", "output_multiplier", "final_logit_softcapping"):
         if own.get(name) not in (None, 1):
             raise ConfigError(f"{name} is not supported")
@@ -106,9 +109,9 @@ def _dflash(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
     non_causal = frozenset(layer for layer, window in enumerate(windows) if not is_causal(window))
     return replace(
         config,
-        shape=replace(config.shape, non_causal_layers=non_causal),
+        model_config=replace(config.model_config, non_causal_layers=non_causal),
         aux_layers=tuple(aux_layers),
         block_size=integer("block_size", own.get("block_size", 16), 2, MAX_BLOCK),
-        mask_token=integer("mask_token_id", own.get("mask_token_id"), 0, config.shape.vocab_size - 1),
+        mask_token=integer("mask_token_id", own.get("mask_token_id"), 0, config.model_config.vocab_size - 1),
         **_switches(own, "sample_from_anchor"),
     )

@@ -41,16 +41,16 @@ class LoadedHead:
 
 class HeadLoader(WeightLoader):
     def __init__(self, tensors: TensorReader, config: HeadConfig, target: LoadedModel, precision: Precision) -> None:
-        super().__init__(tensors, None, config.shape, target.backend, precision)
+        super().__init__(tensors, None, config.model_config, target.backend, precision)
         self._config, self._target = config, target
 
     def load_head(self) -> LoadedHead:
-        config, hidden, dtype = self._config, self._shape.hidden_size, self._precision.dtype
-        prefixes = [f"layers.{index}" for index in range(len(self._shape.windows))]
+        config, hidden, dtype = self._config, self._model_config.hidden_size, self._precision.dtype
+        prefixes = [f"layers.{index}" for index in range(len(self._model_config.windows))]
         if "midlayer.hidden_norm.weight" in self._tensors:
             prefixes[0] = "midlayer"
         is_eagle = config.kind == "eagle3"
-        first, *others = self._shape.layers
+        first, *others = self._model_config.layers
         wider = {
             name: first.matrices[name]._replace(inputs=hidden * (1 + is_eagle)) for name in first.attention_readers
         }
@@ -60,7 +60,7 @@ class HeadLoader(WeightLoader):
         if is_eagle:  # the two halves of its input are normed apart
             layers[0] = replace(layers[0], mixer=replace(layers[0].mixer, norm=None))
         weights = Decoder(self._embedding(), layers, self._norm("norm", hidden), self._head(), dtype)
-        model = LoadedModel(self._shape, weights, self._backend, dtype, is_drafter=True)
+        model = LoadedModel(self._model_config, weights, self._backend, dtype, is_drafter=True)
         head = LoadedHead(config, model, self._fusion(), feature_norm, embedding_norm)
         self._tensors.unread.difference_update(_UNUSED)
         self._tensors.refuse_unread()
@@ -68,18 +68,21 @@ class HeadLoader(WeightLoader):
         return head
 
     def _table(self, name: str, rows: int) -> Weight:
-        return self._pack({name: self._matrix(name, rows, self._shape.hidden_size)}, self._precision.vocab)
+        return self._pack({name: self._matrix(name, rows, self._model_config.hidden_size)}, self._precision.vocab)
 
     def _is_shared(self, name: str) -> bool:
-        return f"{name}.weight" not in self._tensors and self._shape.hidden_size == self._target.shape.hidden_size
+        return (
+            f"{name}.weight" not in self._tensors
+            and self._model_config.hidden_size == self._target.model_config.hidden_size
+        )
 
     def _embedding(self) -> Weight:
         if self._is_shared("embed_tokens"):
             return self._target.decoder.embedding
-        return self._table("embed_tokens", self._shape.vocab_size)
+        return self._table("embed_tokens", self._model_config.vocab_size)
 
     def _head(self) -> Head:
-        size, vocab, tensors = self._config.draft_vocab_size, self._shape.vocab_size, self._tensors
+        size, vocab, tensors = self._config.draft_vocab_size, self._model_config.vocab_size, self._tensors
         if size == vocab and self._is_shared(HEAD):
             return self._target.decoder.head
         if size == vocab and "d2t" not in tensors:
@@ -92,14 +95,14 @@ class HeadLoader(WeightLoader):
         return Head(self._table(HEAD, size), tokens.to(self._backend.device, torch.int32))
 
     def _fusion(self) -> AuxHiddenFusion:
-        config, width = self._config, self._target.shape.hidden_size
+        config, width = self._config, self._target.model_config.hidden_size
         count = len(config.aux_layers)
         return AuxHiddenFusion(
             layers=config.aux_layers,
-            layer_norms=[self._norm(f"fc_norm.{tap}", width) if config.fc_norm else None for tap in range(count)],
+            layer_norms=[self._norm(f"fc_norm.{n}", width) if config.fc_norm else None for n in range(count)],
             joint_norm=self._norm("input_norm", count * width) if config.norm_before_fc else None,
             weight=self._pack(
-                {"fc": self._matrix("fc", self._shape.hidden_size, count * width)}, self._precision.layers
+                {"fc": self._matrix("fc", self._model_config.hidden_size, count * width)}, self._precision.layers
             ),
             dtype=self._precision.dtype,
         )
