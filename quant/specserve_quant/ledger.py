@@ -49,7 +49,8 @@ class Ledger:
             sources = self._sources(source)
             if source not in self.folded:
                 self.folded[source] = self._fold(source, solver.search_scales(sources, rows))
-            solver.rescale(scales := self.folded[source][sources])
+            scales = self.folded[source][sources]
+            solver.rescale(scales)
         matrix = solver.solve()
         parts = (tensor.split(rows) for tensor in (matrix.codes, matrix.scales, matrix.zeros))
         for name, *part in zip(names, *parts, strict=True):

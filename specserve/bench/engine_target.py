@@ -19,7 +19,9 @@ class EngineTarget:
     def __init__(
         self, config: EngineConfig, synthetic_acceptance: float | None = None, loaded: LoadedModel | None = None
     ) -> None:
-        self.name = f"{config.model} in process{', random weights' * config.has_dummy_weights}"
+        self.name = f"{config.model} in process"
+        if config.has_dummy_weights:
+            self.name += ", random weights"
         self.engine = start_engine(config, loaded.backend if loaded else None, loaded=loaded)
         if synthetic_acceptance is not None:
             self.name += f", synthetic acceptance {synthetic_acceptance:g}"

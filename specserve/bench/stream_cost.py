@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With a real vocabulary, the output head would take most of the time. Without a tokenizer, tokens are bytes.
+_TINY_VOCABULARY = '{"vocab_size": 320}'
 _ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 _STREAM_END = b"data: [DONE]\n\n\r\n0\r\n\r\n"
 _WARM_UP_TOKENS = 16
@@ -143,11 +144,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=512, help="in each stream")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--model", default=str(resources.files("specserve") / "configs/shapes/tiny"))
-    parser.add_argument("--tokenizer", default=_TOKENIZER)
+    parser.add_argument("--hf-overrides", default=_TINY_VOCABULARY)
     given, others = parser.parse_known_args(arguments)
     executables = given.server or [shlex.join([sys.executable, "-P", "-m", "specserve"])]
-    flags = [given.model, "--load-format", "dummy"]
-    flags += ["--tokenizer", given.tokenizer, "--max-num-seqs", str(given.streams), *others]
+    # A random model repeats itself, so lookup would put many tokens into each chunk.
+    flags = [given.model, "--load-format", "dummy", "--hf-overrides", given.hf_overrides, "--spec-method", "none"]
+    flags += ["--max-num-seqs", str(given.streams), *others]
 
     print("| Server | Route | Run | API, us | Engine, us | Total, us | Tokens/s | Tokens a chunk |")
     print("|---|---|---|--:|--:|--:|--:|--:|")

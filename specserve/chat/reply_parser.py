@@ -156,7 +156,7 @@ class ReplyParser:
             else:
                 is_in_string, depth = char == '"', depth + (char in "{[") - (char in "}]")
             self._at += 1
-            self._emit("arguments", char * is_streamed)
+            self._emit("arguments", char if is_streamed else "")
             self._is_value_whole = depth == 0 and not is_in_string and char in '"}]'
         return self._text[start : self._at]
 

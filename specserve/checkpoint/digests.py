@@ -45,7 +45,8 @@ def digest_safetensors(path: Path) -> tuple[str, dict[str, TensorDigest]]:
     with path.open("rb") as file:
 
         def read(count: int) -> bytes:
-            whole.update(content := file.read(count))
+            content = file.read(count)
+            whole.update(content)
             return content
 
         header = json.loads(read(int.from_bytes(read(8), "little")))

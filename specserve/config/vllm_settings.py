@@ -45,8 +45,9 @@ def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
     dropped = [name for name in (*SWITCHES_WITHOUT_EFFECT, *VALUES_WITHOUT_EFFECT) if ours.pop(name, None) is not None]
     if "speculative_config" in ours:
         ours["speculative_config"] = given = mapping("speculative_config", ours["speculative_config"])
-        is_lossless = given.get("rejection_sample_method") in ("standard", "block")
-        idle = (*_SPECULATIVE_WITHOUT_EFFECT, *["rejection_sample_method"] * is_lossless)
+        idle = list(_SPECULATIVE_WITHOUT_EFFECT)
+        if given.get("rejection_sample_method") in ("standard", "block"):  # the lossless ones
+            idle.append("rejection_sample_method")
         dropped += [f"speculative_config.{name}" for name in idle if given.pop(name, None) is not None]
     if dropped:
         logger.info("Accepted, but without effect here: %s", ", ".join(dropped))

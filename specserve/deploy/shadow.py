@@ -14,7 +14,8 @@ _running: set[asyncio.Task[None]] = set()  # the event loop holds tasks only wea
 
 def cast_shadow(variant: Variant, original: RequestState) -> None:
     if variant.fits(original):
-        _running.add(task := asyncio.create_task(_run(variant, original)))
+        task = asyncio.create_task(_run(variant, original))
+        _running.add(task)
         task.add_done_callback(_running.discard)
 
 

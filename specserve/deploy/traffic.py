@@ -100,7 +100,8 @@ class Traffic:
         self._starting = variant = self._new_variant(label, changes, exposure)
         try:
             await self._fleet.launch(variant)
-            await asyncio.wait([variant.opened], timeout=(seconds := self.entry.rules.start_timeout))
+            seconds = self.entry.rules.start_timeout
+            await asyncio.wait([variant.opened], timeout=seconds)
             if (
                 fault := variant.opened.result()
                 if variant.opened.done()

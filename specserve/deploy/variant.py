@@ -143,7 +143,8 @@ class Variant(Dispatcher[Replica]):
 
     async def employ(self, hello: Hello, line: Line) -> None:
         """A replica's whole life, from the moment that it dials."""
-        self._links.add(link := EngineLink(line))
+        link = EngineLink(line)
+        self._links.add(link)
         try:
             line.connection.send(self.orders)
             replica = await self._admit(link, str(hello.node))

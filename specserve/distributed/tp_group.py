@@ -50,7 +50,8 @@ class TPGroup:
         """This rank's part of so many outputs. If there are fewer units than ranks, neighbours hold the same one."""
         units = total // unit
         if units < self.size:
-            return slice(first := self.rank * units // self.size * unit, first + unit)
+            first = self.rank * units // self.size * unit
+            return slice(first, first + unit)
         each = -(-units // self.size) * unit
         return slice(self.rank * each, (self.rank + 1) * each)
 

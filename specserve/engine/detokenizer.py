@@ -18,7 +18,8 @@ class Detokenizer:
     def add(self, tokens: Sequence[int]) -> str:
         if not self._skipped.isdisjoint(tokens):
             tokens = [token for token in tokens if token not in self._skipped]
-        content = self._pending + b"".join(map(self._token_bytes, tokens))
+        added = self._token_bytes(tokens[0]) if len(tokens) == 1 else b"".join(map(self._token_bytes, tokens))
+        content = self._pending + added
         text, used = codecs.utf_8_decode(content, "replace", False)
         self._pending = content[used:]
         return text
@@ -52,9 +53,10 @@ class StopScanner:
         # Only matches that end in the new text count: an earlier one has been passed over.
         stops = [stop for stop in self._stops if is_shown or text in stop]
         starts = [(held.find(stop, max(0, seen - len(stop) + 1)), len(stop), stop) for stop in stops]
-        for start, length, stop in sorted(match for match in starts if match[0] >= 0):
-            if may_stop(held[start + length * self._keep_stop :]):
-                return self._release(start) + stop * self._keep_stop, stop
+        for start, _, stop in sorted(match for match in starts if match[0] >= 0):
+            kept = stop if self._keep_stop else ""
+            if may_stop(held[start + len(kept) :]):
+                return self._release(start) + kept, stop
         openings = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
         return self._release(next(openings, len(held))), None
 

@@ -20,7 +20,7 @@ from specserve.scheduler.output import BatchUpdate, SchedulerOutput
 from specserve.scheduler.scheduler import Scheduler
 from specserve.scheduler.score_table import PromptScores
 from specserve.scheduler.sequence import Sequence
-from specserve.speculation.speculator import Round, Speculator
+from specserve.speculation.speculator import DraftRound, Speculator
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Stopwatch
 from specserve_kernels.records import Records
@@ -32,7 +32,7 @@ class _Verifying:
 
     step: SchedulerOutput
     inputs: StepInputs
-    drafted: Round
+    drafted: DraftRound
     stopwatch: Stopwatch
     wait_for_trees: Callable[[], list[Records]] | None  # if a grammar needs them
 
@@ -42,7 +42,7 @@ class _InFlight:
     """A step that has been launched to its end, and not yet committed."""
 
     step: SchedulerOutput
-    drafted: Round
+    drafted: DraftRound
     stopwatch: Stopwatch
     wait: Callable[[], RunnerOutput]
 
@@ -108,8 +108,10 @@ class Engine:
     def schedule(self) -> set[str]:
         """Fixes the next step ahead of `step`, which must follow at once. Returns the requests that start in it."""
         self.scheduled = self.scheduler.schedule(is_overlapped=self._in_flight is not None)
-        self._has_scheduled, starting = True, set()
-        for request in self.scheduled.update.new_requests if self.scheduled else ():
+        self._has_scheduled = True
+        new_requests = self.scheduled.update.new_requests if self.scheduled else ()
+        starting = set()
+        for request in new_requests:
             output = self._outputs[self.scheduler.running.sequences[request.row]]
             if not output.has_started:
                 output.has_started = True
@@ -118,11 +120,13 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Runs one step. On a GPU it launches that step and commits the one before, so the two overlap."""
-        stopwatch, drafting_before, self._device_seconds = Stopwatch(), self.speculator.host_seconds, 0.0
+        stopwatch, drafting_before = Stopwatch(), self.speculator.host_seconds
+        self._device_seconds = 0.0
         if not self._has_scheduled:
             self.schedule()
         step, previous = self.scheduled, self._in_flight
-        self.scheduled, self._in_flight, self._has_scheduled = None, None, False
+        self.scheduled = self._in_flight = None
+        self._has_scheduled = False
 
         verifying = self._draft_and_verify(step) if step else None
         # A grammar's masks need the tokens of the step before. They are computed while the target runs.

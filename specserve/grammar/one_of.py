@@ -19,7 +19,8 @@ class OneOfRewriter:
     def as_any_of(self, holder: Schema) -> list[Any] | None:
         """`holder`'s alternatives, narrowed where that keeps them apart. None if they may overlap."""
         if id(holder) not in self._known:
-            is_valid = isinstance(alternatives := holder.get("oneOf"), list) and "anyOf" not in holder
+            alternatives = holder.get("oneOf")
+            is_valid = isinstance(alternatives, list) and "anyOf" not in holder
             self._known[id(holder)] = holder, self._kept_apart(alternatives, holder) if is_valid else None
         return self._known[id(holder)][1]
 

@@ -36,7 +36,8 @@ class GrammarWriter:
             raise RequestError(f"the grammar is not valid Unicode: {error}", "structured_outputs") from error
 
     def rule(self, expression: str, attribute: str = "") -> str:
-        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attribute}: {expression}")
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attribute}: {expression}")
         return name
 
     def literal(self, text: str) -> str:
@@ -72,5 +73,6 @@ class GrammarWriter:
             raise RequestError(f"{param} cannot be compiled: {str(error)[:400]}", param) from error
 
     def _part(self, grammar: dict[str, Any]) -> str:
-        self._parts.append(grammar | {"name": (name := f"part{len(self._parts)}")})
+        name = f"part{len(self._parts)}"
+        self._parts.append(grammar | {"name": name})
         return f"@{name}"

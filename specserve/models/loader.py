@@ -186,7 +186,8 @@ class WeightLoader:
         (inputs, outputs, has_bias), (holder, held, place) = shape.matrices[name], self._naming.holder(shape, name)
         unit = shape.head_dim if name in (parts.KEY, parts.VALUE) else 1
         own = slice(None) if name in _ON_EVERY_RANK else self._tp_group.share(outputs, unit)
-        matrix = self._matrix(holder := f"{prefix}.{holder}", held, inputs)[place][own]
+        holder = f"{prefix}.{holder}"
+        matrix = self._matrix(holder, held, inputs)[place][own]
         self._drop_zero_bias(holder)
         return matrix, self._tensors.read(f"{self._naming(holder)}.bias", held)[place][own] if has_bias else None
 

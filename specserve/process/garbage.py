@@ -4,6 +4,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# A step makes and drops a few objects for each request. At Python's default of 700, each step would start a collection.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
 
 @contextmanager
 def long_lived_objects() -> Iterator[None]:
@@ -14,4 +17,5 @@ def long_lived_objects() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()

@@ -16,7 +16,10 @@ class RunnerOutput:
 
     def token_lists(self) -> list[list[int]]:
         counts = self.results["num_sampled"]
-        tokens: list[list[int]] = self.sampled["token"][:, : counts.max()].tolist()
+        most = counts.max()
+        tokens: list[list[int]] = self.sampled["token"][:, :most].tolist()
+        if counts.min() == most:
+            return tokens
         return [row[:count] for row, count in zip(tokens, counts.tolist(), strict=True)]
 
     def sampled_scores(self, entry: int, num_top: int) -> list[TokenScore]:

@@ -32,7 +32,7 @@ _NO_DRAFTS = DraftCounts(_NONE, _NONE, _NONE, _NONE)
 
 
 @dataclass
-class Round:
+class DraftRound:
     """The drafting of one step."""
 
     budget: DraftBudget | None
@@ -58,8 +58,11 @@ class Speculator:
         """Drafters are numbered in this order."""
         self.controller, self.host_drafters, self.model = controller, host_drafters, model
         self._state, self._backend, self._lookup = state, state.backend, lookup
-        self.names = [drafter.name for drafter in host_drafters] + ["lookup"] * bool(lookup)
-        self.names += [model.name] if model else []
+        self.names = [drafter.name for drafter in host_drafters]
+        if lookup:
+            self.names.append("lookup")
+        if model:
+            self.names.append(model.name)
         # Since the start, as [drafters, depth].
         self.num_verified = np.zeros((len(self.names), state.capacity.max_depth), np.int64)
         self.num_accepted, self.num_drafts = self.num_verified.copy(), 0
@@ -71,16 +74,17 @@ class Speculator:
         if lookup:
             self._propose_lookup = self._backend.capture(partial(ops.propose_lookup, state, lookup))
 
-    def plan(self, step: SchedulerOutput, inputs: StepInputs) -> Round:
+    def plan(self, step: SchedulerOutput, inputs: StepInputs) -> DraftRound:
         """Fills in what the device needs to know of the drafts."""
         if not self.names:
-            return Round(None)
+            return DraftRound(None)
         stopwatch = Stopwatch()
         for request in step.update.new_requests:
             self.controller.estimator.begin_request(request.row)
         if self.model:
             self.model.update(step.update)
-        drafted = Round(budget := self.controller.plan(step, inputs))
+        budget = self.controller.plan(step, inputs)
+        drafted = DraftRound(budget)
         if budget:
             drafted.offers = self._ask_host_drafters(step, budget, drafted.times)
             if self._lookup:
@@ -91,7 +95,7 @@ class Speculator:
         self._charge_the_rest(drafted.times, stopwatch, 0.0)
         return drafted
 
-    def draft(self, step: SchedulerOutput, drafted: Round) -> None:
+    def draft(self, step: SchedulerOutput, drafted: DraftRound) -> None:
         """Grows the trees. The step's inputs must have been loaded."""
         budget, state, times, count = drafted.budget, self._state, drafted.times, step.num_decodes
         if not budget:
@@ -123,7 +127,7 @@ class Speculator:
         self._charge_the_rest(times, stopwatch, charged)
 
     def observe(
-        self, step: SchedulerOutput, drafted: Round, output: RunnerOutput, num_new: Ints, verify_seconds: float
+        self, step: SchedulerOutput, drafted: DraftRound, output: RunnerOutput, num_new: Ints, verify_seconds: float
     ) -> tuple[float, float]:
         """Returns what the step's tokens took, and would have taken without speculation.
 
@@ -147,7 +151,8 @@ class Speculator:
         seconds = self.controller.observe(step, verify_seconds, drafted.budget, counts, times)
         for drafter in self.host_drafters:
             drafter.after_step()
-        self.host_seconds += (elapsed := stopwatch.lap())
+        elapsed = stopwatch.lap()
+        self.host_seconds += elapsed
         self._learning_seconds = min(elapsed, max(2 * self._learning_seconds, 1e-4))  # indexing a long text is no norm
         return seconds
 
@@ -170,7 +175,7 @@ class Speculator:
         return offers.finish()
 
     def _plan_model(
-        self, step: SchedulerOutput, budget: DraftBudget, drafted: Round, rivals: NDArray[np.floating]
+        self, step: SchedulerOutput, budget: DraftBudget, drafted: DraftRound, rivals: NDArray[np.floating]
     ) -> None:
         if self.model and (number := self.model.number) in budget.allowances:
             stopwatch = Stopwatch()
@@ -181,10 +186,11 @@ class Speculator:
 
     def _charge_the_rest(self, times: DraftTimes, stopwatch: Stopwatch, charged_before: float) -> None:
         """The host's time that no single drafter has been charged for is shared."""
-        self.host_seconds += (elapsed := stopwatch.lap())
+        elapsed = stopwatch.lap()
+        self.host_seconds += elapsed
         times.shared_host += max(0.0, elapsed - (math.fsum(times.host.values()) - charged_before))
 
-    def _learn(self, step: SchedulerOutput, drafted: Round, output: RunnerOutput, num_new: Ints) -> DraftCounts:
+    def _learn(self, step: SchedulerOutput, drafted: DraftRound, output: RunnerOutput, num_new: Ints) -> DraftCounts:
         count, estimator = step.num_decodes, self.controller.estimator
         is_node = np.arange(output.nodes.shape[1]) < (output.trees["num_nodes"] * (num_new[:count] > 0))[:, None]
         (places,) = (output.nodes["outcome"] * is_node).ravel().nonzero()

@@ -53,9 +53,9 @@ class TreeDrafter(ModelDrafter):
 
     def update(self, update: BatchUpdate) -> None:
         super().update(update)
-        for request in update.new_requests if self._rare else ():
-            assert self._rare
-            self._rare.begin_request(request.row, request.tokens)
+        if self._rare:
+            for request in update.new_requests:
+                self._rare.begin_request(request.row, request.tokens)
 
     def observe(self, step: SchedulerOutput, planned: ModelRound | None, output: RunnerOutput) -> None:
         super().observe(step, planned, output)

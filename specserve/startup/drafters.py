@@ -38,7 +38,9 @@ class Drafters:
     def labels(self) -> list[str]:
         """For the log. A grammar's forced tokens go with any other drafter."""
         names = [drafter.name for drafter in self.on_host if not isinstance(drafter, GrammarDrafter)]
-        return list(dict.fromkeys(names + ["lookup"] * bool(self.lookup)))
+        if self.lookup:
+            names.append("lookup")
+        return list(dict.fromkeys(names))
 
 
 def drafters_without_weights(

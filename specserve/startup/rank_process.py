@@ -55,7 +55,8 @@ def _follow_driver(leader: Connection, model: LoadedModel) -> None:
 def main() -> None:
     leader = connection_to_parent()
     worker: WorkerSettings = leader.recv()
-    (watcher := threading.Thread(target=_end_with, args=[leader, worker], daemon=True)).start()
+    watcher = threading.Thread(target=_end_with, args=[leader, worker], daemon=True)
+    watcher.start()
     if worker.log_format:
         log_to_stderr(worker.log_format)
     try:

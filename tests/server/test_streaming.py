@@ -158,8 +158,8 @@ def test_a_reader_that_stalls_gets_the_rest_joined_and_in_order(endless):
     assert max(len(event["choices"][0]["text"]) for event in events) > 500
 
 
-def test_the_stream_cost_table_counts_both_processes(tiny, capsys):
-    stream_cost.main(["--model", tiny, "--tokenizer", tiny, "--streams", "8", "--tokens", "400", "--runs", "1"])
+def test_the_stream_cost_table_counts_both_processes(capsys):
+    stream_cost.main(["--streams", "8", "--tokens", "400", "--runs", "1"])
     rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in capsys.readouterr().out.splitlines()[2:]]
     assert [row[:2] for row in rows] == [[route, run] for run in ("1", "median") for route in ("chat", "completions")]
     for api, engine, total, *_ in (map(float, row[2:]) for row in rows):

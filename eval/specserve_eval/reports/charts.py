@@ -105,7 +105,8 @@ def scatter(comparison: Comparison, workload: int) -> Scatter | None:
     centres = [(x.at(speed), y.at(difference.value)) for (*_, difference), speed in zip(marks, speeds, strict=True)]
     taken = [_Box(across - 6, down - 6, across + 6, down + 6) for across, down in centres]
     for (name, verdict, difference), speed, centre in zip(marks, speeds, centres, strict=True):
-        taken.append(box := _label_place(*centre, labels[name], x, y, taken))
+        box = _label_place(*centre, labels[name], x, y, taken)
+        taken.append(box)
         leader = min(max(centre[0], box.left - 2), box.right)
         points.append(Point(name, labels[name], verdict, speed, difference, box.left, box.bottom - 4, leader))
     return Scatter(comparison.baseline.speeds[workload].workload, x, y, margin, points)

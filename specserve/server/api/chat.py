@@ -78,7 +78,9 @@ class ChatCall(Call):
         if is_first:
             yield _unfinished({"role": "assistant", "content": self._echo})
         deltas = [self._delta(piece, self._choices[update.index]) for piece in self._read(update)]
-        for number, delta in enumerate(deltas or [{"content": ""}] * bool(update.scores or even_if_empty)):
+        if not deltas and (update.scores or even_if_empty):
+            deltas = [{"content": ""}]
+        for number, delta in enumerate(deltas):
             yield _unfinished(delta, None if number else self._logprobs(update))
         if update.finish_reason:
             yield {"delta": {}, "logprobs": None, **self._ending(update)}

@@ -59,7 +59,8 @@ class CompletionCall(Call):
         echoes, lists_logprobs = self._echo and is_first, self._num_top is not None
         prompt_text = self._prompt_text(update) if echoes or (is_first and lists_logprobs) else ""
         logprobs = self._logprobs(update, prompt_text, echoes) if lists_logprobs else None
-        return {"text": prompt_text * echoes + update.text, "logprobs": logprobs, **self._ending(update)}
+        text = prompt_text + update.text if echoes else update.text
+        return {"text": text, "logprobs": logprobs, **self._ending(update)}
 
     def _prompt_text(self, update: Update) -> str:
         number = self._numbers[update.request_id]

@@ -38,7 +38,8 @@ class EngineHandle:
 
     def drop(self, state: RequestState) -> set[str]:
         self.started.discard(state)
-        for request_id in (ids := set(self.sent.pop(state))):
+        ids = set(self.sent.pop(state))
+        for request_id in ids:
             del self.owners[request_id]
         return ids
 

@@ -69,7 +69,8 @@ class Supervisor:
             patience = max(self._server.stall_timeout, _PATIENCE * (time.monotonic() - began))
             self.warm.set()
             while True:
-                self._dispatcher.attach(handle := EngineHandle(self.link))
+                handle = EngineHandle(self.link)
+                self._dispatcher.attach(handle)
                 self._last_end = reason = await self._dispatcher.follow(handle, self._server.stall_timeout)
                 logger.error("Restarting the engine, with %d requests to replay: %s", len(handle.sent), reason)
                 self._dispatcher.detach(handle)
