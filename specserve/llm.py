@@ -78,7 +78,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
-            self._engine.forget_earlier_requests()
+            self._engine.reset_prefix_cache()
         return True
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:

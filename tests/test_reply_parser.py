@@ -19,6 +19,8 @@ CASES = [
     (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', [("name", "f"), ("arguments", '{"a": 1}')]),
     (HERMES, '<tool_call>{"id": 7, "name": "f"}</tool_call>', [("name", "f"), ("arguments", "{}")]),
     (HERMES, '<tool_call>{"name": "f", "arguments": {"a": [1</tool_call>', [("name", "f"), ("arguments", '{"a": [1')]),
+    (HERMES, f"<tool_call>{CALL}\n</tool_", CALLED),
+    (HERMES, f"<tool_call>{CALL}</b>", [*CALLED, ("content", "</b>")]),
     (HERMES, "Write <tool_call> or <tool_", None),
     (HERMES, CALL, None),
     (LLAMA, f" {CALL}; {CALL.replace('arguments', 'parameters')}", CALLED * 2),

@@ -50,7 +50,7 @@ class EngineTarget:
         return Run(list(timings.values()), counts.accepted.total(), counts)
 
     def forget_prefixes(self) -> bool:
-        self.engine.forget_earlier_requests()
+        self.engine.reset_prefix_cache()
         return True
 
     def _counters(self) -> Speculation:

@@ -91,7 +91,9 @@ class ReplyParser:
         if is_list:
             yield from self._take("]")
         yield from self._skip()
-        yield from self._take(self._form.style.closer)
+        closer = self._form.style.closer
+        if not (yield from self._take(closer)) and self._has_ended and closer.startswith(self._text[self._at :]):
+            self._at = len(self._text)  # the reply was cut off inside the marker
         yield from self._skip()
         return True
 

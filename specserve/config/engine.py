@@ -221,6 +221,9 @@ class EngineConfig:
         ),
     ] = 0.9
     enforce_eager: Annotated[bool, switch("Do not use CUDA graphs. The output stays the same.")] = False
+    async_scheduling: Annotated[
+        bool, switch("On a GPU, schedule the next step while this one runs. The output stays the same.")
+    ] = True
     load_format: Annotated[
         str,
         Setting(

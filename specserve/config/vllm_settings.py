@@ -10,7 +10,7 @@ from specserve.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 SWITCHES_WITHOUT_EFFECT = (
-    *("trust_remote_code", "language_model_only", "async_scheduling", "enable_auto_tool_choice"),
+    *("trust_remote_code", "language_model_only", "enable_auto_tool_choice"),
     *("enable_prompt_tokens_details", "disable_custom_all_reduce", "disable_log_requests", "enable_log_requests"),
 )
 VALUES_WITHOUT_EFFECT = ("attention_backend", "kv_offloading_backend", "max_logprobs", "uvicorn_log_level")

@@ -51,8 +51,15 @@ class Engine:
     """Not thread-safe. A request that ends while a step of it is in flight leaves a result that nobody reads."""
 
     def __init__(
-        self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, speculator: Speculator, runner: TargetRunner
+        self,
+        info: EngineInfo,
+        tokenizer: Tokenizer,
+        scheduler: Scheduler,
+        speculator: Speculator,
+        runner: TargetRunner,
+        overlaps: bool,
     ) -> None:
+        self._overlaps = overlaps
         self.info, self.tokenizer = info, tokenizer
         self.scheduler, self.speculator, self.runner = scheduler, speculator, runner
         self.compiler = Compiler(
@@ -100,7 +107,7 @@ class Engine:
         for sequence in [sequence for sequence, output in self._outputs.items() if output.request.id in request_ids]:
             self._retire(sequence)
 
-    def forget_earlier_requests(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empties the prefix cache, and what lookup has kept."""
         self.scheduler.kv_cache.pool.reset_prefix_cache()
         self.speculator.forget()
@@ -119,7 +126,7 @@ class Engine:
         return starting
 
     def step(self) -> list[Update]:
-        """Runs one step. On a GPU it launches that step and commits the one before, so the two overlap."""
+        """Runs one step. With overlap scheduling, it returns the updates of the step before."""
         stopwatch, drafting_before = Stopwatch(), self.speculator.host_seconds
         self._device_seconds = 0.0
         if not self._has_scheduled:
@@ -128,16 +135,7 @@ class Engine:
         self.scheduled = self._in_flight = None
         self._has_scheduled = False
 
-        verifying = self._draft_and_verify(step) if step else None
-        # A grammar's masks need the tokens of the step before. They are computed while the target runs.
-        if verifying and not verifying.wait_for_trees:
-            self._in_flight = self._sample_and_accept(verifying)
-        updates = self._commit(previous) if previous else []
-        if verifying and verifying.wait_for_trees and not self.is_idle:
-            self._in_flight = self._sample_and_accept(verifying)
-        if self._in_flight and not self.runner.backend.is_async:
-            current, self._in_flight = self._in_flight, None
-            updates = self._commit(current)
+        updates = self._run_overlapped(step, previous) if self._overlaps else self._run(step)
 
         seconds = stopwatch.lap()
         self._stats.busy_seconds += seconds
@@ -155,6 +153,26 @@ class Engine:
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_usage, stats.kv_fill = scheduler.kv_usage()
         return stats.copy()
+
+    def _run(self, step: SchedulerOutput | None) -> list[Update]:
+        if not step:
+            return []
+        verifying = self._draft_and_verify(step)
+        return self._commit(self._sample_and_accept(verifying))
+
+    def _run_overlapped(self, step: SchedulerOutput | None, previous: _InFlight | None) -> list[Update]:
+        """Launches this step, and commits the previous one while the device works."""
+        if not step:
+            return self._commit(previous) if previous else []
+        verifying = self._draft_and_verify(step)
+        if not verifying.wait_for_trees:
+            self._in_flight = self._sample_and_accept(verifying)
+            return self._commit(previous) if previous else []
+        # A grammar's masks need the previous step's tokens. So that step is committed first, while the target runs.
+        updates = self._commit(previous) if previous else []
+        if not self.is_idle:  # otherwise it has ended the last request
+            self._in_flight = self._sample_and_accept(verifying)
+        return updates
 
     def _draft_and_verify(self, step: SchedulerOutput) -> _Verifying:
         runner, inputs = self.runner, step_inputs(step)
@@ -201,13 +219,13 @@ class Engine:
     def _process_outputs(self, step: SchedulerOutput, output: RunnerOutput) -> list[Update | None]:
         """For each entry, what its reply has gained."""
         processors, token_lists = [*map(self._outputs.get, step.sequences)], output.token_lists()
-        needs_care = step.wants_logprobs | (output.results["ends_in_nan"] > 0)
-        needs_care[step.num_decodes :] = True
+        needs_slow_path = step.wants_logprobs | (output.results["ends_in_nan"] > 0)
+        needs_slow_path[step.num_decodes :] = True
         updates = [
-            processor.commit(tokens) if processor and tokens and not is_special else None
-            for processor, tokens, is_special in zip(processors, token_lists, needs_care.tolist(), strict=True)
+            processor.commit(tokens) if processor and tokens and not is_slow else None
+            for processor, tokens, is_slow in zip(processors, token_lists, needs_slow_path.tolist(), strict=True)
         ]
-        for entry in needs_care.nonzero()[0].tolist():
+        for entry in needs_slow_path.nonzero()[0].tolist():
             if processor := processors[entry]:
                 updates[entry] = self._process_entry(step, output, entry, processor, token_lists[entry])
         return updates

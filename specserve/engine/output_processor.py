@@ -176,7 +176,7 @@ class OutputProcessor:
         if token not in self.sequence.end_tokens:
             return False
         dropped = b"" if self.request.params.include_stop_str_in_output else self._settings.tokenizer.token_bytes(token)
-        return token in self._settings.info.eos_tokens or self._keeps_its_form(len(dropped))
+        return token in self._settings.info.eos_tokens or self._is_grammar_complete_without(len(dropped))
 
     def _add_text(self, token: int, is_end: bool, is_last: bool, update: Update) -> str | None:
         """Returns the stop string that the token completes."""
@@ -197,9 +197,11 @@ class OutputProcessor:
 
     def _may_stop(self, dropped: str) -> bool:
         is_long_enough = self.sequence.num_generated > self.request.params.min_tokens
-        return is_long_enough and self._keeps_its_form(len(dropped.encode()) + self._detokenizer.num_pending_bytes)
+        return is_long_enough and self._is_grammar_complete_without(
+            len(dropped.encode()) + self._detokenizer.num_pending_bytes
+        )
 
-    def _keeps_its_form(self, num_dropped_bytes: int) -> bool:
+    def _is_grammar_complete_without(self, num_dropped_bytes: int) -> bool:
         """Under a grammar, a reply that ends with "stop" is always complete."""
         if not (self.request.grammar and (constraint := self.sequence.constraint)):
             return True

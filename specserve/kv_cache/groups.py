@@ -1,6 +1,7 @@
 """The block tables of one KV cache group, for each kind of attention. A group is the layers that share a table."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class FullAttentionManager:
 
     def first_needed(self, position: Count) -> Count:
         """The first column that a token at this position or later can see."""
-        return position * 0
+        return position * 0  # of the same type, which is one number or an array
 
     def peak(self, num_blocks: Count) -> Count:
         """The most blocks that a request holds on its way to so many."""
@@ -72,11 +73,10 @@ class SlidingWindowManager(FullAttentionManager):
     def first_needed(self, position: Count) -> Count:
         assert self._limits.windows
         behind = (position + 1 - self._limits.windows.tokens) // self._limits.block_size
-        return behind * (behind > 0)
+        return cast(Count, np.maximum(behind, 0))
 
     def peak(self, num_blocks: Count) -> Count:
-        excess = num_blocks - self._limits.window_blocks
-        return num_blocks - excess * (excess > 0)
+        return cast(Count, np.minimum(num_blocks, self._limits.window_blocks))
 
     def release_behind(self, rows: Ints, positions: Ints) -> None:
         columns = self.first_needed(positions)

@@ -109,7 +109,7 @@ class KVCacheManager:
             group.append(row, self._new_block())
         return True
 
-    def promised_blocks(self, rows: Ints, lengths: Ints) -> int:
+    def pending_prefill_blocks(self, rows: Ints, lengths: Ints) -> int:
         """A prompt takes its blocks chunk by chunk, but is admitted only if all of them are there."""
         compression = self.compression
         peaks = np.minimum(lengths, compression.next_eviction[rows]) - compression.num_evicted[rows]
@@ -196,7 +196,7 @@ class KVCacheManager:
     def discard_swapped(self, sequence: "Sequence") -> None:
         if swapped := self._swapped.pop(sequence, None):
             self.num_swapped_blocks -= swapped.num_blocks
-            self._ops.append(SwapIn(sequence.arrival, [], []))
+            self._ops.append(SwapIn(sequence.arrival, saved=[], blocks=[]))  # copies nothing back, and drops all
             self._forget_attention(sequence, swapped.compression)
 
     def take_updates(self) -> BlockUpdates | None:

@@ -35,7 +35,7 @@ class SchedulerOutput:
     update: BatchUpdate
     num_decodes: int
     is_overlapped: bool  # whether the step before it is still in flight
-    is_last_wave: bool  # whether no further request is expected before these end
+    is_last_batch: bool  # whether no further request is expected before these end
     sequences: tuple[Sequence, ...]  # for committing, and for what drafters and grammars read on the host
 
     rows: Ints
@@ -59,4 +59,4 @@ class SchedulerOutput:
     def __post_init__(self) -> None:
         for value in vars(self).values():
             if type(value) is np.ndarray:
-                value.setflags(False)
+                value.setflags(write=False)

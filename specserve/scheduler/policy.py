@@ -1,4 +1,4 @@
-"""Who goes first, who is held back, and who gives way. Pure rules; the scheduler applies them."""
+"""The rules for ranking, throttling and preempting requests. The scheduler applies them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,14 +12,19 @@ from specserve.scheduler.sequence import Sequence
 
 AGEING_PERIOD = 4  # one admission in this many goes to the sequence that has waited longest
 LONG_REPLY = 128
+_SHORTEST_CLASS = 256  # tokens
 _LONG_PROMPT_CLASS = 2
 _ORDINARY_CONTEXT = 4096  # beyond it, attention decides what a token costs
-_TURN = 16  # tokens that a sequence gains, once admitted, before it can be asked to give way
+_MIN_TOKENS_BEFORE_PREEMPTION = 16  # since its admission
+_PAUSED_SHARE = 4  # new requests preempt long replies only while at most one in this many slots' worth are paused
 
 
 def size_class(tokens: int) -> int:
     """0 up to 256 tokens, 1 up to 1,024, and so on."""
-    return max(0, (tokens - 1).bit_length() - 7) // 2
+    number = 0
+    while tokens > _SHORTEST_CLASS * 4**number:
+        number += 1
+    return number
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class SchedulingPolicy:
         if not self.is_fair:
             return sequence.priority, 0, 0, sequence.arrival
         return sequence.priority, sequence.size_class, sequence.turn, sequence.arrival
+
+    def may_wait_for(self, sequence: Sequence, other: Sequence) -> bool:
+        """For a prefix that they share. Behind a request of worse rank, it would inherit that request's throttling."""
+        if not self.is_fair or other.call is sequence.call:
+            return True
+        return (other.priority, other.size_class) <= (sequence.priority, sequence.size_class)
 
     def throttles(self, prefill: Sequence, running: RunningRequests, scheduled: Ints) -> bool:
         """Whether a long chunk of this prompt would delay a scheduled request that should not wait for it."""
@@ -69,23 +80,25 @@ class SchedulingPolicy:
             spent[calls[place]] += costs[place]
         return decodes[takes_part]
 
-    def who_gives_way(self, running: RunningRequests, newcomer: Sequence, num_paused: int, slots: int) -> int | None:
+    def preemption_victim(
+        self, running: RunningRequests, newcomer: Sequence, num_paused: int, slots: int
+    ) -> int | None:
         """The row of the running request that should be preempted for a waiting one."""
         rows = running.rows
         priorities, gained = running.priorities[rows], running.lengths[rows] - running.admitted_lengths[rows]
-        is_willing = priorities > newcomer.priority
-        if newcomer.size_class == 0 and (newcomer.num_generated or num_paused <= slots // 4):
+        is_preemptible = priorities > newcomer.priority
+        if newcomer.size_class == 0 and (newcomer.num_generated or num_paused <= slots // _PAUSED_SHARE):
             is_long_peer = (priorities == newcomer.priority) & (running.num_generated(rows) >= LONG_REPLY)
             if newcomer.num_generated:  # long replies take turns, or a paused one would wait for another's end
                 is_long_peer &= gained >= LONG_REPLY
             is_same_call = running.calls[rows] == id(newcomer.call)
             if is_same_call.any():  # or a batch would push out every stream
                 is_long_peer &= is_same_call
-            is_willing |= is_long_peer
-        willing = np.flatnonzero(is_willing & (gained >= _TURN))
-        if not len(willing):
+            is_preemptible |= is_long_peer
+        preemptible = np.flatnonzero(is_preemptible & (gained >= _MIN_TOKENS_BEFORE_PREEMPTION))
+        if not len(preemptible):
             return None
-        return int(rows[willing[np.lexsort((-gained[willing], -priorities[willing]))[0]]])
+        return int(rows[preemptible[np.lexsort((-gained[preemptible], -priorities[preemptible]))[0]]])
 
 
 class CallerTurns:

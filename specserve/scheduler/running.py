@@ -64,6 +64,10 @@ class RunningRequests:
         self.version += 1
         self._free_rows.append(row)
 
+    def newest_of_lowest_priority(self) -> int:
+        newest_first = self.rows[::-1]
+        return int(newest_first[self.priorities[newest_first].argmax()])
+
     def positions(self, rows: Ints) -> Ints:
         """Where each row's next step starts. It starts later by as many drafts as a step in flight accepts."""
         return self.num_computed[rows] + self.num_in_flight[rows]

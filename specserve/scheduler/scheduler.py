@@ -16,8 +16,9 @@ from specserve.scheduler.running import RunningRequests
 from specserve.scheduler.sequence import Sequence
 
 _ARRIVAL = attrgetter("arrival")
-# A newcomer waits for the step that is running. So for some steps after an urgent one, other prompts take few tokens.
-_ALERT_STEPS, _ALERT_THROTTLES = 512, 4
+# A new request waits for the running step. So for some steps after an urgent one, other prefills take few tokens.
+_STEPS_AFTER_URGENT = 512
+_PREFILL_AFTER_URGENT = 4  # times the policy's `throttled_tokens`
 _NO_ROWS: Ints = np.zeros(0, np.int64)
 
 
@@ -30,7 +31,7 @@ class _Plan:
     is_overlapped: bool
     decodes: Ints = field(default_factory=lambda: _NO_ROWS)
     prefills: dict[int, int] = field(default_factory=dict)  # tokens by row
-    is_closed: bool = False  # to all who wait
+    is_admission_blocked: bool = False
     is_kept_for_oldest: bool = False  # but for the reserved slots
     awaited: set[bytes] = field(default_factory=set)  # the last hashes of prompts that a running request computes
 
@@ -49,12 +50,12 @@ class Scheduler:
         self._admitted: dict[Sequence, None] = {}  # since the last step
         self._paused: set[Sequence] = set()  # those that wait in the middle of their reply
         self._has_lost_sequences = False
-        self._admitted_since_oldest = self._alert_steps = 0
+        self._admitted_since_oldest = self._steps_after_urgent = 0
         self._admitted_for_age: Sequence | None = None
         # Blocks can be taken from a request only while no step is in flight.
         self._must_drain = False
         # Whether, since the engine was last idle, a request has ended, and then another has come.
-        self._has_ended_one = self._is_refilled = False
+        self._has_ended_one = self._has_continuous_arrivals = False
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.max_length <= self.limits.max_model_len
@@ -65,8 +66,8 @@ class Scheduler:
         if self.policy.policy != "priority":
             sequence.priority = 0
         if sequence.priority < 0:
-            self._alert_steps = _ALERT_STEPS
-        self._is_refilled = self._has_ended_one
+            self._steps_after_urgent = _STEPS_AFTER_URGENT
+        self._has_continuous_arrivals = self._has_ended_one
         self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -84,7 +85,7 @@ class Scheduler:
         if is_overlapped and self._must_drain:
             return None
         self._must_drain = False
-        self._alert_steps -= 1
+        self._steps_after_urgent -= 1
         plan = _Plan(self.limits.max_num_batched_tokens, self.policy.throttled_tokens, is_overlapped)
         if not self.policy.chunks_prompts:
             self._schedule_prefills(plan)
@@ -132,7 +133,7 @@ class Scheduler:
         plan.num_tokens -= len(plan.decodes)
         is_short = positions >= np.minimum(cache.capacities(rows), cache.compression.next_eviction[rows])
         for row in rows[is_short & goes_on].tolist():
-            if running.sequences[row] and not self._secure_tokens(plan, row, 1):
+            if running.sequences[row] and not self._allocate_slots(plan, row, 1):
                 self._unschedule(plan, row)
 
     def _schedule_prefills(self, plan: _Plan) -> None:
@@ -143,18 +144,20 @@ class Scheduler:
         if may_overtake:
             self._serve_oldest(plan)
         prefills = sorted(self._prefilling(), key=policy.rank)
-        waiting = takewhile(lambda _: not plan.is_closed, self.waiting.copy())
-        for sequence in heapq.merge(prefills, waiting, key=policy.rank) if may_overtake else chain(prefills, waiting):
+        # Once admission is blocked, a long queue is not walked to its end.
+        waiting = takewhile(lambda _: not plan.is_admission_blocked, self.waiting.copy())
+        candidates = heapq.merge(prefills, waiting, key=policy.rank) if may_overtake else chain(prefills, waiting)
+        for sequence in candidates:
             if plan.num_tokens == 0:
                 break
-            if plan.is_closed and sequence.row is None:
+            if plan.is_admission_blocked and sequence.row is None:
                 continue
             is_throttled = policy.throttles(sequence, self.running, plan.rows)
             most = min(plan.num_tokens, plan.num_throttled) if is_throttled else plan.num_tokens
-            if may_overtake and self._alert_steps > 0 and sequence.priority >= 0:
-                most = min(most, _ALERT_THROTTLES * policy.throttled_tokens - sum(plan.prefills.values()))
+            if may_overtake and self._steps_after_urgent > 0 and sequence.priority >= 0:
+                most = min(most, _PREFILL_AFTER_URGENT * policy.throttled_tokens - sum(plan.prefills.values()))
             if most <= 0:
-                plan.is_closed = True
+                plan.is_admission_blocked = True
             elif sequence.row is not None or self._admit(plan, sequence):
                 cost = policy.prefill_cost(self._context(sequence), has_decodes=len(plan.decodes) > 0)
                 given = self._add_prefill(plan, sequence, min(most, max(1, plan.num_tokens // cost)))
@@ -164,15 +167,18 @@ class Scheduler:
 
     def _serve_oldest(self, plan: _Plan) -> None:
         """The ranking can be overtaken without end. So the oldest get some tokens, and some admissions, regardless."""
-        prefills, most = self._prefilling(), min(plan.num_throttled, -(-plan.num_tokens // 2))
+        prefills = self._prefilling()
+        most = min(plan.num_throttled, (plan.num_tokens + 1) // 2)
         is_due = self._admitted_since_oldest >= AGEING_PERIOD - 1 and self._admitted_for_age not in prefills
-        if is_due and most and self.waiting and not plan.is_closed:
+        if is_due and most and self.waiting and not plan.is_admission_blocked:
             oldest = min(self.waiting, key=_ARRIVAL)
             if self._admit(plan, oldest):
                 self._admitted_for_age, self._admitted_since_oldest = oldest, 0
                 plan.num_throttled -= self._add_prefill(plan, oldest, most)
                 return
-            plan.is_kept_for_oldest, plan.is_closed = plan.is_closed, False
+            # What it lacks is kept for it. Urgent requests may still take their reserved slots.
+            plan.is_kept_for_oldest = plan.is_admission_blocked
+            plan.is_admission_blocked = False
             prefills = self._prefilling()
         if prefills and most:
             plan.num_throttled -= self._add_prefill(plan, min(prefills, key=_ARRIVAL), most)
@@ -194,13 +200,13 @@ class Scheduler:
             - running.num_computed[row]
             - running.num_in_flight[row]
         )
-        if not (chunk := self._secure_tokens(plan, row, min(before + most, int(left)))):
+        if not (chunk := self._allocate_slots(plan, row, min(before + most, int(left)))):
             return 0
         plan.prefills[row] = chunk
         plan.num_tokens -= chunk - before
         return chunk - before
 
-    def _secure_tokens(self, plan: _Plan, row: int, wanted: int) -> int:
+    def _allocate_slots(self, plan: _Plan, row: int, wanted: int) -> int:
         """Makes the KV cache ready for a row's next tokens. Returns how many of them can run."""
         running, cache, sequence = self.running, self.kv_cache, self.running.sequences[row]
         while wanted > 0 and sequence.row is not None:
@@ -210,15 +216,14 @@ class Scheduler:
                 if possible <= 0 or cache.allocate(row, position + possible):
                     return max(0, possible)
             if not self._take_back_draft_slots(plan):
-                plan.is_closed = True
+                plan.is_admission_blocked = True
                 if plan.is_overlapped:
                     break
-                lowest = running.rows[::-1][running.priorities[running.rows[::-1]].argmax()]
-                self._preempt(plan, int(lowest), wants_blocks=True)
+                self._preempt(plan, running.newest_of_lowest_priority(), wants_blocks=True)
         return 0
 
     def _reserve_draft_slots(self, plan: _Plan) -> None:
-        """Only from blocks that no request is waiting for. A draft never causes a preemption."""
+        """Only from blocks that no running request will need. A draft never causes a preemption."""
         running, cache, limits = self.running, self.kv_cache, self.limits
         rows = plan.decodes[running.max_draft_tokens[plan.decodes] > 0]
         lookahead = limits.num_lookahead_slots + (limits.max_draft_tokens if plan.is_overlapped else 0)
@@ -228,9 +233,9 @@ class Scheduler:
         lengths = np.minimum(running.positions(rows) + 1 + lookahead, furthest)
         is_short = cache.capacities(rows) < lengths
         if is_short.any():
-            spoken_for = self._blocks_spoken_for()
+            reserved = self._reserved_blocks()
             for row, length in zip(rows[is_short].tolist(), lengths[is_short].tolist(), strict=True):
-                if not cache.allocate(row, length, spoken_for):
+                if not cache.allocate(row, length, reserved):
                     break
 
     def _draft_blocks(self) -> tuple[Ints, Ints]:
@@ -252,10 +257,10 @@ class Scheduler:
         self.kv_cache.truncate(row, int(self.running.num_computed[row]) + 1)
         return True
 
-    def _blocks_spoken_for(self) -> int:
+    def _reserved_blocks(self) -> int:
         """With a block of headroom for each running request, or a newcomer would soon be preempted."""
         rows, cache = self.running.rows, self.kv_cache
-        return cache.promised_blocks(rows, self.running.lengths[rows]) + len(rows) * len(cache.groups)
+        return cache.pending_prefill_blocks(rows, self.running.lengths[rows]) + len(rows) * len(cache.groups)
 
     def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
         running, cache, policy = self.running, self.kv_cache, self.policy
@@ -264,35 +269,35 @@ class Scheduler:
         hashes = cache.reusable_hashes(sequence)
         if hashes and hashes[-1] in plan.awaited:  # so a long prompt is not looked up for each of its choices
             return False
-        if self._lacks_a_slot(sequence) and self._who_gives_way(sequence) is None:
+        if self._exceeds_max_num_seqs(sequence) and self._preemption_victim(sequence) is None:
             # Behind a paused reply that lacks only a slot, a short request may still get one.
-            plan.is_closed = not (policy.is_fair and sequence.num_generated)
+            plan.is_admission_blocked = not (policy.is_fair and sequence.num_generated)
             return False
         hit = cache.find_prefix(sequence, hashes)
-        if len(hit) < len(hashes) and self._is_being_computed(len(hit), hashes[len(hit)]):
+        if len(hit) < len(hashes) and self._should_wait_for_block(sequence, len(hit), hashes[len(hit)]):
             plan.awaited.add(hashes[-1])
             return False  # it waits for that work instead of doing it twice. This is how choices share their prompt.
         if sequence.is_scoring and any(other.prompt_scores is sequence.prompt_scores for other in running.all()):
             return False
-        while (lacks_blocks := self._lacks_blocks(sequence, hit)) or self._lacks_a_slot(sequence):
-            other = self._who_gives_way(sequence)
+        while (lacks_blocks := self._lacks_blocks(sequence, hit)) or self._exceeds_max_num_seqs(sequence):
+            other = self._preemption_victim(sequence)
             if other is None or plan.is_overlapped:
                 self._must_drain |= other is not None
-                plan.is_closed = lacks_blocks or not (policy.is_fair and sequence.num_generated)
+                plan.is_admission_blocked = lacks_blocks or not (policy.is_fair and sequence.num_generated)
                 return False
             self._preempt(plan, other, lacks_blocks)
         while cache.blocks_to_admit(sequence, hit) > cache.pool.num_available:
             if not self._take_back_draft_slots(plan):
-                plan.is_closed = True
+                plan.is_admission_blocked = True
                 return False
         self._start(sequence, hit)
         return True
 
     def _lacks_blocks(self, sequence: Sequence, hit: list[bytes]) -> bool:
         available = self.kv_cache.pool.num_available + int(self._draft_blocks()[1].sum())
-        return self.kv_cache.blocks_to_admit(sequence, hit) + self._blocks_spoken_for() > available
+        return self.kv_cache.blocks_to_admit(sequence, hit) + self._reserved_blocks() > available
 
-    def _lacks_a_slot(self, sequence: Sequence) -> bool:
+    def _exceeds_max_num_seqs(self, sequence: Sequence) -> bool:
         slots, reserved = self.limits.max_num_seqs, self.policy.reserved_slots
         if len(self.running) >= slots:
             return True
@@ -301,16 +306,18 @@ class Scheduler:
     def _num_urgent(self) -> int:
         return int((self.running.priorities[self.running.rows] < 0).sum())
 
-    def _who_gives_way(self, newcomer: Sequence) -> int | None:
+    def _preemption_victim(self, newcomer: Sequence) -> int | None:
         if not self.policy.is_fair:
             return None
-        return self.policy.who_gives_way(self.running, newcomer, len(self._paused), self.limits.max_num_seqs)
+        return self.policy.preemption_victim(self.running, newcomer, len(self._paused), self.limits.max_num_seqs)
 
-    def _is_being_computed(self, column: int, digest: bytes) -> bool:
+    def _should_wait_for_block(self, sequence: Sequence, column: int, digest: bytes) -> bool:
+        """Whether a running request is computing it, and will not be held back more than this one would be."""
         rows, cache, size = self.running.rows, self.kv_cache, self.limits.block_size
         is_behind = (cache.num_published[rows] <= column) & (cache.compression.num_evicted[rows] == 0)
         others = self.running.sequences[rows[is_behind & (self.running.lengths[rows] // size > column)]]
-        return any(other.block_hashes(size)[column] == digest for other in others)
+        computing = (other for other in others if other.block_hashes(size)[column] == digest)
+        return any(self.policy.may_wait_for(sequence, other) for other in computing)
 
     def _queue(self, sequence: Sequence) -> None:
         if self.policy.is_fair:
@@ -366,7 +373,7 @@ class Scheduler:
             update=BatchUpdate(new_requests, cache.take_updates(), cache.take_ops()),
             num_decodes=len(plan.decodes),
             is_overlapped=plan.is_overlapped,
-            is_last_wave=not (self.waiting or self._is_refilled),
+            is_last_batch=not (self.waiting or self._has_continuous_arrivals),
             sequences=tuple(running.sequences[rows].tolist()),
             rows=rows,
             arrivals=running.arrivals[rows],

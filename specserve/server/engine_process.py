@@ -63,7 +63,7 @@ def _serve(writer: MessageWriter, engine: "Engine", commands: Commands) -> None:
             if isinstance(command, Cancel):
                 backlog.cancel(command.request_ids)
             elif isinstance(command, ResetPrefixCache):
-                engine.forget_earlier_requests()
+                engine.reset_prefix_cache()
             elif command:
                 backlog.put(command)
         backlog.add_some()

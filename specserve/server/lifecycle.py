@@ -62,7 +62,7 @@ def _listen(config: ServerConfig) -> socket.socket:
 
 
 class _DrainingServer(uvicorn.Server):
-    """The port stays open while it drains, so that probes and late requests hear why."""
+    """The port stays open while it drains, so that probes and late requests handle_message why."""
 
     def __init__(self, service: Service, admin: APIRouter | None) -> None:
         self._service, self._deadline = service, float("inf")

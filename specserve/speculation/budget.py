@@ -26,7 +26,7 @@ class DraftBudget:
     header: Records
     entries: Records
     cost: StepCost  # of the target
-    is_pinned: bool  # then time is free, and every guess is verified that fits
+    is_fixed_length: bool  # then time is free, and every guess is verified that fits
     contexts: Floats
     token_values: Floats  # seconds that an accepted token saves
     weights: Floats  # the same, relative to an even share of the step
@@ -40,13 +40,13 @@ class DraftBudget:
 
     def set_price(self, seconds: float) -> None:
         """Of one more token in the target's matmuls."""
-        if not self.is_pinned:
+        if not self.is_fixed_length:
             price = seconds + self.contexts * self.cost.per_pair
             self.entries["least_chance"] = np.maximum(price / self.token_values, LEAST_CHANCE)
 
     def reprice(self, trees: Records, nodes: Records, newcomers: int | None) -> None:
         """Where the host can see the trees: for so many further guesses, or for the final choice if None."""
-        if self.is_pinned:
+        if self.is_fixed_length:
             return
         # In plain lists: a CPU has few guesses, and this runs between passes, when NumPy's code has left the cache.
         values: list[float] = []

@@ -15,7 +15,7 @@ from specserve.kv_cache.ops import Ints
 from specserve.runner.inputs import StepInputs
 from specserve.scheduler.output import SchedulerOutput
 from specserve.speculation.acceptance import AcceptanceEstimator
-from specserve.speculation.account import STAKE, Account
+from specserve.speculation.account import INITIAL_STEPS, Account
 from specserve.speculation.budget import DraftBudget
 from specserve.speculation.costs import Floats, Load, StepCost
 from specserve_kernels import records
@@ -25,6 +25,9 @@ _GAIN_MEMORY = 0.97  # per step
 _RECENT_MEMORY = 0.75  # of the host's time, and of the size of the drafts
 _SLOWEST = 3  # times its estimate. A step that takes longer has stalled, through no fault of its drafts.
 _SHARED_IN_A_WAVE = 0.85  # found in simulation: more loses where drafts barely pay, and less forgoes gains
+_FAR_TOO_HIGH = 1.5  # times the measured time
+_FIRST_HOST_SHARE = 0.1  # of a step. It lets the estimate of the host's time grow from zero.
+_LEAST_VALUE = 1e-3  # of an even share. Prices are divided by a token's value, so none may be zero.
 _USUAL_REPLY, _REPLIES_REMEMBERED = 128, 12
 # A device's launches are sized for the drafts that it may verify, so that bound follows what it recently did.
 _LEAST_DRAFT_BOUND, _DRAFT_HEADROOM = 64, 2
@@ -50,11 +53,14 @@ class DraftCounts(NamedTuple):
 
 
 class Controller:
-    def __init__(self, limits: Limits, cost: StepCost, num_drafters: int, is_pinned: bool, is_async: bool) -> None:
-        """`is_pinned` verifies the most draft tokens that fit, whether or not they pay."""
-        self.cost, self._limits, self.is_pinned, self._is_async = cost, limits, is_pinned, is_async
+    def __init__(
+        self, limits: Limits, cost: StepCost, num_drafters: int, is_fixed_length: bool, is_async: bool, overlaps: bool
+    ) -> None:
+        """`is_fixed_length` verifies the most draft tokens that fit, whether or not they pay."""
+        self.cost, self._limits, self.is_fixed_length, self._is_async = cost, limits, is_fixed_length, is_async
+        self._overlaps = overlaps
         self.estimator = AcceptanceEstimator(num_drafters, limits.max_num_seqs)
-        self.accounts = {drafter: Account(STAKE * cost.floor) for drafter in range(num_drafters)}
+        self.accounts = {drafter: Account(INITIAL_STEPS * cost.floor) for drafter in range(num_drafters)}
         self._plain_seconds = self._actual_seconds = cost.floor
         self._host_seconds = 0.0  # of a step, apart from drafting
         self._drafts_per_request = 2.0
@@ -72,9 +78,9 @@ class Controller:
         self._last_depth = self._last_drafts = 0
         count, spare = step.num_decodes, self._limits.max_num_batched_tokens - inputs.num_tokens
         allowances = {
-            drafter: account.may_invest
+            drafter: account.prefill_allowance
             for drafter, account in self.accounts.items()
-            if self.is_pinned or account.is_solvent
+            if self.is_fixed_length or account.is_enabled
         }
         if not (count and spare > 0 and allowances):
             return None
@@ -87,7 +93,7 @@ class Controller:
             header=inputs.header,
             entries=entries,
             cost=self.cost,
-            is_pinned=self.is_pinned,
+            is_fixed_length=self.is_fixed_length,
             contexts=contexts,
             token_values=weights * even_share,
             weights=weights,
@@ -99,7 +105,7 @@ class Controller:
         )
         recent_drafts = min(spare, self._drafts_per_request * count)
         budget.set_price(self.cost.next_token(inputs.num_tokens + (recent_drafts if self._is_async else 0.0)))
-        depths = self._max_depths(step, spare) * (entries["least_chance"] < 1)
+        depths = np.where(entries["least_chance"] < 1, self._max_depths(step, spare), 0)
         most = min(spare, int(depths.sum()))
         if not most:
             self._drafts_per_request *= _RECENT_MEMORY
@@ -107,10 +113,10 @@ class Controller:
 
         entries["max_depth"] = depths
         entries["max_branch_nodes"] = step.max_draft_tokens[:count]
-        if self._is_async and not self.is_pinned:
+        if self._is_async and not self.is_fixed_length:
             most = min(most, max(_LEAST_DRAFT_BOUND, int(_DRAFT_HEADROOM * (recent_drafts + count))))
         inputs.header["num_drafting"], inputs.header["max_draft_tokens"] = count, most
-        inputs.header["num_ranks"] = 1 if self.is_pinned else records.MAX_RANKS
+        inputs.header["num_ranks"] = 1 if self.is_fixed_length else records.MAX_RANKS
         inputs.calibration = self.estimator.calibration()
         inputs.max_depth, inputs.max_nodes = int(depths.max()), 1
         self._last_depth, self._last_drafts = inputs.max_depth, most
@@ -122,7 +128,7 @@ class Controller:
 
     def note_host_time(self, seconds: float) -> None:
         """What the host spent on a step, apart from drafting and from waiting."""
-        seconds = min(seconds, _SLOWEST * max(self._host_seconds, self.cost.floor / 10))
+        seconds = min(seconds, _SLOWEST * max(self._host_seconds, _FIRST_HOST_SHARE * self.cost.floor))
         self._host_seconds += (1 - _RECENT_MEMORY) * (seconds - self._host_seconds)
 
     def observe(
@@ -138,7 +144,7 @@ class Controller:
         if not count:
             # A prompt's tokens are a little cheaper than a draft's, so they correct only a price that is far too high.
             prompts = Load(float(step.num_tokens.sum()))
-            if self.cost.seconds(prompts) > 1.5 * verify_seconds:
+            if self.cost.seconds(prompts) > _FAR_TOO_HIGH * verify_seconds:
                 self.cost.observe(prompts, verify_seconds)
             return 0.0, 0.0
         contexts = budget.contexts if budget else self.cost.contexts(step.positions[:count] - step.num_evicted[:count])
@@ -186,7 +192,7 @@ class Controller:
         host_share: float,
     ) -> None:
         """`host_share` is how much of the host's time for drafts has lengthened the step."""
-        if self.is_pinned:
+        if self.is_fixed_length:
             return
         if not budget:
             for account in self.accounts.values():
@@ -207,15 +213,15 @@ class Controller:
             account.settle(plain_step, gained[drafter] * plain_step / len(budget.weights), spent - invested, invested)
 
     def _step_seconds(self, device: float, further_host: float = 0.0) -> float:
-        """A GPU works while the host prepares the next step. A CPU does one after the other."""
+        """With overlap scheduling, the device works while the host prepares the next step."""
         host = self._host_seconds + further_host
-        return max(device, host) if self._is_async else device + host
+        return max(device, host) if self._overlaps else device + host
 
     def _max_depths(self, step: SchedulerOutput, spare: int) -> Ints:
         count = step.num_decodes
         room = np.minimum(step.limits[:count], step.capacities[:count]) - 1 - step.positions[:count]
         depths: Ints = np.minimum(step.max_draft_tokens[:count], room)
-        if self.is_pinned:
+        if self.is_fixed_length:
             depths = np.minimum(depths, -(-spare // count))
         if step.is_constrained.any():  # each node takes a mask, which the host has to compute
             share = max(1, min(spare, MAX_DRAFT_MASKS) // count)
@@ -225,16 +231,16 @@ class Controller:
     def _token_values(self, step: SchedulerOutput, contexts: Floats) -> tuple[Floats, float]:
         """Each request's weight, and the seconds that an accepted token of weight 1 saves."""
         weights = np.ones(step.num_decodes)
-        if self.is_pinned:
+        if self.is_fixed_length:
             return weights, np.inf
         # A draft also delays the requests that are still in their prefill.
         size, keys = len(step.rows), float(contexts.sum())
         even_share = self._step_seconds(self.cost.seconds(Load(size, keys, keys))) / size
-        if step.is_last_wave and size > 1:
-            weights = self._values_in_a_wave(step, keys / size) / even_share
+        if step.is_last_batch and size > 1:
+            weights = self._values_in_a_last_batch(step, keys / size) / even_share
         return weights, even_share / self.gain
 
-    def _values_in_a_wave(self, step: SchedulerOutput, context: float) -> Floats:
+    def _values_in_a_last_batch(self, step: SchedulerOutput, context: float) -> Floats:
         """A wave ends with its slowest request, so the aim is no longer tokens a second.
 
         A token sooner takes a request out of its last step, in which only those behind it are left. That saves the
@@ -243,6 +249,7 @@ class Controller:
         """
         size, to_come = len(step.rows), self._tokens_to_come(step)
         is_certain = to_come == (step.max_computed - step.positions)[: step.num_decodes]
+        # The factor by which drafts can close a gap. A length that is only estimated may also be off by two.
         reach = np.where(is_certain, self.gain**2, 2 * self.gain**2)
         chance, ordered = 1 + np.sqrt(to_come), np.sort(to_come)
         behind = size - np.searchsorted(ordered, to_come * reach + chance, side="right")
@@ -251,15 +258,15 @@ class Controller:
         without_peers, without_it, whole = self._batch_seconds(sizes, context)
         own, shared = whole - without_it, (whole - without_peers) / (with_peers - behind)
         # Peers advance only as fast as the least lucky of them, which takes part of what they share.
-        values: Floats = np.maximum(own + _SHARED_IN_A_WAVE * (shared - own), 1e-3 * whole.max() / size)
+        values: Floats = np.maximum(own + _SHARED_IN_A_WAVE * (shared - own), _LEAST_VALUE * whole.max() / size)
         return values
 
     def _batch_seconds(self, sizes: Floats, context: float) -> Floats:
         """Of plain steps with so many requests."""
         cost = self.cost
         device = cost.matmuls(sizes) + sizes * context * (cost.per_key + cost.per_pair)
-        seconds: Floats = np.maximum(device, self._host_seconds) if self._is_async else device + self._host_seconds
-        return seconds * (sizes > 0)
+        seconds: Floats = np.maximum(device, self._host_seconds) if self._overlaps else device + self._host_seconds
+        return np.where(sizes > 0, seconds, 0.0)
 
     def _tokens_to_come(self, step: SchedulerOutput) -> Floats:
         """As in the recent replies that got this far. One that has outlasted them is taken to go on as long again."""

@@ -10,7 +10,7 @@ from specserve.speculation.corpus import Corpus
 from specserve.speculation.drafter import Draft, Drafter
 from specserve.speculation.matching import as_text, confidences_from
 from specserve.speculation.offers import Offers
-from specserve.speculation.prediction import CONVINCING
+from specserve.speculation.prediction import MIN_MATCH_LENGTH
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class PredictionDrafter(HostDrafter):
     def offer(self, offers: Offers, number: int) -> None:
         for entry, reach in offers.reach(offers.step.has_prediction).items():
             prediction = offers.step.sequences[entry].prediction
-            if prediction and (prediction.matched >= CONVINCING or not offers.budget.is_pinned):
+            if prediction and (prediction.matched >= MIN_MATCH_LENGTH or not offers.budget.is_fixed_length):
                 tokens = [*map(ord, prediction.upcoming(reach))]
                 offers.add_chain(entry, number, tokens, confidences_from(prediction.matched))
 

@@ -76,7 +76,7 @@ class ModelDrafter(ABC):
     ) -> ModelRound | None:
         """`rivals` has, for each entry, the chance of the other drafters' best guess as far as the host knows it."""
         # Even deciding against a pass takes a percent of a small model's step, so an idle drafter does that less often.
-        is_due = budget.is_pinned or self._has_newcomers or self._idle_steps < 2 * _IDLE_STRIDE
+        is_due = budget.is_fixed_length or self._has_newcomers or self._idle_steps < 2 * _IDLE_STRIDE
         planned = (
             self._plan(step, budget, corrections, rivals) if is_due or self._idle_steps % _IDLE_STRIDE == 0 else None
         )
@@ -139,7 +139,7 @@ class ModelDrafter(ABC):
         outlook = self.outlook.chances(corrections)
         table["outlook"] = outlook
         gains = None
-        if budget.is_pinned:
+        if budget.is_fixed_length:
             entries = (may_run & (rivals == 0)).nonzero()[0]
         else:
             entries, gains = self._worthwhile(step, budget, may_run, outlook, rivals, contexts, positions - starts)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from specserve.speculation.matching import LONGEST, as_text, common_ending
 
 # A shorter run is likely to be chance.
-CONVINCING = 3
+MIN_MATCH_LENGTH = 3
 _NEARBY = 48
 
 
@@ -15,7 +15,7 @@ class Prediction:
     def __init__(self, tokens: Sequence[int]) -> None:
         self._text, self._tail = as_text(tokens), ""
         self._place = self._anchor = 0  # of the token that is expected next; where the last convincing run ended
-        self.matched = 2 * CONVINCING  # tokens before `_place`. The start of the reply counts as a match.
+        self.matched = 2 * MIN_MATCH_LENGTH  # tokens before `_place`. The start of the reply counts as a match.
         self._found: set[int] = set()
         self._uncounted = 0  # of the reply's last tokens
 
@@ -37,7 +37,7 @@ class Prediction:
             self._place, self.matched = self._place + 1, self.matched + 1
         else:
             self._find_place()
-        if self.matched >= CONVINCING:
+        if self.matched >= MIN_MATCH_LENGTH:
             self._found.update(range(self._place - min(self.matched, self._uncounted), self._place))
             self._anchor, self._uncounted = self._place, 0
 

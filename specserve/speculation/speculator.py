@@ -89,7 +89,7 @@ class Speculator:
             drafted.offers = self._ask_host_drafters(step, budget, drafted.times)
             if self._lookup:
                 budget.entries["lookup_odds"] = budget.request_odds[:, self._lookup.drafter]
-                inputs.max_nodes += 2 * inputs.max_depth
+                inputs.max_nodes += 2 * inputs.max_depth  # the best match, and a runner-up
             if self._backend.is_async:
                 self._plan_model(step, budget, drafted, np.zeros(step.num_decodes))
         self._charge_the_rest(drafted.times, stopwatch, 0.0)
@@ -153,7 +153,7 @@ class Speculator:
             drafter.after_step()
         elapsed = stopwatch.lap()
         self.host_seconds += elapsed
-        self._learning_seconds = min(elapsed, max(2 * self._learning_seconds, 1e-4))  # indexing a long text is no norm
+        self._learning_seconds = min(elapsed, max(2 * self._learning_seconds, 1e-4))  # it ignores an outlier
         return seconds
 
     def retire(self, sequence: Sequence) -> None:
@@ -200,7 +200,7 @@ class Speculator:
 
         (is_marked,) = ((outcomes & (records.RIGHT | records.WRONG) > 0) & (depths <= kept)).nonzero()
         marked, rows = nodes.take(is_marked), step.rows[entries[is_marked]]
-        if self.model and drafted.model and not self.controller.is_pinned:
+        if self.model and drafted.model and not self.controller.is_fixed_length:
             first_cell = self.model.number * records.CELLS_PER_DRAFTER
             is_first_choice = (marked["depth"] == 1) & ((marked["cell"] - first_cell) // records.CELLS_PER_RANK == 0)
             corrections = estimator.correction(self.model.number, rows[is_first_choice])

@@ -109,7 +109,7 @@ class TreeDrafter(ModelDrafter):
 
     def _pays_to_go_on(self, step: SchedulerOutput, budget: DraftBudget) -> bool:
         num_nodes = self.runner.batch.spans.on_host["num_nodes"][: step.num_decodes].tolist()
-        if budget.is_pinned or not any(num_nodes):
+        if budget.is_fixed_length or not any(num_nodes):
             return any(num_nodes)
         contexts = budget.contexts.tolist()
         load = Load(sum(num_nodes), sum(compress(contexts, num_nodes)), sum(map(mul, contexts, num_nodes)))
@@ -119,7 +119,7 @@ class TreeDrafter(ModelDrafter):
     def _first_short_pass(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> int | None:
         """From where on the short head saves more than the guesses are worth that it would miss."""
         assert self._rare
-        if budget.is_pinned:
+        if budget.is_fixed_length:
             return None
         loss = float(self._rare.rates[step.rows[planned.entries]] @ budget.token_values[planned.entries])
         usual = float(budget.entries["outlook"][planned.entries].mean())

@@ -120,12 +120,14 @@ def _assemble(
         else None
     )
     cost = warm_up(runners.target)
-    controller = Controller(limits, cost, len(others) + bool(model), speculation.pinned, backend.is_async)
+    overlaps = backend.is_async and config.async_scheduling
+    num_drafters = len(others) + 1 if model else len(others)
+    controller = Controller(limits, cost, num_drafters, speculation.pinned, backend.is_async, overlaps)
     speculator = Speculator(runners.target.state, controller, others.on_host, others.lookup, model)
     swap = measure_swap_space(config.swap_space, runners.target, cost.per_token, limits) if config.swap_space else None
     kv_cache = KVCacheManager(limits, swap, model.runner.cache_spec if model and model.reads_prompts else None)
     scheduler = Scheduler(kv_cache, _policy(config, limits, backend))
-    return Engine(info, tokenizer, scheduler, speculator, runners.target)
+    return Engine(info, tokenizer, scheduler, speculator, runners.target, overlaps)
 
 
 def _load(config: EngineConfig, target: ModelPlan, backend: Backend) -> LoadedModel:

@@ -71,7 +71,9 @@ def call():
 
 def answer(variant, tokens, finish_reason="stop"):
     (replica,) = variant.handles
-    variant.hear(replica, Report([Update(next(iter(replica.owners)), 0, tokens, finish_reason=finish_reason)], Stats()))
+    variant.handle_message(
+        replica, Report([Update(next(iter(replica.owners)), 0, tokens, finish_reason=finish_reason)], Stats())
+    )
 
 
 def test_users_stay_with_the_canary_as_it_grows_and_each_step_survives_a_restart(run):

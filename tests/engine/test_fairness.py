@@ -47,6 +47,20 @@ def test_a_short_request_does_not_wait_for_a_long_prompt_which_still_moves(model
     assert rows == {"fair": 20 + 9 + 10 * 12, "fcfs": 4000 - 256 + 20 + 9}
 
 
+@pytest.mark.parametrize(("policy", "length", "priority"), [("fair", 800, 0), ("priority", 3000, -1)])
+def test_a_shared_prefix_does_not_make_a_request_wait_for_one_of_worse_rank(model, policy, length, priority):
+    def steps_to_answer(first_token):
+        desk = Desk(model, policy)
+        desk.send(20, 600)
+        desk.engine.add(desk.request([7] * 3000, max_tokens=1))
+        desk.work(2)
+        request = replace(desk.request([first_token] + [7] * length, max_tokens=1), priority=priority)
+        desk.engine.add(request)
+        return next(steps for steps in count(1) if desk.work(1) or request.id in desk.ended)
+
+    assert steps_to_answer(first_token=7) <= steps_to_answer(first_token=8) < 20
+
+
 def test_long_replies_make_room_for_a_short_request_and_all_end(model):
     desk = Desk(model, "fair", max_num_seqs=2)
     long = [desk.send(20, 600) for _ in range(2)]

@@ -53,6 +53,12 @@ def test_each_plain_step_is_launched_before_the_last_is_read_and_none_past_the_e
     assert [*map(without_uploads, steps)] == [["download"], *[["download", "wait"]] * 39, ["wait"]]
 
 
+def test_without_async_scheduling_each_step_is_read_before_the_next(tiny):
+    backend = OverlappingBackend()
+    rig = Rig(tiny, backend, spec_method="none", async_scheduling=False)
+    assert [*map(without_uploads, events_by_step(rig, backend, **LONG))] == [["download", "wait"]] * 40
+
+
 @pytest.mark.parametrize("drafter", ["draft model", "eagle3", "dflash"])
 def test_a_round_overlaps_too_with_at_most_four_uploads_and_one_download(tiny, tiny_heads, drafter):
     backend = OverlappingBackend()

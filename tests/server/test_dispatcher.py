@@ -13,7 +13,7 @@ from specserve.engine.messages import Request, Stats, Update
 from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
 from specserve.server.engine_client.link import EngineLink
 from specserve.server.engine_client.messages import Adding, Cancel, Report, Started
-from specserve.server.engine_client.request_state import GUILTY_AFTER, SUSPECT_AFTER, RequestState
+from specserve.server.engine_client.request_state import FAIL_AFTER_CRASHES, ISOLATE_AFTER_CRASHES, RequestState
 from specserve.server.engine_client.wire import MessageWriter
 from specserve.server.http.gateway import Exchange
 from specserve.server.monitoring.metrics import GateStatus, Metrics
@@ -32,7 +32,7 @@ def dispatcher(metrics):
 def attach(dispatcher):
     commands = []
     handle = EngineHandle(SimpleNamespace(commands=commands, send=commands.append, expect_report=lambda: None))
-    handle.tell = partial(dispatcher.hear, handle)
+    handle.tell = partial(dispatcher.handle_message, handle)
     dispatcher.attach(handle)
     return handle
 
@@ -56,7 +56,7 @@ def step(handle, *running):
 
 def test_a_call_that_stalls_the_engine_while_it_is_added_is_blamed(dispatcher):
     stream, staller = submit(dispatcher, "stream"), submit(dispatcher, "staller")
-    for _ in range(GUILTY_AFTER):
+    for _ in range(FAIL_AFTER_CRASHES):
         handle = attach(dispatcher)
         if stream in handle.sent:
             start(handle, stream)
@@ -77,7 +77,7 @@ def test_a_call_that_was_added_and_only_waits_is_not_blamed(dispatcher):
 
 def test_a_suspect_waits_for_an_empty_replica_and_has_it_alone_until_it_gains_a_token(dispatcher):
     busy, stream = attach(dispatcher), submit(dispatcher, "stream")
-    suspect, later = submit(dispatcher, "suspect", SUSPECT_AFTER), submit(dispatcher, "later")
+    suspect, later = submit(dispatcher, "suspect", ISOLATE_AFTER_CRASHES), submit(dispatcher, "later")
     assert (list(busy.sent), list(dispatcher.unsent)) == ([stream, later], [suspect])
     replacement = attach(dispatcher)
     dispatcher.route = lambda state, handles: handles[-1]
@@ -91,7 +91,7 @@ def test_a_replica_is_cleared_for_a_suspect_if_no_replacement_comes(dispatcher):
     first, second = attach(dispatcher), attach(dispatcher)
     dispatcher.route = lambda state, handles: min(handles, key=lambda handle: len(handle.sent))
     streams = [submit(dispatcher, name) for name in "abc"]
-    suspect = submit(dispatcher, "suspect", SUSPECT_AFTER)
+    suspect = submit(dispatcher, "suspect", ISOLATE_AFTER_CRASHES)
     suspect.lost_engine_at = time.monotonic() - 1000
     dispatcher.dispatch()
     assert (set(first.sent), list(second.sent)) == (set(streams), [suspect])

@@ -14,7 +14,7 @@ from specserve.engine.messages import Stats, Update
 from specserve.server.engine_client import supervisor
 from specserve.server.engine_client.dispatcher import Dispatcher
 from specserve.server.engine_client.messages import Report, Started, Warm
-from specserve.server.engine_client.request_state import GUILTY_AFTER, RequestState
+from specserve.server.engine_client.request_state import FAIL_AFTER_CRASHES, RequestState
 from specserve.server.settings import ServerConfig
 from tests.support.engines import Rig
 from tests.support.servers import MODEL_NAME, running_server, wait_until
@@ -85,7 +85,7 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
     class Link:
         """Dies in any step that holds the token 13."""
 
-        has_news = False
+        has_messages = False
 
         def __init__(self, child):
             self.requests, self.described = [], SimpleNamespace(result=lambda: rig.engine.info)
@@ -125,4 +125,4 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
         (0, 500),
         (1, None),
     ]
-    assert len(links) == GUILTY_AFTER + 1
+    assert len(links) == FAIL_AFTER_CRASHES + 1

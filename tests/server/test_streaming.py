@@ -136,7 +136,7 @@ def test_a_fault_in_writing_one_stream_fails_that_call_alone():
         for state in states:
             dispatcher.submit(state)
         await asyncio.sleep(0)
-        dispatcher.hear(handle, Report([Update(one, 0, [7]) for one in handle.owners], Stats()))
+        dispatcher.handle_message(handle, Report([Update(one, 0, [7]) for one in handle.owners], Stats()))
         await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
         assert (readers[0].exception().status, states[1].error, states[1].generated_tokens) == (500, None, 1)
 

@@ -104,7 +104,7 @@ class Machine:
         own = StepCost(
             *(term * world.drafter_warm_up for term in (own.floor, own.per_token, own.per_key, own.per_pair))
         )
-        controller = Controller(limits, target, 1, pinned is not None, backend.is_async)
+        controller = Controller(limits, target, 1, pinned is not None, backend.is_async, backend.is_async)
         self.speculator = Speculator(state, controller, [], None, TreeDrafter("model", 0, self.drafter, own, limits))
         self.scheduler = Scheduler(KVCacheManager(limits, None, DraftCacheSpec()))
 

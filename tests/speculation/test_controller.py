@@ -90,10 +90,10 @@ def test_a_stall_or_a_wasted_catch_up_does_not_stop_the_drafts():
     account = Account(8.0)
     account.settle(1.0, spent=0.3, invested=40)
     account.settle(1.0, spent=500)
-    assert account.is_solvent and account.may_invest < 3
+    assert account.is_enabled and account.prefill_allowance < 3
     for _ in range(40):
         account.settle(1.0, saved=1.3, spent=0.3)
-    assert account.may_invest > 20
+    assert account.prefill_allowance > 20
 
 
 def test_an_account_bounds_the_loss_whatever_was_won_before():
@@ -101,7 +101,7 @@ def test_an_account_bounds_the_loss_whatever_was_won_before():
     for _ in range(500):
         account.settle(1.0, saved=5.0, spent=3.0)
     for _ in range(10_000):
-        lost += (spent := 3.0 * account.is_solvent)
+        lost += (spent := 3.0 * account.is_enabled)
         account.settle(1.0, spent=spent)
     assert lost == pytest.approx(MOST_SAVED + 10_000 * ALLOWANCE, abs=3)
 

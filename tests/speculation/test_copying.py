@@ -59,7 +59,7 @@ def test_an_earlier_request_drafts_only_for_its_own_scope(tiny, settings, betwee
     first, second = (replace(rig.request([5, 6, 7], **VARIED), scope=b"a") for _ in range(2))
     rig.run([first])
     if between == "a reset":
-        rig.engine.forget_earlier_requests()
+        rig.engine.reset_prefix_cache()
     rig.run([replace(second, scope=b"b") if between == "another scope" else second])
     assert rig.stats().accepted_tokens > 30 if is_shared else rig.stats().draft_tokens == 0
 

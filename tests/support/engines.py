@@ -27,7 +27,7 @@ class FixedCost(StepCost):
 
 
 class Unlimited(Account):
-    is_solvent = True
+    is_enabled = True
 
 
 class Rig:
@@ -104,7 +104,7 @@ class Rig:
         return self.run([self.request(prompt, **params)])[0][0]
 
     def cold(self, prompt, **params):
-        self.engine.forget_earlier_requests()
+        self.engine.reset_prefix_cache()
         return self.one(prompt, **params)
 
 

@@ -138,7 +138,7 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, t
         requests += [replace(request, id=f"{request.id}-again", priority=0) for request in requests[:2]]  # cache hits
         expected = {}
         for number, request in enumerate(requests):
-            models[model].engine.forget_earlier_requests()
+            models[model].engine.reset_prefix_cache()
             (expected[request.id],) = models[model].run([request])
             for reply in expected[request.id]:
                 vandal.replies[sampling_key(request, reply.index)] = reply.tokens
@@ -158,7 +158,7 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, t
             if rng.random() < 0.01 and (victim := rng.choice(requests)) not in unsent and victim.id not in cancelled:
                 seen["resumed"] += _resume(rig, victim, updates)
             if rng.random() < 0.01:
-                rig.engine.forget_earlier_requests()
+                rig.engine.reset_prefix_cache()
 
         pool = rig.engine.scheduler.kv_cache.pool
         audit_blocks(rig.engine.scheduler)

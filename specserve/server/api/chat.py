@@ -115,8 +115,11 @@ class ChatCall(Call):
     def _delta(self, piece: ReplyPart, choice: _Choice) -> Json:
         if piece.kind in ("content", "reasoning"):
             return _text_delta(piece.kind, piece.text)
-        choice.calls_sent += piece.kind == "name"
-        call = self._new_call(piece.text) if piece.kind == "name" else {"function": {"arguments": piece.text}}
+        if piece.kind == "name":
+            choice.calls_sent += 1
+            call = self._new_call(piece.text)
+        else:
+            call = {"function": {"arguments": piece.text}}
         return {"tool_calls": [{"index": choice.calls_sent - 1, **call}]}
 
     def _new_call(self, name: str) -> Json:

@@ -49,7 +49,7 @@ class AdmissionQueue:
         self._max_waiting, self._timeout = max_waiting, timeout
         self.request_states: dict[RequestState, None] = {}  # in order of arrival
         self._deadlines: dict[RequestState, asyncio.TimerHandle] = {}  # of those that have not started
-        self._paces = [_Pace() for _ in ("high", "normal", "low")]
+        self._paces = {level: _Pace() for level in ("high", "normal", "low")}
 
     @property
     def num_waiting(self) -> int:
@@ -87,7 +87,7 @@ class AdmissionQueue:
 
     def forget_pause(self) -> None:
         """Time without an engine says nothing about how fast the queue moves."""
-        for pace in self._paces:
+        for pace in self._paces.values():
             pace.last_start = time.monotonic()
 
     def _is_full_for(self, state: RequestState, capacity: int) -> bool:
@@ -99,4 +99,6 @@ class AdmissionQueue:
         return choices.total() - max(0, busiest - math.ceil(capacity / 2)) >= capacity
 
     def _pace(self, state: RequestState) -> _Pace:
-        return self._paces[(state.priority >= 0) + (state.priority > 0)]
+        if state.priority == 0:
+            return self._paces["normal"]
+        return self._paces["high" if state.priority < 0 else "low"]

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from specserve.engine.messages import Stats
 from specserve.server.engine_client.link import EngineLink
-from specserve.server.engine_client.messages import Adding, Cancel, News, Report, ResetPrefixCache, Started
+from specserve.server.engine_client.messages import Adding, Cancel, EngineMessage, Report, ResetPrefixCache, Started
 from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.errors import internal_error
 
@@ -21,7 +21,7 @@ class EngineHandle:
 
     link: EngineLink
     stats: Stats = field(default_factory=Stats)
-    # Each sending has request ids of its own, or late news of an earlier one could be taken for it.
+    # Each sending has request ids of its own, or a late message about an earlier one could be taken for it.
     sent: dict[RequestState, list[str]] = field(default_factory=dict)
     owners: dict[str, RequestState] = field(default_factory=dict)
     started: set[RequestState] = field(default_factory=set)
@@ -33,8 +33,8 @@ class EngineHandle:
         return self.started | ({self.adding} if self.adding and self.adding in self.sent else set())
 
     @property
-    def has_suspect(self) -> bool:
-        return any(state.is_suspect for state in self.sent)
+    def is_isolated(self) -> bool:
+        return any(state.must_run_alone for state in self.sent)
 
     def drop(self, state: RequestState) -> set[str]:
         self.started.discard(state)
@@ -67,12 +67,12 @@ class Dispatcher(Generic[S]):
         self.dispatch()
 
     async def follow(self, handle: S, stall_timeout: float) -> str:
-        """Takes an attached engine's news until it ends, and returns why it did.
+        """Takes an attached engine's messages until it ends, and returns why it did.
 
         Reports that have queued up are all taken before any stream runs, so each stream writes them as one chunk.
         """
-        async for news in handle.link.news(stall_timeout):
-            self.hear(handle, news, more_follow=handle.link.has_news)
+        async for message in handle.link.messages(stall_timeout):
+            self.handle_message(handle, message, more_follow=handle.link.has_messages)
         return handle.link.ended.result()
 
     def detach(self, handle: S) -> None:
@@ -103,21 +103,21 @@ class Dispatcher(Generic[S]):
             handle.link.send(ResetPrefixCache())
 
     def dispatch(self) -> None:
-        """A suspect has an engine to itself until it gains a token, so the innocent are spared."""
+        """A call that may be crashing engines runs alone until it gains a token, so other calls are not harmed."""
         if not self.unsent:
             return
-        for suspect in [state for state in self.unsent if state.is_suspect]:
-            if empty := self._handles_for(suspect):
-                self._send(suspect, empty)
-        if free := [handle for handle in self.active if not handle.has_suspect]:
-            for state in [state for state in self.unsent if not state.is_suspect]:
+        for crashing in [state for state in self.unsent if state.must_run_alone]:
+            if empty := self._handles_for(crashing):
+                self._send(crashing, empty)
+        if free := [handle for handle in self.active if not handle.is_isolated]:
+            for state in [state for state in self.unsent if not state.must_run_alone]:
                 self._send(state, free)
 
-    def _handles_for(self, suspect: RequestState) -> list[S]:
+    def _handles_for(self, crashing: RequestState) -> list[S]:
         """It waits for the replacement of the engine that it has lost. If none comes, another engine is cleared."""
         empty = [handle for handle in self.handles if not handle.sent]
-        others = [handle for handle in self.handles if not handle.has_suspect]
-        if empty or not others or time.monotonic() < suspect.lost_engine_at + _SECONDS_FOR_A_REPLACEMENT:
+        others = [handle for handle in self.handles if not handle.is_isolated]
+        if empty or not others or time.monotonic() < crashing.lost_engine_at + _SECONDS_FOR_A_REPLACEMENT:
             return empty
         handle = min(others, key=lambda handle: len(handle.sent))
         for state in list(handle.sent):
@@ -134,16 +134,16 @@ class Dispatcher(Generic[S]):
             handle.owners.update(dict.fromkeys(handle.sent[state], state))
             handle.link.send(requests)
 
-    def hear(self, handle: S, news: News, more_follow: bool = False) -> None:
-        handle.adding = handle.owners.get(news.request_id) if isinstance(news, Adding) else None
-        if isinstance(news, Started):
-            for started in filter(None, map(handle.owners.get, news.request_ids)):
+    def handle_message(self, handle: S, message: EngineMessage, more_follow: bool = False) -> None:
+        handle.adding = handle.owners.get(message.request_id) if isinstance(message, Adding) else None
+        if isinstance(message, Started):
+            for started in filter(None, map(handle.owners.get, message.request_ids)):
                 handle.started.add(started)
                 started.start()
-            handle.stats.running = news.num_running
+            handle.stats.running = message.num_running
             self._report_stats()
-        elif isinstance(news, Report):
-            self._take_report(handle, news, more_follow)
+        elif isinstance(message, Report):
+            self._take_report(handle, message, more_follow)
 
     def _take_report(self, handle: S, report: Report, more_follow: bool) -> None:
         now = time.monotonic()

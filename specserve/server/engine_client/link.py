@@ -13,8 +13,8 @@ from specserve.engine.messages import EngineInfo
 from specserve.server.engine_client.messages import (
     Command,
     Credentials,
+    EngineMessage,
     Message,
-    News,
     Report,
     StartupFailure,
     Warm,
@@ -44,7 +44,7 @@ class EngineLink:
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
-        self._inbox = asyncio.Queue[News | None]()  # None after the last
+        self._inbox = asyncio.Queue[EngineMessage | None]()  # None after the last
         # Sending blocks when the engine does not read, and the event loop must not.
         self._sender = ThreadPoolExecutor(max_workers=1)
         self._loop = asyncio.get_running_loop()
@@ -58,7 +58,7 @@ class EngineLink:
         threading.Thread(target=self._listen, daemon=True).start()
 
     @property
-    def has_news(self) -> bool:
+    def has_messages(self) -> bool:
         return not self._inbox.empty()
 
     async def warm_up(self) -> Warm:
@@ -68,15 +68,15 @@ class EngineLink:
             raise EngineGoneError(self.ended.result())
         return self._warm.result()
 
-    async def news(self, stall_timeout: float) -> AsyncIterator[News]:
+    async def messages(self, stall_timeout: float) -> AsyncIterator[EngineMessage]:
         """Until the engine has died, or has stalled and been killed. `ended` then says what happened."""
         watchdog = asyncio.create_task(self._kill_at_a_stall(stall_timeout))
         try:
-            while (news := await self._inbox.get()) is not None:
-                # Not on arrival: an `expect_report` for earlier news would then outlive a report of no more work.
-                has_work = not isinstance(news, Report) or news.stats.running or news.stats.waiting
+            while (message := await self._inbox.get()) is not None:
+                # Not on arrival: an `expect_report` for an earlier message would then outlive a report of no more work.
+                has_work = not isinstance(message, Report) or message.stats.running or message.stats.waiting
                 self._report_due_since = time.monotonic() if has_work else None
-                yield news
+                yield message
         finally:
             watchdog.cancel()
 

@@ -57,5 +57,5 @@ class Report(Struct, frozen=True):
 
 
 Command = list[Request] | Cancel | ResetPrefixCache
-News = Adding | Started | Report
-Message = Credentials | EngineInfo | Warm | StartupFailure | News
+EngineMessage = Adding | Started | Report
+Message = Credentials | EngineInfo | Warm | StartupFailure | EngineMessage

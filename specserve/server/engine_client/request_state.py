@@ -13,7 +13,7 @@ from specserve.scheduler.score_table import ScoreTable
 from specserve.server.http.errors import ApiError
 
 # Engines that a call may lose in a row without gaining a token: before it runs alone, and before it is given up.
-SUSPECT_AFTER, GUILTY_AFTER = 3, 6
+ISOLATE_AFTER_CRASHES, FAIL_AFTER_CRASHES = 3, 6
 MAX_REPLAYS = 100
 # What the server holds for one client: a reply that is not streamed, or what a slow reader has yet to take.
 MAX_UNSENT_TOKENS, MAX_UNSENT_LOGPROBS = 1 << 21, 1 << 22
@@ -65,7 +65,7 @@ class RequestState:
         self._num_unfinished = len(self.choices)
         self._unsent = deque[ChoiceState]()  # the choices that have an update for the client, the oldest first
         self._waiter: asyncio.Future[None] | None = None
-        self._strikes = self._unsent_tokens = 0
+        self._consecutive_crashes = self._unsent_tokens = 0
         num_top = requests[0].params.logprobs
         self._most_unsent = min(MAX_UNSENT_TOKENS, MAX_UNSENT_LOGPROBS // (1 + (num_top or 0)))
         self._paused_at = self._paused_in_prefill = self._paused_in_decode = 0.0
@@ -79,8 +79,8 @@ class RequestState:
         return bool(self._unsent)
 
     @property
-    def is_suspect(self) -> bool:
-        return self._strikes >= SUSPECT_AFTER
+    def must_run_alone(self) -> bool:
+        return self._consecutive_crashes >= ISOLATE_AFTER_CRASHES
 
     def remaining(self, id_suffix: str = "") -> list[Request]:
         """What an engine must be sent in order to go on from here."""
@@ -122,7 +122,7 @@ class RequestState:
         if self._paused_at:
             self._paused_in_prefill, self._paused_in_decode = self.paused_seconds(now)
             self._paused_at = 0.0
-        self._strikes, self.last_token = 0, now
+        self._consecutive_crashes, self.last_token = 0, now
         self.generated_tokens += num_tokens
 
         choice = self.choices[update.request_id, update.index]
@@ -167,10 +167,10 @@ class RequestState:
 
     def lose_engine(self) -> None:
         """It may have been the cause. A call that kills engines must not kill them all."""
-        self._strikes, self.replays = self._strikes + 1, self.replays + 1
+        self._consecutive_crashes, self.replays = self._consecutive_crashes + 1, self.replays + 1
         self.lost_engine_at = time.monotonic()
         self.pause()
-        if self._strikes >= GUILTY_AFTER or self.replays > MAX_REPLAYS:
+        if self._consecutive_crashes >= FAIL_AFTER_CRASHES or self.replays > MAX_REPLAYS:
             self.fail(ApiError(500, f"the engine failed {self.replays} times on this request", code="engine_failed"))
 
     async def wait_for_start(self) -> None:

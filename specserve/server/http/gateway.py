@@ -118,7 +118,9 @@ class Gateway:
             self._on_end(exchange)
             if not exchange.is_probe:
                 fields = exchange.summary() | {"key": exchange.caller.name, "error": exchange.code}
-                logger.info("%s %s", exchange.method, exchange.route, extra=with_fields(**fields))
+                # A path that matches no route is the client's own text, so it is cut short and escaped.
+                path = ascii(scope["path"][:100]) if exchange.status == 404 and "route" not in scope else exchange.route
+                logger.info("%s %s", exchange.method, path, extra=with_fields(**fields))
         return None
 
 
