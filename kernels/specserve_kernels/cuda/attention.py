@@ -142,6 +142,7 @@ def attend(
     batch, jobs = metadata.batch, step_ops.attention_jobs(metadata, constants["HEADS"], spec.heads, wide_queries)
     rope_width = constants["BLOCK_ROPE"] if spec.rope_dim else 0
     tile_bytes = keys * (block_dim + (rope_width or block_dim))
+    most_for_four_warps = (32 if spec.dtype.itemsize == 1 else 64) * 128  # outputs; widening FP8 takes registers too
 
     def launch(listed: torch.Tensor, workers: int, queries: int, *meeting: torch.Tensor | None) -> None:
         converted = tile_bytes * operands.itemsize * (operands != spec.dtype or spec.rope_dim > 0)
@@ -156,7 +157,7 @@ def attend(
             SEGMENT=attention_jobs.SEGMENT,
             QUERIES=queries,
             MAX_DEPTH=batch.state.capacity.max_depth if listed is jobs.narrow and spec.is_causal else 0,
-            num_warps=8 if queries * block_dim > 64 * 128 or block_dim > 128 else 4,
+            num_warps=8 if queries * block_dim > most_for_four_warps or block_dim > 128 else 4,
             num_stages=gpu.stages(3, tile_bytes * spec.dtype.itemsize, other_bytes),
         )
 
