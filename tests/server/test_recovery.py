@@ -98,7 +98,7 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
         def send(self, requests):
             self.requests += requests
 
-        async def news(self, timeout):
+        async def messages(self, timeout):
             while not any(list(request.prompt) == [13] for request in self.requests):
                 step, self.requests = self.requests, []
                 yield Started({request.id for request in step})
