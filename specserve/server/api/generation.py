@@ -54,7 +54,7 @@ class GenerationResponse(Response):
             rate.spend(state.prompt_tokens)
             try:
                 await until_hang_up(
-                    self._stream(state, send) if self._call.stream else self._whole(state, send), receive
+                    self._stream(state, send, outlet) if self._call.stream else self._whole(state, send), receive
                 )
             finally:
                 if not state.started:
@@ -66,13 +66,14 @@ class GenerationResponse(Response):
         self._call.answered_by(state.fingerprint)
         await send_json(lambda: self._call.whole(updates), send)
 
-    async def _stream(self, state: RequestState, send: Send) -> None:
+    async def _stream(self, state: RequestState, send: Send, outlet: _DirectOutlet | None) -> None:
         await state.wait_for_start()  # so that a call which never leaves the queue gets a status that says so
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for update in state.updates():
                 self._call.answered_by(state.fingerprint)
-                await self._send_update(update, send)
+                if not (outlet and outlet.try_send(update, state.fingerprint)):
+                    await self._send_update(update, send)
                 if state.has_unsent:
                     await asyncio.sleep(0)  # nothing above has to wait, and the other streams would starve
         except ApiError as error:
