@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from msgspec import Struct
+
 from specserve.checkpoint.sources import TokenizerSource
 from specserve.config.limits import Limits
 from specserve.grammar.token_filter import TokenFilter
@@ -67,15 +69,17 @@ class Request:
         return self.params.n if self.resumed is None else len(self.resumed)
 
 
-@dataclass(slots=True)
-class Update:
-    """What one choice gained in one step. A whole reply is its updates, joined."""
+class Update(Struct, gc=False):
+    """What one choice gained in one step. A whole reply is its updates, joined.
+
+    Both processes make one for every token, and a Struct is made several times faster than a dataclass.
+    """
 
     request_id: str
     index: int
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int] = []
     text: str = ""
-    scores: list[TokenScore] | ScoreTable = field(default_factory=list)  # one for each token, if asked for
+    scores: list[TokenScore] | ScoreTable = []  # one for each token, if asked for
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     error_code: str | None = None  # with the finish reason "error"

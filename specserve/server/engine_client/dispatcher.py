@@ -52,6 +52,7 @@ class Dispatcher(Generic[S]):
         self.handles: list[S] = []
         self.unsent: dict[RequestState, None] = {}
         self._on_stats, self._sendings = on_stats, count()
+        self._num_open_choices = 0
         self._earlier_stats: Stats | None = None  # of the engines that have ended
 
     @property
@@ -146,7 +147,7 @@ class Dispatcher(Generic[S]):
             self._take_report(handle, message, more_follow)
 
     def _take_report(self, handle: S, report: Report, more_follow: bool) -> None:
-        now = time.monotonic()
+        now, has_finished = time.monotonic(), False
         for update in report.updates:
             if state := handle.owners.get(update.request_id):
                 update.request_id = update.request_id.rpartition("/")[0]
@@ -154,8 +155,10 @@ class Dispatcher(Generic[S]):
                     state.deliver(update, now, more_follow)
                 except Exception as fault:  # it may write to the client, and one call's fault must not end the others
                     state.fail(internal_error(fault, update.request_id))
-                if update.finish_reason and not (state.open_choices or state.error):
-                    handle.drop(state)
+                if update.finish_reason:
+                    has_finished = True
+                    if not (state.open_choices or state.error):
+                        handle.drop(state)
         if report.running is not None:
             for state in handle.started.difference(map(handle.owners.get, report.running)):
                 state.pause()
@@ -163,14 +166,15 @@ class Dispatcher(Generic[S]):
         if handle.sent:
             handle.link.expect_report()
         self.dispatch()
-        self._report_stats()
+        self._report_stats(recount=has_finished)
 
-    def _report_stats(self) -> None:
+    def _report_stats(self, recount: bool = True) -> None:
+        if recount:  # here, since an engine learns of new calls only between its steps
+            request_states = chain(self.unsent, *(handle.sent for handle in self.handles))
+            self._num_open_choices = sum(state.open_choices for state in request_states)
         engines = [handle.stats for handle in self.handles]
         stats = engines[0].copy() if len(engines) == 1 else Stats.of_all(engines)
         if self._earlier_stats:
             stats = stats.after(self._earlier_stats)
-        # Counted here, since an engine learns of new calls only between its steps.
-        request_states = chain(self.unsent, *(handle.sent for handle in self.handles))
-        stats.waiting = max(0, sum(state.open_choices for state in request_states) - stats.running)
+        stats.waiting = max(0, self._num_open_choices - stats.running)
         self._on_stats(stats)
