@@ -41,8 +41,9 @@ def check_head(folder, root):
     target_config = min(root.rglob(f"{source['target'].removeprefix('config.')}*/config.json"))
     _, target, _ = read_model_config(target_config.parent)
     head = read_head_config(folder, head_kind(_read(folder / "config.json")), target)
-    assert list(head.taps) == source["taps"], f"it reads the layers {head.taps}, and was trained on {source['taps']}"
-    return f"{head.kind}, reading the layers {', '.join(map(str, head.taps))}"
+    layers = head.aux_layers
+    assert list(layers) == source["taps"], f"it reads the layers {layers}, and was trained on {source['taps']}"
+    return f"{head.kind}, reading the layers {', '.join(map(str, layers))}"
 
 
 class _ListedTensors(TensorReader):

@@ -47,7 +47,7 @@ def _check_decoding(ours, theirs):
     for tokens in [*([token] for token in range(ours.size)), *texts]:
         for skip in (False, True) if tokens[0] in ours.added_tokens else (False,):
             stream = Detokenizer(ours, prompt, ours.special_tokens if skip else frozenset())
-            streamed = "".join(map(stream.add, tokens)) + stream.flush()
+            streamed = "".join(stream.add([token]) for token in tokens) + stream.flush()
             expected = _their_reply(theirs, prompt, tokens, skip)
             assert streamed == expected, f"{tokens} streams as {streamed!r}, and is {expected!r} in transformers"
 

@@ -174,9 +174,9 @@ def test_specforge_numbers_the_layers_by_their_outputs(tmp_path):
     target = Checkpoint(str(save_tiny_model(tmp_path / "target", num_hidden_layers=6))).model_config
     save_eagle3(head := tmp_path / "head")
     edit_json(head / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2, 4]})
-    assert read_head_config(head, "eagle3", target).taps == (2, 3, 5)
+    assert read_head_config(head, "eagle3", target).aux_layers == (2, 3, 5)
     edit_json(head / "config.json", drop=["eagle_config"], eagle_aux_hidden_state_layer_ids=[1, 2, 4])
-    assert read_head_config(head, "eagle3", target).taps == (1, 2, 4)
+    assert read_head_config(head, "eagle3", target).aux_layers == (1, 2, 4)
 
 
 def test_a_calibration_text_that_opens_with_a_bos_gets_no_second(tmp_path):
@@ -205,7 +205,7 @@ def test_the_conformance_command_tells_agreement_refusal_and_failure_apart(tiny,
         >= (dict.fromkeys([*checks, ("config", "model")], "ok") | {("config", "other"): "refused"}).items()
     )
 
-    monkeypatch.setattr(Tokenizer, "token_bytes", lambda self, token: b"?")
+    monkeypatch.setattr("specserve.tokenizer.tokenizer._token_bytes", lambda *arguments: b"?")
     monkeypatch.setattr(Tokenizer, "render_chat", lambda *arguments, **options: "?")
     edit_json(model / "config.json", num_hidden_layers=3)
     edit_json(tmp_path / "head/source.json", taps=[0])

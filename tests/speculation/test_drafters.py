@@ -36,7 +36,7 @@ def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m
 def test_the_table_goes_by_shape_and_size(shape, drafter):
     folder = resources.files("specserve") / "configs" / "shapes" / shape
     assert (
-        known_drafter(SimpleNamespace(config=read_json(folder / "config.json"), shape=read_model_config(folder)))
+        known_drafter(SimpleNamespace(config=read_json(folder / "config.json"), model_config=read_model_config(folder)))
         == drafter
     )
 
