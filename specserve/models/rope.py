@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -18,9 +19,12 @@ class RopeSpec:
     def table(self, positions: int) -> torch.Tensor:
         """[positions, head_dim]: cosines, then sines."""
         # Angles are rounded to FP32, as they were in training. The rest is in FP64, so that no entry depends
-        # on the table's length through which elements torch happens to vectorize.
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies).double()
-        return torch.cat([(wave(angles) * self.amplitude).float() for wave in (torch.cos, torch.sin)], dim=1)
+        # on the table's length through which elements happen to be vectorized.
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies).double().numpy()
+        # Not torch's cos and sin. They run on MKL, whose first call in a process now and then gives one thread a
+        # less accurate kernel (pytorch/pytorch#188792). Every reply of that process would differ from other processes'.
+        waves = [(wave(angles) * self.amplitude).astype(np.float32) for wave in (np.cos, np.sin)]
+        return torch.from_numpy(np.concatenate(waves, axis=1))
 
 
 def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> RopeSpec:
