@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import quote
 
 from specserve.errors import GateError
+from specserve.process.cache import cache_folder
 from specserve_eval.results import GateResult, ModelIdentity, Verdict
-from specserve_eval.store import cache_folder
 
 RECORD_FILE = "specserve_gate.json"
 RECORD_VERSION = 1

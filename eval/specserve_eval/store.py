@@ -1,20 +1,14 @@
 """Keeps each model's responses on disk. That is the baseline's cache, and how an interrupted run resumes."""
 
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Self
 
 from specserve.errors import GateError
+from specserve.process.cache import cache_folder
 
 _FILE = "responses-v1.sqlite"
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("SPECSERVE_CACHE") or shared / "specserve").expanduser()
 
 
 class Store:

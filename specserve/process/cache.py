@@ -1,0 +1,9 @@
+"""The folder in which the gate's responses and the GPU tuner's findings are kept."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("SPECSERVE_CACHE") or shared / "specserve").expanduser()
