@@ -133,7 +133,9 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], **options: Any) -> str:
         """`variables` are a request's own, for the template to read; `options` are for transformers."""
         # They share one namespace there, so a variable could otherwise bring its own template to run.
-        if reserved := variables.keys() & inspect.signature(self.transformers.apply_chat_template).parameters.keys():
+        if variables and (
+            reserved := variables.keys() & inspect.signature(self.transformers.apply_chat_template).parameters
+        ):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         if not (self.has_chat_template or options.get("chat_template")):
             raise RequestError("this model has no chat template; send a plain prompt instead", "messages")

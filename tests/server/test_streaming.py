@@ -127,7 +127,24 @@ def test_the_outlet_never_overtakes_an_update_that_is_held():
     assert 100 < len(direct) < len(texts) < 1000
 
 
-def test_a_fault_in_writing_one_stream_fails_that_call_alone():
+def test_updates_that_have_queued_up_are_written_as_one_without_waking_the_reader():
+    async def run():
+        sent = []
+        state = new_state("id", lambda update, _: sent.append(update.text) or True)
+        reading = asyncio.create_task(anext(state.updates()))
+        await asyncio.sleep(0)
+        waiter = state._waiter
+        for text, more_follow in (("a", True), ("b", True), ("c", False)):
+            state.deliver(Update("id", 0, [7], text), 1.0, more_follow)
+        await asyncio.sleep(0)
+        assert (sent, state.has_unsent, waiter.done()) == (["abc"], False, False)
+        reading.cancel()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("more_follow", [False, True])
+def test_a_fault_in_writing_one_stream_fails_that_call_alone(more_follow):
     async def run():
         dispatcher = Dispatcher(lambda stats: None)
         dispatcher.attach(handle := EngineHandle(SimpleNamespace(send=lambda _: None, expect_report=lambda: None)))
@@ -136,7 +153,7 @@ def test_a_fault_in_writing_one_stream_fails_that_call_alone():
         for state in states:
             dispatcher.submit(state)
         await asyncio.sleep(0)
-        dispatcher.handle_message(handle, Report([Update(one, 0, [7]) for one in handle.owners], Stats()))
+        dispatcher.handle_message(handle, Report([Update(one, 0, [7]) for one in handle.owners], Stats()), more_follow)
         await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
         assert (readers[0].exception().status, states[1].error, states[1].generated_tokens) == (500, None, 1)
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from specserve.engine.messages import Request, Update
 from specserve.scheduler.score_table import ScoreTable
-from specserve.server.http.errors import ApiError
+from specserve.server.http.errors import ApiError, internal_error
 
 # Engines that a call may lose in a row without gaining a token: before it runs alone, and before it is given up.
 ISOLATE_AFTER_CRASHES, FAIL_AFTER_CRASHES = 3, 6
@@ -136,10 +136,31 @@ class RequestState:
         self._observer.note_update(self, choice, update, now)
         choice.last_update = now
 
-        # While the reader waits, everything earlier has been written, so the outlet cannot overtake it.
-        may_send = self._waiter is not None and not more_follow
-        if not (may_send and self._outlet is not None and self._outlet.try_send(update, self.fingerprint)):
+        # While the reader waits, it has written all that it took, so the outlet cannot overtake it.
+        if self._waiter is None or self._outlet is None:
             self._hold(choice, update)
+            self._wake()
+        elif self._unsent:  # `_send_held` is due
+            self._hold(choice, update)
+        elif more_follow:
+            self._hold(choice, update)
+            self._waiter.get_loop().call_soon(self._send_held)
+        elif not self._outlet.try_send(update, self.fingerprint):
+            self._hold(choice, update)
+            self._wake()
+
+    def _send_held(self) -> None:
+        """Like `deliver`, it wakes the reader only for what the outlet cannot write."""
+        try:
+            while self._unsent and self._waiter and not self._waiter.cancelled() and self._outlet:
+                assert self._unsent[0].unsent is not None
+                if self._outlet.try_send(self._unsent[0].unsent, self.fingerprint):
+                    self._take_update()
+                else:
+                    self._wake()
+        except Exception as fault:
+            self.fail(internal_error(fault, self.requests[0].id))
+            self._wake()
 
     def _hold(self, choice: ChoiceState, update: Update) -> None:
         """Joins a choice's unsent updates, so that a client that reads slowly costs no more memory than its reply."""
@@ -151,7 +172,6 @@ class RequestState:
             if update.scores and isinstance(choice.unsent.scores, list):
                 choice.unsent.scores = ScoreTable(choice.unsent.scores)
             choice.unsent.absorb(update)
-        self._wake()
 
     def _take_update(self) -> Update:
         choice = self._unsent.popleft()
