@@ -58,17 +58,25 @@ def words_of(record: np.dtype[np.void]) -> int:
     return record.itemsize // 4
 
 
+Part = tuple[int, ...]  # the start of a table: how many records, in each of its first dimensions
+_MOST_PARTS_KEPT = 256
+
+
 class Table:
     """An array of records in the backend's memory."""
 
     def __init__(self, words: torch.Tensor, record: np.dtype[np.void], *shape: int) -> None:
         self.data, self.record = words.view(*shape, words_of(record)), record
-        self._shape = shape
+        self._parts: dict[Part, tuple[tuple[int, ...], torch.Tensor]] = {}
 
-    def shape_of(self, part: tuple[slice, ...]) -> list[int]:
-        """In records."""
-        lengths = [len(range(size)[cut]) for size, cut in zip(self._shape, part, strict=False)]
-        return [*lengths, *self._shape[len(part) :]]
+    def part(self, part: Part) -> tuple[tuple[int, ...], torch.Tensor]:
+        """Its shape in records, and a view of its words, flat if that can be. Making a view takes microseconds."""
+        if part not in self._parts:
+            if len(self._parts) == _MOST_PARTS_KEPT:
+                self._parts.clear()
+            words = self.data[tuple(map(slice, part))]
+            self._parts[part] = tuple(words.shape[:-1]), words.view(-1) if words.is_contiguous() else words
+        return self._parts[part]
 
     def column(self, name: str) -> torch.Tensor:
         """A view of one integer field."""
@@ -80,9 +88,9 @@ class Table:
         """A view of the same memory. Only a backend that runs on the host has one."""
         return self._words.view(self.record)[..., 0]
 
-    def copy_of(self, part: tuple[slice, ...]) -> Records:
+    def copy_of(self, part: Part) -> Records:
         """On the host. It copies words, since NumPy would copy records field by field."""
-        return self._words[part].copy().view(self.record)[..., 0]
+        return self._words[tuple(map(slice, part))].copy().view(self.record)[..., 0]
 
     @cached_property
     def _words(self) -> NDArray[np.int32]:

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from specserve_kernels.batch import AttentionMetadata
-from specserve_kernels.buffers import Activations, Index, Table, words_of
+from specserve_kernels.buffers import Activations, Index, Part, Table, words_of
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.records import Records
 from specserve_kernels.step_ops import StepOps
@@ -189,7 +189,7 @@ class Backend(ABC):
         """memory[addresses] = values"""
         memory.numpy()[addresses] = values
 
-    def download(self, parts: Sequence[tuple[Table, tuple[slice, ...]]]) -> Callable[[], list[Records]]:
+    def download(self, parts: Sequence[tuple[Table, Part]]) -> Callable[[], list[Records]]:
         """Starts to copy these parts of tables. The function that it returns waits for them, and for nothing later."""
         copies = [table.copy_of(part) for table, part in parts]
         return lambda: copies

@@ -7,9 +7,8 @@ They share the target's weights, so that where those lie in memory favours none.
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from specserve.bench.engine_target import EngineTarget
@@ -45,14 +44,14 @@ def _misled(target: EngineTarget) -> EngineTarget:
     """Its draft model does all its work, is as sure as ever, and names another token."""
     drafter, vocab = target.engine.speculator.model, target.engine.info.num_tokens
     assert isinstance(drafter, TreeDrafter)
-    tokens = drafter.runner.batch.choices.on_host["token"]
+    tokens, grow = drafter.runner.batch.choices.on_host["token"], drafter.grow
 
-    def sample_wrongly(sample: Callable[[], None]) -> None:
-        sample()
+    def grow_wrongly() -> None:
         outputs = slice(len(drafter.runner.batch.outputs))
         tokens[outputs] = (tokens[outputs] + 1) % vocab
+        grow()
 
-    drafter.samplers = [partial(sample_wrongly, sample) for sample in drafter.samplers]
+    drafter.grow = grow_wrongly
     return target
 
 

@@ -145,10 +145,10 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, speculator, stats = self.scheduler, self.speculator, self._stats
-        if speculator.num_drafts != stats.drafts:
-            stats.drafts = speculator.num_drafts
-            stats.drafted = _by_name_and_depth(speculator.names, speculator.num_verified)
-            stats.accepted = _by_name_and_depth(speculator.names, speculator.num_accepted)
+        if speculator.totals.num_drafts != stats.drafts:
+            stats.drafts = speculator.totals.num_drafts
+            stats.drafted = _by_name_and_depth(speculator.names, speculator.totals.num_verified)
+            stats.accepted = _by_name_and_depth(speculator.names, speculator.totals.num_accepted)
         stats.preemptions, stats.swapped_in_tokens = scheduler.num_preemptions, scheduler.kv_cache.num_swapped_in_tokens
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_usage, stats.kv_fill = scheduler.kv_usage()
@@ -185,7 +185,7 @@ class Engine:
 
         stopwatch = runner.backend.stopwatch()
         runner.choose(inputs.num_drafting)
-        wait_for_trees = runner.download_trees(inputs) if step.is_constrained.any() else None
+        wait_for_trees = runner.download_trees(inputs) if step.has_constraints else None
         runner.forward(inputs.num_tokens + inputs.max_draft_tokens, inputs.num_outputs + inputs.max_draft_tokens)
         return _Verifying(step, inputs, drafted, stopwatch, wait_for_trees)
 
@@ -203,14 +203,15 @@ class Engine:
         self._device_seconds += waiting.lap() if self.runner.backend.is_async else verify_seconds
 
         updates = self._process_outputs(step, output)
-        num_new = np.array([len(update.tokens) if update else 0 for update in updates], np.int64)
-        self.scheduler.commit(step, output.results["num_known"], num_new, output.results["num_drafter_kept"])
+        gained = [len(update.tokens) if update else 0 for update in updates]
+        num_new, num_known = np.array(gained, np.int64), output.results["num_known"].astype(np.int64)
+        self.scheduler.commit(step, num_known, num_new, output.results["num_drafter_kept"])
         seconds, plain_seconds = self.speculator.observe(step, in_flight.drafted, output, num_new, verify_seconds)
         stats.decode_seconds += seconds
         stats.plain_decode_seconds += plain_seconds
         stats.steps += 1
-        stats.known_tokens += int(output.results["num_known"].sum())
-        stats.generated_tokens += int(num_new.sum())
+        stats.known_tokens += sum(num_known.tolist())
+        stats.generated_tokens += sum(gained)
         for sequence, update in zip(step.sequences, updates, strict=True):
             if update and update.finish_reason:
                 self._retire(sequence)
@@ -219,7 +220,7 @@ class Engine:
     def _process_outputs(self, step: SchedulerOutput, output: RunnerOutput) -> list[Update | None]:
         """For each entry, what its reply has gained."""
         processors, token_lists = [*map(self._outputs.get, step.sequences)], output.token_lists()
-        needs_slow_path = step.wants_logprobs | (output.results["ends_in_nan"] > 0)
+        needs_slow_path = np.logical_or(step.wants_logprobs, output.results["ends_in_nan"])
         needs_slow_path[step.num_decodes :] = True
         updates = [
             processor.commit(tokens) if processor and tokens and not is_slow else None

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> It
     scheduler.add(sequence)
     try:
         while step := scheduler.schedule():
-            inputs = step_inputs(replace(step, first_outputs=np.array([first], np.int64)))
+            inputs = step_inputs(step._replace(first_outputs=np.array([first], np.int64)))
             runner.update(step.update)
             runner.load(inputs)
             runner.choose(0)

@@ -63,5 +63,6 @@ class DraftCacheManager:
         self._num_read[rows] = np.maximum(before, num_read)
         firsts, ends = (before - lag) // size, (num_read - lag) // size
         for entry in (ends > firsts).nonzero()[0].tolist():
-            if not self._num_evicted[row := rows[entry]]:
-                self.is_filled[self._blocks.table[row, max(0, firsts[entry]) : ends[entry]]] = True
+            if not self._num_evicted.item(row := rows.item(entry)):
+                for column in range(max(0, firsts.item(entry)), ends.item(entry)):
+                    self.is_filled[self._blocks.table.item(row, column)] = True

@@ -164,7 +164,8 @@ class KVCacheManager:
         has_more = full_blocks > self.num_published[rows]
         if self.compression.settings:
             has_more &= self.compression.num_evicted[rows] == 0
-        for row, end in zip(rows[has_more].tolist(), full_blocks[has_more].tolist(), strict=True):
+        for entry in has_more.nonzero()[0].tolist():
+            row, end = rows.item(entry), full_blocks.item(entry)
             hashes = self._sequences[row].block_hashes(self.limits.block_size)
             for group in self.groups:
                 group.publish(row, hashes, int(self.num_published[row]), end)

@@ -23,14 +23,9 @@ class StepInputs:
     # Upper bounds, by which the host sizes its launches and its download.
     max_depth: int = 0
     max_nodes: int = 0  # of one tree
-
-    @property
-    def num_drafting(self) -> int:
-        return int(self.header["num_drafting"][0])
-
-    @property
-    def max_draft_tokens(self) -> int:
-        return int(self.header["max_draft_tokens"][0])
+    # As in the header.
+    num_drafting: int = 0
+    max_draft_tokens: int = 0
 
 
 def step_inputs(step: SchedulerOutput) -> StepInputs:
@@ -42,11 +37,12 @@ def step_inputs(step: SchedulerOutput) -> StepInputs:
     entries["num_evicted"] = step.num_evicted
     entries["limit"] = step.limits
     entries["capacity"] = step.capacities
-    entries["is_constrained"] = step.is_constrained
+    if step.has_constraints:
+        entries["is_constrained"] = step.is_constrained
     entries["drafter_start"] = -1
     num_tokens = num_outputs = step.num_decodes
     for entry in range(step.num_decodes, len(entries)):
         start, count = int(step.positions[entry]), int(step.num_tokens[entry])
         num_tokens += count
         num_outputs += max(0, start + count - max(start, int(step.first_outputs[entry])))
-    return StepInputs(header, entries, None, num_tokens, num_outputs, bool(step.wants_logprobs.any()))
+    return StepInputs(header, entries, None, num_tokens, num_outputs, bool(np.count_nonzero(step.wants_logprobs)))

@@ -111,7 +111,8 @@ class ModelRunner:
         max_num_logits = backend.max_num_logits // 2 if model.is_drafter else backend.max_num_logits
         self.max_num_logits = min(max_num_logits, batch.max_num_tokens)
         self._slice = backend.index(self.max_num_logits)
-        self._heads = [self._capture_head(head) for head in (decoder.head, decoder.short_head) if head]
+        self._head_ops = [self._ops_of_head(head) for head in (decoder.head, decoder.short_head) if head]
+        self._heads = [(backend.capture(run, self._slice), logits) for run, logits in self._head_ops]
 
     def logits(self, is_short: bool = False) -> Iterator[Activations]:
         """The last pass's outputs in slices. Each lasts until the next, and its index lists the outputs."""
@@ -132,6 +133,28 @@ class ModelRunner:
     def capture_on_logits(self, op: Callable[[Activations], None]) -> list[Callable[[], None]]:
         """Records an op on the latest slice of logits, for the whole head and for the short one."""
         return [self.backend.capture(partial(op, logits), self._slice) for _, logits in self._heads]
+
+    def capture_whole_pass(self, op: Callable[[Activations], None]) -> list[Callable[[int], None]]:
+        """For each head, the forward pass, the logits and an op on them as one recording.
+
+        It takes an upper bound on the tokens, which must fit into one slice of logits.
+        """
+        backend, forward, outputs = self.backend, self._forward_ops(), self._slice
+
+        def capture(run_head: Callable[[], None], logits: Activations) -> Callable[[int], None]:
+            def whole_pass() -> None:
+                forward()
+                run_head()
+                op(logits)
+
+            def replay(max_num_tokens: int) -> None:
+                outputs.expect(max_num_tokens)
+                recorded()
+
+            recorded = backend.capture(whole_pass, outputs)
+            return replay
+
+        return [capture(*head) for head in self._head_ops]
 
     def capture_forward(self, totals: Sequence[torch.Tensor | None]) -> Callable[[], None]:
         """Records a pass that also adds up, for some layers, the attention that each key gets."""
@@ -173,7 +196,7 @@ class ModelRunner:
     def _forward_ops(self) -> Callable[[], None]:
         return self._pass.run
 
-    def _capture_head(self, head: Head) -> tuple[Callable[[], None], Activations]:
+    def _ops_of_head(self, head: Head) -> tuple[Callable[[], None], Activations]:
         backend, batch, outputs, tp_group = self.backend, self.batch, self._slice, self.model.tp_group
         space, norm = Workspace(backend, outputs, tp_group, torch.float32), self.model.decoder.final_norm
         stream, logits = self._pass.output_stream, space.activations("logits", self.model.model_config.vocab_size)
@@ -191,4 +214,4 @@ class ModelRunner:
             else:
                 backend.linear(hidden, head.weight, logits, norm)
 
-        return backend.capture(run, outputs), logits
+        return run, logits

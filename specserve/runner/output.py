@@ -15,12 +15,12 @@ class RunnerOutput:
     nodes: Records  # NODE, as [those entries, nodes]
 
     def token_lists(self) -> list[list[int]]:
-        counts = self.results["num_sampled"]
-        most = counts.max()
+        counts = self.results["num_sampled"].tolist()
+        most = max(counts)
         tokens: list[list[int]] = self.sampled["token"][:, :most].tolist()
-        if counts.min() == most:
+        if min(counts) == most:
             return tokens
-        return [row[:count] for row, count in zip(tokens, counts.tolist(), strict=True)]
+        return [row[:count] for row, count in zip(tokens, counts, strict=True)]
 
     def sampled_scores(self, entry: int, num_top: int) -> list[TokenScore]:
         return _token_scores(self.scores[self.sampled["output"][entry, : self.results["num_sampled"][entry]]], num_top)

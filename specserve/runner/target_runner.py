@@ -19,7 +19,7 @@ from specserve.runner.model_runner import ModelRunner
 from specserve.runner.output import RunnerOutput
 from specserve.runner.synthetic import SyntheticAcceptance
 from specserve.scheduler.output import BatchUpdate
-from specserve_kernels.buffers import Activations, Table
+from specserve_kernels.buffers import Activations, Part, Table
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.records import Records
 
@@ -98,13 +98,13 @@ class TargetRunner(Replicated):
 
     def download(self, inputs: StepInputs) -> Callable[[], RunnerOutput]:
         """Starts the step's one copy to the host. The function that it returns waits for it."""
-        entries = slice(len(inputs.entries))
+        entries = len(inputs.entries)
         num_scores = inputs.num_outputs + inputs.max_draft_tokens if inputs.wants_logprobs else 0
         wait = self.backend.download(
             [
                 (self.state.results, (entries,)),
-                (self.state.sampled, (entries, slice(1 + inputs.max_depth))),
-                (self.model_runner.batch.scores, (slice(num_scores),)),
+                (self.state.sampled, (entries, 1 + inputs.max_depth)),
+                (self.model_runner.batch.scores, (num_scores,)),
                 *self._tree_parts(inputs),
             ]
         )
@@ -128,9 +128,9 @@ class TargetRunner(Replicated):
     def impose_acceptance(self, rate: float) -> None:
         self._synthetic = SyntheticAcceptance(self.model_runner.batch, rate)
 
-    def _tree_parts(self, inputs: StepInputs) -> list[tuple[Table, tuple[slice, ...]]]:
-        drafting = slice(inputs.num_drafting)
-        return [(self.state.trees, (drafting,)), (self.state.nodes, (drafting, slice(inputs.max_nodes)))]
+    def _tree_parts(self, inputs: StepInputs) -> list[tuple[Table, Part]]:
+        drafting = inputs.num_drafting
+        return [(self.state.trees, (drafting,)), (self.state.nodes, (drafting, inputs.max_nodes))]
 
     def _run_cache_op(self, op: CacheOp) -> None:
         pool, hidden_states = self.model_runner.pool, self.model_runner.hidden_states

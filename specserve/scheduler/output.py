@@ -1,6 +1,5 @@
 """A step, as the scheduler hands it to the runner and the drafters."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,14 +27,17 @@ class BatchUpdate(NamedTuple):
     cache_ops: tuple[CacheOp, ...] = ()
 
 
-@dataclass(frozen=True)
-class SchedulerOutput:
-    """Each array has one entry for each scheduled request. The first `num_decodes` of them decode, and may draft."""
+class SchedulerOutput(NamedTuple):
+    """Each array has one entry for each scheduled request. The first `num_decodes` of them decode, and may draft.
+
+    The arrays are read-only.
+    """
 
     update: BatchUpdate
     num_decodes: int
     is_overlapped: bool  # whether the step before it is still in flight
     is_last_batch: bool  # whether no further request is expected before these end
+    has_constraints: bool  # whether any entry has one
     sequences: tuple[Sequence, ...]  # for committing, and for what drafters and grammars read on the host
 
     rows: Ints
@@ -51,12 +53,7 @@ class SchedulerOutput:
     capacities: Ints  # positions that its blocks cover, with the slots that are reserved for drafts
     num_evicted: Ints
     max_draft_tokens: Ints
-    drafter_starts: Ints | None  # the first token that the draft model has not read
+    drafter_starts: Ints  # the first token that the draft model has not read; empty if it reads no prompts
     is_constrained: Flags
     wants_logprobs: Flags
     has_prediction: Flags
-
-    def __post_init__(self) -> None:
-        for value in vars(self).values():
-            if type(value) is np.ndarray:
-                value.setflags(write=False)

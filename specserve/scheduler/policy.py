@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specserve.kv_cache.ops import Ints
 from specserve.scheduler.running import RunningRequests
@@ -65,20 +66,20 @@ class SchedulingPolicy:
         """How many of a step's tokens each token of a prompt counts as, so that streams keep their pace."""
         return 1 + context // _ORDINARY_CONTEXT if self.is_fair and self.chunks_prompts and has_decodes else 1
 
-    def paced(self, running: RunningRequests, decodes: Ints, contexts: Ints, slots: int) -> Ints:
-        """Those that decode in this step. Beside other calls, a call's choices with long contexts take turns."""
-        is_long = contexts >= _ORDINARY_CONTEXT
-        if not is_long.any():
-            return decodes
-        calls = running.calls[decodes]
+    def may_pace(self, positions: Ints) -> bool:
+        return self.is_fair and len(positions) > 1 and max(positions.tolist()) >= _ORDINARY_CONTEXT
+
+    def paced(self, running: RunningRequests, decodes: Ints, contexts: Ints, slots: int) -> NDArray[np.bool_]:
+        """Which of them decode in this step. Beside other calls, a call's choices with long contexts take turns."""
+        is_long, calls = contexts >= _ORDINARY_CONTEXT, running.calls[decodes]
         costs = np.where(is_long, 1 + contexts // _ORDINARY_CONTEXT, 0)
-        if (calls == calls[0]).all() or costs.sum() <= slots:
-            return decodes
+        if costs.sum() <= slots or (calls == calls[0]).all():
+            return np.ones(len(decodes), np.bool_)
         spent, takes_part = Counter[int](), np.ones(len(decodes), np.bool_)
         for place in np.argsort(running.num_generated(decodes), kind="stable").tolist():
             takes_part[place] = not is_long[place] or spent[calls[place]] < slots
             spent[calls[place]] += costs[place]
-        return decodes[takes_part]
+        return takes_part
 
     def preemption_victim(
         self, running: RunningRequests, newcomer: Sequence, num_paused: int, slots: int

@@ -1,10 +1,28 @@
 """The running requests as arrays, so that a step's work for each of them is array arithmetic."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from specserve.kv_cache.ops import Ints
 from specserve.scheduler.sequence import Sequence
+
+
+class RequestSettings(NamedTuple):
+    """What does not change while these rows run. `SchedulerOutput` describes the fields."""
+
+    sequences: tuple[Sequence, ...]
+    rows: Ints
+    arrivals: Ints
+    prompt_lengths: Ints
+    first_outputs: Ints
+    max_computed: Ints
+    max_draft_tokens: Ints
+    is_constrained: NDArray[np.bool_]
+    wants_logprobs: NDArray[np.bool_]
+    has_prediction: NDArray[np.bool_]
+    has_constraints: bool
 
 
 class RunningRequests:
@@ -15,19 +33,17 @@ class RunningRequests:
     """
 
     def __init__(self, capacity: int) -> None:
-        def column() -> Ints:
-            return np.zeros(capacity, np.int64)
-
         self.rows: Ints = np.zeros(0, np.int64)  # in order of admission
         self.version = 0  # it changes whenever `rows` does
         self.sequences = np.full(capacity, None, object)
-        self.arrivals = np.full(capacity, -1, np.int64)
-        self.lengths, self.num_computed, self.num_in_flight = column(), column(), column()
+        self.lengths, self.num_computed, self.num_in_flight = np.zeros((3, capacity), np.int64)
         # These stay as they are at admission.
-        self.prompt_lengths, self.admitted_lengths = column(), column()
-        self.max_computed, self.first_outputs, self.max_draft_tokens = column(), column(), column()
-        self.priorities, self.size_classes, self.calls = column(), column(), column()
+        self.arrivals = np.full(capacity, -1, np.int64)
+        self.prompt_lengths, self.admitted_lengths, self.max_computed = np.zeros((3, capacity), np.int64)
+        self.first_outputs, self.max_draft_tokens = np.zeros((2, capacity), np.int64)
+        self.priorities, self.size_classes, self.calls = np.zeros((3, capacity), np.int64)
         self.is_constrained, self.wants_logprobs, self.has_prediction = np.zeros((3, capacity), np.bool_)
+        self._settings: tuple[tuple[int, bytes], RequestSettings] | None = None
         self._free_rows = list(reversed(range(capacity)))
 
     def __len__(self) -> int:
@@ -62,7 +78,23 @@ class RunningRequests:
         self.sequences[row], self.arrivals[row] = None, -1
         self.rows = self.rows[self.rows != row]
         self.version += 1
+        self._settings = None  # or it would keep the sequence
         self._free_rows.append(row)
+
+    def settings(self, rows: Ints) -> RequestSettings:
+        """Most steps have the rows of the last, and so share its arrays."""
+        key = self.version, rows.tobytes()
+        if self._settings is None or self._settings[0] != key:
+            arrays = {name: getattr(self, name)[rows] for name in RequestSettings._fields[2:-1]}
+            arrays["rows"] = rows.copy()
+            for array in arrays.values():
+                array.setflags(write=False)
+            has_constraints = bool(arrays["is_constrained"].any())
+            self._settings = (
+                key,
+                RequestSettings(tuple(self.sequences[rows]), **arrays, has_constraints=has_constraints),
+            )
+        return self._settings[1]
 
     def newest_of_lowest_priority(self) -> int:
         newest_first = self.rows[::-1]

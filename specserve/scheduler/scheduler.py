@@ -5,6 +5,7 @@ from bisect import insort
 from dataclasses import dataclass, field
 from itertools import chain, count, takewhile
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -104,15 +105,17 @@ class Scheduler:
 
     def commit(self, step: SchedulerOutput, num_known: Ints, num_new: Ints, num_right_guesses: Ints) -> None:
         """For each entry: its known tokens that were computed, and the tokens that its reply has gained."""
-        running = self.running
-        is_alive = running.arrivals[step.rows] == step.arrivals
-        rows, num_new = step.rows[is_alive], num_new[is_alive]
-        running.num_in_flight[rows] -= step.num_tokens[is_alive]
-        running.lengths[rows] += num_new
-        running.num_computed[rows] += num_known[is_alive] + np.maximum(num_new - 1, 0)
-        self.kv_cache.commit(rows, running.num_computed[rows])
+        running, rows, num_tokens = self.running, step.rows, step.num_tokens
+        is_alive = running.arrivals[rows] == step.arrivals
+        if np.count_nonzero(is_alive) < len(rows):
+            rows, num_tokens, num_known = rows[is_alive], num_tokens[is_alive], num_known[is_alive]
+            num_new, num_right_guesses = num_new[is_alive], num_right_guesses[is_alive]
+        running.num_in_flight[rows] -= num_tokens
+        running.lengths[rows] = lengths = running.lengths[rows] + num_new
+        running.num_computed[rows] = computed = running.num_computed[rows] + num_known + np.maximum(num_new - 1, 0)
+        self.kv_cache.commit(rows, computed)
         if self.kv_cache.draft:
-            self.kv_cache.draft.commit(rows, running.lengths[rows], num_right_guesses[is_alive])
+            self.kv_cache.draft.commit(rows, lengths, num_right_guesses)
 
     def kv_usage(self) -> tuple[float, float]:
         """The share of the pool that is in use, apart from draft slots, and the share of that which holds a token."""
@@ -123,16 +126,18 @@ class Scheduler:
 
     def _schedule_decodes(self, plan: _Plan) -> None:
         running, cache = self.running, self.kv_cache
-        rows = running.rows[running.is_decoding(running.rows)]
-        if self.policy.is_fair:
-            contexts = running.num_computed[rows] - cache.compression.num_evicted[rows]
-            rows = self.policy.paced(running, rows, contexts, self.limits.max_num_seqs)
-        positions = running.positions(rows)
-        goes_on = positions < running.max_computed[rows]
-        plan.decodes = rows[goes_on]
+        everyone = running.settings(running.rows)
+        rows, positions = everyone.rows, running.positions(everyone.rows)
+        takes_part = positions >= np.maximum(running.lengths[rows] - 1, everyone.prompt_lengths)
+        if self.policy.may_pace(positions):
+            decoding = rows[takes_part]
+            contexts = running.num_computed[decoding] - cache.compression.num_evicted[decoding]
+            takes_part[takes_part] = self.policy.paced(running, decoding, contexts, self.limits.max_num_seqs)
+        takes_part &= positions < everyone.max_computed
+        plan.decodes = rows[takes_part]
         plan.num_tokens -= len(plan.decodes)
         is_short = positions >= np.minimum(cache.capacities(rows), cache.compression.next_eviction[rows])
-        for row in rows[is_short & goes_on].tolist():
+        for row in rows[is_short & takes_part].tolist():
             if running.sequences[row] and not self._allocate_slots(plan, row, 1):
                 self._unschedule(plan, row)
 
@@ -225,14 +230,16 @@ class Scheduler:
     def _reserve_draft_slots(self, plan: _Plan) -> None:
         """Only from blocks that no running request will need. A draft never causes a preemption."""
         running, cache, limits = self.running, self.kv_cache, self.limits
-        rows = plan.decodes[running.max_draft_tokens[plan.decodes] > 0]
-        lookahead = limits.num_lookahead_slots + (limits.max_draft_tokens if plan.is_overlapped else 0)
-        furthest = (
-            np.minimum(running.max_computed[rows], cache.compression.next_eviction[rows]) + limits.max_draft_tokens
+        rows, most = plan.decodes, limits.max_draft_tokens
+        lookahead = limits.num_lookahead_slots + (most if plan.is_overlapped else 0)
+        lengths, capacities = running.positions(rows) + (1 + lookahead), cache.capacities(rows)
+        if not np.count_nonzero(capacities < lengths):
+            return
+        lengths = np.minimum(
+            lengths, np.minimum(running.max_computed[rows], cache.compression.next_eviction[rows]) + most
         )
-        lengths = np.minimum(running.positions(rows) + 1 + lookahead, furthest)
-        is_short = cache.capacities(rows) < lengths
-        if is_short.any():
+        is_short = (capacities < lengths) & (running.max_draft_tokens[rows] > 0)
+        if np.count_nonzero(is_short):
             reserved = self._reserved_blocks()
             for row, length in zip(rows[is_short].tolist(), lengths[is_short].tolist(), strict=True):
                 if not cache.allocate(row, length, reserved):
@@ -360,38 +367,35 @@ class Scheduler:
         self.running.remove(row)
 
     def _emit(self, plan: _Plan) -> SchedulerOutput:
-        running, cache, rows = self.running, self.kv_cache, plan.rows
-        num_tokens = np.ones(len(rows), np.int64)
-        num_tokens[len(plan.decodes) :] = [*plan.prefills.values()]
+        running, cache, settings = self.running, self.kv_cache, self.running.settings(plan.rows)
         new_requests = tuple(
             NewRequest(row, sequence.tokens.copy(), int(running.num_computed[row]), sequence.rule)
             for sequence in self._admitted
             if (row := sequence.row) is not None
         )
         self._admitted = {}
-        step = SchedulerOutput(
+        rows, num_decodes = settings.rows, len(plan.decodes)
+        in_flight, num_tokens = running.num_in_flight[rows], np.ones(len(rows), np.int64)
+        if plan.prefills:
+            num_tokens[num_decodes:] = [*plan.prefills.values()]
+        running.num_in_flight[rows] = in_flight + num_tokens
+        arrays: dict[str, Any] = {
+            "lengths": running.lengths[rows],
+            "is_in_flight": in_flight > 0,
+            "positions": running.num_computed[rows] + in_flight,
+            "num_tokens": num_tokens,
+            "limits": np.minimum(settings.max_computed, cache.compression.next_eviction[rows]),
+            "capacities": cache.capacities(rows),
+            "num_evicted": cache.compression.num_evicted[rows],
+            "drafter_starts": cache.draft.first_unread(plan.decodes) if cache.draft else _NO_ROWS,
+        }
+        for array in arrays.values():
+            array.setflags(False)
+        return SchedulerOutput(
             update=BatchUpdate(new_requests, cache.take_updates(), cache.take_ops()),
-            num_decodes=len(plan.decodes),
+            num_decodes=num_decodes,
             is_overlapped=plan.is_overlapped,
             is_last_batch=not (self.waiting or self._has_continuous_arrivals),
-            sequences=tuple(running.sequences[rows].tolist()),
-            rows=rows,
-            arrivals=running.arrivals[rows],
-            lengths=running.lengths[rows],
-            prompt_lengths=running.prompt_lengths[rows],
-            is_in_flight=running.num_in_flight[rows] > 0,
-            positions=running.positions(rows),
-            num_tokens=num_tokens,
-            first_outputs=running.first_outputs[rows],
-            max_computed=running.max_computed[rows],
-            limits=np.minimum(running.max_computed[rows], cache.compression.next_eviction[rows]),
-            capacities=cache.capacities(rows),
-            num_evicted=cache.compression.num_evicted[rows],
-            max_draft_tokens=running.max_draft_tokens[rows],
-            drafter_starts=cache.draft.first_unread(plan.decodes) if cache.draft else None,
-            is_constrained=running.is_constrained[rows],
-            wants_logprobs=running.wants_logprobs[rows],
-            has_prediction=running.has_prediction[rows],
+            **settings._asdict(),
+            **arrays,
         )
-        running.num_in_flight[rows] += num_tokens
-        return step

@@ -4,6 +4,9 @@ The log-odds of a guess are those that its drafter states, plus three learned co
 kind of guess at that confidence, and for the request. The device applies them, as factors on the odds.
 """
 
+import math
+from collections import deque
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +19,8 @@ from specserve_kernels.records import Records
 _CELL, _DRAFTER, _REQUEST = (0.25, 0.0002), (0.4, 0.001), (0.2, 0.003)
 _FADE_PER_IDLE_STEP = 0.995
 _IDLE_STEPS_A_MEMORY = 16
-_FIRST_OUTLOOK = np.log([0.45 / 0.55, 0.75 / 0.25, 0.95 / 0.05])
+_FIRST_OUTLOOK = [math.log(chance / (1 - chance)) for chance in (0.45, 0.75, 0.95)]
+_FEW_GUESSES = 12  # up to so many, plain Python is faster than the calls into NumPy
 _RECENT = 16 * records.OUTLOOK
 
 
@@ -58,6 +62,29 @@ class AcceptanceEstimator:
 
     def learn(self, nodes: Records, rows: Ints) -> None:
         """From guesses whose parent was right. It is a Kalman step: the least certain correction moves the most."""
+        (self.learn_one_by_one if len(nodes) <= _FEW_GUESSES else self.learn_as_arrays)(nodes, rows)
+        self._calibration = None
+
+    def learn_one_by_one(self, nodes: Records, rows: Ints) -> None:
+        sums: dict[int, tuple[float, float, int]] = {}  # for each correction: curvature, surprise and guesses
+        columns = nodes["cell"].tolist(), nodes["estimate"].tolist(), nodes["outcome"].tolist(), rows.tolist()
+        for cell, chance, outcome, row in zip(*columns, strict=True):
+            touched = [cell, self._owner_of_cell.item(cell)]
+            if not self._is_runner_up.item(cell):
+                touched.append(self._first_request + row * self._num_drafters + cell // records.CELLS_PER_DRAFTER)
+            variances = [*map(self._variances.item, touched)]
+            curvature, surprise, total = chance * (1 - chance), (outcome & records.RIGHT > 0) - chance, sum(variances)
+            for place, variance in zip(touched, variances, strict=True):
+                # The uncertainty of the other corrections counts as noise.
+                weight = 1 / (1 + curvature * (total - variance))
+                curvatures, surprises, guesses = sums.get(place, (0.0, 0.0, 0))
+                sums[place] = curvatures + weight * curvature, surprises + weight * surprise, guesses + 1
+        for place, (curvatures, surprises, guesses) in sums.items():
+            variance = self._variances.item(place) / (1 + self._variances.item(place) * curvatures)
+            self._means[place] = self._means.item(place) + variance * surprises
+            self._variances[place] = variance + self._drifts.item(place) * guesses
+
+    def learn_as_arrays(self, nodes: Records, rows: Ints) -> None:
         cells, chances = nodes["cell"].astype(np.int64), nodes["estimate"].astype(np.float64)
         drafters = self._drafter_of_cell[cells]
         requests = self._first_request + rows * self._num_drafters + drafters
@@ -65,14 +92,12 @@ class AcceptanceEstimator:
         touched = np.array([cells, self._owner_of_cell[cells], requests])
 
         variances, curvatures = self._variances[touched], chances * (1 - chances)
-        # For each correction, the uncertainty of the other two counts as noise.
         weights = 1 / (1 + curvatures * (variances.sum(axis=0) - variances))
         surprises = ((nodes["outcome"] & records.RIGHT) > 0) - chances
         touched, size = touched.ravel(), len(self._means)
         self._variances /= 1 + self._variances * np.bincount(touched, (weights * curvatures).ravel(), size)
         self._means += self._variances * np.bincount(touched, (weights * surprises).ravel(), size)
         self._variances += self._drifts * np.bincount(touched, minlength=size)
-        self._calibration = None
 
     def fade(self, drafter: int) -> None:
         """For a step in which it did not guess. Bad marks fade, so that a drafter that was given up is tried again."""
@@ -85,24 +110,25 @@ class Outlook:
     """How sure a draft model tends to be, before it has run."""
 
     def __init__(self) -> None:
-        self._recent = np.tile(_FIRST_OUTLOOK, 4)  # log-odds, without the corrections for drafter and request
-        self._typical, self._idle_steps = _FIRST_OUTLOOK, 0
+        self._recent = deque(_FIRST_OUTLOOK * 4, _RECENT)  # log-odds, without the corrections for drafter and request
+        self._typical, self._idle_steps = np.array(_FIRST_OUTLOOK), 0
 
     def chances(self, corrections: Floats) -> Floats:
         """[requests, OUTLOOK]: equally likely chances that its next first choice is right."""
         chances: Floats = 1 / (1 + np.exp(-self._typical - corrections[:, None]))
         return chances
 
-    def note(self, chances: Floats, corrections: Floats) -> None:
-        chances = np.clip(chances, 1e-4, 1 - 1e-4)
-        self._remember(np.log(chances / (1 - chances)) - corrections)
+    def note(self, chances: list[float], corrections: list[float]) -> None:
+        bounded = (min(max(chance, 1e-4), 1 - 1e-4) for chance in chances[-_RECENT:])
+        pairs = zip(bounded, corrections[-_RECENT:], strict=True)
+        self._remember([math.log(chance / (1 - chance)) - correction for chance, correction in pairs])
 
     def note_idle_step(self) -> None:
         self._idle_steps += 1
         if self._idle_steps % _IDLE_STEPS_A_MEMORY == 0:
             self._remember(_FIRST_OUTLOOK)
 
-    def _remember(self, log_odds: Floats) -> None:
-        self._recent = np.concatenate([self._recent, log_odds])[-_RECENT:]
-        middles = (2 * np.arange(records.OUTLOOK) + 1) * len(self._recent) // (2 * records.OUTLOOK)
-        self._typical = np.sort(self._recent)[middles]
+    def _remember(self, log_odds: list[float]) -> None:
+        self._recent.extend(log_odds)
+        ordered, parts = sorted(self._recent), 2 * records.OUTLOOK
+        self._typical = np.array([ordered[middle * len(ordered) // parts] for middle in range(1, parts, 2)])

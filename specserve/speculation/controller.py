@@ -6,7 +6,6 @@ It reads no clock. Its choices follow from the costs and outcomes that it is tol
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from specserve.speculation.acceptance import AcceptanceEstimator
 from specserve.speculation.account import INITIAL_STEPS, Account
 from specserve.speculation.budget import DraftBudget
 from specserve.speculation.costs import Floats, Load, StepCost
+from specserve.speculation.outcomes import DraftCounts
 from specserve_kernels import records
 from specserve_kernels.records import MAX_DRAFT_MASKS
 
@@ -41,15 +41,6 @@ class DraftTimes:
     device: dict[int, float] = field(default_factory=dict)
     catching_up: dict[int, float] = field(default_factory=dict)  # a part of one of those
     shared_host: float = 0.0  # for planning and learning
-
-
-class DraftCounts(NamedTuple):
-    """Of one step: for each verified node and each accepted one, its entry and its drafter."""
-
-    verified_entries: Ints
-    verified_drafters: Ints
-    accepted_entries: Ints
-    accepted_drafters: Ints
 
 
 class Controller:
@@ -105,8 +96,9 @@ class Controller:
         )
         recent_drafts = min(spare, self._drafts_per_request * count)
         budget.set_price(self.cost.next_token(inputs.num_tokens + (recent_drafts if self._is_async else 0.0)))
-        depths = np.where(entries["least_chance"] < 1, self._max_depths(step, spare), 0)
-        most = min(spare, int(depths.sum()))
+        depths = self._max_depths(step, spare) * (entries["least_chance"] < 1)
+        listed_depths = depths.tolist()
+        most = min(spare, sum(listed_depths))
         if not most:
             self._drafts_per_request *= _RECENT_MEMORY
             return None
@@ -115,10 +107,11 @@ class Controller:
         entries["max_branch_nodes"] = step.max_draft_tokens[:count]
         if self._is_async and not self.is_fixed_length:
             most = min(most, max(_LEAST_DRAFT_BOUND, int(_DRAFT_HEADROOM * (recent_drafts + count))))
-        inputs.header["num_drafting"], inputs.header["max_draft_tokens"] = count, most
+        inputs.header["num_drafting"] = inputs.num_drafting = count
+        inputs.header["max_draft_tokens"] = inputs.max_draft_tokens = most
         inputs.header["num_ranks"] = 1 if self.is_fixed_length else records.MAX_RANKS
         inputs.calibration = self.estimator.calibration()
-        inputs.max_depth, inputs.max_nodes = int(depths.max()), 1
+        inputs.max_depth, inputs.max_nodes = max(listed_depths), 1
         self._last_depth, self._last_drafts = inputs.max_depth, most
         return budget
 
@@ -148,10 +141,10 @@ class Controller:
                 self.cost.observe(prompts, verify_seconds)
             return 0.0, 0.0
         contexts = budget.contexts if budget else self.cost.contexts(step.positions[:count] - step.num_evicted[:count])
-        keys, num_drafts = float(contexts.sum()), len(counts.verified_entries)
+        keys, num_drafts = sum(contexts.tolist()), len(counts.verified_entries)
         plain = Load(count, keys, keys)
         load = (
-            Load(count + num_drafts, keys, keys + float(contexts[counts.verified_entries].sum()))
+            Load(count + num_drafts, keys, keys + sum(contexts[counts.verified_entries].tolist()))
             if num_drafts
             else plain
         )
@@ -219,11 +212,11 @@ class Controller:
 
     def _max_depths(self, step: SchedulerOutput, spare: int) -> Ints:
         count = step.num_decodes
-        room = np.minimum(step.limits[:count], step.capacities[:count]) - 1 - step.positions[:count]
-        depths: Ints = np.minimum(step.max_draft_tokens[:count], room)
+        room = np.minimum(step.limits, step.capacities) - 1 - step.positions
+        depths: Ints = np.minimum(step.max_draft_tokens, room)[:count]
         if self.is_fixed_length:
             depths = np.minimum(depths, -(-spare // count))
-        if step.is_constrained.any():  # each node takes a mask, which the host has to compute
+        if step.has_constraints:  # each node takes a mask, which the host has to compute
             share = max(1, min(spare, MAX_DRAFT_MASKS) // count)
             depths = np.where(step.is_constrained[:count], np.minimum(depths, share), depths)
         return depths
@@ -234,7 +227,7 @@ class Controller:
         if self.is_fixed_length:
             return weights, np.inf
         # A draft also delays the requests that are still in their prefill.
-        size, keys = len(step.rows), float(contexts.sum())
+        size, keys = len(step.rows), sum(contexts.tolist())
         even_share = self._step_seconds(self.cost.seconds(Load(size, keys, keys))) / size
         if step.is_last_batch and size > 1:
             weights = self._values_in_a_last_batch(step, keys / size) / even_share

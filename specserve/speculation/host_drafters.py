@@ -4,6 +4,8 @@ import logging
 from abc import ABC, abstractmethod
 from itertools import repeat
 
+import numpy as np
+
 from specserve.scheduler.output import SchedulerOutput
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.corpus import Corpus
@@ -41,7 +43,7 @@ class GrammarDrafter(HostDrafter):
     name = "grammar"
 
     def has_work(self, step: SchedulerOutput) -> bool:
-        return bool(step.is_constrained.any())
+        return step.has_constraints
 
     def offer(self, offers: Offers, number: int) -> None:
         for entry, reach in offers.reach(offers.step.is_constrained).items():
@@ -58,7 +60,7 @@ class PredictionDrafter(HostDrafter):
     name = "prediction"
 
     def has_work(self, step: SchedulerOutput) -> bool:
-        return bool(step.has_prediction.any())
+        return bool(np.count_nonzero(step.has_prediction))
 
     def offer(self, offers: Offers, number: int) -> None:
         for entry, reach in offers.reach(offers.step.has_prediction).items():

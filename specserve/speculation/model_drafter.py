@@ -106,7 +106,7 @@ class ModelDrafter(ABC):
 
     def observe(self, step: SchedulerOutput, planned: ModelRound | None, output: RunnerOutput) -> None:
         if planned and planned.passes:
-            keys = float(planned.contexts.sum())
+            keys = sum(planned.contexts.tolist())
             load = Load(planned.mean_tokens, keys, keys * planned.mean_tokens / len(planned.entries))
             self.cost.observe(load, planned.passes.seconds() / planned.passes_run)
 
@@ -131,11 +131,13 @@ class ModelDrafter(ABC):
     ) -> ModelRound | None:
         count, table, runner = step.num_decodes, budget.entries, self.runner
         positions, depths = step.positions[:count], table["max_depth"]
-        starts = positions if step.drafter_starts is None else np.minimum(step.drafter_starts, positions)
+        starts = np.minimum(step.drafter_starts, positions) if self.reads_prompts else positions
         may_run = depths > 0
         if runner.max_positions < self._limits.max_model_len:
             may_run &= positions + budget.in_flight_depth + depths < runner.max_positions
-        contexts = self.cost.contexts(positions + 1 - step.num_evicted[:count])
+        contexts = budget.contexts
+        if self.cost.windows != budget.cost.windows:
+            contexts = self.cost.contexts(positions + 1 - step.num_evicted[:count])
         outlook = self.outlook.chances(corrections)
         table["outlook"] = outlook
         gains = None
@@ -148,24 +150,19 @@ class ModelDrafter(ABC):
         if not len(entries):
             return None
 
-        unread = (positions - starts)[entries]
-        is_late = unread > min(_MOST_UNREAD_IN_A_PASS, room // len(entries) - 1)
-        catch_up = [
-            Span(
-                int(step.rows[entry]),
-                int(starts[entry]),
-                int(positions[entry] - starts[entry]),
-                0,
-                int(step.num_evicted[entry]),
-            )
-            for entry in entries[is_late]
-        ]
+        first_unread, ends, catch_up = starts[entries], positions[entries], []
+        unread, most_unread = (ends - first_unread).tolist(), min(_MOST_UNREAD_IN_A_PASS, room // len(entries) - 1)
+        if max(unread) > most_unread:
+            for place in np.flatnonzero(ends - first_unread > most_unread).tolist():
+                row, num_evicted = step.rows.item(entries[place]), step.num_evicted.item(entries[place])
+                catch_up.append(Span(row, first_unread.item(place), unread[place], 0, num_evicted))
+                first_unread[place], unread[place] = ends[place], 0
         # The device takes the smaller of this and its last token's position.
-        first_unread = np.where(is_late, positions[entries], starts[entries]) if self.reads_prompts else 2**30
-        table["drafter_start"][entries] = first_unread
-        num_unread = int(unread[~is_late].sum()) + len(entries) + (budget.in_flight_drafts if self.reads_prompts else 0)
-        num_passes = self._set_shape(budget, entries, contexts[entries], None if gains is None else gains[entries])
-        return ModelRound(entries, catch_up, num_unread, num_passes, contexts[entries])
+        table["drafter_start"][entries] = first_unread if self.reads_prompts else 2**30
+        num_unread = sum(unread) + len(entries) + (budget.in_flight_drafts if self.reads_prompts else 0)
+        contexts = contexts[entries]
+        num_passes = self._set_shape(budget, entries, contexts, None if gains is None else gains[entries])
+        return ModelRound(entries, catch_up, num_unread, num_passes, contexts)
 
     def _worthwhile(
         self,

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from specserve.kv_cache.ops import Ints
 from specserve.runner.inputs import StepInputs
@@ -17,10 +16,12 @@ from specserve.runner.output import RunnerOutput
 from specserve.scheduler.output import SchedulerOutput
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.budget import DraftBudget
-from specserve.speculation.controller import Controller, DraftCounts, DraftTimes
+from specserve.speculation.controller import Controller, DraftTimes
+from specserve.speculation.costs import Floats
 from specserve.speculation.host_drafters import HostDrafter
 from specserve.speculation.model_drafter import ModelDrafter, ModelRound
 from specserve.speculation.offers import Offers
+from specserve.speculation.outcomes import NO_DRAFTS, DraftCounts, DraftTotals
 from specserve_kernels import records
 from specserve_kernels.ops import Stopwatch
 from specserve_kernels.persistent_batch import PersistentBatch
@@ -28,7 +29,6 @@ from specserve_kernels.records import Records
 from specserve_kernels.step_ops import Lookup
 
 _NONE: Ints = np.zeros(0, np.int64)
-_NO_DRAFTS = DraftCounts(_NONE, _NONE, _NONE, _NONE)
 
 
 @dataclass
@@ -63,9 +63,7 @@ class Speculator:
             self.names.append("lookup")
         if model:
             self.names.append(model.name)
-        # Since the start, as [drafters, depth].
-        self.num_verified = np.zeros((len(self.names), state.capacity.max_depth), np.int64)
-        self.num_accepted, self.num_drafts = self.num_verified.copy(), 0
+        self.totals = DraftTotals(len(self.names), state.capacity.max_depth)
         self.host_seconds = 0.0  # of all its work since the start
         self._learning_seconds = 0.0
         ops = self._backend.step_ops
@@ -113,7 +111,7 @@ class Speculator:
             budget.header, budget.entries = state.step.on_host, state.entries.on_host[:count]
             if self.model and self.model.number in budget.allowances:
                 budget.reprice(trees, nodes, newcomers=count)
-                self._plan_model(step, budget, drafted, nodes["rival"][:, 0])
+                self._plan_model(step, budget, drafted, nodes["rival"][:, 0].astype(np.float64))
         if self.model and drafted.model:
             on_host = Stopwatch()
             self.model.draft(step, budget, drafted.model)
@@ -134,7 +132,7 @@ class Speculator:
         `num_new` has the tokens that each reply has kept, which is fewer than were accepted if it has ended.
         """
         stopwatch, times = Stopwatch(), drafted.times
-        counts = self._learn(step, drafted, output, num_new) if output.nodes.shape[1] > 1 else _NO_DRAFTS
+        counts = self._learn(step, drafted, output, num_new) if output.nodes.shape[1] > 1 else NO_DRAFTS
         if self.model and drafted.budget and not drafted.model:
             self.controller.estimator.fade(self.model.number)
         if self.model:
@@ -166,22 +164,20 @@ class Speculator:
             drafter.forget()
 
     def _ask_host_drafters(self, step: SchedulerOutput, budget: DraftBudget, times: DraftTimes) -> Records | None:
-        offers = Offers(step, budget)
+        offers = None
         for number, drafter in enumerate(self.host_drafters):
             if number in budget.allowances and drafter.has_work(step):
-                stopwatch = Stopwatch()
+                stopwatch, offers = Stopwatch(), offers or Offers(step, budget)
                 drafter.offer(offers, number)
                 times.host[number] = stopwatch.lap()
-        return offers.finish()
+        return offers.finish() if offers else None
 
-    def _plan_model(
-        self, step: SchedulerOutput, budget: DraftBudget, drafted: DraftRound, rivals: NDArray[np.floating]
-    ) -> None:
+    def _plan_model(self, step: SchedulerOutput, budget: DraftBudget, drafted: DraftRound, rivals: Floats) -> None:
         if self.model and (number := self.model.number) in budget.allowances:
             stopwatch = Stopwatch()
             budget.entries["model_odds"] = budget.request_odds[:, number]
             corrections = self.controller.estimator.correction(number, step.rows[: step.num_decodes])
-            drafted.model = self.model.plan(step, budget, corrections, rivals.astype(np.float64))
+            drafted.model = self.model.plan(step, budget, corrections, rivals)
             drafted.times.host[number] = stopwatch.lap()
 
     def _charge_the_rest(self, times: DraftTimes, stopwatch: Stopwatch, charged_before: float) -> None:
@@ -191,28 +187,14 @@ class Speculator:
         times.shared_host += max(0.0, elapsed - (math.fsum(times.host.values()) - charged_before))
 
     def _learn(self, step: SchedulerOutput, drafted: DraftRound, output: RunnerOutput, num_new: Ints) -> DraftCounts:
-        count, estimator = step.num_decodes, self.controller.estimator
-        is_node = np.arange(output.nodes.shape[1]) < (output.trees["num_nodes"] * (num_new[:count] > 0))[:, None]
-        (places,) = (output.nodes["outcome"] * is_node).ravel().nonzero()
-        nodes, entries = output.nodes.ravel().take(places), places // output.nodes.shape[1]
-        outcomes, depths, kept = nodes["outcome"], nodes["depth"], num_new[entries]
-        drafters = nodes["drafter"].astype(np.int64)
-
-        (is_marked,) = ((outcomes & (records.RIGHT | records.WRONG) > 0) & (depths <= kept)).nonzero()
-        marked, rows = nodes.take(is_marked), step.rows[entries[is_marked]]
+        counts, marked, entries = self.totals.add(output, num_new)
+        if not len(marked):
+            return counts
+        estimator, rows = self.controller.estimator, step.rows[entries]
         if self.model and drafted.model and not self.controller.is_fixed_length:
             first_cell = self.model.number * records.CELLS_PER_DRAFTER
             is_first_choice = (marked["depth"] == 1) & ((marked["cell"] - first_cell) // records.CELLS_PER_RANK == 0)
             corrections = estimator.correction(self.model.number, rows[is_first_choice])
-            self.model.outlook.note(marked["estimate"][is_first_choice].astype(np.float64), corrections)
-        if len(marked):
-            estimator.learn(marked, rows)
-
-        is_verified = outcomes & records.VERIFIED > 0
-        is_accepted = (outcomes & records.ACCEPTED > 0) & (depths < kept)
-        cells = drafters * self.num_verified.shape[1] + (depths - 1)
-        np.add.at(self.num_verified.ravel(), cells[is_verified], 1)
-        np.add.at(self.num_accepted.ravel(), cells[is_accepted], 1)
-        counts = DraftCounts(entries[is_verified], drafters[is_verified], entries[is_accepted], drafters[is_accepted])
-        self.num_drafts += int(np.count_nonzero(np.bincount(counts.verified_entries)))
+            self.model.outlook.note(marked["estimate"][is_first_choice].tolist(), corrections.tolist())
+        estimator.learn(marked, rows)
         return counts

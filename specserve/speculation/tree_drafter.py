@@ -16,6 +16,7 @@ from specserve.speculation.budget import DraftBudget
 from specserve.speculation.costs import Floats, Load, StepCost
 from specserve.speculation.model_drafter import ModelDrafter, ModelRound
 from specserve.speculation.short_vocab import RareTokenRates, ShortVocab
+from specserve_kernels.buffers import Activations
 from specserve_kernels.records import MAX_DRAFT_MASKS
 from specserve_kernels.step_ops import DrafterPass
 
@@ -46,10 +47,15 @@ class TreeDrafter(ModelDrafter):
 
         self._start = backend.capture(partial(ops.start_drafter_pass, batch, DrafterPass.EXTEND))
         # A mask needs the tokens before it, which a GPU cannot wait for the host to see.
-        self.samplers = runner.capture_on_logits(
-            partial(ops.sample, batch=batch, is_draft=True, uses_masks=not backend.is_async)
-        )
-        self._grow = backend.capture(grow)
+        sample = partial(ops.sample, batch=batch, is_draft=True, uses_masks=not backend.is_async)
+
+        def finish_pass(logits: Activations) -> None:
+            sample(logits)
+            if backend.is_async:
+                grow()
+
+        self._samplers, self.grow = runner.capture_on_logits(sample), backend.capture(grow)
+        self._whole_passes = runner.capture_whole_pass(finish_pass)
 
     def update(self, update: BatchUpdate) -> None:
         super().update(update)
@@ -67,7 +73,7 @@ class TreeDrafter(ModelDrafter):
 
     def _set_shape(self, budget: DraftBudget, entries: Ints, contexts: Floats, gains: Floats | None) -> int:
         inputs, count = budget.inputs, len(entries)
-        width, num_passes = 1, int(budget.entries["max_depth"][entries].max())
+        width, num_passes = 1, int(max(budget.entries["max_depth"][entries].tolist()))
         if gains is not None:
             width = max(1, min(_WIDEST, min(self.runner.batch.max_num_tokens, MAX_DRAFT_MASKS) // count))
             price = self.cost.next_token(float(count)) + contexts * self.cost.per_pair
@@ -81,27 +87,41 @@ class TreeDrafter(ModelDrafter):
 
     def _run_passes(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> None:
         runner, count, is_async = self.runner, len(planned.entries), self.runner.backend.is_async
-        most_nodes, is_constrained = count * int(budget.header["width"][0]), bool(step.is_constrained.any())
-        first_short_pass = self._first_short_pass(step, budget, planned) if self._rare and not is_constrained else None
-        runner.batch.expect(planned.num_unread, count)
+        most_nodes, may_be_short = count * int(budget.header["width"][0]), self._rare and not step.has_constraints
+        first_short_pass = self._first_short_pass(step, budget, planned) if may_be_short else None
         self._start()
-        num_tokens = 0
+        num_tokens, bounds = 0, (planned.num_unread, count)
         for number in range(planned.num_passes):
             is_short = first_short_pass is not None and number >= first_short_pass
-            runner.forward()
-            if is_constrained and not is_async:
-                runner.state.load_masks(*pass_masks(step, *self._trees(step)))
-            for _ in runner.logits(is_short):
-                self.samplers[is_short]()
+            self._run_pass(step, *bounds, is_short)
             planned.passes_run += 1 - self._rare.saving if is_short and self._rare else 1
-            num_tokens += count if is_async else len(runner.batch.tokens)
-            if number and not is_async:
-                budget.reprice(*self._trees(step), newcomers=2 * len(runner.batch.outputs))
-            self._grow()
-            if not is_async and not self._pays_to_go_on(step, budget):
-                break
-            runner.batch.expect(most_nodes, most_nodes)
+            num_tokens, bounds = (
+                num_tokens + (count if is_async else len(runner.batch.tokens)),
+                (most_nodes, most_nodes),
+            )
+            if not is_async:
+                if number:
+                    budget.reprice(*self._trees(step), newcomers=2 * len(runner.batch.outputs))
+                self.grow()
+                if not self._pays_to_go_on(step, budget):
+                    break
         planned.mean_tokens = max(1, num_tokens / (number + 1))
+
+    def _run_pass(self, step: SchedulerOutput, max_num_tokens: int, max_num_outputs: int, is_short: bool) -> None:
+        """On a GPU it also grows the trees. A CPU does that once the host has looked at them."""
+        runner, is_async = self.runner, self.runner.backend.is_async
+        needs_masks = step.has_constraints and not is_async
+        if max_num_tokens <= runner.max_num_logits and not needs_masks:
+            self._whole_passes[is_short](max_num_tokens)
+            return
+        runner.batch.expect(max_num_tokens, max_num_outputs)
+        runner.forward()
+        if needs_masks:
+            runner.state.load_masks(*pass_masks(step, *self._trees(step)))
+        for _ in runner.logits(is_short):
+            self._samplers[is_short]()
+        if is_async:
+            self.grow()
 
     def _trees(self, step: SchedulerOutput) -> tuple[np.ndarray, np.ndarray]:
         state = self.runner.state

@@ -41,22 +41,22 @@ def guesses_in_the_engine(target, head):
     settings = {"spec_method": "draft_model", "spec_model": head, "speculative_config": {"quantization": "none"}}
     rig = Rig(target, drafters=[second], dtype="float32", block_size=8, **settings).with_free_tokens()
     drafter, moved, seen = rig.engine.speculator.model, rig.count_moves(), []
-    runner, sample = drafter.runner, drafter.samplers[0]
+    runner, after_logits = drafter.runner, drafter.grow if drafter.name == "eagle3" else drafter.samplers[0]
 
     def path(node):
         nodes = runner.state.nodes.on_host[0]
         return [*path(nodes["parent"][node]), int(nodes["token"][node])] if node else []
 
-    def note_and_sample():
+    def note():
         logits, committed = runner._heads[0][1].live.clone(), list(rig.engine.scheduler.running.all()[0].tokens)
         questions = [[committed, path(node)] for node in runner.batch.output_records.on_host["node"][: len(logits)]]
         if drafter.name == "eagle3":
             seen.extend(zip(questions, logits[:, None], strict=True))
         elif len(logits) == 4 + runner.config.sample_from_anchor:  # a whole block
             seen.append((questions[0], logits))
-        sample()
+        after_logits()
 
-    drafter.samplers = [note_and_sample]
+    drafter.grow, drafter.samplers = note, [note]
     rig.one(prompt, **reply)
     assert rig.one([*prompt[:16], 7, 8], **reply).num_cached == 16
     assert moved

@@ -47,7 +47,7 @@ class World:
 class Model:
     """Stands in for a runner. Every true token is RIGHT."""
 
-    cache_spec, max_positions = DraftCacheSpec(), 1 << 13
+    cache_spec, max_positions, max_num_logits = DraftCacheSpec(), 1 << 13, 0
 
     def __init__(self, machine, state, cost):
         self.machine, self.state, self.backend, self.cost = machine, state, state.backend, cost
@@ -73,6 +73,9 @@ class Model:
 
     def capture_on_logits(self, op):
         return [self.guess]
+
+    def capture_whole_pass(self, op):
+        return []  # no pass fits
 
     def guess(self):
         world, choices = self.machine.world, self.batch.choices.on_host
@@ -132,7 +135,7 @@ class Machine:
 
         count, drafting = len(step.rows), inputs.num_drafting
         tables = state.results.on_host[:count], state.sampled.on_host[:count], None, state.trees.on_host[:drafting]
-        output = RunnerOutput(*tables, state.nodes.copy_of((slice(drafting), slice(inputs.max_nodes))))
+        output = RunnerOutput(*tables, state.nodes.copy_of((drafting, inputs.max_nodes)))
         for sequence, tokens, depth in zip(
             step.sequences, output.token_lists(), self.target.spans["depth"], strict=True
         ):

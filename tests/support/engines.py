@@ -65,9 +65,13 @@ class Rig:
 
     def count_drafter_tokens(self):
         """A list that gets the number of tokens in each of the draft model's passes."""
-        runner, passes = self.engine.speculator.model.runner, []
-        forward = runner.forward
-        runner.forward = lambda: (forward(), passes.append(len(runner.batch.tokens)))
+        drafter, passes = self.engine.speculator.model, []
+        runner, forward, whole_passes = drafter.runner, drafter.runner.forward, drafter._whole_passes
+
+        def counting(run):
+            return lambda *bound: (run(*bound), passes.append(len(runner.batch.tokens)))
+
+        runner.forward, drafter._whole_passes = counting(forward), [*map(counting, whole_passes)]
         return passes
 
     def request(self, prompt, **params):

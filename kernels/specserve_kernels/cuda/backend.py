@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from specserve_kernels.batch import AttentionMetadata
-from specserve_kernels.buffers import Activations, Index, Table
+from specserve_kernels.buffers import Activations, Index, Part, Table
 from specserve_kernels.cuda import attention, experts, packing
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import rows as rows_code
@@ -72,10 +72,9 @@ class CudaBackend(Backend):
         both, split = self.gpu.upload(np.concatenate([addresses.view(np.int32), values])), 2 * len(addresses)
         self.gpu.run(lambda: memory.index_copy_(0, both[:split].view(torch.int64), both[split:]))
 
-    def download(self, parts: Sequence[tuple[Table, tuple[slice, ...]]]) -> Callable[[], list[Records]]:
-        # Slicing and joining take the host microseconds each, which a part that is empty need not cost.
-        shapes = [table.shape_of(part) for table, part in parts]
-        sources = [table.data[part] for (table, part), shape in zip(parts, shapes, strict=True) if all(shape)]
+    def download(self, parts: Sequence[tuple[Table, Part]]) -> Callable[[], list[Records]]:
+        shapes, views = zip(*(table.part(part) for table, part in parts), strict=True)
+        sources = [view for view, shape in zip(views, shapes, strict=True) if all(shape)]
         wait = self.gpu.download(sources) if sources else partial(np.zeros, 0, np.int32)
 
         def records() -> list[Records]:
