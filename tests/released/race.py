@@ -28,9 +28,13 @@ def run_steps(target, workload):
 
 def serve_turns(model, *settings):
     """Runs a turn for each line that names a workload. It prints the seconds, the tokens, and whether it ended."""
+    import torch
+
     from specserve.bench.engine_target import EngineTarget
     from specserve.bench.workloads import standard_workload
 
+    # MKL's first vector call can be inexact if several threads make it, and release 5a4de60 then gives other replies.
+    torch.ones(1).cos()
     config = importlib.import_module("specserve.bench.engine_target").EngineConfig  # its module differs by release
     target = EngineTarget(config.from_settings({"model": model, **dict(one.split("=") for one in settings)}))
     steps = None
