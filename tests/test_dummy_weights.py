@@ -74,7 +74,7 @@ def test_the_step_table_has_every_figure(shape, tiny_heads, capsys, monkeypatch)
     step_table.main([shape, shape, tiny_heads[0], "--mixture", shape])
     heading, *lines = capsys.readouterr().out.splitlines()
     assert "random weights" in heading
-    assert len(lines) == 10 + 15
+    assert len(lines) == 12 + 15
     assert all(float(line.split()[-1]) > 0 for line in lines)
 
 

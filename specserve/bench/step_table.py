@@ -25,6 +25,7 @@ PREFILL = 2048
 ACCEPTANCE = 0.8
 HEAD_STEPS = 8
 _REPLY = 64
+_SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}  # Qwen's defaults
 _SHORT_REQUESTS, _SHORT_PROMPT, _SHORT_REPLY = 20, 200, 100
 
 Figure = tuple[str, float]
@@ -38,8 +39,8 @@ class _Subject:
         self.engine = EngineTarget(config, acceptance).engine
         self._input_processor, self._random = InputProcessor(self.engine.info, self.engine.tokenizer), random.Random(0)
 
-    def _add(self, requests: int, prompt: int, reply: int) -> set[str]:
-        params = SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True)
+    def _add(self, requests: int, prompt: int, reply: int, **sampling: Any) -> set[str]:
+        params = SamplingParams(**dict[str, Any](temperature=0) | sampling, max_tokens=reply, ignore_eos=True)
         prompts = [self._random.choices(range(self.engine.info.num_tokens), k=prompt) for _ in range(requests)]
         added = [self._input_processor.request(tokens, params) for tokens in prompts]
         for request in added:
@@ -53,10 +54,11 @@ class _Subject:
             self.engine.step()
         return time.perf_counter() - started
 
-    def milliseconds_a_token(self, requests: int, reply: int) -> float:
+    def milliseconds_a_token(self, requests: int, reply: int, **sampling: Any) -> float:
         """Of each request, once all are decoding. Their mean context is then CONTEXT, or a little more."""
         engine, lead = self.engine, 2 * requests * CONTEXT // PREFILL + 32
-        added = self._add(requests, CONTEXT - reply // 2, lead + reply)
+        head_start = min(requests * (CONTEXT - reply) // PREFILL // 2, CONTEXT // 4)  # while the others are prefilled
+        added = self._add(requests, CONTEXT - reply // 2 - head_start, lead + reply, **sampling)
         while len(engine.step()) < requests:
             if engine.is_idle:
                 raise MemoryError(f"the KV cache cannot hold {requests} requests at once")
@@ -74,9 +76,13 @@ def _typical(measure: Callable[[], float]) -> float:
 
 
 def _plain(target: str) -> Iterator[Figure]:
+    started = time.perf_counter()
     subject = _Subject(target)
+    start_seconds = time.perf_counter() - started
     print(f"{subject.engine.runner.backend.name}; random weights of {target}; milliseconds")
+    yield "Start, with whatever is not compiled yet", 1000 * start_seconds
     yield "BF16 step, 1 request", _typical(lambda: subject.milliseconds_a_token(1, _REPLY))
+    yield "The same with top-k 20 and top-p 0.8", _typical(lambda: subject.milliseconds_a_token(1, _REPLY, **_SAMPLED))
     for requests in (64, 256):
         limits = subject.engine.info.limits
         if requests * limits.blocks_for(2 * CONTEXT) > limits.num_blocks:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
-LOGGERS = ("specserve", "specserve_eval")
+LOGGERS = ("specserve", "specserve_eval", "specserve_kernels")
 
 
 def with_fields(**fields: Any) -> dict[str, Any]:

@@ -7,6 +7,8 @@ alike; only the first has drafters, and it broadcasts their trees.
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from specserve.config.limits import Limits
 from specserve.distributed.tp_group import Replicated, on_every_rank
 from specserve.kv_cache.ops import CacheOp, Evict, ForgetAttention, MeasureAttention, SwapIn, SwapOut
@@ -123,6 +125,13 @@ class TargetRunner(Replicated):
         self.model_runner.forward()
         self.sample(None, True)
         return count
+
+    @on_every_rank
+    def last_logits(self, tokens: list[int], start: int, block_tables: list[list[int]]) -> torch.Tensor:
+        """Of a pass that belongs to no request, and writes to these blocks."""
+        self.model_runner.load_tokens(tokens, start, block_tables, 1)
+        self.model_runner.forward()
+        return self.model_runner.logits_slice(0).data[0].clone()
 
     @on_every_rank
     def impose_acceptance(self, rate: float) -> None:

@@ -1,5 +1,7 @@
 """Chooses the device and the kernels that an engine runs on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from specserve.process import host
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.cpu.library import instruction_set, library_path
 from specserve_kernels.cuda.device import OLDEST_ARCHITECTURE, CudaDevice
+from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import Backend
 
 
@@ -42,6 +45,16 @@ def choose_kernels(config: EngineConfig) -> Kernels:
     return Kernels("cuda", f"sm_{gpu.architecture}", gpu.has_fp8)
 
 
+@contextmanager
+def explaining_kernel_errors() -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise ConfigError(
+            f"{error}. Try enforce_eager, which also stops launches from overlapping, or set device to cpu"
+        ) from error
+
+
 def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
     kernels = choose_kernels(config)
     if kernels.device == "cpu":
@@ -51,6 +64,7 @@ def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
         torch.cuda.set_device(rank)
     import triton
 
+    from specserve.startup.tuning import make_tuner
     from specserve_kernels.cuda.backend import CudaBackend
 
     try:  # now, and not after the weights have loaded
@@ -59,4 +73,5 @@ def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
         raise ConfigError(
             f"Triton cannot start; it needs libcuda, a C compiler and Python's headers: {error}"
         ) from error
-    return CudaBackend(CudaDevice.current(), use_graphs=not config.enforce_eager)
+    gpu = CudaDevice.current()
+    return CudaBackend(gpu, not config.enforce_eager, make_tuner(gpu, config.tensor_parallel_size))

@@ -17,6 +17,7 @@ from specserve.runner.target_runner import TargetRunner
 from specserve.startup import devices
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import Call, NewRunner, WorkerSettings, join_group
+from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import Backend
 
 
@@ -62,7 +63,7 @@ def main() -> None:
     try:
         backend = devices.make_backend(worker.config, worker.rank)
         _follow_driver(leader, ModelPlan.for_target(worker.config).load(backend, _WorkerGroup(leader, worker, backend)))
-    except (ConfigError, CheckpointError) as error:
+    except (ConfigError, CheckpointError, KernelError) as error:
         leader.send(str(error))
     except EOFError:
         watcher.join()

@@ -20,7 +20,7 @@ from specserve.scheduler.scheduler import Scheduler
 from specserve.speculation.controller import Controller
 from specserve.speculation.drafter import Drafter
 from specserve.speculation.speculator import Speculator
-from specserve.startup.devices import make_backend
+from specserve.startup.devices import explaining_kernel_errors, make_backend
 from specserve.startup.drafter_plans import (
     DrafterPlan,
     DraftModelPlan,
@@ -34,6 +34,7 @@ from specserve.startup.known_drafters import known_drafter
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import DriverGroup
+from specserve.startup.self_test import check_batch_invariance
 from specserve.startup.swap import measure_swap_space
 from specserve.startup.warm_up import warm_up
 from specserve.tokenizer.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ from specserve_kernels.ops import Backend
 logger = logging.getLogger(__name__)
 
 
+@explaining_kernel_errors()
 def start_engine(
     config: EngineConfig,
     backend: Backend | None = None,
@@ -119,6 +121,7 @@ def _assemble(
         if plan and runners.drafter
         else None
     )
+    check_batch_invariance(runners.target, limits)
     cost = warm_up(runners.target)
     overlaps = backend.is_async and config.async_scheduling
     num_drafters = len(others) + 1 if model else len(others)

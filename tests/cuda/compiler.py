@@ -11,7 +11,6 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 from itertools import product
-from types import SimpleNamespace
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -21,13 +20,23 @@ from triton.backends.compiler import GPUTarget
 
 from specserve_kernels.batch import Batch
 from specserve_kernels.cuda.backend import CudaBackend
+from specserve_kernels.cuda.compile_worker import compile_for
 from specserve_kernels.cuda.device import CudaDevice
+from specserve_kernels.cuda.matmul import Matmul
+from specserve_kernels.cuda.tiles import candidate_tiles
 from specserve_kernels.ops import CacheSpec, Norm, Rope
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
 from specserve_kernels.step_ops import DrafterPass, Lookup
 
-CARDS = {80: ("A100", 108, 163 << 10), 86: ("A10G", 80, 99 << 10), 90: ("H100", 132, 227 << 10)}
+CARDS = {
+    80: ("A100", 108, 163 << 10),
+    86: ("A10G", 80, 99 << 10),
+    89: ("L40S", 142, 99 << 10),
+    90: ("H100", 132, 227 << 10),
+    100: ("B200", 148, 227 << 10),
+    120: ("RTX 5090", 170, 99 << 10),
+}
 HIDDEN, MLP, VOCAB = 4096, 14336, 128256
 META = torch.device("meta")
 
@@ -36,8 +45,9 @@ META = torch.device("meta")
 class CompilingDevice(CudaDevice):
     seen: set = field(default_factory=set)
 
-    def launch(self, kernel, grid, *arguments, **constants):
-        compiled = kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=False)
+    def _start(self, launch):
+        kernel, grid, arguments, constants = launch
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
         if compiled.hash in self.seen:
             return
         self.seen.add(compiled.hash)
@@ -66,7 +76,9 @@ class CompilingDevice(CudaDevice):
             "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
             # How many neighbouring inputs a thread hands to one instruction. It shapes the sum.
             "operand_width": max(map(int, re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])), default=None),
-            "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", compiled.asm["ptx"]))),
+            "tensor_cores": sorted(
+                set(re.findall(r"\b(wgmma|mma|tcgen05)\.(?:mma_async|sync|mma)", compiled.asm["ptx"]))
+            ),
         }
         print(json.dumps(report), flush=True)
 
@@ -101,6 +113,17 @@ def compile_matmuls(backend, counts, sizes):
             for count in counts:
                 index.set(range(count))
                 backend.linear(x, weight, out, None if is_residual else norm, is_residual)
+
+
+def compile_tiles_with_tma(backend):
+    """One for decoding and one for prefill."""
+    index, (piece,) = backend.index(2048), backend.pack([matrix("plain", HIDDEN, MLP)], torch.bfloat16).pieces
+    x, out = backend.activations(index, MLP, torch.bfloat16), backend.activations(index, HIDDEN)
+    matmul = Matmul(piece, MLP, torch.bfloat16, HIDDEN, torch.float32, "add", 0, False)
+    for count in (16, 2048):
+        tiles = [tile for tile in candidate_tiles(backend.gpu, piece, torch.bfloat16, MLP, count) if tile.uses_tma]
+        for tile in tiles[:1]:
+            matmul.launch(backend.gpu, tile, index.data, count, x.data, None, out.data)
 
 
 def compile_the_rest(backend, cache_types):
@@ -166,13 +189,13 @@ def compile_other_families(backend, extent):
 
 def main(architecture, extent="some"):
     target = GPUTarget("cuda", int(architecture), 32)
-    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
-    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    compile_for(target)
     name, processors, shared_memory = CARDS[target.arch]
     backend = CudaBackend(CompilingDevice(name, target.arch, processors, shared_memory, META))
     sizes = [(MLP, HIDDEN, True), (HIDDEN, MLP, False), (6144, HIDDEN, False), (HIDDEN, HIDDEN, False)]
     compile_the_rest(backend, [torch.bfloat16, FLOAT8])
     compile_step_ops(backend)
+    compile_tiles_with_tma(backend)
     compile_other_families(backend, extent)
     if extent == "all":
         compile_matmuls(backend, [16 << power for power in range(8)], sizes)

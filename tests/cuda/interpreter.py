@@ -43,6 +43,11 @@ def _dot(self, a, b, total, *precision):
     return TensorHandle(total, tl.float32)
 
 
+def _inline_asm(self, text, constraints, operands, *others):
+    assert text == "mov.b32 $0, $1;"
+    return SimpleNamespace(get_result=operands.__getitem__)
+
+
 def _mend():
     binary_op, patch_language, patched = InterpreterBuilder.binary_op, interpreter._patch_lang, set()
 
@@ -63,6 +68,7 @@ def _mend():
 
     interpreter._patch_lang = patch_once
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)  # as compiled
+    InterpreterBuilder.create_inline_asm = _inline_asm
     InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = arithmetic, _dot
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = lambda self, source, dtype, *rounding: _handle(
         _values(source), dtype.scalar
@@ -110,15 +116,17 @@ class InterpretedDevice(CudaDevice):
     def of(cls, architecture=90, **settings):
         return cls("interpreter", architecture, 2, 227 << 10, torch.device("cpu"), **settings)
 
-    def launch(self, kernel, grid, *arguments, **constants):
-        interpret = partial(super().launch, kernel, grid, *arguments, **constants)
+    overlaps_launches = False  # it takes inline assembly
+
+    def _start(self, launch):
+        interpret = partial(super()._start, launch)
 
         @np.errstate(all="ignore")
         def run():
             if not self._is_skipping:
                 interpret()
 
-        self.run(run)
+        self._run(run)
 
     @contextmanager
     def skipping_kernels(self):
@@ -128,7 +136,7 @@ class InterpretedDevice(CudaDevice):
         finally:
             self._is_skipping = False
 
-    def run(self, act):
+    def _run(self, act):
         act() if self._recording is None else self._recording.append(act)
 
     def compile(self, step):

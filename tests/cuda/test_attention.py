@@ -3,8 +3,10 @@ from itertools import chain, cycle
 
 import pytest
 import torch
+import triton.language as tl
 
 from specserve_kernels.cuda import attention_jobs
+from specserve_kernels.cuda.device_code import layout
 from specserve_kernels.ops import CacheSpec
 from specserve_kernels.reference.backend import ReferenceBackend
 from tests import ON_GPU
@@ -13,6 +15,12 @@ from tests.kernels.attending import attend, check_tree, make_inputs
 from tests.kernels.buffers import assert_same_bits
 
 LENGTHS = [67, 9, 1]
+
+
+def shorten_segments(monkeypatch):
+    monkeypatch.setattr(attention_jobs, "SEGMENT", 64)
+    monkeypatch.setattr(layout, "SHORT_SEGMENTS", tl.constexpr(2))
+    monkeypatch.setattr(layout, "LONG_SEGMENT", tl.constexpr(2))
 
 
 @pytest.mark.parametrize(
@@ -40,10 +48,11 @@ def test_matches_the_reference_however_it_is_chunked(heads, spec, dtype, archite
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.slow
 def test_a_long_context_has_the_same_bits_in_one_program_or_in_several(window, monkeypatch):
-    if not ON_GPU:  # the interpreter takes too long over a thousand rows
-        monkeypatch.setattr(attention_jobs, "SEGMENT", 128)
+    if not ON_GPU:  # the interpreter takes too long over thousands of rows
+        shorten_segments(monkeypatch)
+    last_segment = attention_jobs.SEGMENT * (layout.SHORT_SEGMENTS.value + layout.LONG_SEGMENT.value)
     spec, backend, parts = CacheSpec(1, 16, torch.float16, window), gpu_backend(), []
-    sequences, rope = make_inputs(2, spec, lengths=[2 * attention_jobs.SEGMENT + 9])
+    sequences, rope = make_inputs(2, spec, lengths=[last_segment + 9])
     whole = attend(backend, spec, sequences, rope, dtype=torch.float16)
     torch.testing.assert_close(whole, attend(ReferenceBackend(), spec, sequences, rope), atol=5e-3, rtol=0)
 
@@ -55,9 +64,9 @@ def test_a_long_context_has_the_same_bits_in_one_program_or_in_several(window, m
         parts.extend(words[6 : 8 * count : 8])
 
     monkeypatch.setattr(attention_jobs.AttentionJobs, "list_for", noting_splits)
-    sizes = chain([2 * attention_jobs.SEGMENT - 3], cycle([1, 5]))
+    sizes = chain([last_segment - 3], cycle([1, 5]))
     assert_same_bits(attend(backend, spec, sequences, rope, 32, lambda: next(sizes), torch.float16), whole)
-    assert max(parts) == 3
+    assert max(parts) == layout.SHORT_SEGMENTS.value + 2
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
@@ -97,6 +106,5 @@ def test_rows_that_see_their_whole_span_match_the_reference(window):
         (CacheSpec(1, 16, torch.float16, rope_dim=16), 126),  # and into the next segment
     ],
 )
-def test_a_node_of_a_tree_has_the_bits_of_plain_decoding(spec, context, monkeypatch):
-    monkeypatch.setattr(attention_jobs, "SEGMENT", 128)
+def test_a_node_of_a_tree_has_the_bits_of_plain_decoding(spec, context):
     check_tree(gpu_backend(), 2, spec, context)

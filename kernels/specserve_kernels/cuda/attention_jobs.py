@@ -5,7 +5,7 @@ from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import layout as layout_code
 
 KEYS = 64
-SEGMENT = 512
+SEGMENT = 128  # keys of a short one
 NARROW_QUERIES = 16
 # Up to this many tokens all jobs are narrow, so the smallest graph needs no launch for wide ones.
 MOST_TOKENS_ALL_NARROW = 16

@@ -5,6 +5,7 @@ serve every batch, and padding costs no arithmetic.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,10 @@ from numpy.typing import NDArray
 
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index, Part, Table
-from specserve_kernels.cuda import attention, experts, packing
+from specserve_kernels.cuda import attention, attention_tiles, experts, packing
+from specserve_kernels.cuda.attention_jobs import MOST_TOKENS_ALL_NARROW
+from specserve_kernels.cuda.attention_tiles import AttentionTile
+from specserve_kernels.cuda.attention_trial import AttentionTrial
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.experts import DeviceRoutes
@@ -21,6 +25,7 @@ from specserve_kernels.cuda.index import MAX_NUM_TOKENS, DeviceIndex, bucket
 from specserve_kernels.cuda.linear import Linear, row_block
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight
 from specserve_kernels.cuda.step_ops import CudaStepOps
+from specserve_kernels.cuda.tuner import Tuner
 from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
 from specserve_kernels.ops import (
     Backend,
@@ -46,10 +51,12 @@ class CudaBackend(Backend):
     max_num_logits = 512
     compute_bound_tokens = 256
 
-    def __init__(self, gpu: CudaDevice, use_graphs: bool = True) -> None:
+    def __init__(self, gpu: CudaDevice, use_graphs: bool = True, tuner: Tuner | None = None) -> None:
+        """Without a `tuner`, each kernel takes its default tile, unchecked."""
         self.gpu, self.device, self._use_graphs = gpu, gpu.device, use_graphs
         self.name = f"cuda ({gpu.name}, sm_{gpu.architecture}{'' if use_graphs else ', no graphs'})"
-        self._linear = Linear(gpu)
+        self.tuner, self._linear = tuner, Linear(gpu, tuner)
+        self.findings = tuner.findings if tuner else None
         self.step_ops: CudaStepOps = CudaStepOps(gpu, lambda index: self._sized(index)[1])
         self._bucket: int | None = None  # of the captured step that is being launched
 
@@ -117,10 +124,12 @@ class CudaBackend(Backend):
         return keys.unflatten(2, (cache.block_size, -1)), values.unflatten(2, (cache.block_size, -1))
 
     def capture(self, step: Callable[[], None], rows: Index | None = None) -> Callable[[], None]:
-        steps: dict[int, Callable[[], None]] = {}
         largest = bucket(1 if rows is None else len(rows.values))
-        for size in {bucket(1 << power) for power in range(largest.bit_length())}:
-            steps[size] = partial(self._launch_step, step, size)
+        sizes = sorted({bucket(1 << power) for power in range(largest.bit_length())})
+        steps: dict[int, Callable[[], None]] = {size: partial(self._launch_step, step, size) for size in sizes}
+        if self.tuner:
+            self.tuner.prepare(list(steps.values()))
+        for size in sizes:
             self.gpu.compile(steps[size])
             if self._use_graphs:
                 steps[size] = self.gpu.record(steps[size])
@@ -135,7 +144,8 @@ class CudaBackend(Backend):
     def _launch_step(self, step: Callable[[], None], size: int) -> None:
         self._bucket = size
         try:
-            step()
+            with self.gpu.overlapping_launches() if self._use_graphs else nullcontext():
+                step()
         finally:
             self._bucket = None
 
@@ -155,7 +165,7 @@ class CudaBackend(Backend):
         self.gpu.launch(
             rows_code.embed,
             (size,),
-            *(index, piece.codes, piece.scales, piece.offsets, piece.output_scales, out.data),
+            *(index, piece.codes, piece.groups, piece.output_scales, out.data),
             STRIDE=piece.padded_shape[1],
             TABLE_ROWS=piece.padded_shape[0],
             GROUP=piece.group,
@@ -249,9 +259,17 @@ class CudaBackend(Backend):
         expect("the cache's block size", cache.block_size, metadata.block_size)
         expect_rows(qkv, qkv.width, metadata.batch.tokens)
         expect_rows(out, cache.spec.query_heads(qkv.width) * cache.spec.head_dim, metadata.batch.tokens)
-        attention.attend(
-            self.gpu, self.step_ops, self._sized(metadata.batch.tokens)[1], qkv.data, metadata, cache, out.data
-        )
+        spec, size = cache.spec, self._sized(metadata.batch.tokens)[1]
+
+        def choose_tile(is_wide: bool) -> AttentionTile:
+            if self.tuner and spec.is_causal:  # only drafters are not, and they change no reply
+                return self.tuner.choice(AttentionTrial(self, self.step_ops, spec, qkv, metadata, out, is_wide), size)
+            return attention_tiles.candidate_tiles(self.gpu, spec, qkv.data.dtype, is_wide)[0]
+
+        tiles = [choose_tile(False), choose_tile(True)] if size > MOST_TOKENS_ALL_NARROW else [choose_tile(False)]
+        jobs = self.step_ops.attention_jobs(metadata, spec.query_heads(qkv.width), spec.heads, tiles[-1].queries, size)
+        for tile, is_wide in zip(tiles, (False, True), strict=False):
+            attention.attend(self.gpu, tile, is_wide, jobs, size, qkv.data, metadata, cache, out.data)
 
     def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
         expect_rows(qkv, qkv.width, metadata.batch.tokens)

@@ -9,8 +9,8 @@ from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import routing as routing_code
 from specserve_kernels.cuda.linear import prepare_inputs
-from specserve_kernels.cuda.packing import DeviceExperts
-from specserve_kernels.cuda.tiles import choose_tile
+from specserve_kernels.cuda.packing import LOW_NIBBLES, DeviceExperts
+from specserve_kernels.cuda.tiles import default_tile
 from specserve_kernels.ops import Norm, Routes
 
 _PAIRS_AT_ONCE = 1024
@@ -67,13 +67,13 @@ def linear(
     choices = routes.choices if routes else None
     inputs, row_scales = prepare_inputs(gpu, index, max_num_tokens, x, norm, piece, weights, top_k, choices)
     usual_rows = max(16, triton.next_power_of_2(triton.cdiv(max_num_tokens * top_k, weights.count)))
-    tile = choose_tile(gpu, piece, weights.dtype, min(usual_rows, 128), top_k)
+    tile = default_tile(gpu, piece, weights.dtype, min(usual_rows, 128), top_k)
     (outputs, stored_inputs) = piece.padded_shape
     gpu.launch(
         matmul_code.expert_matmul,
         (triton.cdiv(usual_rows, tile.rows), outputs // tile.outputs, weights.count),
         *(index, routes.lists if routes else None, inputs, row_scales),
-        *(piece.codes, piece.scales, piece.offsets, piece.output_scales, piece.bias, out),
+        *(piece.codes, piece.groups, piece.output_scales, piece.bias, out, LOW_NIBBLES),
         FORMAT=piece.format,
         N=outputs,
         K=weights.inputs,

@@ -4,10 +4,12 @@ import torch
 import triton
 
 from specserve_kernels.cuda.device import CudaDevice
-from specserve_kernels.cuda.device_code import matmul as matmul_code
 from specserve_kernels.cuda.device_code import rows as rows_code
+from specserve_kernels.cuda.matmul import Matmul
+from specserve_kernels.cuda.matmul_trial import MatmulTrial
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceMatrix, DeviceWeight
-from specserve_kernels.cuda.tiles import MOST_ROWS_SPREAD, choose_tile, count_splits
+from specserve_kernels.cuda.tiles import default_tile
+from specserve_kernels.cuda.tuner import Tuner
 from specserve_kernels.ops import Norm
 
 
@@ -17,8 +19,8 @@ def row_block(width: int) -> dict[str, int]:
 
 
 class Linear:
-    def __init__(self, gpu: CudaDevice) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: CudaDevice, tuner: Tuner | None) -> None:
+        self._gpu, self._tuner = gpu, tuner
 
     def launch(
         self,
@@ -38,36 +40,12 @@ class Linear:
         for piece in weight.pieces:
             finish = "add" if accumulate else "gate" if is_gated_apart and piece is weight.pieces[1] else "store"
             inputs, row_scales = prepare_inputs(gpu, index, max_num_tokens, x, norm, piece, weight)
-            tile, splits = choose_tile(gpu, piece, weight.dtype, max_num_tokens), count_splits(piece)
-            outputs, stored_inputs = piece.padded_shape
-            partials = counters = None
-            if tile.spread:
-                partials = gpu.scratch("matmul", MOST_ROWS_SPREAD * splits * outputs, torch.float32)
-                counters = gpu.scratch("counters", MOST_ROWS_SPREAD * outputs // 16**2, torch.int32)
-            gpu.launch(
-                matmul_code.matmul,
-                (triton.cdiv(max_num_tokens, tile.rows), outputs // tile.outputs, splits if tile.spread else 1),
-                *(index, inputs, row_scales, piece.codes, piece.scales, piece.offsets, piece.output_scales, piece.bias),
-                *(out, partials, counters),
-                FORMAT=piece.format,
-                N=outputs,
-                K=weight.inputs,
-                STORED_K=stored_inputs,
-                SPLITS=splits,
-                GROUP=piece.group,
-                NATIVE_FP8=gpu.has_fp8,
-                GATED=piece.gated,
-                FINISH=finish,
-                FIRST_COLUMN=first_column,
-                COLUMNS=piece.rows // (1 + piece.gated),
-                WIDTH=out.shape[1],
-                GELU=gelu,
-                BLOCK_M=tile.rows,
-                BLOCK_N=tile.outputs,
-                BLOCK_K=tile.inputs,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-            )
+            matmul = Matmul(piece, weight.inputs, weight.dtype, out.shape[1], out.dtype, finish, first_column, gelu)
+            if self._tuner:
+                tile = self._tuner.choice(MatmulTrial(gpu, matmul), max_num_tokens)
+            else:
+                tile = default_tile(gpu, piece, weight.dtype, max_num_tokens)
+            matmul.launch(gpu, tile, index, max_num_tokens, inputs, row_scales, out)
             first_column += 0 if weight.gated else piece.rows
 
 

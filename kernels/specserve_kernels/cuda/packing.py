@@ -1,8 +1,9 @@
 """Repacks matrices for the matmul kernel.
 
 Outputs and inputs are padded with zeros, so the kernel reads weights without a mask. Plain and 8-bit matrices are
-[outputs, inputs]. 4-bit ones are [chunks, outputs, run] of 16-bit words, where a chunk is four runs of inputs and a
-word holds one code of each: a shift and a mask then leave a whole tile in the order that the tensor cores take.
+[outputs, inputs]. 4-bit ones are [chunks, outputs, 16] of 32-bit words. Input 32r + 8n + 2t + h of a chunk lies in
+word 4t + r, half h and nibble n. So thread t of the four that share an output loads 16 neighbouring bytes, and a shift
+and a mask leave two weights as the tensor cores take them.
 
 A weight is (code - offset) * scale * output_scale. The scales of an output's groups are stored relative to a power of
 two, which keeps them within the range of FP16.
@@ -18,11 +19,12 @@ from torch.nn.functional import pad
 
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import ExpertWeights, Weight
-from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_kernels.quantized import FLOAT8, Matrix, QuantizedMatrix
 
 WIDEST_TILE = 128
 FP8_BLOCK = 128
-_LONGEST_RUN = 32
+INT4_CHUNK = 128
+LOW_NIBBLES = 0x000F000F
 _INPUT_MULTIPLE = 64
 # What the kernel's unpacking adds to a 4-bit code.
 _NIBBLE_BASES = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 0}
@@ -46,8 +48,7 @@ class DeviceMatrix:
     group: int  # inputs that share a scale and an offset
     bias: torch.Tensor | None = None  # [outputs], FP32
     output_scales: torch.Tensor | None = None  # [outputs], FP32
-    scales: torch.Tensor | None = None  # [groups, outputs]
-    offsets: torch.Tensor | None = None  # [groups, outputs]
+    groups: torch.Tensor | None = None  # [groups, outputs, 2]: the offset and the scale
     order: torch.Tensor | None = None  # [inputs]
 
     @property
@@ -98,8 +99,7 @@ def _plain(parts: Sequence[torch.Tensor], dtype: torch.dtype, gated: bool, devic
 def _quantized(
     parts: Sequence[QuantizedMatrix], storage: _Storage, dtype: torch.dtype, gated: bool, device: torch.device
 ) -> DeviceMatrix:
-    run = min(storage.group or _LONGEST_RUN, _LONGEST_RUN)
-    multiple = {"int4": 4 * run, "fp8 x fp8": FP8_BLOCK}.get(storage.format, _INPUT_MULTIPLE)
+    multiple = {"int4": INT4_CHUNK, "fp8 x fp8": FP8_BLOCK}.get(storage.format, _INPUT_MULTIPLE)
     inputs = _round_up(parts[0].shape[1], multiple)
     group = storage.group or inputs
     order = None if storage.order is None else torch.tensor(storage.order, dtype=torch.int32, device=device)
@@ -113,17 +113,36 @@ def _quantized(
     codes = _stack([matrix if order is None else matrix[:, order] for matrix in stored], gated, inputs)
     scales, zeros = by_group([part.scales for part in parts]), by_group([part.zeros for part in parts])
     output_scales = scales.abs().amax(dim=0).clamp(min=1e-30).log2().ceil().exp2() if storage.group else scales[0]
-    shape, offsets = (len(codes), inputs), None
+    shape, offsets = (len(codes), inputs), torch.zeros_like(scales)
     if storage.format == "int4":
-        low, second, third, high = codes.view(len(codes), -1, 4, run).transpose(0, 1).unbind(dim=2)
-        codes = torch.stack([low | second << 4, third | high << 4], dim=-1).flatten(2).contiguous().view(torch.int16)
-        offsets = (zeros + _NIBBLE_BASES[dtype]).to(dtype)
+        low, second, third, high = codes.view(len(codes), -1, 4, 4, 4, 2).permute(3, 1, 0, 4, 2, 5)
+        codes = torch.stack([low | second << 4, third | high << 4], dim=-1).flatten(2).contiguous().view(torch.int32)
+        offsets = zeros + _NIBBLE_BASES[dtype]
     elif storage.format == "int8":
-        codes = (codes ^ 128).view(torch.int8)
-        offsets = (zeros - 128).to(dtype) if any(bool((part.zeros != 128).any()) for part in parts) else None
-    relative = (scales / output_scales).to(dtype) if storage.group else None
+        codes, offsets = (codes ^ 128).view(torch.int8), zeros - 128
+    has_offsets = storage.format == "int4" or (
+        storage.format == "int8" and any(bool((part.zeros != 128).any()) for part in parts)
+    )
+    relative = scales / output_scales if storage.group else torch.ones_like(scales)
+    groups = torch.stack([offsets, relative], dim=-1).to(dtype) if storage.group or has_offsets else None
     rows = sum(part.shape[0] for part in parts)
-    return DeviceMatrix(storage.format, rows, gated, shape, codes, group, None, output_scales, relative, offsets, order)
+    return DeviceMatrix(storage.format, rows, gated, shape, codes, group, None, output_scales, groups, order)
+
+
+def unpack(piece: DeviceMatrix, dtype: torch.dtype, outputs: slice) -> torch.Tensor:
+    """For the self-test: some outputs' weights in FP32, with their padding, and rounded where the kernel rounds."""
+    if piece.format == "int4":
+        halves = piece.codes[:, outputs].contiguous().view(torch.int16).unflatten(2, (4, 4, 2))
+        nibbles = torch.stack([halves >> shift & 15 for shift in (0, 4, 8, 12)])
+        weights = (nibbles.permute(2, 1, 4, 0, 3, 5).flatten(1) + _NIBBLE_BASES[dtype]).to(dtype)
+    elif piece.format.startswith("fp8"):
+        weights = piece.codes[outputs].view(FLOAT8).to(dtype)
+    else:
+        weights = piece.codes[outputs].to(dtype)
+    if piece.groups is not None:
+        pairs = piece.groups[:, outputs].repeat_interleave(piece.group, dim=0)[: weights.shape[1]]
+        weights = (weights - pairs[..., 0].T) * pairs[..., 1].T
+    return weights.float() * (1 if piece.output_scales is None else piece.output_scales[outputs, None])
 
 
 def pack(
@@ -164,10 +183,10 @@ def stack(weights: Sequence[Weight]) -> DeviceExperts:
         if (like := next((tensor for tensor in tensors if tensor is not None), None)) is None:
             return None
         neutral = torch.arange(len(like)).to(like) if name == "order" else torch.zeros_like(like)
+        if name == "groups":
+            neutral[..., 1] = 1
         return torch.cat([neutral if tensor is None else tensor for tensor in tensors])
 
-    tensors: dict[str, Any] = {
-        name: joined(name) for name in ("codes", "bias", "output_scales", "scales", "offsets", "order")
-    }
+    tensors: dict[str, Any] = {name: joined(name) for name in ("codes", "bias", "output_scales", "groups", "order")}
     piece = replace(pieces[0], **tensors)
     return DeviceExperts(one.inputs, one.outputs, one.gated, piece.nbytes, len(weights), one.dtype, piece)

@@ -12,18 +12,21 @@ from specserve_kernels.batch import AttentionMetadata, Batch
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.cuda.attention_jobs import PROGRAMS_PER_PROCESSOR, AttentionJobs
 from specserve_kernels.cuda.device import CudaDevice
-from specserve_kernels.cuda.device_code import guesses, layout, sampling, spans
+from specserve_kernels.cuda.device_code import groups, guesses, layout, logprobs, sampling, spans
+from specserve_kernels.cuda.device_code import logits as logits_code
 from specserve_kernels.operands import expect_logits
 from specserve_kernels.persistent_batch import PersistentBatch
 from specserve_kernels.step_ops import DrafterPass, Lookup, StepOps
 
 _TOKENS_AT_ONCE = 256
 _ENDS_AT_ONCE = 1024  # of lookup's matches
+_MOST_GROUPS = 2048  # of a vocabulary; their summary fits in a program's registers
+_SUMMARIZED_AT_ONCE = 2048
 
 
 class CudaStepOps(StepOps):
     def __init__(self, gpu: CudaDevice, launch_size: Callable[[Index], int]) -> None:
-        self._gpu, self._launch_size = gpu, launch_size
+        self.gpu, self._launch_size = gpu, launch_size
         self._jobs: WeakKeyDictionary[Batch, dict[tuple[int, ...], AttentionJobs]] = WeakKeyDictionary()
 
     def start_trees(self, state: PersistentBatch) -> None:
@@ -97,7 +100,7 @@ class CudaStepOps(StepOps):
     def lay_out(self, batch: Batch) -> None:
         state, capacity = batch.state, batch.state.capacity
         constants = {"GROUPS": capacity.num_groups, "MAX_TOKENS": batch.max_num_tokens, "LAG": batch.lag}
-        self._gpu.launch(
+        self.gpu.launch(
             layout.place_spans,
             (1,),
             *(batch.header.data, batch.spans.data, batch.tokens.data, batch.outputs.data, batch.slots),
@@ -130,20 +133,20 @@ class CudaStepOps(StepOps):
             jobs.is_listed = False
 
     def attention_jobs(
-        self, metadata: AttentionMetadata, heads: int, kv_heads: int, wide_queries: int
+        self, metadata: AttentionMetadata, heads: int, kv_heads: int, wide_queries: int, max_num_tokens: int
     ) -> AttentionJobs:
         """The first layer of a pass that needs these jobs has them listed."""
         batch, key = metadata.batch, (metadata.group, heads, kv_heads, wide_queries)
         lists = self._jobs.setdefault(batch, {})
         if key not in lists:
-            lists[key] = AttentionJobs(heads, kv_heads, wide_queries, batch.max_num_tokens, self._gpu)
+            lists[key] = AttentionJobs(heads, kv_heads, wide_queries, batch.max_num_tokens, self.gpu)
         if not lists[key].is_listed:
-            lists[key].list_for(metadata, self._launch_size(batch.tokens))
+            lists[key].list_for(metadata, max_num_tokens)
         return lists[key]
 
     def next_outputs(self, batch: Batch, outputs: Index) -> None:
         capacity = len(outputs.values)
-        self._gpu.launch(
+        self.gpu.launch(
             layout.next_outputs,
             (1,),
             *(batch.header.data, batch.outputs.data, outputs.data),
@@ -152,7 +155,7 @@ class CudaStepOps(StepOps):
         )
 
     def sample(self, logits: Activations, batch: Batch, is_draft: bool = False, uses_masks: bool = True) -> None:
-        state, gpu, size = batch.state, self._gpu, self._launch_size(logits.index)
+        state, gpu, size = batch.state, self.gpu, self._launch_size(logits.index)
         expect_logits(logits, state.capacity.vocab)
         adjusted = gpu.scratch("logits", logits.data.numel(), torch.float32)
         marks = gpu.scratch("marks", logits.data.numel(), torch.int32)
@@ -164,7 +167,7 @@ class CudaStepOps(StepOps):
             state.entries.data,
         )
         gpu.launch(
-            sampling.adjust,
+            logits_code.adjust,
             (size,),
             *(*common, state.tokens, state.nodes.data, state.first_masks, state.masks, logits.data, adjusted, marks),
             *(state.capacity.max_length, state.capacity.vocab),
@@ -172,23 +175,49 @@ class CudaStepOps(StepOps):
             NODES=state.max_nodes,
             **_row_block(logits),
         )
+        summaries, listings = self._search_scratch(logits)
+        grid, constants = _summarizing(logits, size)
+        gpu.launch(
+            sampling.summarize,
+            grid,
+            *(*common, logits.data, adjusted, summaries, state.capacity.vocab),
+            USES_MASKS=uses_masks,
+            **constants,
+        )
         gpu.launch(
             sampling.choose,
             (size, records.MAX_RANKS if is_draft else 1),
-            *(*common, state.step.data, logits.data, adjusted, batch.choices.data, state.capacity.vocab),
+            *(*common, state.step.data, logits.data, adjusted, summaries, listings, batch.choices.data),
+            state.capacity.vocab,
             USES_MASKS=uses_masks,
-            **_row_block(logits),
+            **_searching(logits),
         )
 
     def score(self, logits: Activations, batch: Batch) -> None:
-        state = batch.state
+        state, size = batch.state, self._launch_size(logits.index)
         expect_logits(logits, state.capacity.vocab)
-        self._gpu.launch(
-            sampling.score,
-            (self._launch_size(logits.index),),
+        summaries, listings = self._search_scratch(logits)
+        grid, constants = _summarizing(logits, size)
+        self.gpu.launch(
+            logprobs.summarize_for_scores,
+            grid,
+            *(logits.index.data, logits.data, summaries, state.capacity.vocab),
+            **constants,
+        )
+        self.gpu.launch(
+            logprobs.score,
+            (size,),
             *(logits.index.data, batch.output_records.data, batch.spans.data, state.requests.data, state.tokens),
-            *(batch.choices.data, logits.data, batch.scores.data, state.capacity.max_length, state.capacity.vocab),
-            **_row_block(logits),
+            *(batch.choices.data, logits.data, summaries, listings, batch.scores.data),
+            *(state.capacity.max_length, state.capacity.vocab),
+            **_searching(logits),
+        )
+
+    def _search_scratch(self, logits: Activations) -> tuple[torch.Tensor, torch.Tensor]:
+        count = len(logits.data) * _searching(logits)["GROUPS"]
+        return (
+            self.gpu.scratch("summaries", count * groups.SUMMARY_FIELDS.value, torch.float32),
+            self.gpu.scratch("listings", count * records.MAX_RANKS, torch.int32),
         )
 
     def accept(self, batch: Batch) -> None:
@@ -208,10 +237,24 @@ class CudaStepOps(StepOps):
         )
 
     def _for_each_entry(self, kernel: Any, state: PersistentBatch, *arguments: Any, **constants: Any) -> None:
-        programs = min(state.capacity.num_requests, PROGRAMS_PER_PROCESSOR * self._gpu.processors)
-        self._gpu.launch(kernel, (programs,), *arguments, **constants, num_warps=1)
+        programs = min(state.capacity.num_requests, PROGRAMS_PER_PROCESSOR * self.gpu.processors)
+        self.gpu.launch(kernel, (programs,), *arguments, **constants, num_warps=1)
 
 
 def _row_block(logits: Activations) -> dict[str, int]:
     block = min(4096, max(128, triton.next_power_of_2(logits.width)))
     return {"WIDTH": logits.width, "BLOCK": block, "num_warps": max(1, block // 256)}
+
+
+def _searching(logits: Activations) -> dict[str, int]:
+    """For the kernels that give a program to each row. A block holds the groups of the most logprobs."""
+    padded = max(128, triton.next_power_of_2(logits.width))
+    size = max(16, padded // _MOST_GROUPS)
+    block = min(padded, size * triton.next_power_of_2(records.MAX_LOGPROBS))
+    return {"WIDTH": logits.width, "SIZE": size, "GROUPS": padded // size, "BLOCK": block, "num_warps": 8}
+
+
+def _summarizing(logits: Activations, num_rows: int) -> tuple[tuple[int, int], dict[str, int]]:
+    constants = _searching(logits)
+    block = min(_SUMMARIZED_AT_ONCE, constants["GROUPS"] * constants["SIZE"])
+    return (triton.cdiv(logits.width, block), num_rows), constants | {"BLOCK": block, "num_warps": 4}

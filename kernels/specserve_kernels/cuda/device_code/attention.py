@@ -1,6 +1,6 @@
 """Paged flash attention over the jobs that `layout.list_attention_jobs` lists.
 
-Keys are taken in tiles of KEYS and in segments of SEGMENT, both counted from position 0. Each segment is a softmax of
+Keys are taken in tiles of KEYS and in segments, both counted from position 0. Each segment is a softmax of
 its own, and the segments are folded in order. A key that a row cannot see adds an exact 0, so a row gets the same bits
 in any tile of queries, and whether one program or several take its segments.
 
@@ -11,14 +11,16 @@ itself, and gathers its ancestors into their logical places. A mask in place of 
 import triton
 import triton.language as tl
 
-from specserve_kernels.cuda.device_code.layout import JOB_WORDS
+from specserve_kernels.cuda.device_code.layout import JOB_WORDS, segment_of, segment_start
 from specserve_kernels.cuda.device_code.numbers import arrives_last, widen_fp8
+from specserve_kernels.cuda.device_code.overlap import let_next_start, prefetch, wait_for_inputs
 from specserve_kernels.cuda.device_code.records import SPAN
 
 # Stands for the best of no scores. Minus infinity would make NaN of the difference between two of them.
 NO_SCORE = tl.constexpr(-1e30)
 # Weights are summed by a dot with ones, of the least width, because the order of `tl.sum` follows the tile.
 ONES = tl.constexpr(16)
+PARTIALS_AT_ONCE = tl.constexpr(4)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -85,36 +87,10 @@ def _take_tile(best, mass, mixed, scores, values):
 
 
 @triton.jit
-def _segment(
-    queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_sharpness,
-    rows, first_row, end_row, end_shared, places, branch_depths, ancestors,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
-    MAX_DEPTH: tl.constexpr,
-):  # fmt: skip
+def _no_keys(queries):
+    """A softmax over nothing: the best score, the sum of the weights, and the weighted values."""
     best = tl.full((queries.shape[0],), NO_SCORE, tl.float32)
-    mass, mixed = tl.zeros((queries.shape[0], ONES), tl.float32), tl.zeros(queries.shape, tl.float32)
-    for first in range(first_key, tl.minimum(end_key, end_shared), KEYS):
-        seen = first + tl.arange(0, KEYS)
-        scores, values = _scores(
-            queries, rotated, positions, cache, blocks, seen, seen, end_key, sharpness, value_sharpness,
-            KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
-        )  # fmt: skip
-        best, mass, mixed = _take_tile(best, mass, mixed, scores, values)
-    if MAX_DEPTH:
-        for row in range(first_row, tl.where(end_shared < end_key, end_row, first_row)):
-            place = tl.load(places + row)
-            root, own_end = place - tl.load(branch_depths + row), tl.minimum(end_key, place + 1)
-            for first in range(tl.maximum(first_key, end_shared), own_end, KEYS):
-                seen = first + tl.arange(0, KEYS)
-                is_gathered = (seen > root) & (seen < own_end)
-                stored = root + tl.load(ancestors + row * MAX_DEPTH + seen - root - 1, is_gathered, seen - root)
-                scores, values = _scores(
-                    queries, rotated, positions, cache, blocks, seen, stored, own_end, sharpness, value_sharpness,
-                    KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
-                )  # fmt: skip
-                best, mass, mixed = _take_tile(best, mass, mixed, tl.where(rows == row, scores, -float("inf")), values)
-    return best, tl.max(mass, axis=1), mixed
+    return best, tl.zeros(best.shape, tl.float32), tl.zeros(queries.shape, tl.float32)
 
 
 @triton.jit
@@ -124,6 +100,92 @@ def _fold(best, mass, mixed, next_best, next_mass, next_mixed):
     return better, mass * fade + next_mass * next_fade, mixed * fade[:, None] + next_mixed * next_fade[:, None]
 
 
+@triton.jit
+def _begin_tile(first, first_key, best, mass, mixed, own_best, own_mass, own_mixed, SEGMENT: tl.constexpr):
+    """If the tile at `first` starts a segment, the one before is folded in.
+
+    Forgetting that one's best score is enough to empty it, because the rest is then faded by an exact 0.
+    """
+    if (first == segment_start(segment_of(first, SEGMENT), SEGMENT)) & (first > first_key):
+        best, mass, mixed = _fold(best, mass, mixed, own_best, tl.max(own_mass, axis=1), own_mixed)
+        own_best = tl.full(best.shape, NO_SCORE, tl.float32)
+    return best, mass, mixed, own_best
+
+
+@triton.jit
+def _attend(
+    queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_sharpness,
+    rows, first_row, end_row, end_shared, places, branch_depths, ancestors,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr, MAX_DEPTH: tl.constexpr,
+):  # fmt: skip
+    """One loop runs through all segments, so that it keeps loading tiles ahead."""
+    best, mass, mixed = _no_keys(queries)
+    own_best, own_mass, own_mixed = best, tl.zeros((queries.shape[0], ONES), tl.float32), mixed
+    for first in range(first_key, tl.minimum(end_key, end_shared), KEYS):
+        seen = first + tl.arange(0, KEYS)
+        scores, values = _scores(
+            queries, rotated, positions, cache, blocks, seen, seen, end_key, sharpness, value_sharpness,
+            KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
+        )  # fmt: skip
+        # Here no dot is in flight. A branch beside one would make Hopper wait after each of its instructions.
+        best, mass, mixed, own_best = _begin_tile(
+            first, first_key, best, mass, mixed, own_best, own_mass, own_mixed, SEGMENT
+        )
+        own_best, own_mass, own_mixed = _take_tile(own_best, own_mass, own_mixed, scores, values)
+    if MAX_DEPTH:
+        for first in range(tl.maximum(first_key, end_shared), end_key, KEYS):
+            seen = first + tl.arange(0, KEYS)
+            best, mass, mixed, own_best = _begin_tile(
+                first, first_key, best, mass, mixed, own_best, own_mass, own_mixed, SEGMENT
+            )
+            for row in tl.range(first_row, end_row, num_stages=1):
+                place = tl.load(places + row)
+                root, own_end = place - tl.load(branch_depths + row), tl.minimum(end_key, place + 1)
+                is_gathered = (seen > root) & (seen < own_end)
+                stored = root + tl.load(ancestors + row * MAX_DEPTH + seen - root - 1, is_gathered, seen - root)
+                scores, values = _scores(
+                    queries, rotated, positions, cache, blocks, seen, stored, own_end, sharpness, value_sharpness,
+                    KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
+                )  # fmt: skip
+                scores = tl.where(rows == row, scores, -float("inf"))
+                own_best, own_mass, own_mixed = _take_tile(own_best, own_mass, own_mixed, scores, values)
+    return _fold(best, mass, mixed, own_best, tl.max(own_mass, axis=1), own_mixed)
+
+
+@triton.jit
+def _fold_partials(meeting, parts, inside, queries, STRIDE: tl.constexpr):
+    """It loads several before it folds them, to wait for the memory less often."""
+    QUERIES: tl.constexpr = queries.shape[0]
+    lanes, columns = tl.arange(0, QUERIES), tl.arange(0, queries.shape[1])[None, :]
+    best, mass, mixed = _no_keys(queries)
+    for first in tl.range(0, parts, PARTIALS_AT_ONCE, num_stages=1):
+        loaded = ()  # type: tuple[tl.tensor, ...]
+        for step in tl.static_range(PARTIALS_AT_ONCE):
+            theirs, exists = meeting + (first + step) * STRIDE, first + step < parts
+            vectors = theirs + 2 * QUERIES + lanes[:, None] * queries.shape[1] + columns
+            loaded += (
+                tl.load(theirs + lanes, mask=exists, other=NO_SCORE, cache_modifier=".cg"),
+                tl.load(theirs + QUERIES + lanes, mask=exists, other=0.0, cache_modifier=".cg"),
+                tl.load(vectors, mask=inside & exists, other=0.0, cache_modifier=".cg"),
+            )
+        for step in tl.static_range(PARTIALS_AT_ONCE):
+            best, mass, mixed = _fold(best, mass, mixed, loaded[3 * step], loaded[3 * step + 1], loaded[3 * step + 2])
+    return best, mass, mixed
+
+
+@triton.jit
+def _prefetch_keys(cache, blocks, first_key, end_key, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr):
+    """The first pages of a job. Those that the kernel before still writes to stay coherent, being in the L2 cache."""
+    numbers = first_key // PAGE + tl.arange(0, 256)
+    is_wanted = numbers * PAGE < tl.minimum(end_key, first_key + 128)
+    block = tl.load(blocks + numbers, mask=is_wanted, other=0).to(tl.int64)
+    BYTES: tl.constexpr = PAGE * WIDTH * cache.dtype.element_ty.primitive_bitwidth // 8
+    if BYTES % 16 == 0:
+        prefetch(cache + (block * KV_HEADS + tl.program_id(0)) * (PAGE * WIDTH), is_wanted, BYTES)
+
+
 @triton.jit(do_not_specialize=["max_blocks"])
 def attention(
     jobs, block_table, places, branch_depths, ancestors, qkv, cache, scales, out, partials, counters, max_blocks,
@@ -131,16 +193,17 @@ def attention(
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr,
     SCALE: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr, MAX_DEPTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (KV heads, workers). A query is one of the heads of a row that share this KV head.
 
     With a MAX_DEPTH of 0, no job has a tree.
     """
+    let_next_start(OVERLAPS)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0)
     lanes, columns = tl.arange(0, QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
-    sharpness = tl.load(scales + kv_head) * (LOG2_E * SCALE)
-    value_sharpness = tl.load(scales + KV_HEADS + kv_head) * (LOG2_E * SCALE)
+    sharpness, value_scale = tl.load(scales + kv_head) * (LOG2_E * SCALE), tl.load(scales + KV_HEADS + kv_head)
     for number in range(tl.program_id(1), tl.load(jobs), tl.num_programs(1)):
         job = jobs + 1 + JOB_WORDS * number
         first_row, blocks = tl.load(job), block_table + tl.load(job + 1).to(tl.int64) * max_blocks
@@ -150,31 +213,32 @@ def attention(
         own = first_query + lanes
         rows, heads = (first_row + own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
         inside = (own[:, None] < end_query) & (columns < DIM)
-        queries, rotated = _queries(
-            qkv, rows, heads, own[:, None] < end_query, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
-        )
         live_rows = first_row + tl.minimum(own, end_query - 1) // GROUP
         positions = tl.load(places + live_rows)
-        first_key = tl.maximum(tl.min(positions) - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
+        first_key = segment_start(part, SEGMENT)
+        if WINDOW:
+            first_key = tl.maximum(tl.maximum(tl.min(positions) - WINDOW + 1, 0) // KEYS * KEYS, first_key)
         if IS_CAUSAL:
             end_key = tl.max(positions) + 1
+        if parts > 1:
+            end_key = tl.minimum(end_key, segment_start(part + 1, SEGMENT))
         end_shared = end_key
         if MAX_DEPTH:
             depths = tl.load(branch_depths + live_rows)
             end_shared = tl.min(tl.where(depths > 0, (positions + 1 - depths) // KEYS * KEYS, end_key))
+        if OVERLAPS and partials is not None and number == tl.program_id(1):
+            _prefetch_keys(cache, blocks, first_key, end_key, KV_HEADS, PAGE, DIM + (ROPE_DIM if ROPE_DIM else DIM))
+        wait_for_inputs(OVERLAPS)
 
-        best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
-        mixed = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
-        end_segment = part + 1 if parts > 1 else tl.cdiv(end_key, SEGMENT)
-        for segment in range(tl.maximum(part, first_key // SEGMENT), end_segment):
-            next_best, next_mass, next_mixed = _segment(
-                queries, rotated, positions, cache, blocks,
-                tl.maximum(segment * SEGMENT, first_key), tl.minimum(segment * SEGMENT + SEGMENT, end_key), sharpness,
-                value_sharpness, rows, first_row + first_query // GROUP, first_row + tl.cdiv(end_query, GROUP),
-                end_shared, places, branch_depths, ancestors,
-                KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS, MAX_DEPTH,
-            )  # fmt: skip
-            best, mass, mixed = _fold(best, mass, mixed, next_best, next_mass, next_mixed)
+        queries, rotated = _queries(
+            qkv, rows, heads, own[:, None] < end_query, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
+        )
+        best, mass, mixed = _attend(
+            queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_scale * (LOG2_E * SCALE),
+            rows, first_row + first_query // GROUP, first_row + tl.cdiv(end_query, GROUP), end_shared,
+            places, branch_depths, ancestors,
+            KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS, SEGMENT, MAX_DEPTH,
+        )  # fmt: skip
 
         is_whole = parts == 1
         if partials is not None:
@@ -187,22 +251,12 @@ def attention(
                 tl.store(mine + 2 * QUERIES + lanes[:, None] * BLOCK_DIM + columns, mixed, mask=inside)
                 is_whole = arrives_last(counters + first_partial * KV_HEADS + kv_head, parts)
                 if is_whole:
-                    best, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
-                    mixed = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
-                    for other in range(parts):
-                        theirs = meeting + other * (KV_HEADS * SIZE)
-                        vectors = theirs + 2 * QUERIES + lanes[:, None] * BLOCK_DIM + columns
-                        best, mass, mixed = _fold(
-                            best,
-                            mass,
-                            mixed,
-                            tl.load(theirs + lanes, cache_modifier=".cg"),
-                            tl.load(theirs + QUERIES + lanes, cache_modifier=".cg"),
-                            tl.load(vectors, mask=inside, other=0.0, cache_modifier=".cg"),
-                        )
+                    best, mass, mixed = _fold_partials(meeting, parts, inside, queries, KV_HEADS * SIZE)
         if is_whole:
-            factor = tl.load(scales + KV_HEADS + kv_head) / tl.maximum(mass, 1e-30)
+            factor = value_scale / tl.maximum(mass, 1e-30)
             tl.store(out + (rows * HEADS + heads) * DIM + columns, mixed * factor[:, None], mask=inside)
+    if tl.program_id(1) == 0:
+        wait_for_inputs(OVERLAPS)
 
 
 @triton.jit(do_not_specialize=["max_blocks"])

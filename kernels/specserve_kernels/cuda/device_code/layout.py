@@ -6,6 +6,9 @@ import triton.language as tl
 from specserve_kernels.cuda.device_code.records import BATCH, CONSTANTS, NODE, OUTPUT, SPAN, TREE, pool_slot
 
 JOB_WORDS = tl.constexpr(8)
+# So many segments of keys are short, so that one request with a short context has work for many multiprocessors.
+SHORT_SEGMENTS = tl.constexpr(16)
+LONG_SEGMENT = tl.constexpr(4)  # each later one is as long as so many short ones
 
 
 @triton.jit
@@ -163,6 +166,18 @@ def next_outputs(header, outputs, listed, CAPACITY: tl.constexpr, BLOCK: tl.cons
 
 
 @triton.jit
+def segment_of(key, SEGMENT: tl.constexpr):
+    end_of_short = SHORT_SEGMENTS * SEGMENT
+    return tl.minimum(key, end_of_short) // SEGMENT + tl.maximum(key - end_of_short, 0) // (LONG_SEGMENT * SEGMENT)
+
+
+@triton.jit
+def segment_start(segment, SEGMENT: tl.constexpr):
+    short = tl.minimum(segment, SHORT_SEGMENTS)
+    return (short + (segment - short) * LONG_SEGMENT) * SEGMENT
+
+
+@triton.jit
 def _span_sizes(header, spans, first, GROUP, NARROW, MOST_NARROW, SEGMENT, LAG, IS_COMPRESSED, BLOCK):
     """For a block of spans: their records, queries, the end of their keys, and their narrow tiles of queries."""
     numbers = first + tl.arange(0, BLOCK)
@@ -173,7 +188,7 @@ def _span_sizes(header, spans, first, GROUP, NARROW, MOST_NARROW, SEGMENT, LAG, 
         end_key -= tl.load(each + SPAN.num_evicted, inside, 0)
     queries = (known + nodes) * GROUP
     tiles = tl.where((queries <= MOST_NARROW) | (nodes > 0), tl.cdiv(queries, NARROW), 0)
-    return each, queries, end_key, tiles, tl.maximum(tl.cdiv(end_key, SEGMENT), 1)
+    return each, queries, end_key, tiles, segment_of(tl.maximum(end_key - 1, 0), SEGMENT) + 1
 
 
 @triton.jit

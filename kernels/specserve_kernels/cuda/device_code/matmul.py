@@ -9,6 +9,9 @@ import triton
 import triton.language as tl
 
 from specserve_kernels.cuda.device_code.numbers import activate, arrives_last, widen_fp8
+from specserve_kernels.cuda.device_code.overlap import let_next_start, prefetch, wait_for_inputs
+
+CHUNK = tl.constexpr(128)  # inputs whose 4-bit codes are packed together
 
 
 @triton.jit
@@ -19,23 +22,45 @@ def _inputs(x, live, first, K: tl.constexpr, STEP: tl.constexpr, IS_EVEN: tl.con
 
 
 @triton.jit
-def _nibbles(words, PLANE: tl.constexpr, dtype: tl.constexpr):
-    """Each code plus a constant, which the offsets include: OR-ing it into a mantissa is cheaper than converting."""
-    codes = words >> (4 * PLANE) & 15
-    if dtype == tl.bfloat16:
-        values = (codes | 0x4300).to(dtype, bitcast=True)
-    elif dtype == tl.float16:
-        values = (codes | 0x6400).to(dtype, bitcast=True)
+def _dequantize(values, groups, outputs, first, N: tl.constexpr, GROUP: tl.constexpr):
+    """The compiler loads a tile ahead only if it has a whole word for each thread. So an offset and its scale are one
+    word, and they are loaded for each quarter of the inputs even if those share a group.
+    """
+    dtype: tl.constexpr = values.dtype
+    STEP: tl.constexpr = min(GROUP, values.shape[1] // 4)
+    places = (first + tl.arange(0, values.shape[1] // STEP)[None, :] * STEP) // GROUP * N + outputs[:, None]
+    if dtype == tl.float32:
+        offsets, scales = tl.load(groups + 2 * places), tl.load(groups + 2 * places + 1)
     else:
-        values = codes.to(dtype)
-    return values
+        pairs = tl.load(groups.to(tl.pointer_type(tl.int32)) + places)
+        offsets, scales = pairs.to(tl.int16).to(dtype, bitcast=True), (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)
+    by_step = tl.reshape(values, (values.shape[0], values.shape[1] // STEP, STEP))
+    return tl.reshape((by_step - offsets[:, :, None]) * scales[:, :, None], values.shape)
+
+
+@triton.jit
+def _nibbles(words, low_nibbles, dtype: tl.constexpr):
+    """From [outputs, words] to [outputs, CHUNK]: each code plus a constant, which the offsets include.
+
+    OR-ing a code into a mantissa is cheaper than converting it. One instruction masks and ORs both halves of a word,
+    unless both of its operands are constants, so the mask is an argument.
+    """
+    BASES: tl.constexpr = 0x43004300 if dtype == tl.bfloat16 else 0x64006400 if dtype == tl.float16 else 0
+    OUTPUTS: tl.constexpr = words.shape[0]
+    by_run = tl.permute(tl.reshape(words, (OUTPUTS, 4, 4)), (0, 2, 1))
+    pairs = by_run[:, :, None, :] >> 4 * tl.arange(0, 4)[None, None, :, None] & low_nibbles | BASES
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    # This copy is free. Without it, the compiler swaps the halves of every word, and then swaps them back.
+    halves = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], tl.int16, is_pure=True, pack=2)
+    return tl.reshape(halves.to(dtype, bitcast=dtype != tl.float32), (OUTPUTS, CHUNK))
 
 
 @triton.jit
 def _chain(
-    x, live, codes, scales, offsets, outputs, start,
+    x, live, codes, groups, outputs, start, low_nibbles,
     FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STORED_K: tl.constexpr, SPLITS: tl.constexpr,
-    GROUP: tl.constexpr, NATIVE_FP8: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = x.dtype.element_ty
     IS_EVEN: tl.constexpr = K % BLOCK_K == 0
@@ -43,18 +68,11 @@ def _chain(
     for done in range(0, STORED_K // SPLITS if SPLITS > 1 else K, BLOCK_K):
         first = tl.multiple_of(start + done, BLOCK_K)
         if FORMAT == "int4":
-            RUN: tl.constexpr = BLOCK_K // 4
-            words = tl.load(codes + first // 4 * N + outputs[:, None] * RUN + tl.arange(0, RUN)[None, :])
-            for plane in tl.static_range(4):
-                if plane * RUN % GROUP == 0:
-                    group = (first + plane * RUN) // GROUP * N + outputs
-                    offset = tl.load(offsets + group)[:, None]
-                    if scales is not None:
-                        scale = tl.load(scales + group)[:, None]
-                weights = _nibbles(words, plane, dtype) - offset
-                if scales is not None:
-                    weights *= scale
-                inputs = _inputs(x, live, first + plane * RUN, K, RUN, IS_EVEN)
+            for chunk in tl.static_range(0, BLOCK_K, CHUNK):
+                own = codes + (first + chunk) // 8 * N + outputs[:, None] * (CHUNK // 8)
+                values = _nibbles(tl.load(own + tl.arange(0, CHUNK // 8)[None, :]), low_nibbles, dtype)
+                weights = _dequantize(values, groups, outputs, first + chunk, N, GROUP)
+                inputs = _inputs(x, live, first + chunk, K, CHUNK, IS_EVEN)
                 total = tl.dot(weights, inputs, total, input_precision="ieee")
         else:
             weights = tl.load(codes + outputs[:, None] * STORED_K + first + tl.arange(0, BLOCK_K)[None, :])
@@ -64,14 +82,41 @@ def _chain(
                 weights, inputs = weights.to(tl.float8e4nv, bitcast=True), inputs.to(tl.float8e4nv, bitcast=True)
                 total = tl.dot(weights, inputs, total, max_num_imprecise_acc=128)
             else:
-                group = first // GROUP * N + outputs
                 weights = widen_fp8(weights, 3, NATIVE_FP8, dtype) if FORMAT == "fp8" else weights.to(dtype)
-                if offsets is not None:
-                    weights -= tl.load(offsets + group)[:, None]
-                if scales is not None:
-                    weights *= tl.load(scales + group)[:, None]
+                if groups is not None:
+                    weights = _dequantize(weights, groups, outputs, first, N, GROUP)
                 total = tl.dot(weights, inputs, total, input_precision="ieee")
     return total
+
+
+@triton.jit
+def _chain_by_tma(x_tiles, code_tiles, first_row, first_output, K: tl.constexpr):
+    """Plain weights, fetched by the copy engine (TMA). The tile's longer side is the instruction's second operand."""
+    BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
+    BLOCK_N: tl.constexpr = code_tiles.block_shape[0]
+    ROWS_FIRST: tl.constexpr = BLOCK_M >= 64 and BLOCK_N >= BLOCK_M
+    total = tl.zeros((BLOCK_M, BLOCK_N) if ROWS_FIRST else (BLOCK_N, BLOCK_M), tl.float32)
+    for first in range(0, K, x_tiles.block_shape[1]):
+        inputs, weights = x_tiles.load([first_row, first]), code_tiles.load([first_output, first])
+        total = tl.dot(inputs, weights.T, total) if ROWS_FIRST else tl.dot(weights, inputs.T, total)
+    return total.T if ROWS_FIRST else total
+
+
+@triton.jit
+def _prefetch_weights(
+    codes, groups, first_output, start,
+    FORMAT: tl.constexpr, N: tl.constexpr, STORED_K: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, INPUTS: tl.constexpr,
+):  # fmt: skip
+    """The first INPUTS of a program's share."""
+    lanes = tl.arange(0, 256)
+    if FORMAT == "int4":
+        firsts, is_wanted = start + lanes * CHUNK, lanes < INPUTS // CHUNK
+        prefetch(codes + firsts // 8 * N + first_output * (CHUNK // 8), is_wanted, BLOCK_N * CHUNK // 2)
+        prefetch(groups + 2 * (firsts // GROUP * N + first_output), is_wanted, BLOCK_N * 4)
+    else:
+        BYTES: tl.constexpr = INPUTS * codes.dtype.element_ty.primitive_bitwidth // 8
+        prefetch(codes + (first_output + lanes) * STORED_K + start, lanes < BLOCK_N, BYTES)
 
 
 @triton.jit
@@ -95,39 +140,51 @@ def _finish(
     columns = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     places = out + rows[:, None].to(tl.int64) * WIDTH + FIRST_COLUMN + columns
     inside = (rows[:, None] < count) & (columns < COLUMNS)
-    if FINISH == "add":
-        result += tl.load(places, mask=inside)
-    elif FINISH == "gate":
-        stored = tl.load(places, mask=inside, other=0.0).to(tl.float32)
-        result *= activate(stored, GELU)
-    tl.store(places, result, mask=inside)
+    if FINISH == "add" and out.dtype.element_ty == tl.float32:
+        # Each place has one writer, so the order is fixed. Loading a large tile would spill registers.
+        tl.atomic_add(places, result, mask=inside, sem="relaxed")
+    else:
+        if FINISH == "add":
+            result += tl.load(places, mask=inside)
+        elif FINISH == "gate":
+            result *= activate(tl.load(places, mask=inside, other=0.0).to(tl.float32), GELU)
+        tl.store(places, result, mask=inside)
 
 
 @triton.jit
 def matmul(
-    index, x, row_scales, codes, scales, offsets, output_scales, bias, out, partials, counters,
-    FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STORED_K: tl.constexpr, SPLITS: tl.constexpr,
+    index, x, row_scales, codes, groups, output_scales, bias, out, partials, counters, x_tiles, code_tiles,
+    low_nibbles, FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STORED_K: tl.constexpr, SPLITS: tl.constexpr,
     GROUP: tl.constexpr, NATIVE_FP8: tl.constexpr, GATED: tl.constexpr, FINISH: tl.constexpr,
     FIRST_COLUMN: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GELU: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PREFETCH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows, tiles of outputs, SPLITS if there are `partials`).
 
     Programs that read the same weights are neighbours, so all but one find them in the L2 cache.
     """
     count, tile = tl.load(index), tl.program_id(1)
+    if OVERLAPS and PREFETCH and tl.program_id(0) == 0:
+        first_input = tl.program_id(2) * (STORED_K // SPLITS)
+        _prefetch_weights(codes, groups, tile * BLOCK_N, first_input, FORMAT, N, STORED_K, GROUP, BLOCK_N, PREFETCH)
+    wait_for_inputs(OVERLAPS)
     if tl.program_id(0) * BLOCK_M < count:
         rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         outputs = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         own, live = x + rows[None, :].to(tl.int64) * K, rows[None, :] < count
-        total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        for split in range(SPLITS if partials is None else 1):
-            start = (split + tl.program_id(2)) * (STORED_K // SPLITS) if SPLITS > 1 else 0
-            share = _chain(
-                own, live, codes, scales, offsets, outputs, start,
-                FORMAT, N, K, STORED_K, SPLITS, GROUP, NATIVE_FP8, BLOCK_M, BLOCK_N, BLOCK_K,
-            )  # fmt: skip
-            total = total + share if SPLITS > 1 and partials is None else share
+        if x_tiles is not None:
+            total = _chain_by_tma(x_tiles, code_tiles, tl.program_id(0) * BLOCK_M, tile * BLOCK_N, K)
+        else:
+            total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+            for split in range(SPLITS if partials is None else 1):
+                start = (split + tl.program_id(2)) * (STORED_K // SPLITS) if SPLITS > 1 else 0
+                share = _chain(
+                    own, live, codes, groups, outputs, start, low_nibbles,
+                    FORMAT, N, K, STORED_K, SPLITS, GROUP, NATIVE_FP8, BLOCK_M, BLOCK_N, BLOCK_K,
+                )  # fmt: skip
+                total = total + share if SPLITS > 1 and partials is None else share
+        let_next_start(OVERLAPS)
 
         is_whole = True
         if partials is not None:
@@ -147,10 +204,10 @@ def matmul(
 
 @triton.jit
 def expert_matmul(
-    index, lists, x, row_scales, codes, scales, offsets, output_scales, bias, out,
+    index, lists, x, row_scales, codes, groups, output_scales, bias, out, low_nibbles,
     FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STORED_K: tl.constexpr, GROUP: tl.constexpr,
-    NATIVE_FP8: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, LIST: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    LIST: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The grid is (workers on an expert's rows, tiles of outputs, experts). `x` and `out` have a row for each pair.
 
@@ -158,7 +215,7 @@ def expert_matmul(
     """
     tile, expert = tl.program_id(1), tl.program_id(2).to(tl.int64)
     count, all_pairs = tl.load(index if lists is None else lists + expert * LIST), tl.load(index) * TOP_K
-    outputs, tables = tile * BLOCK_N + tl.arange(0, BLOCK_N), expert * (N * ((STORED_K + GROUP - 1) // GROUP))
+    outputs, tables = tile * BLOCK_N + tl.arange(0, BLOCK_N), expert * (2 * N * ((STORED_K + GROUP - 1) // GROUP))
     for first in range(tl.program_id(0) * BLOCK_M, count, tl.num_programs(0) * BLOCK_M):
         places = first + tl.arange(0, BLOCK_M)
         if lists is None:
@@ -167,8 +224,8 @@ def expert_matmul(
             pairs = tl.load(lists + expert * LIST + 1 + places, mask=places < count, other=all_pairs)
         total = _chain(
             x + pairs[None, :].to(tl.int64) * K, places[None, :] < count,
-            codes + expert * (N * STORED_K // (4 if FORMAT == "int4" else 1)),
-            None if scales is None else scales + tables, None if offsets is None else offsets + tables, outputs, 0,
+            codes + expert * (N * STORED_K // (8 if FORMAT == "int4" else 1)),
+            None if groups is None else groups + tables, outputs, 0, low_nibbles,
             FORMAT, N, K, STORED_K, 1, GROUP, NATIVE_FP8, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
         _finish(

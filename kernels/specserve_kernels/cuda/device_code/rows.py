@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from specserve_kernels.cuda.device_code.numbers import narrow_fp8
+from specserve_kernels.cuda.device_code.overlap import let_next_start, wait_for_inputs
 
 
 @triton.jit
 def embed(
-    index, table, scales, offsets, output_scales, out,
+    index, table, groups, output_scales, out,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TABLE_ROWS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     FIRST_TOKEN: tl.constexpr, TOKENS: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
@@ -19,10 +20,10 @@ def embed(
         columns = tl.arange(0, BLOCK)
         inside = columns < WIDTH
         values = tl.load(table + token * STRIDE + columns, mask=inside).to(tl.float32)
-        if offsets is not None:
-            values -= tl.load(offsets + columns // GROUP * TABLE_ROWS + token, mask=inside).to(tl.float32)
-        if scales is not None:
-            values *= tl.load(scales + columns // GROUP * TABLE_ROWS + token, mask=inside).to(tl.float32)
+        if groups is not None:
+            pairs = groups + 2 * (columns // GROUP * TABLE_ROWS + token)
+            values -= tl.load(pairs, mask=inside).to(tl.float32)
+            values *= tl.load(pairs + 1, mask=inside).to(tl.float32)
         if output_scales is not None:
             values *= tl.load(output_scales + token)
         tl.store(out + row * WIDTH + columns, tl.where(asked == token, values * SCALE, 0.0), mask=inside)
@@ -89,11 +90,13 @@ def copy_slots(
 def prepare_inputs(
     index, x, norm, order, choices, out, row_scales,
     EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """What a matmul multiplies: normed, in the weights' order, and narrowed; to FP8 if there are `row_scales`.
 
     For experts, a row has INPUTS inputs and gives TOP_K, each in the order of the expert that `choices` names.
     """
+    let_next_start(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index) * TOP_K:
         columns = tl.arange(0, BLOCK)
@@ -101,15 +104,20 @@ def prepare_inputs(
         if order is not None:
             expert = row % TOP_K if choices is None else tl.load(choices + row)
             sources = tl.load(order + expert * WIDTH + columns, mask=inside, other=0)
+        if norm is not None:
+            gains = tl.load(norm + sources, mask=inside, other=0.0)
+        wait_for_inputs(OVERLAPS)
         values = tl.load(x + row // (TOP_K // INPUTS) * WIDTH + sources, mask=inside, other=0.0).to(tl.float32)
         if norm is not None:
             values *= tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + EPS)
-            values *= tl.load(norm + sources, mask=inside, other=0.0)
+            values *= gains
         if row_scales is not None:
             scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) * (1.0 / 448)
             tl.store(row_scales + row, scale)
             values = narrow_fp8(values * tl.div_rn(1.0, scale), 3)
         tl.store(out + row * WIDTH + columns, values, mask=inside)
+    elif row == 0:
+        wait_for_inputs(OVERLAPS)
 
 
 @triton.jit
@@ -138,17 +146,23 @@ def rope_and_cache(
     EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr, LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """For each block and KV head, the cache has PAGE keys, then PAGE values."""
     KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
     HALF: tl.constexpr = KEY_DIM // 2
     QUERIES: tl.constexpr = HEADS * (ROPE_DIM + DIM)
+    let_next_start(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
         columns = tl.arange(0, BLOCK_HALF)[None, :]
         angles = table + tl.load(positions + row).to(tl.int64) * KEY_DIM + columns
         cos, sin = tl.load(angles, mask=columns < HALF), tl.load(angles + HALF, mask=columns < HALF)
         own = qkv + row * (QUERIES + KV_HEADS * (KEY_DIM + DIM))
+        heads, slot = tl.arange(0, BLOCK_KV_HEADS)[:, None], tl.load(slots + row).to(tl.int64)
+        key_scale = tl.load(scales + heads, mask=heads < KV_HEADS, other=1.0)
+        value_scale = tl.load(scales + KV_HEADS + heads, mask=heads < KV_HEADS, other=1.0)
+        wait_for_inputs(OVERLAPS)
         if tl.program_id(1) == 0:
             query_heads = tl.arange(0, BLOCK_HEADS)[:, None]
             queries, is_query = own + query_heads * (ROPE_DIM + DIM), (query_heads < HEADS) & (columns < HALF)
@@ -157,22 +171,18 @@ def rope_and_cache(
             tl.store(queries + columns, query_low, mask=is_query)
             tl.store(queries + HALF + columns, query_high, mask=is_query)
         else:
-            heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
-            inside = (heads < KV_HEADS) & (columns < HALF)
-            slot = tl.load(slots + row).to(tl.int64)
+            inside, dims = (heads < KV_HEADS) & (columns < HALF), tl.arange(0, BLOCK_DIM)[None, :]
+            is_value = (heads < KV_HEADS) & (dims < DIM)
+            values = tl.load(own + QUERIES + KV_HEADS * KEY_DIM + heads * DIM + dims, is_value, 0.0).to(tl.float32)
             pages = cache + (slot // PAGE * KV_HEADS + heads) * (PAGE * (KEY_DIM + DIM))
             keys = pages + slot % PAGE * KEY_DIM + columns
             low, high = _rotate(own + QUERIES + heads * KEY_DIM, inside, cos, sin, key_norm, columns, EPS, HALF)
-            scale = tl.load(scales + heads, mask=heads < KV_HEADS, other=1.0)
-            tl.store(keys, _cache_entry(low, scale, LIMIT, MANTISSA), mask=inside)
-            tl.store(keys + HALF, _cache_entry(high, scale, LIMIT, MANTISSA), mask=inside)
-
-            dims = tl.arange(0, BLOCK_DIM)[None, :]
-            is_value = (heads < KV_HEADS) & (dims < DIM)
-            values = tl.load(own + QUERIES + KV_HEADS * KEY_DIM + heads * DIM + dims, is_value, 0.0).to(tl.float32)
+            tl.store(keys, _cache_entry(low, key_scale, LIMIT, MANTISSA), mask=inside)
+            tl.store(keys + HALF, _cache_entry(high, key_scale, LIMIT, MANTISSA), mask=inside)
             if value_norm is not None:
                 values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) * (1.0 / DIM) + EPS)
                 values *= tl.load(value_norm + dims, mask=dims < DIM, other=0.0)
-            scale = tl.load(scales + KV_HEADS + heads, mask=heads < KV_HEADS, other=1.0)
-            entries = _cache_entry(values, scale, LIMIT, MANTISSA)
+            entries = _cache_entry(values, value_scale, LIMIT, MANTISSA)
             tl.store(pages + PAGE * KEY_DIM + slot % PAGE * DIM + dims, entries, mask=is_value)
+    elif row == 0:
+        wait_for_inputs(OVERLAPS)

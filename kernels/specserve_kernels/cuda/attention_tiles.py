@@ -1,0 +1,60 @@
+"""How many queries an attention program takes, and how far it loads ahead. None of it shapes a sum."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from specserve_kernels.cuda.attention_jobs import KEYS, NARROW_QUERIES
+from specserve_kernels.cuda.device import HOPPER, CudaDevice
+from specserve_kernels.ops import CacheSpec
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    warps: int
+    stages: int  # the block table takes every other one, so 3 load one tile of keys ahead, and 5 two
+
+
+SAFE_TILE = AttentionTile(NARROW_QUERIES, 4, 1)
+
+
+def padded(width: int) -> int:
+    return max(16, int(triton.next_power_of_2(width)))
+
+
+def keys_in_a_tile(spec: CacheSpec) -> int:
+    return KEYS if spec.head_dim <= 128 else KEYS // 2  # or wide heads would not fit in shared memory
+
+
+def operand_type(spec: CacheSpec, query_type: torch.dtype) -> torch.dtype:
+    return spec.dtype if spec.dtype.itemsize == 2 else query_type
+
+
+def candidate_tiles(gpu: CudaDevice, spec: CacheSpec, query_type: torch.dtype, is_wide: bool) -> list[AttentionTile]:
+    """The first is the default."""
+    operands, block_dim = operand_type(spec, query_type), padded(spec.head_dim)
+    rope_width, keys = padded(spec.rope_dim) if spec.rope_dim else 0, keys_in_a_tile(spec)
+    entries = keys * (block_dim + (rope_width or block_dim))
+    converted = entries * operands.itemsize * (operands != spec.dtype or spec.rope_dim > 0)
+    most_for_four_warps = (32 if spec.dtype.itemsize == 1 else 64) * 128  # outputs; widening FP8 takes registers too
+
+    def tile(queries: int, stages: int, least_warps: int = 4) -> AttentionTile:
+        other_bytes = queries * (block_dim + rope_width + keys) * operands.itemsize + converted + 4096
+        warps = 8 if queries * block_dim > most_for_four_warps or block_dim > 128 else least_warps
+        return AttentionTile(queries, warps, gpu.stages(stages, entries * spec.dtype.itemsize, other_bytes))
+
+    queries = _most_queries(gpu, spec, operands) if is_wide else NARROW_QUERIES
+    tiles = [tile(queries, 3)]
+    if operands != torch.float32:
+        other = max(NARROW_QUERIES, queries // 2)
+        tiles += [tile(queries, 5), tile(other, 3, 4 if is_wide else 2), tile(other, 5, 4 if is_wide else 8)]
+    return list(dict.fromkeys(tiles))
+
+
+def _most_queries(gpu: CudaDevice, spec: CacheSpec, operands: torch.dtype) -> int:
+    block_dim, is_hopper = padded(spec.head_dim), gpu.architecture >= HOPPER
+    # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
+    is_small = operands == torch.float32 or (is_hopper and spec.dtype.itemsize == 1) or block_dim > 128
+    most_outputs = 128 * (128 if is_hopper else 64)  # that fit in a program's registers
+    return max(NARROW_QUERIES, min(32 if is_small else 128, most_outputs // max(128, block_dim)))

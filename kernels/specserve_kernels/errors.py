@@ -1,0 +1,2 @@
+class KernelError(RuntimeError):
+    """A kernel does not compile for this hardware, or gives wrong results on it."""

@@ -1,0 +1,36 @@
+"""Where a GPU's tuner keeps its findings, and how it shows its progress."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import triton
+from rich.console import Console
+from rich.progress import track
+
+from specserve.process import host
+from specserve.process.cache import cache_folder
+from specserve_kernels.cuda.compile_pool import Compiler
+from specserve_kernels.cuda.device import CudaDevice
+from specserve_kernels.cuda.tuner import Tuner
+from specserve_kernels.findings import Findings, source_digest
+
+_MOST_COMPILERS = 32
+
+
+def make_tuner(gpu: CudaDevice, ranks: int = 1) -> Tuner:
+    machine = {
+        "gpu": f"{gpu.name}, sm_{gpu.architecture}, {gpu.processors} multiprocessors",
+        "driver": gpu.driver_version(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "kernels": source_digest(),
+    }
+    findings = Findings(cache_folder() / "kernels", machine)
+    processes = max(1, min(host.usable_cores() // ranks, _MOST_COMPILERS))
+    return Tuner(gpu, findings, Compiler(processes, findings, _progress), _progress)
+
+
+def _progress(items: Iterable[Any], description: str, total: int) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return track(items, description, total, console=console, transient=True, disable=not console.is_terminal)
