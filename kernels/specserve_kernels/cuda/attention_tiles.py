@@ -6,7 +6,7 @@ import torch
 import triton
 
 from specserve_kernels.cuda.attention_jobs import KEYS, NARROW_QUERIES
-from specserve_kernels.cuda.device import HOPPER, CudaDevice
+from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import CacheSpec
 
 
@@ -53,8 +53,8 @@ def candidate_tiles(gpu: CudaDevice, spec: CacheSpec, query_type: torch.dtype, i
 
 
 def _most_queries(gpu: CudaDevice, spec: CacheSpec, operands: torch.dtype) -> int:
-    block_dim, is_hopper = padded(spec.head_dim), gpu.architecture >= HOPPER
+    block_dim = padded(spec.head_dim)
     # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
-    is_small = operands == torch.float32 or (is_hopper and spec.dtype.itemsize == 1) or block_dim > 128
-    most_outputs = 128 * (128 if is_hopper else 64)  # that fit in a program's registers
+    is_small = operands == torch.float32 or (gpu.has_async_mma and spec.dtype.itemsize == 1) or block_dim > 128
+    most_outputs = 128 * (128 if gpu.has_async_mma else 64)  # that fit in a program's registers
     return max(NARROW_QUERIES, min(32 if is_small else 128, most_outputs // max(128, block_dim)))

@@ -78,16 +78,16 @@ def default_tile(
     gpu: CudaDevice, piece: DeviceMatrix, dtype: torch.dtype, max_num_tokens: int, matrices: int = 1
 ) -> Tile:
     """At least so many `matrices` of this shape share the launch."""
-    splits, is_hopper = count_splits(piece), gpu.architecture >= HOPPER
+    splits = count_splits(piece)
     if dtype == torch.float32:  # no tensor cores, so every multiply-add is an instruction
         return Tile(
             16, 64, next(step for step in input_steps(piece) if step <= 128), 4, 1, splits > 1 and max_num_tokens <= 16
         )
     # Splits, and FP8's partial sums, each take a second set of registers.
-    has_room = is_hopper and splits == 1 and piece.format != "fp8 x fp8"
+    has_room = gpu.has_async_mma and splits == 1 and piece.format != "fp8 x fp8"
     rows = min(
         max_num_tokens,
-        256 if has_room and max_num_tokens >= 1024 else 128 if is_hopper or piece.format == "plain" else 64,
+        256 if has_room and max_num_tokens >= 1024 else 128 if gpu.has_async_mma or piece.format == "plain" else 64,
     )
     spread = splits > 1 and max_num_tokens <= MOST_ROWS_SPREAD
     cover = piece.padded_shape[0] * -(-max_num_tokens // rows) * max(matrices, splits if spread else 1)
