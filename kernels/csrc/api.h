@@ -190,6 +190,26 @@ struct WeighKeysOp {
   float scale;
 };
 
+enum RankFault : int32_t { NO_FAULT = 0, RANK_ENDED = 1, RANK_STALLED = 2 };
+
+// One rank's view of the tensor-parallel group. After a fault, collectives do nothing.
+struct RankGroup {
+  uint8_t* memory;         // of specserve_shared_bytes, mapped by all ranks, and zero at first
+  const int32_t* sockets;  // [size]: one that hangs up when that rank ends, or -1
+  int32_t rank, size, slot_words, timeout_milliseconds;
+  RankFault fault;  // out
+  int32_t faulty_rank;
+};
+
+// specserve_kernels/collectives.py says what each collective does.
+struct CollectiveOp {
+  RankGroup* group;
+  Activations x;
+  Activations out;
+  int32_t pairs;  // of a row, for an all-gather
+  int32_t accumulates;
+};
+
 // The step ops. specserve_kernels/step_ops.py says what each does.
 struct BatchOp {
   PersistentBatch state;
@@ -239,6 +259,7 @@ struct Call {
 EXPORT int32_t specserve_supports(const char* isa);
 EXPORT int32_t specserve_panel_width();
 EXPORT int64_t specserve_panel_bytes(const Weight* weight);
+EXPORT int64_t specserve_shared_bytes(int32_t ranks, int32_t slot_words);
 EXPORT int32_t specserve_size_of(const char* name);  // of a record or a struct, to check its mirror; else 0
 EXPORT Runtime* specserve_start(int32_t threads);  // null if the threads cannot be started
 EXPORT void specserve_stop(Runtime* runtime);
@@ -257,6 +278,9 @@ EXPORT void specserve_mix(Runtime* runtime, const void* op);
 EXPORT void specserve_rope(Runtime* runtime, const void* op);
 EXPORT void specserve_attention(Runtime* runtime, const void* op);
 EXPORT void specserve_weigh_keys(Runtime* runtime, const void* op);
+EXPORT void specserve_all_reduce(Runtime* runtime, const void* op);  // CollectiveOp
+EXPORT void specserve_all_gather(Runtime* runtime, const void* op);  // CollectiveOp
+EXPORT void specserve_broadcast(Runtime* runtime, const void* op);  // CollectiveOp
 EXPORT void specserve_start_trees(Runtime* runtime, const void* op);  // PersistentBatch
 EXPORT void specserve_propose_lookup(Runtime* runtime, const void* op);  // LookupOp
 EXPORT void specserve_start_drafter_pass(Runtime* runtime, const void* op);  // DrafterPassOp

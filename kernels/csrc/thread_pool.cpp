@@ -1,24 +1,5 @@
 #include "thread_pool.h"
 
-#include <chrono>
-
-namespace {
-
-// Long enough to bridge the Python between two drafter steps, short enough to free the core when idle.
-constexpr std::chrono::microseconds SPIN_BEFORE_SLEEP{500};
-
-// Spins, and now and then offers the core to whoever else wants it, perhaps the thread being waited for.
-void relax(int& spins) {
-  if (++spins % 256 == 0) return std::this_thread::yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-}  // namespace
-
 #if defined(__x86_64__)
 constexpr unsigned EXCEPTIONS_MASKED = 0x1f80, FLUSH_RESULTS = 0x8000, FLUSH_INPUTS = 0x40;
 // Builtins, because the header of the intrinsics clashes with the tests' emulation of AVX-512.

@@ -1,11 +1,25 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
 #include <thread>
 #include <vector>
+
+// Long enough to bridge the Python between two drafter steps, short enough to free the core when idle.
+constexpr std::chrono::microseconds SPIN_BEFORE_SLEEP{500};
+
+// Spins, and now and then offers the core to whoever else wants it, perhaps the thread being waited for.
+inline void relax(int& spins) {
+  if (++spins % 256 == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 // Puts this thread's floating-point unit in the one mode that all kernels run in (round to nearest,
 // subnormals flushed) until the scope ends. Otherwise a result could depend on which thread made it.

@@ -50,6 +50,12 @@ def expect_pairs(
     return top_k
 
 
+def expect_gather(x: Activations, out: Activations, pairs: int, ranks: int) -> None:
+    expect_rows(out, out.width, x.index)
+    if x.width % pairs or out.width % pairs or out.width > ranks * x.width:
+        raise ValueError(f"{ranks} shards of {x.width} columns in {pairs} pairs do not fill {out.width} columns")
+
+
 def expect_totals(totals: torch.Tensor, spec: CacheSpec) -> None:
     expect(
         "the heads, type and density of the totals",

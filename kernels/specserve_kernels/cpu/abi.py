@@ -8,6 +8,7 @@ import torch
 ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 5, torch.float8_e5m2: 6}
 INTEGER_TYPES = {8: 3, 4: 4}  # by bits
 STORE, ADD, GATE = range(3)
+NO_FAULT, RANK_ENDED, RANK_STALLED = range(3)
 
 
 def _struct(name: str, **fields: Any) -> type[Structure]:
@@ -113,6 +114,12 @@ WeighKeysOp = _struct(
     capacity=c_int32,
     scale=c_float,
 )
+RankGroup = _struct(
+    "RankGroup",
+    **_pointers("memory sockets"),
+    **_integers("rank size slot_words timeout_milliseconds fault faulty_rank"),
+)
+CollectiveOp = _struct("CollectiveOp", group=c_void_p, x=Activations, out=Activations, **_integers("pairs accumulates"))
 
 PersistentBatch = _struct(
     "PersistentBatch",

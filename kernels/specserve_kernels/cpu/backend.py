@@ -1,8 +1,9 @@
 """Checks each op's operands and turns it into a native call, made at once or recorded."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import Structure, addressof
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.cpu import abi, memory
+from specserve_kernels.cpu.collectives import SharedMemoryCollectives
 from specserve_kernels.cpu.library import Library, Op, Recorder, library_path
 from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
 from specserve_kernels.cpu.step_ops import CpuStepOps
@@ -106,6 +108,11 @@ class CpuBackend(Backend):
 
     def in_torch(self, act: Callable[[int], object], rows: Index) -> None:
         self._submit(lambda: act(len(rows)))
+
+    def collectives(
+        self, shared_memory: int, rank: int, size: int, sockets: Mapping[int, int], timeout: timedelta
+    ) -> SharedMemoryCollectives:
+        return SharedMemoryCollectives(self._library, self._submit, shared_memory, rank, size, sockets, timeout)
 
     def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, PanelWeight)

@@ -41,6 +41,7 @@ class Op(NamedTuple):
     name: str
     arguments: ctypes.Structure
     operands: tuple[object, ...] = ()  # the owners of the memory that `arguments` points to
+    check: Callable[[], None] | None = None  # raises if the op has failed, which native code cannot do
 
 
 class Library:
@@ -69,6 +70,7 @@ class Program:
     def __init__(self, library: Library, ops: Sequence[Op]) -> None:
         self._library = library
         self._ops = ops
+        self._checks = {op.check for op in ops if op.check}
         functions = [ctypes.cast(getattr(library.native, f"specserve_{op.name}"), c_void_p) for op in ops]
         calls = [
             abi.Call(function, ctypes.addressof(op.arguments)) for function, op in zip(functions, ops, strict=True)
@@ -77,6 +79,8 @@ class Program:
 
     def __call__(self) -> None:
         self._library.native.specserve_run(self._library.runtime, self._calls, len(self._ops))
+        for check in self._checks:
+            check()
 
 
 class Recorder:
