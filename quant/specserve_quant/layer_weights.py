@@ -1,6 +1,6 @@
 """One layer's weights: as the checkpoint stores them, and as FP32 copies that the quantizer overwrites."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -8,7 +8,7 @@ from specserve.checkpoint.tensors import TensorReader
 from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import ROUTER, LayerShape, MatrixShape, MlpNames
 from specserve.models.layers.mlp import DenseMLP
-from specserve.models.loader import WeightLoader
+from specserve.models.loader import Projection, WeightLoader
 from specserve.models.naming import Naming
 from specserve.models.precision import Precision
 from specserve_kernels.ops import Backend, Norm
@@ -54,9 +54,12 @@ class WorkingCopyLoader(WeightLoader):
     def _matrix(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
         return self._weight(name)
 
-    def _part(self, prefix: str, shape: LayerShape, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return self.copies[f"{name}.weight"], self.copies.get(f"{name}.bias")
+    def _projection(self, prefix: str, shape: LayerShape, name: str) -> Projection:
+        return Projection(self.copies[f"{name}.weight"], self.copies.get(f"{name}.bias"))
 
-    def _mlp(self, prefix: str, shape: LayerShape, names: MlpNames, norms: Mapping[str, Norm]) -> DenseMLP:
-        self.mlps[names] = super()._mlp(prefix, shape, names, norms)
-        return self.mlps[names]
+    def _mlps(
+        self, prefix: str, shape: LayerShape, mlps: Sequence[MlpNames], norms: Mapping[str, Norm]
+    ) -> list[DenseMLP]:
+        loaded = super()._mlps(prefix, shape, mlps, norms)
+        self.mlps.update(zip(mlps, loaded, strict=True))
+        return loaded

@@ -1,7 +1,7 @@
 """The ranks that share one model.
 
-Each holds some of the outputs of every matrix, and they gather the results. No sum is ever split between ranks, so
-every format shards by rows, and a result has the bits that one rank would give it with the same kernel.
+As in Megatron-LM, each holds some heads and some of the MLP's width. So a layer's first matrices are sharded by their
+outputs (column-parallel), its last by their inputs (row-parallel), and the ranks add up their results twice a layer.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,8 @@ from itertools import count
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
-import torch
-
 from specserve.config.limits import Limits
+from specserve_kernels.collectives import Collectives
 from specserve_kernels.persistent_batch import Capacity
 
 P = ParamSpec("P")
@@ -21,9 +20,10 @@ M = TypeVar("M", bound="Replicated")
 
 
 class TPGroup:
+    collectives: Collectives  # from `rendezvous` on, if there are several ranks
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.group: Any = None  # of torch.distributed, from `rendezvous` on
         self.members: WeakValueDictionary[int, Replicated] = WeakValueDictionary()
         self.drives_workers = False  # whether the other ranks wait to be told what this one does
         self.shortfall = 0  # bytes by which another rank's GPU has less free than this one's
@@ -47,23 +47,13 @@ class TPGroup:
         return number
 
     def share(self, total: int, unit: int = 1) -> slice:
-        """This rank's part of so many outputs. If there are fewer units than ranks, neighbours hold the same one."""
+        """This rank's part of so many columns. If there are fewer units than ranks, neighbours hold the same one."""
         units = total // unit
         if units < self.size:
             first = self.rank * units // self.size * unit
             return slice(first, first + unit)
         each = -(-units // self.size) * unit
         return slice(self.rank * each, (self.rank + 1) * each)
-
-    def gather(self, part: torch.Tensor, parts: torch.Tensor) -> None:
-        self.group._allgather_base(parts.view(-1), part.view(-1)).wait()  # the public call takes only global groups
-
-    def all_reduce(self, part: torch.Tensor) -> None:
-        """In no fixed order: so for integers, or where all ranks but one hold 0."""
-        self.group.allreduce([part]).wait()
-
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        self.group.broadcast([tensor]).wait()
 
 
 class Replicated:
@@ -87,7 +77,7 @@ def on_every_rank(method: Callable[Concatenate[M, P], R]) -> Callable[Concatenat
             tp_group.tell(self.number, method.__name__, arguments)
             return method(self, *arguments, **keywords)
         except BaseException:
-            tp_group.dismiss()  # they are in the middle of it, and would pair their gathers with those of another call
+            tp_group.dismiss()  # they are in the middle of it, and would pair their collectives with another call's
             raise
         finally:
             tp_group.drives_workers = True

@@ -1,9 +1,10 @@
 """Loads a decoder's weights into a backend, one matrix at a time. A rank keeps only its share of each."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -26,12 +27,18 @@ from specserve.models.layers.attention import Attention, TokenMixer
 from specserve.models.layers.mlp import DenseMLP, MoE
 from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
 from specserve.models.precision import Precision
+from specserve.models.sharding import can_shard_inputs, shard_inputs
 from specserve_kernels.ops import Backend, ExpertWeights, Norm, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
 logger = logging.getLogger(__name__)
 
 _ON_EVERY_RANK = (parts.LATENT_DOWN, parts.QUERY_DOWN)
+
+
+class Projection(NamedTuple):
+    matrix: Matrix
+    bias: torch.Tensor | None
 
 
 class WeightLoader:
@@ -102,13 +109,14 @@ class WeightLoader:
         norms = {name: self._norm(f"{prefix}.{name}", *norm) for name, norm in shape.norms.items()}
         scales = read_kv_scales(self._tensors, self._naming(f"{prefix}.self_attn"), self._model_config.kv_heads)
         make_mixer = self._mla(prefix, shape, norms) if shape.latent else self._attention(prefix, shape, norms)
+        (output,) = self._row_parallel(prefix, shape, [parts.OUTPUT])
         mixer = make_mixer(
             norm=norms[parts.ATTENTION_NORM],
-            output=self._linear(prefix, shape, [parts.OUTPUT]),
+            output=output,
             output_norm=norms.get(parts.ATTENTION_OUTPUT_NORM),
             kv_scales=None if scales is None else scales[:, self._tp_group.share(self._model_config.kv_heads)],
         )
-        mlp = self._moe(prefix, shape, norms) if shape.experts else self._mlp(prefix, shape, parts.DENSE, norms)
+        mlp = self._moe(prefix, shape, norms) if shape.experts else self._mlps(prefix, shape, [parts.DENSE], norms)[0]
         return DecoderLayer(mixer, mlp)
 
     def _attention(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> Callable[..., TokenMixer]:
@@ -122,7 +130,7 @@ class WeightLoader:
     def _mla(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> Callable[..., TokenMixer]:
         assert shape.latent
         is_low = shape.latent.query_rank is not None
-        up, _ = self._part(prefix, shape, parts.LATENT_UP)
+        up = self._own_outputs(shape, parts.LATENT_UP, self._projection(prefix, shape, parts.LATENT_UP)).matrix
         into, out_of = (
             self._stack(prefix, [self._pack({prefix: matrix}, None) for matrix in matrices])
             for matrices in mla.absorb(up.dequantize() if isinstance(up, QuantizedMatrix) else up, shape)
@@ -139,15 +147,20 @@ class WeightLoader:
             out_of_latent=out_of,
         )
 
-    def _mlp(self, prefix: str, shape: LayerShape, names: MlpNames, norms: Mapping[str, Norm]) -> DenseMLP:
-        gate_up = self._linear(prefix, shape, names[:2], gated=True)
-        down = self._linear(prefix, shape, [names.down])
-        return DenseMLP(norms[parts.MLP_NORM], gate_up, down, norms.get(parts.MLP_OUTPUT_NORM), shape.gelu)
+    def _mlps(
+        self, prefix: str, shape: LayerShape, mlps: Sequence[MlpNames], norms: Mapping[str, Norm]
+    ) -> list[DenseMLP]:
+        gate_ups = (self._linear(prefix, shape, names[:2], gated=True) for names in mlps)
+        downs = self._row_parallel(prefix, shape, [names.down for names in mlps])
+        return [
+            DenseMLP(norms[parts.MLP_NORM], gate_up, down, norms.get(parts.MLP_OUTPUT_NORM), shape.gelu)
+            for gate_up, down in zip(gate_ups, downs, strict=True)
+        ]
 
     def _moe(self, prefix: str, shape: LayerShape, norms: Mapping[str, Norm]) -> MoE:
         assert shape.experts
-        shared = self._mlp(prefix, shape, shape.mlp, norms) if shape.mlp else None
-        experts = [self._mlp(prefix, shape, names, norms) for names in shape.experts.names]
+        experts = self._mlps(prefix, shape, ([shape.mlp] if shape.mlp else []) + shape.experts.names, norms)
+        shared = experts.pop(0) if shape.mlp else None
         router = self._matrix(f"{prefix}.{parts.ROUTER}", shape.experts.count, shape.hidden_size)
         self._drop_zero_bias(f"{prefix}.{parts.ROUTER}")
         # A near tie picks another expert, so the router is as exact as the device is fast at.
@@ -181,20 +194,45 @@ class WeightLoader:
         if (bias := f"{self._naming(name)}.bias") in self._tensors.unread and not self._tensors.view(bias).any():
             self._tensors.unread.discard(bias)
 
-    def _part(self, prefix: str, shape: LayerShape, name: str) -> tuple[Matrix, torch.Tensor | None]:
-        """This rank's outputs of a matrix, and of its bias."""
-        (inputs, outputs, has_bias), (holder, held, place) = shape.matrices[name], self._naming.holder(shape, name)
-        unit = shape.head_dim if name in (parts.KEY, parts.VALUE) else 1
-        own = slice(None) if name in _ON_EVERY_RANK else self._tp_group.share(outputs, unit)
+    def _projection(self, prefix: str, shape: LayerShape, name: str) -> Projection:
+        (inputs, _, has_bias), (holder, held, place) = shape.matrices[name], self._naming.holder(shape, name)
         holder = f"{prefix}.{holder}"
-        matrix = self._matrix(holder, held, inputs)[place][own]
+        matrix = self._matrix(holder, held, inputs)[place]
         self._drop_zero_bias(holder)
-        return matrix, self._tensors.read(f"{self._naming(holder)}.bias", held)[place][own] if has_bias else None
+        return Projection(matrix, self._tensors.read(f"{self._naming(holder)}.bias", held)[place] if has_bias else None)
+
+    def _own_outputs(self, shape: LayerShape, name: str, whole: Projection) -> Projection:
+        if name in _ON_EVERY_RANK:
+            return whole
+        unit = shape.head_dim if name in (parts.KEY, parts.VALUE) else 1
+        own = self._tp_group.share(whole.matrix.shape[0], unit)
+        return Projection(whole.matrix[own], None if whole.bias is None else whole.bias[own])
+
+    def _own_inputs(self, whole: Projection) -> Projection:
+        """The ranks' results are summed, so only the first has the bias."""
+        own = self._tp_group.share(whole.matrix.shape[1])
+        matrix = shard_inputs(whole.matrix, self._precision.layers, own, self._backend.device)
+        return Projection(matrix, whole.bias if self._tp_group.rank == 0 else None)
 
     def _linear(self, prefix: str, shape: LayerShape, names: Sequence[str], gated: bool = False) -> Weight:
-        found = {self._naming(f"{prefix}.{name}"): self._part(prefix, shape, name) for name in names}
-        biases = [bias for _, bias in found.values() if bias is not None]
-        matrices = {name: matrix for name, (matrix, _) in found.items()}
+        """Column-parallel: this rank's outputs of each matrix, stacked."""
+        shards = {name: self._own_outputs(shape, name, self._projection(prefix, shape, name)) for name in names}
+        return self._pack_projections(prefix, shards, gated)
+
+    def _row_parallel(self, prefix: str, shape: LayerShape, names: Sequence[str]) -> Iterator[Weight]:
+        """Matrices whose results are added up. Unless all can be sharded by inputs, all are sharded by outputs."""
+        wholes: Iterable[Projection] = (self._projection(prefix, shape, name) for name in names)
+        ranks, by_inputs = self._tp_group.size, False
+        if ranks > 1:
+            wholes = list(wholes)
+            by_inputs = all(can_shard_inputs(whole.matrix, self._precision.layers, ranks) for whole in wholes)
+        for name, whole in zip(names, wholes, strict=True):
+            shard = self._own_inputs(whole) if by_inputs else self._own_outputs(shape, name, whole)
+            yield self._pack_projections(prefix, {name: shard})
+
+    def _pack_projections(self, prefix: str, shards: Mapping[str, Projection], gated: bool = False) -> Weight:
+        biases = [shard.bias for shard in shards.values() if shard.bias is not None]
+        matrices = {self._naming(f"{prefix}.{name}"): shard.matrix for name, shard in shards.items()}
         return self._pack(matrices, self._precision.layers, torch.cat(biases) if biases else None, gated)
 
     def _pack(

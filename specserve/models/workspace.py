@@ -1,4 +1,4 @@
-"""The buffers for one list of tokens, and the ops that join the ranks' shares in them."""
+"""The buffers for one list of tokens, and the ops that join the ranks' results in them."""
 
 import torch
 
@@ -50,50 +50,48 @@ class Workspace:
         self.ops.expert_linear(x, weights, routes, out, norm)
         return out
 
-    def all_gather(self, name: str, share: Activations, pairs: int = 1) -> Activations:
-        """All ranks' shares side by side, for each of a row's pairs."""
-        if self._tp_group.size == 1:
-            return share
-        self._gather(
-            share,
-            out := self.activations(f"gathered {name}", self._tp_group.size * share.width, share.data.dtype),
-            pairs,
-        )
+    def inputs_of(self, weight: Weight, name: str, shard: Activations, pairs: int = 1) -> Activations:
+        """A row-parallel weight takes this rank's shard as it is. Any other needs all ranks' shards."""
+        if shard.width == pairs * weight.inputs:
+            return shard
+        out = self.activations(f"gathered {name}", pairs * weight.inputs, shard.data.dtype)
+        self._tp_group.collectives.all_gather(shard, out, pairs)
         return out
 
     def add_linear(self, x: Activations, weight: Weight, stream: Activations, output_norm: Norm | None) -> None:
         if self._tp_group.size == 1 and output_norm is None:
             self.ops.linear(x, weight, stream, accumulate=True)
             return
-        share = self.linear("addend", x, weight, dtype=torch.float32)
+        addend = self.linear("addend", x, weight, dtype=torch.float32)
         if output_norm is None:
-            self._gather(share, stream, accumulate=True)
-        else:
-            self.ops.place(self.all_gather("addend", share), stream, norm=output_norm, accumulate=True)
+            self._join(addend, stream, accumulate=True)
+            return
+        whole = addend
+        if self._tp_group.size > 1:  # the norm of a sum is not the sum of the norms
+            whole = self.activations("whole addend", stream.width, torch.float32)
+            self._join(addend, whole, accumulate=False)
+        self.ops.place(whole, stream, norm=output_norm, accumulate=True)
 
-    def add_moe(self, results: Activations, routes: Routes, stream: Activations) -> None:
-        if self._tp_group.size == 1:
-            self.ops.mix(results, routes, stream, accumulate=True)
-        else:
-            self.ops.mix(
-                results, routes, share := self.activations("addend", results.width // routes.top_k, torch.float32)
-            )
-            self._gather(share, stream, accumulate=True)
+    def add_moe(
+        self, results: Activations, routes: Routes, shared: tuple[Activations, Weight] | None, stream: Activations
+    ) -> None:
+        """`shared` is the shared expert's down projection after its input. One collective serves all experts."""
+        is_alone = self._tp_group.size == 1
+        out = stream if is_alone else self.activations("addend", results.width // routes.top_k, torch.float32)
+        self.ops.mix(results, routes, out, accumulate=is_alone)
+        if shared:
+            self.ops.linear(*shared, out, accumulate=True)
+        if not is_alone:
+            self._join(out, stream, accumulate=True)
 
     def embed(self, table: Weight, stream: Activations, scale: float) -> None:
-        ops, tp_group, tokens = self.ops, self._tp_group, self.index
-        ops.embed(table, tokens, stream, tp_group.rank * table.outputs, scale)
-        if tp_group.size > 1:
-            ops.in_torch(lambda rows: tp_group.all_reduce(stream.data[:rows]), tokens)
+        self.ops.embed(table, self.index, stream, self._tp_group.rank * table.outputs, scale)
+        if self._tp_group.size > 1:  # one rank has the token, and the others add zeros
+            self._tp_group.collectives.all_reduce(stream, stream)
 
-    def _gather(self, share: Activations, out: Activations, pairs: int = 1, accumulate: bool = False) -> None:
-        tp_group, gathered = self._tp_group, self.activations("gathered", out.width, share.data.dtype).data
-
-        def gather(rows: int) -> None:
-            if rows:
-                tp_group.gather(share.data[:rows], gathered[:rows])
-                by_row = gathered[:rows].view(tp_group.size, rows * pairs, -1).transpose(0, 1)
-                target = out.data[:rows].view(by_row.shape)
-                (target.add_ if accumulate else target.copy_)(by_row)
-
-        self.ops.in_torch(gather, self.index)
+    def _join(self, result: Activations, out: Activations, accumulate: bool) -> None:
+        """A row-parallel weight gives a partial sum of every output, and any other gives some of the outputs."""
+        if result.width == out.width:
+            self._tp_group.collectives.all_reduce(result, out, accumulate)
+        else:
+            self._tp_group.collectives.all_gather(result, out, accumulate=accumulate)

@@ -86,10 +86,8 @@ class Evictor:
         tp_group, heads = self._runner.model.tp_group, self._runner.model.model_config.kv_heads
         if heads >= tp_group.size:
             return sums
-        everyone = sums.new_zeros(heads, sums.shape[1])
-        everyone[tp_group.share(heads)] = sums
-        tp_group.all_reduce(everyone)
-        return everyone[tp_group.share(heads)]
+        by_head = tp_group.collectives.stack(sums.contiguous()).view(heads, -1, sums.shape[1]).sum(dim=1)
+        return by_head[tp_group.share(heads)]
 
     def forget(self, key: int) -> None:
         self._sums.pop(key, None)

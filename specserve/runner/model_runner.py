@@ -207,8 +207,7 @@ class ModelRunner:
             backend.step_ops.next_outputs(batch, outputs)
             hidden = space.select("hidden", stream)
             if tp_group.size > 1:
-                padded = space.all_gather("share", space.linear("share", hidden, head.weight, norm)).data
-                backend.in_torch(lambda count: logits.data[:count].copy_(padded[:count, : logits.width]), outputs)
+                tp_group.collectives.all_gather(space.linear("shard", hidden, head.weight, norm), logits)
             elif head.tokens is not None:
                 backend.place(space.linear("short", hidden, head.weight, norm), logits, head.tokens)
             else:

@@ -68,7 +68,7 @@ class TargetRunner(Replicated):
         if num_drafting and self.tp_group.size > 1:
             state, batch = self.state, self.model_runner.batch
             for tensor in (state.trees.data[:num_drafting], state.nodes.data[:num_drafting], batch.span_memory):
-                self.tp_group.broadcast(tensor)
+                self.tp_group.collectives.broadcast(tensor)
 
     @on_every_rank
     def forward(self, max_num_tokens: int, max_num_outputs: int) -> None:

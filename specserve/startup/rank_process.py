@@ -6,8 +6,10 @@ import select
 import shutil
 import threading
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
+from specserve.distributed.process_group import ProcessGroupCollectives
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError, ConfigError
 from specserve.models.loaded import LoadedModel
@@ -16,7 +18,8 @@ from specserve.process.logs import log_to_stderr
 from specserve.runner.target_runner import TargetRunner
 from specserve.startup import devices
 from specserve.startup.model_plan import ModelPlan
-from specserve.startup.ranks import Call, NewRunner, WorkerSettings, join_group
+from specserve.startup.ranks import TIMEOUT, Call, NewRunner, WorkerSettings
+from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import Backend
 
@@ -28,9 +31,17 @@ class _WorkerGroup(TPGroup):
 
     def rendezvous(self) -> None:
         logging.disable(logging.INFO)  # the rest would repeat the first rank's lines
-        self._leader.send(self._backend.memory())
-        self._leader.recv()
-        join_group(self, self._rendezvous_file, self._backend.device)
+        backend = self._backend
+        self._leader.send(backend.memory())
+        shares_memory = self._leader.recv()
+        if not shares_memory:
+            self.collectives = ProcessGroupCollectives(backend, self._rendezvous_file, self.rank, self.size, TIMEOUT)
+            return
+        assert isinstance(backend, CpuBackend)
+        memory = recv_handle(self._leader)
+        # It watches no socket: the first rank ends all others if one is lost, and `_end_with` watches the first.
+        self.collectives = backend.collectives(memory, self.rank, self.size, {}, TIMEOUT)
+        os.close(memory)
 
 
 def _end_with(leader: Connection, worker: WorkerSettings) -> None:
@@ -38,7 +49,7 @@ def _end_with(leader: Connection, worker: WorkerSettings) -> None:
     hang_ups.register(leader.fileno(), select.POLLRDHUP)
     hang_ups.poll()
     shutil.rmtree(Path(worker.rendezvous_file).parent, ignore_errors=True)
-    os._exit(0)  # at once, even in the middle of a load or a gather
+    os._exit(0)  # at once, even in the middle of a load or a collective
 
 
 def _follow_driver(leader: Connection, model: LoadedModel) -> None:

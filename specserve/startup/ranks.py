@@ -1,6 +1,7 @@
 """Tensor parallelism's processes. The engine's own is the first rank, and tells the others each thing that it runs."""
 
 import contextlib
+import logging
 import os
 import pickle
 import shutil
@@ -10,23 +11,28 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import Limits
+from specserve.distributed.process_group import ProcessGroupCollectives
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import ConfigError
 from specserve.process.children import Child
 from specserve.process.logs import current_format
 from specserve.startup.model_plan import ModelPlan
+from specserve_kernels.collectives import Collectives
+from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.cpu.collectives import new_shared_memory
 from specserve_kernels.ops import Backend
 from specserve_kernels.persistent_batch import Capacity
 
+logger = logging.getLogger(__name__)
+
 RANK_MODULE = "specserve.startup.rank_process"
-_PATIENCE = timedelta(minutes=30)  # a rank may be compiling kernels; a server has its own, shorter limit for a step
+TIMEOUT = timedelta(minutes=30)  # a rank may be compiling kernels; a server has its own, shorter limit for a step
 
 
 class WorkerSettings(NamedTuple):
@@ -46,25 +52,6 @@ class NewRunner(NamedTuple):
     limits: Limits
     capacity: Capacity
     alive: list[int]  # the members that are still in use
-
-
-def join_group(tp_group: TPGroup, rendezvous_file: str, device: torch.device) -> None:
-    tp_group.group = _group(rendezvous_file, tp_group.rank, tp_group.size, device)
-    tp_group.all_reduce(torch.zeros(1, device=device))  # NCCL connects at its first use, which a graph must not be
-
-
-def _group(rendezvous_file: str, rank: int, size: int, device: torch.device) -> Any:
-    """A group of its own, on loopback. The default group is left to the user's program."""
-    distributed: Any = torch.distributed
-    store = distributed.FileStore(rendezvous_file, size)
-    if device.type == "cuda":
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        options = distributed.ProcessGroupNCCL.Options()
-        options._timeout = _PATIENCE
-        return distributed.ProcessGroupNCCL(store, rank, size, options)
-    options = distributed.ProcessGroupGloo._Options()
-    options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device("127.0.0.1")], _PATIENCE
-    return distributed.ProcessGroupGloo(store, rank, size, options)
 
 
 def _dismiss(children: Sequence[Child], folder: str) -> None:
@@ -101,9 +88,28 @@ class DriverGroup(TPGroup):
             if isinstance(report, str):
                 raise ConfigError(f"rank {rank} cannot start: {report}")
             self.shortfall = max(self.shortfall, own.free - report.free if own else 0)
+        self.collectives = self._connect()
+
+    def _connect(self) -> Collectives:
+        """Tells the other ranks whether they get shared memory, and if so hands it to them."""
+        backend, memory = self._backend, None
+        if isinstance(backend, CpuBackend):
+            try:
+                memory = new_shared_memory()
+            except OSError as error:
+                logger.warning("The ranks cannot share memory (%s), so they use Gloo, which is much slower", error)
         for child in self._children:
-            child.connection.send(None)
-        join_group(self, self._rendezvous_file, self._backend.device)
+            child.connection.send(memory is not None)
+        if memory is None:
+            return ProcessGroupCollectives(backend, self._rendezvous_file, 0, self.size, TIMEOUT)
+        assert isinstance(backend, CpuBackend)
+        try:
+            for child in self._children:
+                send_handle(child.connection, memory, child.process.pid)
+            sockets = {rank: child.connection.fileno() for rank, child in enumerate(self._children, 1)}
+            return backend.collectives(memory, 0, self.size, sockets, TIMEOUT)
+        finally:
+            os.close(memory)
 
     def dismiss(self) -> None:
         self._dismissal()

@@ -52,16 +52,19 @@ def test_other_families_agree_with_transformers(tmp_path, name, shape):
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")
 @pytest.mark.slow
-def test_two_ranks_compress_and_draft_with_the_bits_of_one(tmp_path, monkeypatch):
+def test_two_ranks_agree_with_one_and_draft_with_the_same_bits(tmp_path, monkeypatch):
     if not ON_GPU:
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
         monkeypatch.setattr("specserve.startup.ranks.RANK_MODULE", "tests.cuda.rank_process")
     model = save_tiny_model(tmp_path, num_hidden_layers=1, spread=0.1)
     settings = SMALL | {"kv_compression": "snapkv", "kv_budget": 32}
-    plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", **settings)
+    alone = Rig(model, device="cpu", spec_method="none", **settings)
     shared = Rig(model, gpu_backend(), tensor_parallel_size=2, spec_model=model, spec_tokens=2, **settings)
     prompt, reply = [*range(20, 58)], {"max_tokens": 8, "logprobs": 1, "ignore_eos": True}
-    assert visible(shared.one(prompt, **reply)) == visible(plain.one(prompt, **reply))
+    drafted = shared.one(prompt, **reply)
+    assert visible(drafted) == visible(shared.one(prompt, max_spec_tokens=0, **reply))
+    (first,) = alone.one(prompt, **reply | {"max_tokens": 1}).scores
+    assert (drafted.tokens[0], drafted.scores[0].logprob) == (first.token, pytest.approx(first.logprob, abs=0.05))
     assert shared.stats().accepted_tokens
 
 

@@ -46,7 +46,7 @@ class TokenMixer(ABC):
 
     def output_inputs(self, space: Workspace, mixed: Activations) -> Activations:
         """What the output projection multiplies."""
-        return space.all_gather("attended", mixed)
+        return space.inputs_of(self.output, "attended", mixed)
 
     def add_output(self, space: Workspace, inputs: Activations, stream: Activations) -> None:
         space.add_linear(inputs, self.output, stream, self.output_norm)

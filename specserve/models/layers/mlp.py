@@ -19,7 +19,8 @@ class DenseMLP:
     gelu: bool = False
 
     def activate(self, space: Workspace, stream: Activations) -> Activations:
-        return space.all_gather("activated", space.linear("activated", stream, self.gate_up, self.norm, gelu=self.gelu))
+        activated = space.linear("activated", stream, self.gate_up, self.norm, gelu=self.gelu)
+        return space.inputs_of(self.down, "activated", activated)
 
     def add_output(self, space: Workspace, activated: Activations, stream: Activations) -> None:
         space.add_linear(activated, self.down, stream, self.output_norm)
@@ -35,17 +36,15 @@ class MoE:
     router: Weight
     gate_up: ExpertWeights
     down: ExpertWeights
-    shared: DenseMLP | None  # that every token takes
+    shared: DenseMLP | None  # that every token takes; it is sharded as the experts are
 
     def router_logits(self, space: Workspace, stream: Activations) -> Activations:
         return space.linear("router", stream, self.router, self.norm, torch.float32)
 
     def forward(self, space: Workspace, stream: Activations) -> None:
-        activated = self.shared.activate(space, stream) if self.shared else None  # before the experts add to the stream
+        shared = (self.shared.activate(space, stream), self.shared.down) if self.shared else None
         routes = space.routes(self.config)
         space.ops.route(self.router_logits(space, stream), routes, self.config.normalizes, self.config.scale)
         pairs = space.expert_linear("pairs", stream, self.gate_up, routes, self.norm)
-        pairs = space.all_gather("pairs", pairs, self.config.top_k)
-        space.add_moe(space.expert_linear("results", pairs, self.down, routes), routes, stream)
-        if self.shared and activated:
-            self.shared.add_output(space, activated, stream)
+        pairs = space.inputs_of(self.down, "pairs", pairs, self.config.top_k)
+        space.add_moe(space.expert_linear("results", pairs, self.down, routes), routes, shared, stream)
