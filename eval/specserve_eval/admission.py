@@ -12,7 +12,7 @@ from specserve.errors import GateError
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
 from specserve.startup.model_plan import ModelPlan
 from specserve.tokenizer.tokenizer import Tokenizer
-from specserve_eval.fingerprint import differences, identify, pin, with_templates
+from specserve_eval.fingerprint import differences, identify, pin, with_templates, without_ranks
 from specserve_eval.record import Run, read_runs, record_path
 from specserve_eval.results import ModelIdentity, Verdict
 
@@ -91,6 +91,10 @@ def _passing_run(runs: list[Run], identity: ModelIdentity, path: Path) -> Run:
         nearest = min((differences(run["candidate"]["parts"], identity.parts) for run in runs[::-1]), key=len)
         raise GateError(f"{path} has no verdict on these weights and settings: {'; '.join(nearest)}")
     here = [run for run in matching if run["candidate"]["backend"] == identity.backend]
+    if not here:  # so that a change of the number of ranks does not get past a FAIL on these kernels
+        here = [
+            run for run in matching if without_ranks(run["candidate"]["backend"]) == without_ranks(identity.backend)
+        ]
     for run in (matching[-1], *here[-1:]):
         if run["verdict"] != Verdict.PASS:
             raise GateError(f"its latest verdict is {_summary(run)}. {' '.join(map(str, run['reasons']))}")
@@ -138,5 +142,6 @@ def _eval_command(config: EngineConfig, plan: ModelPlan, record: str | None, run
         if (value := getattr(config, name)) not in (None, "auto"):
             command += [f"--{name.replace('_', '-')}", str(value)]
     command += ["--hf-overrides", json.dumps(config.hf_overrides)] if config.hf_overrides else []
+    command += ["--tensor-parallel-size", str(plan.ranks)] if plan.ranks > 1 else []
     command += [] if config.quantize_activations else ["--no-quantize-activations"]
     return command + (["--record", record] if record else [])

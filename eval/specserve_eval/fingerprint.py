@@ -29,6 +29,7 @@ _TOKENIZER_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "qwen.tiktoken"),
 )
 _HASHED = ("weights", "config", "tokenizer", "chat_template")
+_BEFORE_RANKS = ", tp "
 
 
 def digest(content: Any) -> str:
@@ -66,7 +67,15 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
         parts["hf_overrides"] = json.dumps(config.hf_overrides, sort_keys=True)
     if config.kv_compression:
         parts["kv_compression"] = f"{config.kv_compression} to {config.kv_budget} tokens"
-    return ModelIdentity(config.model, digest(parts), parts, f"{kernels.device} {kernels.instruction_set}")
+    backend = f"{kernels.device} {kernels.instruction_set}"
+    # Like an instruction set, the number of ranks changes only the order of sums. So it is no part of the fingerprint.
+    if plan.ranks > 1:
+        backend += f"{_BEFORE_RANKS}{plan.ranks}"
+    return ModelIdentity(config.model, digest(parts), parts, backend)
+
+
+def without_ranks(backend: str) -> str:
+    return backend.partition(_BEFORE_RANKS)[0]
 
 
 def _activation_quantization(plan: ModelPlan, kernels: Kernels) -> str:

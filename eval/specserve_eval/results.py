@@ -22,7 +22,7 @@ class ModelIdentity:
     model: str
     fingerprint: str  # a hash of `parts`
     parts: dict[str, str]  # all that shapes the output; hashes where they are files
-    backend: str
+    backend: str  # the device, its instruction set and any tensor parallelism: what changes only the last bits
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,25 @@ def test_another_backend_holds_with_a_notice_unless_it_rounds_activations_differ
     assert check(passed, quantize_activations=False).plan
 
 
+def test_the_number_of_ranks_counts_as_part_of_the_backend(passed, caplog):
+    alone, shared = check(passed), check(passed, tensor_parallel_size=2)
+    assert (shared.plan, shared.identity.fingerprint) == (alone.plan, alone.identity.fingerprint)
+    assert f"another backend ({alone.identity.backend}, not {alone.identity.backend}, tp 2)" in caplog.text
+
+    def judged(backend, verdict):
+        return run | {"candidate": run["candidate"] | {"backend": backend}, "verdict": verdict}
+
+    (run,) = read_runs(passed / RECORD_FILE)
+    runs = [judged(alone.identity.backend, "FAIL"), judged("cuda sm_90", "PASS")]
+    edit_json(passed / RECORD_FILE, runs=runs)
+    with pytest.raises(GateError, match=r"(?s)its latest verdict is FAIL.* --tensor-parallel-size 2`"):
+        check(passed, tensor_parallel_size=2)
+    edit_json(passed / RECORD_FILE, runs=[*runs, judged(shared.identity.backend, "PASS")])
+    assert check(passed, tensor_parallel_size=2).plan
+    with pytest.raises(GateError, match="its latest verdict is FAIL"):
+        check(passed)
+
+
 def test_the_latest_verdict_decides_and_earlier_ones_are_told(passed, small_gate, caplog):
     caplog.set_level(logging.WARNING)
     evaluate(passed, gate=small_gate, max_kl=0)
