@@ -13,7 +13,7 @@ import torch
 
 from specserve_kernels.buffers import Activations
 from specserve_kernels.collectives import Collectives
-from specserve_kernels.operands import expect_floats, expect_gather, expect_rows
+from specserve_kernels.operands import expect, expect_floats, expect_gather, expect_rows
 from specserve_kernels.ops import Backend
 
 # Up to this many numbers, the time of a collective is its latency, so one all-gather beats two smaller exchanges.
@@ -37,6 +37,7 @@ class ProcessGroupCollectives(Collectives):
         for buffer in (x, out):
             expect_floats("a sum over ranks", buffer.data, x.width, self._backend.device)
         expect_rows(out, x.width, x.index)
+        expect("the remainder of the width over the ranks", x.width % self._size, 0)
         most = x.data.numel()
         scratch = self._scratch(max(2 * most, self._size * min(most, _MOST_IN_ONE_STAGE)), torch.float32)
 
@@ -72,7 +73,7 @@ class ProcessGroupCollectives(Collectives):
     def _sum(self, addend: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
         """Both ways add each number's addends in the same order, so they give the same bits."""
         count, size = len(addend), self._size
-        if size == 2 or count <= _MOST_IN_ONE_STAGE or count % size:  # two ranks would send as much in two stages
+        if size == 2 or count <= _MOST_IN_ONE_STAGE:  # two ranks would send as much in two stages
             return _sum_in_order(self._gather(addend, scratch))
         # Each rank sums one slice. It then receives less than 2 * count numbers, and not (size - 1) * count.
         slices = scratch[:count]
