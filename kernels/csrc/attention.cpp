@@ -113,7 +113,7 @@ class HeadAttention {
         F32 key[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) key[v] = Element::read(keys[v] + d * stride);
         UNROLL for (int q = 0; q < QUERIES; q++) {
-          const F32 query = splat(queries[q].vector[d]);
+          const F32Factor query = factor(queries[q].vector[d]);
           UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = accumulate(query, key[v], sums[q][v]);
         }
       }
@@ -197,7 +197,7 @@ class HeadAttention {
         F32 value[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) value[v] = Element::read(values + i * head_dim + d + v * LANES);
         UNROLL for (int q = 0; q < QUERIES; q++) {
-          const F32 weight = splat(queries[q].scores[first + i]);
+          const F32Factor weight = factor(queries[q].scores[first + i]);
           UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = accumulate(weight, value[v], sums[q][v]);
         }
       }

@@ -27,7 +27,12 @@ struct Float32 {
 struct Bfloat16 {
   using Stored = uint16_t;
   static constexpr float READ_SCALE = 1;
+#if defined(__aarch64__)
+  // One instruction, where GCC 12 would widen and then shift.
+  static INLINE F32 read(const void* from) { return (F32)vshll_n_u16(load<U16>(from), 16); }
+#else
   static INLINE F32 read(const void* from) { return (F32)(widen(load<U16>(from)) << 16); }
+#endif
   static INLINE U16 narrow(F32 value) {
     const U32 bits = (U32)value;
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, U16);

@@ -15,7 +15,7 @@ struct FloatActivations {
   using Sum = F32;
   static constexpr int K_STEP = 1, MAX_SEGMENT = K_BLOCK;
 
-  static INLINE F32 dot(F32 weights, F32 word, F32 sum) { return accumulate(weights, word, sum); }
+  static INLINE F32 dot(F32 weights, F32Factor word, F32 sum) { return accumulate(weights, word, sum); }
   static INLINE void encode(const float* x, int count, Word* words) { std::memcpy(words, x, count * sizeof(float)); }
 };
 
@@ -32,7 +32,14 @@ struct FloatWeights : FloatActivations {
   }
 };
 
+// The place of a weight where a step holds two inputs, in the order that `one_of_pairs` reads.
+#if defined(__aarch64__)
+constexpr int paired_index(int k, int column) {
+  return k / 2 * 2 * PANEL + (column / LANES * 2 + k % 2) * LANES + column % LANES;
+}
+#else
 constexpr int paired_index(int k, int column) { return (k / 2 * PANEL + column) * 2 + k % 2; }
+#endif
 
 #if defined(ISA_BF16)
 // Rounded to BF16, as in any BF16 model on a GPU.

@@ -68,7 +68,7 @@ struct Int8Weights : Codes<8> {
     b = widen(load<I8Pairs>(steps + 2 * step * PANEL + PANEL));
   }
   static INLINE I32 start(const Segment&, int) { return fresh_sum(); }
-  static INLINE I32 dot(I32 weights, I32 word, I32 sum) { return dot_int16(weights, word, sum); }
+  static INLINE I32 dot(I32 weights, I32Factor word, I32 sum) { return dot_int16(weights, word, sum); }
   static INLINE F32 total(I32 sum) { return sum_to_float(sum); }
   static INLINE float scale_of(const float* x, int count) { return integer_scale(x, count, 32767); }
   static INLINE Segment encode(const float* x, int count, float scale, Word* words) {
@@ -96,6 +96,10 @@ struct Int4Weights : Nibbles {
   static constexpr float GAINS[2] = {1, 16};  // the upper nibbles stay where they are
   static INLINE U32 upper_nibbles(U32 both) { return masked<0xf0f0f0f0>(both); }
   static INLINE I32 start(const Segment&, int) { return fresh_sum(); }
+#elif defined(ISA_DOTPROD)
+  // SDOT reads a byte as signed, so the upper nibbles must move down.
+  static INLINE U32 upper_nibbles(U32 both) { return (U32)vshrq_n_u8((uint8x16_t)both, 4); }
+  static INLINE I32 start(const Segment&, int) { return fresh_sum(); }
 #else
   // The sums are 16 bits wide, each over half a run. They start from -CENTER * sum(x), so that, however they
   // wrap around on the way, they end within 32 * 8 * 127 < 2^15 of zero.
@@ -109,7 +113,7 @@ struct Int4Weights : Nibbles {
     a = (I32)masked<0x0f0f0f0f>(both);
     b = (I32)upper_nibbles(both);
   }
-  static INLINE I32 dot(I32 weights, I32 word, I32 sum) { return dot_bytes(weights, word, sum); }
+  static INLINE I32 dot(I32 weights, I32Factor word, I32 sum) { return dot_bytes(weights, word, sum); }
   static INLINE float scale_of(const float* x, int count) { return integer_scale(x, count, 127); }
   static INLINE Segment encode(const float* x, int count, float scale, Word* words) {
     constexpr int STRIDE = RUN ? RUN : MAX_SEGMENT;
@@ -142,8 +146,8 @@ struct Int8WeightsOnFloats : Codes<8>, Unscaled<FloatActivations> {
   static INLINE void read(const Stored* steps, int step, F32& a, F32& b) {
     I32 left, right;
     Int8Weights::read(steps, step / 2, left, right);
-    a = to_float((I32)((U32)left << (step % 2 ? 0 : 16)) >> 16);
-    b = to_float((I32)((U32)right << (step % 2 ? 0 : 16)) >> 16);
+    a = to_float(one_of_pairs(left, step % 2));
+    b = to_float(one_of_pairs(right, step % 2));
   }
 };
 

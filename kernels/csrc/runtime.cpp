@@ -2,6 +2,9 @@
 #include "runtime.h"
 
 #include <sys/mman.h>
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include <exception>
 #include <new>
@@ -30,6 +33,11 @@ int32_t specserve_supports(const char* name) {
   if (isa == "avx512") return avx512;
   if (isa == "avx512_vnni") return vnni;
   if (isa == "avx512_bf16") return vnni && __builtin_cpu_supports("avx512bf16");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (isa == "neon_dotprod") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  // Every processor that this system runs on has it, as on macOS.
+  if (isa == "neon_dotprod") return true;
 #endif
   return isa == "portable";
 }

@@ -115,14 +115,42 @@ INLINE float max_lanes(F32 value) {
   return larger(larger(four[0], four[1]), larger(four[2], four[3]));
 }
 
+// A scalar that multiplies every lane. NEON's multiplications take it from one lane, which saves the broadcast.
+#if defined(__aarch64__)
+using F32Factor = float;
+using I32Factor = int32_t;
+template <class Scalar>
+INLINE Scalar factor(Scalar value) {
+  return value;
+}
+#else
+using F32Factor = F32;
+using I32Factor = I32;
+template <class Scalar>
+INLINE auto factor(Scalar value) {
+  return splat(value);
+}
+#endif
+
+// The first or the second int16 of each lane's pair. The two are neighbours, except on Arm: NEON widens and
+// multiplies half a vector at a time, so there the first of every pair is in the lower half.
+#if defined(__aarch64__)
+INLINE I32 one_of_pairs(I32 pairs, int which) {
+  return which ? vmovl_high_s16((int16x8_t)pairs) : vmovl_s16(vget_low_s16((int16x8_t)pairs));
+}
+#else
+INLINE I32 one_of_pairs(I32 pairs, int which) { return (I32)((U32)pairs << (which ? 0 : 16)) >> 16; }
+#endif
+
 // madd:         a * b + c.
 // accumulate:   the same bits, for the running sums of an inner loop.
 // masked:       each 32-bit lane and a constant.
 // widen:        each 16-bit lane zero-extended, or each 8-bit lane sign-extended.
 // dot_int16:    sum plus, in each lane, the products of the two int16 pairs.
 // dot_bfloat16: the same for pairs of BF16.
-// dot_bytes:    the same for four unsigned bytes of `a` and four signed ones of `b`. Without VNNI, a lane of the sum
-//               is two int16, for the first and the last two bytes, which wrap around; `a` must then be under 128.
+// dot_bytes:    the same for four bytes of `a` and four signed ones of `b`. With VNNI those of `a` are unsigned, and
+//               otherwise they must be under 128. Without VNNI or SDOT, a lane of the sum is two int16, for the first
+//               and the last two bytes, which wrap around.
 #if defined(ISA_AVX512) || defined(ISA_AVX2)
 
 // A tile keeps nearly all registers busy. Given intrinsics, GCC reorders it and spills its sums to the stack.
@@ -215,20 +243,57 @@ INLINE I32 widen(I8Pairs a) { return (I32)_mm256_cvtepi8_epi16((__m128i)a); }
 INLINE F32 from_float16(U16 a) { return _mm256_cvtph_ps((__m128i)a); }
 #endif
 
+#elif defined(__aarch64__)
+
+// As on x86, GCC reorders a tile's intrinsics and spills its sums. It does keep these in their order.
+INLINE F32 accumulate(F32 a, float b, F32 sum) {
+  asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+}
+
+// A 16-bit lane can be taken only from the first 16 registers, which "x" asks for.
+INLINE I32 dot_int16(I32 a, int32_t b, I32 sum) {
+  asm volatile("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sum) : "w"(a), "x"(b));
+  asm volatile("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sum) : "w"(a), "x"(b));
+  return sum;
+}
+
+INLINE I32 dot_bytes(I32 a, int32_t b, I32 sum) {
+#if defined(ISA_DOTPROD)
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(a), "w"(b));
+#else
+  const I16Pairs x = (I16Pairs)a, y = (I16Pairs)splat(b);
+  asm volatile("mla %0.8h, %1.8h, %2.8h" : "+w"(sum) : "w"(x & 0xff), "w"(y << 8 >> 8));
+  asm volatile("mla %0.8h, %1.8h, %2.8h" : "+w"(sum) : "w"(x >> 8), "w"(y >> 8));
+#endif
+  return sum;
+}
+
+INLINE F32 madd(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+INLINE F32 accumulate(F32 a, F32 b, F32 sum) { return madd(a, b, sum); }
+INLINE F32 accumulate(float a, F32 b, F32 sum) { return accumulate(b, a, sum); }
+INLINE I32 add_int16_pairs(I32 sum) { return vpaddlq_s16((int16x8_t)sum); }
+INLINE I32 fresh_sum() { return I32{}; }
+INLINE F32 sum_to_float(I32 sum) { return to_float(sum); }
+template <uint32_t BITS>
+INLINE U32 masked(U32 a) {
+  return a & BITS;
+}
+// GCC 12 turns the generic conversions into a load and a move for each lane.
+INLINE U16 widen(I8 a) {
+  U16 wide;
+  asm("sxtl %0.8h, %1.8b" : "=w"(wide) : "w"((int32_t)a));
+  return wide;
+}
+INLINE I32 widen(I8Pairs a) { return (I32)vmovl_s8(a); }
+INLINE F32 from_float16(U16 a) { return vcvt_f32_f16((float16x4_t)a); }
+
 #else
 
 INLINE U16 widen(I8 a) { return __builtin_convertvector(a, U16); }
 INLINE U32 widen(U16 a) { return __builtin_convertvector(a, U32); }
 INLINE I32 widen(I8Pairs a) { return (I32) __builtin_convertvector(a, I16Pairs); }
 
-#if defined(__aarch64__)
-INLINE F32 madd(F32 a, F32 b, F32 c) { return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-INLINE F32 from_float16(U16 a) { return (F32)vcvt_f32_f16((float16x4_t)a); }
-INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
-  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-  return sum + (I32)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
-#else
 INLINE F32 madd(F32 a, F32 b, F32 c) { return a * b + c; }
 // Finite values only. Subnormals go through an integer, since the kernels flush subnormal floats.
 INLINE F32 from_float16(U16 a) {
@@ -239,7 +304,6 @@ INLINE F32 from_float16(U16 a) {
 INLINE I32 dot_int16(I32 a, I32 b, I32 sum) {
   return sum + ((I32)((U32)a << 16) >> 16) * ((I32)((U32)b << 16) >> 16) + (a >> 16) * (b >> 16);
 }
-#endif
 
 INLINE I32 add_int16_pairs(I32 sum) { return dot_int16(sum, splat(0x10001), I32{}); }
 INLINE I32 fresh_sum() { return I32{}; }

@@ -72,7 +72,7 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
       typename Format::Operand a, b;
       Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
       UNROLL for (int row = 0; row < ROWS; row++) {
-        const auto word = splat(words[row * Shape::ROW_WORDS + step]);
+        const auto word = factor(words[row * Shape::ROW_WORDS + step]);
         sums[0][row] = Format::dot(a, word, sums[0][row]);
         sums[1][row] = Format::dot(b, word, sums[1][row]);
       }

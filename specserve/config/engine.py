@@ -179,8 +179,8 @@ class EngineConfig:
         Setting(
             _cpu_isa,
             "NAME",
-            "The instruction set of the CPU kernels: avx512_bf16, avx512_vnni, avx512, avx2 or portable. Default: the "
-            "fastest that the CPU supports.",
+            "The instruction set of the CPU kernels: avx512_bf16, avx512_vnni, avx512, avx2, neon_dotprod or portable. "
+            "Default: the fastest that the CPU supports.",
         ),
     ] = None
     quantization: Annotated[

@@ -9,6 +9,8 @@ from specserve_kernels.cpu.library import INSTRUCTION_SETS, library_path, suppor
 from tests.kernels.builds import build_kernels
 
 _NATIVE = supported_instruction_sets()
+# Elsewhere, Arm's set cannot be loaded into Python. test_arm.py runs it under QEMU.
+_TESTED = [isa for isa in INSTRUCTION_SETS if isa in _NATIVE or isa != "neon_dotprod"]
 
 
 @cache
@@ -17,7 +19,7 @@ def _emulated_builds():
     return build_kernels("emulated", f"SPECSERVE_EMULATION_HEADER={header}", "CMAKE_UNITY_BUILD=ON")
 
 
-@pytest.fixture(params=INSTRUCTION_SETS, ids=lambda isa: isa if isa in _NATIVE else f"{isa}-emulated", scope="session")
+@pytest.fixture(params=_TESTED, ids=lambda isa: isa if isa in _NATIVE else f"{isa}-emulated", scope="session")
 def isa(request):
     return request.param
 

@@ -1,8 +1,10 @@
 // Checks a kernel library against scalar arithmetic, where no Python is at hand: on an emulated Arm processor.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "api.h"
@@ -28,51 +30,101 @@ static std::vector<float> random_values(int count) {
   return values;
 }
 
-// Eighths from -1 to 7/8, which every type stores exactly: as integers, with a scale of 1/8 and a zero point of 8.
+// Eighths from -1 to 7/8, which every floating-point type stores exactly.
 static uint32_t encode(ElementType type, int eighths) {
   const float value = eighths / 8.0f;
   const __fp16 half = value, scaled_half = value / 256;
   uint32_t bits = 0;
-  if (type == INT8 || type == INT4) return eighths + 8;
   if (type == FLOAT32 || type == BFLOAT16) std::memcpy(&bits, &value, 4);
   else std::memcpy(&bits, type == E4M3 ? &scaled_half : &half, 2);
   return type == BFLOAT16 ? bits >> 16 : type == E4M3 ? (bits >> 8 & 0x80) | (bits >> 7 & 0x7f) : bits;
 }
 
-static void check_matmul(ElementType type, bool round_activations) {
-  const int32_t rows = 27, one = 1, inputs = 300, panels = 5, outputs = panels * specserve_panel_width();
-  const bool is_integer = type == INT8 || type == INT4;
-  const int size = type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1;
-  std::vector<float> x = random_values(rows * inputs), matrix(outputs * inputs);
-  std::vector<uint8_t> stored(matrix.size() * size);
-  for (size_t i = 0; i < matrix.size(); i++) {
-    const int eighths = std::rand() % 16 - 8;
-    const uint32_t bits = encode(type, eighths);
-    matrix[i] = eighths / 8.0f;
-    std::memcpy(&stored[i * size], &bits, size);
-  }
-  const std::vector<float> scales(5, is_integer ? 0.125 : 1);
-  const std::vector<uint8_t> zeros(5, is_integer ? 8 : 0);
-  const std::vector<const float*> scale_rows(outputs, scales.data());
-  const std::vector<const uint8_t*> zero_rows(outputs, zeros.data());
-  std::vector<const void*> sources;
-  for (int i = 0; i < outputs; i++) sources.push_back(&stored[i * inputs * size]);
-  Weight weight{nullptr, nullptr, type, panels, inputs, 0, 64, round_activations, nullptr};
-  std::vector<uint8_t> packed(panels * specserve_panel_bytes(&weight));
-  weight.data = packed.data();
-  run(specserve_pack, PackOp{weight, sources.data(), scale_rows.data(), zero_rows.data()});
+constexpr int INPUTS = 300, PANELS = 5;
 
-  std::vector<float> out(rows * outputs), alone(outputs);
-  run(specserve_linear, LinearOp{{x.data(), &rows, inputs}, {}, weight, {out.data(), &rows, outputs}, 0, outputs, STORE, 0});
-  for (int row = 0; row < rows; row++) {
-    run(specserve_linear, LinearOp{{&x[row * inputs], &one, inputs}, {}, weight, {alone.data(), &one, outputs}, 0, outputs, STORE, 0});
-    for (int column = 0; column < outputs; column++) {
-      double sum = 0;
-      for (int k = 0; k < inputs; k++) sum += x[row * inputs + k] * matrix[column * inputs + k];
-      require(std::fabs(out[row * outputs + column] - sum) < (!round_activations ? 1e-4 : type == INT4 ? 0.12 : 1e-3), "matmul", type);
-      require(out[row * outputs + column] == alone[column], "a row alone", type);
+struct Matrix {
+  std::vector<float> values;  // [outputs, INPUTS]
+  std::vector<uint8_t> packed;
+  Weight weight;
+};
+
+// Integer types get a scale and a zero point for each group. Their first two outputs hold only the highest and only
+// the lowest code, which make the largest sums.
+static Matrix random_matrix(ElementType type, int group, bool round_activations) {
+  const int outputs = PANELS * specserve_panel_width(), groups = (INPUTS + group - 1) / group;
+  const int size = type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1;
+  const int codes = type == INT8 ? 256 : type == INT4 ? 16 : 0;
+  std::vector<float> values(outputs * INPUTS), scales(outputs * groups, 1);
+  std::vector<uint8_t> stored(values.size() * size), zeros(scales.size());
+  for (size_t i = 0; codes && i < scales.size(); i++) {
+    scales[i] = (std::rand() % 4 + 1) / 4.0f / codes;
+    zeros[i] = std::rand() % codes;
+  }
+  for (int i = 0; i < outputs * INPUTS; i++) {
+    const int output = i / INPUTS, at = output * groups + i % INPUTS / group;
+    if (codes) {
+      stored[i] = output == 0 ? codes - 1 : output == 1 ? 0 : std::rand() % codes;
+      values[i] = (stored[i] - zeros[at]) * scales[at];
+    } else {
+      const int eighths = std::rand() % 16 - 8;
+      const uint32_t bits = encode(type, eighths);
+      std::memcpy(&stored[i * size], &bits, size);
+      values[i] = eighths / 8.0f;
     }
   }
+  std::vector<const void*> sources;
+  std::vector<const float*> scale_rows;
+  std::vector<const uint8_t*> zero_rows;
+  for (int output = 0; output < outputs; output++) {
+    sources.push_back(&stored[output * INPUTS * size]);
+    scale_rows.push_back(&scales[output * groups]);
+    zero_rows.push_back(&zeros[output * groups]);
+  }
+  Matrix matrix{values, {}, {nullptr, nullptr, type, PANELS, INPUTS, 0, group, round_activations, nullptr}};
+  matrix.packed.resize(PANELS * specserve_panel_bytes(&matrix.weight));
+  matrix.weight.data = matrix.packed.data();
+  run(specserve_pack, PackOp{matrix.weight, sources.data(), scale_rows.data(), zero_rows.data()});
+  return matrix;
+}
+
+static std::vector<float> multiply(float* x, int32_t rows, const Matrix& matrix) {
+  const int32_t outputs = PANELS * specserve_panel_width();
+  std::vector<float> out(rows * outputs, NAN);
+  run(specserve_linear, LinearOp{{x, &rows, INPUTS}, {}, matrix.weight, {out.data(), &rows, outputs}, 0, outputs, STORE, 0});
+  return out;
+}
+
+static void check_matmul(ElementType type, int group, bool round_activations) {
+  const int rows = 27, outputs = PANELS * specserve_panel_width(), limit = type == INT4 ? 127 : 32767;
+  const Matrix matrix = random_matrix(type, group, round_activations);
+  // Multiples of 1 / limit with a 1 in every group, so that rounding loses nothing. Two rows are all 1 and all -1.
+  std::vector<float> x(rows * INPUTS);
+  for (int i = 0; i < rows * INPUTS; i++)
+    x[i] = i % INPUTS % 16 == 0 ? 1 : float(std::rand() % (2 * limit + 1) - limit) / limit;
+  std::fill_n(&x[0], INPUTS, 1);
+  std::fill_n(&x[INPUTS], INPUTS, -1);
+
+  const std::vector<float> out = multiply(x.data(), rows, matrix);
+  for (int i = 0; i < rows * outputs; i++) {
+    double sum = 0;
+    for (int k = 0; k < INPUTS; k++) sum += double(x[i / outputs * INPUTS + k]) * matrix.values[i % outputs * INPUTS + k];
+    require(std::fabs(out[i] - sum) < 1e-4, "matmul", type);
+  }
+  // Each height of tile is a kernel of its own.
+  for (int count = 1; count <= 13; count++) {
+    const std::vector<float> part = multiply(&x[count * INPUTS], count, matrix);
+    require(std::equal(part.begin(), part.end(), &out[count * outputs]), "a smaller batch", type);
+  }
+}
+
+static void check_embedding(ElementType type) {
+  const Matrix table = random_matrix(type, 64, false);
+  const int32_t count = PANELS * specserve_panel_width();
+  std::vector<int32_t> tokens(count);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  std::vector<float> out(count * INPUTS, NAN);
+  run(specserve_embed, EmbedOp{table.weight, {tokens.data(), &count}, {out.data(), &count, INPUTS}, 0, count, 1});
+  require(out == table.values, "an embedding", type);
 }
 
 static void check_attention(ElementType type) {
@@ -99,9 +151,16 @@ static void check_attention(ElementType type) {
   }
 }
 
-int main() {
-  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3}) check_matmul(type, false);
-  for (ElementType type : {INT8, INT4}) check_matmul(type, true);
+// Given names of instruction sets, it only prints those that the processor runs.
+int main(int count, char** names) {
+  for (int i = 1; i < count; i++)
+    if (specserve_supports(names[i])) std::puts(names[i]);
+  if (count > 1) return 0;
+
+  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3}) check_matmul(type, 64, false);
+  for (ElementType type : {INT8, INT4})
+    for (int group : {16, 64, 256}) check_matmul(type, group, true);
+  for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8}) check_embedding(type);
   for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2}) check_attention(type);
 
   // The caller compares these with the definition of the noise.

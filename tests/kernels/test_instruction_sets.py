@@ -1,17 +1,11 @@
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from specserve import LLM, ConfigError
-from specserve_kernels import noise
 from specserve_kernels.cpu.library import library_path, supported_instruction_sets
 from specserve_kernels.reference.backend import ReferenceBackend
-from tests.kernels.builds import ROOT, build_kernels
 from tests.support.engines import Rig, visible
-
-ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 
 def test_a_whole_model_matches_the_reference_backend_and_is_exact(cpu, tiny):
@@ -32,6 +26,7 @@ def test_the_fastest_set_that_the_processor_has_is_chosen():
         pytest.skip("needs /proc/cpuinfo")
     flags = set(info.read_text().split())
     ladder = {"avx2": "avx2", "avx512vl": "avx512", "avx512_vnni": "avx512_vnni", "avx512_bf16": "avx512_bf16"}
+    ladder["asimddp"] = "neon_dotprod"
     expected = ["portable", *(isa for flag, isa in ladder.items() if flag in flags)][::-1]
     assert supported_instruction_sets() == expected
     assert library_path().name == f"libspecserve_{expected[0]}.so"
@@ -40,18 +35,3 @@ def test_the_fastest_set_that_the_processor_has_is_chosen():
 def test_a_set_that_the_processor_lacks_is_refused(tiny):
     with pytest.raises(ConfigError, match=r"cannot run the instruction set 'sve'.*portable"):
         LLM(tiny, cpu_isa="sve")
-
-
-@pytest.mark.skipif(
-    not (shutil.which(ARM_COMPILER) and shutil.which("qemu-aarch64")), reason=f"needs {ARM_COMPILER} and qemu-aarch64"
-)
-@pytest.mark.slow
-def test_the_portable_path_builds_and_runs_on_arm(tmp_path):
-    cross = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", f"CMAKE_CXX_COMPILER={ARM_COMPILER}"]
-    # Without unrolling, which takes four fifths of the time.
-    library = build_kernels("arm", *cross, "CMAKE_CXX_FLAGS_RELEASE=-Og") / "libspecserve_portable.so"
-    source, program = Path(__file__).with_name("standalone_check.cpp"), tmp_path / "check"
-    subprocess.run([ARM_COMPILER, "-O1", "-I", ROOT / "kernels/csrc", source, library, "-o", program], check=True)
-    result = subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program], capture_output=True, text=True)
-    assert result.stdout.split() == [str(noise.gumbel(7, position, 999).argmax()) for position in range(8)]
-    assert result.returncode == 0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from specserve_kernels.cpu import abi
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")  # fastest first
+INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "portable")  # fastest first
 
 
 def _installed(isa: str) -> Path:
