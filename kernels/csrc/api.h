@@ -243,6 +243,8 @@ EXPORT int32_t specserve_size_of(const char* name);  // of a record or a struct,
 EXPORT Runtime* specserve_start(int32_t threads);  // null if the threads cannot be started
 EXPORT void specserve_stop(Runtime* runtime);
 EXPORT void specserve_run(Runtime* runtime, const Call* calls, int32_t count);
+EXPORT int64_t specserve_peak_arithmetic(Runtime* runtime, const char* operands, int32_t tasks);  // 0 for an unknown type
+EXPORT uint32_t specserve_peak_read(Runtime* runtime, const uint8_t* memory, int64_t bytes);  // of whole huge pages
 
 // Ops, to be called through specserve_run. Each takes the struct of its name, or the one that is noted.
 EXPORT void specserve_pack(Runtime* runtime, const void* op);

@@ -69,6 +69,10 @@ class CpuBackend(Backend):
         self.step_ops = CpuStepOps(self._submit)
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
+    @property
+    def library(self) -> Library:
+        return self._library
+
     def words(self, count: int) -> torch.Tensor:
         return memory.allocate(count * 4).view(torch.int32)
 

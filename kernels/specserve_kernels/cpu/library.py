@@ -47,6 +47,7 @@ class Library:
     """One loaded library with a pool of threads. One caller at a time."""
 
     def __init__(self, path: Path, threads: int) -> None:
+        self.path, self.threads = path, threads
         self.isa = path.stem.removeprefix("libspecserve_")
         self.native = ctypes.CDLL(str(path))
         self.native.specserve_panel_bytes.restype = c_int64
