@@ -20,6 +20,9 @@ class Awq(Format):
         setting(settings, "zero_point", [True], True)
         self._group_size = group_size("group_size", settings.get("group_size", settings.get("q_group_size")))
 
+    def stated_scheme(self, layer: str) -> Scheme:
+        return Scheme(4, self._group_size, symmetric=False)
+
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> QuantizedMatrix:
         group = self._group_size or inputs
         groups, width = -(-inputs // group), words.words_for(outputs, 4)

@@ -33,6 +33,14 @@ class Format(ABC):
         return self._quantized(tensors, layer, outputs, inputs)
 
     @abstractmethod
+    def stated_scheme(self, layer: str) -> Scheme | None:
+        """By the config alone, which does not tell whether the layer was skipped."""
+
+    def is_shuffled(self, layer: str) -> bool:
+        """Whether by the config its groups are not runs of inputs."""
+        return False
+
+    @abstractmethod
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix: ...
 
 

@@ -95,6 +95,14 @@ class CompressedTensors(Format):
                 return weights
         return None
 
+    def stated_scheme(self, layer: str) -> Scheme | None:
+        weights = self._weights_of(layer)
+        return None if weights is None else Scheme(weights.bits, weights.block[1], weights.symmetric, weights.is_float)
+
+    def is_shuffled(self, layer: str) -> bool:
+        weights = self._weights_of(layer)
+        return weights is not None and weights.is_shuffled
+
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
         weights = self._weights_of(layer)
         if weights is None:

@@ -1,6 +1,7 @@
 """Checkpoints whose quant_method is fp8: one scale for a matrix, or one for each block of it."""
 
 from specserve.checkpoint.formats.base import Format, Settings, block_shape, read_block_scales, read_float8, setting
+from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve_kernels.quantized import QuantizedMatrix
 
@@ -13,6 +14,9 @@ class Fp8(Format):
         setting(settings, "activation_scheme", ["dynamic", "static"], "dynamic")
         block = settings.get("weight_block_size")
         self._block = None if block is None else block_shape("weight_block_size", block)
+
+    def stated_scheme(self, layer: str) -> Scheme:
+        return Scheme(8, self._block[1] if self._block else None, is_float=True)
 
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> QuantizedMatrix:
         # Despite its name, the scale of a block multiplies like any other.

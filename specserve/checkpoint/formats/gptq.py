@@ -46,8 +46,14 @@ class Gptq(Format):
             if not match.startswith("-:")
         ]
 
+    def stated_scheme(self, layer: str) -> Scheme:
+        return next((scheme for match, scheme in self._overrides if match.match(layer)), self._scheme)
+
+    def is_shuffled(self, layer: str) -> bool:
+        return self._needs_g_idx
+
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> QuantizedMatrix:
-        scheme = next((scheme for match, scheme in self._overrides if match.match(layer)), self._scheme)
+        scheme = self.stated_scheme(layer)
         bits, group = scheme.bits, scheme.group_size or inputs
         groups = -(-inputs // group)
         packed = tensors.read(f"{layer}.qweight", words.words_for(inputs, bits), outputs, types=WORDS)
