@@ -27,6 +27,10 @@ class Findings:
         self.path = folder and folder / f"{name}.json"
         self.entries: dict[str, Any] = self._read()
 
+    def start_afresh(self) -> None:
+        """From now on it knows nothing of earlier processes, and leaves their file alone."""
+        self.path, self.entries = None, {}
+
     def save(self) -> None:
         if not self.path:
             return

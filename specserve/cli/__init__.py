@@ -8,6 +8,7 @@ import specserve
 from specserve.cli.bench import bench
 from specserve.cli.compare import compare
 from specserve.cli.deploy import deploy
+from specserve.cli.doctor import doctor
 from specserve.cli.evaluate import evaluate
 from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
@@ -21,6 +22,7 @@ app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(bench)
+app.command()(doctor)
 app.command()(deploy)
 app.add_typer(rollout, name="rollout")
 

@@ -1,4 +1,4 @@
-"""The folder in which the gate's responses and the GPU tuner's findings are kept."""
+"""The folder in which the gate's responses and the findings of the kernels' self-tests are kept."""
 
 import os
 from pathlib import Path

@@ -1,7 +1,8 @@
-"""The cores and the memory that this process may use, a container's limits included."""
+"""The processor, and the cores and the memory that this process may use, a container's limits included."""
 
 import math
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,15 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def processor_name(root: Path = _ROOT) -> str:
+    """With its revision and microcode, where Linux tells them."""
+    first = _read(root / "proc/cpuinfo").split("\n\n")[0]
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
+    details = ("cpu family", "model", "stepping", "microcode", "CPU implementer", "CPU part", "CPU revision")
+    name = fields.get("model name") or platform.machine()
+    return ", ".join([name, *(f"{detail} {fields[detail]}" for detail in details if detail in fields)])
 
 
 def available_memory(root: Path = _ROOT) -> int:

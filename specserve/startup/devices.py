@@ -10,6 +10,7 @@ import torch
 from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
 from specserve.process import host
+from specserve.startup.cpu_self_test import sound_instruction_set
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.cpu.library import instruction_set, library_path
 from specserve_kernels.cuda.device import OLDEST_ARCHITECTURE, CudaDevice
@@ -23,15 +24,19 @@ class Kernels(NamedTuple):
     has_fp8: bool = False
 
 
-def choose_kernels(config: EngineConfig) -> Kernels:
-    """Takes none of a GPU's memory, so the API process may ask too."""
+def choose_kernels(config: EngineConfig, tests_cpu: bool = True) -> Kernels:
+    """Takes none of a GPU's memory, so the API process may ask too.
+
+    Only the doctor does without `tests_cpu`, because it wants the very kernels that the self-test would pass over.
+    """
     if config.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"device is cuda, but torch {torch.__version__} sees no GPU")
     if config.device == "cpu" or not torch.cuda.is_available():
         try:
-            return Kernels("cpu", instruction_set(config.cpu_isa))
+            isa = instruction_set(config.cpu_isa)
         except ValueError as error:
             raise ConfigError(f"cpu_isa: {error}") from error
+        return Kernels("cpu", sound_instruction_set(config.cpu_isa) if tests_cpu else isa)
     if config.tensor_parallel_size > (count := max(1, torch.cuda.device_count())):
         raise ConfigError(f"tensor_parallel_size is {config.tensor_parallel_size}, but torch sees only {count} GPUs")
     gpu = CudaDevice.current()
@@ -55,8 +60,8 @@ def explaining_kernel_errors() -> Iterator[None]:
         ) from error
 
 
-def make_backend(config: EngineConfig, rank: int = 0) -> Backend:
-    kernels = choose_kernels(config)
+def make_backend(config: EngineConfig, rank: int = 0, tests_cpu: bool = True) -> Backend:
+    kernels = choose_kernels(config, tests_cpu)
     if kernels.device == "cpu":
         threads = max(1, (config.threads or host.usable_cores()) // config.tensor_parallel_size)
         return CpuBackend(threads, library_path(kernels.instruction_set))

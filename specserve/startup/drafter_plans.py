@@ -20,6 +20,7 @@ from specserve.checkpoint.tensors import TensorReader
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import Limits, size_text
 from specserve.errors import ConfigError
+from specserve.kernel_checks.suites import ModelShapes
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads.config import KINDS, HeadConfig, head_kind, read_head_config
 from specserve.models.heads.weights import HeadLoader
@@ -66,6 +67,7 @@ def _beside(target: LoadedModel, model: LoadedModel, shares_kv: bool, limits: Li
 class DrafterPlan(ABC):
     label: str  # for the log
     block_size = 0  # of tokens that one of its passes always takes for a request
+    head_shapes: ModelShapes | None = None  # if it is a draft head
 
     @abstractmethod
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int: ...
@@ -153,6 +155,7 @@ class HeadPlan(DrafterPlan):
             name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
         )
         self._target, self.block_size = target, head.block_size
+        self.head_shapes = ModelShapes(head.model_config, self._precision, self._precision.dtype)
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from specserve.config.limits import Windows
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import ConfigError
 from specserve.files.records import read_text
+from specserve.kernel_checks.suites import ModelShapes
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.loaded import LoadedModel
 from specserve.models.precision import Precision
@@ -52,6 +54,12 @@ def scheme_at_load(quantization: str | None, checkpoint: Checkpoint) -> Scheme |
     )
 
 
+def check_parallel_size(ranks: int, checkpoint: Checkpoint) -> None:
+    if ranks not in (sizes := checkpoint.model_config.parallel_sizes):
+        listed = ", ".join(map(str, sizes))
+        raise ConfigError(f"tensor_parallel_size {ranks} does not divide {checkpoint.name}; these do: {listed}")
+
+
 def _overrides(config: EngineConfig) -> Overrides:
     template = config.chat_template
     if pinned := config.pinned_files:
@@ -75,15 +83,13 @@ class ModelPlan:
 
     @classmethod
     def for_target(cls, config: EngineConfig) -> Self:
-        ranks = config.tensor_parallel_size
-
-        def vet(checkpoint: Checkpoint) -> None:
-            if ranks not in (sizes := checkpoint.model_config.parallel_sizes):
-                listed = ", ".join(map(str, sizes))
-                raise ConfigError(f"tensor_parallel_size {ranks} does not divide {checkpoint.name}; these do: {listed}")
-
+        vet = partial(check_parallel_size, config.tensor_parallel_size)
         checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights, vet, _overrides(config))
-        dtype = checkpoint.dtype(config.dtype)
+        return cls.for_checkpoint(checkpoint, config)
+
+    @classmethod
+    def for_checkpoint(cls, checkpoint: Checkpoint, config: EngineConfig) -> Self:
+        dtype, ranks = checkpoint.dtype(config.dtype), config.tensor_parallel_size
         scheme = scheme_at_load(config.quantization, checkpoint)
         cache = config.kv_cache_dtype
         if cache == "auto" and checkpoint.format and checkpoint.format.wants_fp8_cache:
@@ -100,6 +106,11 @@ class ModelPlan:
         rounded = scheme and f"{'fp' if scheme.is_float else 'int'}{scheme.bits}"
         weights = layout.names[0] if layout else rounded or self.precision.dtype
         return f"{self.checkpoint.name} with {weights} weights and {self.kv_dtype} KV".replace(" torch.", " ")
+
+    @property
+    def shapes(self) -> ModelShapes:
+        checkpoint = self.checkpoint
+        return ModelShapes(checkpoint.model_config, self.precision, self.kv_dtype, checkpoint.format, self.ranks)
 
     @property
     def rounds_activations(self) -> bool:

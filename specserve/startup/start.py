@@ -34,11 +34,12 @@ from specserve.startup.known_drafters import known_drafter
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import DriverGroup
-from specserve.startup.self_test import check_batch_invariance
+from specserve.startup.self_test import check_batch_invariance, check_untuned_kernels
 from specserve.startup.swap import measure_swap_space
 from specserve.startup.warm_up import warm_up
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Backend
+from specserve_kernels.persistent_batch import Capacity
 
 logger = logging.getLogger(__name__)
 
@@ -84,12 +85,16 @@ def start_engine(
             _say_why_not(plan.label, error)
             plan = None
 
+    def capacity_for(limits: Limits) -> Capacity:
+        return batch_capacity(limits, vocab, len(others) + bool(plan))
+
     def runners_for(limits: Limits) -> Runners:
-        return make_runners(limits, batch_capacity(limits, vocab, len(others) + bool(plan)))
+        return make_runners(limits, capacity_for(limits))
 
     if budget.needs_measuring:
         info = replace(info, limits=_with_drafts(budget.measure(runners_for, info.limits), config, others, plan))
-        backend.memory()  # gives back the trial's
+        check_untuned_kernels(backend, target.shapes, plan.head_shapes if plan else None, capacity_for(info.limits))
+        backend.memory()  # gives back what the trial and the self-test took
         announce(info)
     budget.report(info.limits)
     return _assemble(config, info, checkpoint.tokenizer, runners_for(info.limits), others, plan)
