@@ -53,13 +53,14 @@ int64_t specserve_peak_arithmetic(Runtime* runtime, const char* operands, int32_
   if (type == "bfloat16")
     return repeat_dot<F32>(runtime, tasks, 2 * LANES, splat(0x3ebd3f12), [](I32 a, I32 b, F32 sum) { return dot_bfloat16(a, b, sum); });
 #endif
-#if defined(ISA_AVX512) || defined(ISA_AVX2) || defined(__aarch64__)
+// The portable dot products also unpack their operands, which a tile does once for many. That may not lower the
+// peak, so there it is that of the bare multiplications and additions.
+#if defined(ISA_AVX512) || defined(ISA_AVX2) || !defined(__x86_64__)
   if (type == "int16")
     return repeat_dot<I32>(runtime, tasks, 2 * LANES, integers, [](I32 a, I32 b, I32 sum) { return dot_int16(a, b, sum); });
 #else
-  // The portable dot products also unpack their operands, which a tile does once for many. Only the rest counts here.
   if (type == "int16")
-    return repeat_dot<U32>(runtime, tasks, LANES, (U32)integers, [](U32 a, U32 b, U32 sum) { return sum + a * b; });
+    return repeat_dot<I32>(runtime, tasks, 2 * LANES, (__m128i)integers, [](auto a, auto b, I32 sum) { return sum + (I32)_mm_madd_epi16(a, b); });
 #endif
 #if defined(ISA_AVX512) || defined(ISA_AVX2)
   if (type == "int8")

@@ -85,7 +85,7 @@ class Examination:
         backend, config, limits = self._backend, self._shapes.config, self._limits
         # The whole pass comes first: a GPU then compiles most kernels at once, on all cores.
         self._attempt("whole pass: a token's logits at every step size", self._check_step_sizes)
-        harness = Harness(backend, batch_capacity(limits, config.vocab_size), config.hidden_size, self._eager)
+        harness = Harness(backend, batch_capacity(limits, config.vocab_size), self._eager)
         if self._model and self._eager:
             self._attempt("whole pass: recorded against eager launches", partial(self._check_recording, harness))
         self._attempt("memory bandwidth and arithmetic peak", self._measure_peaks)
@@ -94,7 +94,7 @@ class Examination:
         self._model = None
 
         self._run_checks(self._shapes.all_checks(backend.has_fast_fp32), harness)
-        small = Harness(backend, suites.SMALL_CAPACITY, suites.SMALL_WIDTH, self._eager)
+        small = Harness(backend, suites.SMALL_CAPACITY, self._eager)
         if isinstance(backend, CpuBackend):
             self._attempt("all number formats and kinds of layer, in small shapes", partial(_check_library, small))
         else:

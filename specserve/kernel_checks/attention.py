@@ -184,12 +184,11 @@ def attention_check(shape: AttentionShape, context: int) -> Check:
 
 
 def _check_attention(shape: AttentionShape, context: int, harness: Harness) -> float:
-    is_causal, lead_in = shape.spec.is_causal, harness.lead_in()
+    is_causal = shape.spec.is_causal
     own, reference = _sequences(harness, shape, context, _MOST_TOKENS if is_causal else _MOST_NON_CAUSAL_TOKENS)
 
     def step(ops: Backend) -> None:
         ops.step_ops.lay_out(own.batch)
-        lead_in(ops)
         own.rotate_and_cache(ops)
         own.attend(ops)
 
@@ -252,13 +251,12 @@ def key_weights_check(shape: AttentionShape, context: int) -> Check:
 
 def _check_key_weights(shape: AttentionShape, context: int, harness: Harness) -> float:
     own, reference = _sequences(harness, shape, context, _LONGEST_REFERENCE_PIECE)
-    lead_in, length = harness.lead_in(), own.length
+    length = own.length
     expected = torch.zeros(shape.spec.heads, context + length, dtype=torch.int64)
     totals = torch.zeros_like(expected, device=harness.backend.device)
 
     def step(ops: Backend) -> None:
         ops.step_ops.lay_out(own.batch)
-        lead_in(ops)
         own.rotate_and_cache(ops)
         own.weigh_keys(ops, totals)
 

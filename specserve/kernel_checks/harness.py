@@ -33,7 +33,7 @@ class Launchers(NamedTuple):
 
 
 class Harness:
-    def __init__(self, backend: Backend, capacity: Capacity, hidden_size: int, eager: Backend | None = None) -> None:
+    def __init__(self, backend: Backend, capacity: Capacity, eager: Backend | None = None) -> None:
         """A GPU compiles its kernels for their sizes, so with an engine's sizes a check runs the engine's own kernels.
 
         `eager` is the same backend, except that it records nothing.
@@ -48,7 +48,6 @@ class Harness:
         )
         self.max_num_tokens = self.capacity.max_num_tokens
         self.max_num_logits = min(backend.max_num_logits, self.max_num_tokens)
-        self._hidden_size = hidden_size
 
     def token_counts(self, most: int) -> list[int]:
         """They reach every tile: a CPU has one for each number of rows, and a GPU for each power of two."""
@@ -74,15 +73,6 @@ class Harness:
     def capture(self, step: Step, rows: Index | None = None) -> Launchers:
         recorded = self.backend.capture(partial(step, self.backend), rows)
         return Launchers(recorded, self.eager.capture(partial(step, self.eager), rows) if self.eager else None)
-
-    def lead_in(self) -> Step:
-        """An op on no rows, to stand before the layer ops of a step.
-
-        A GPU compiles a kernel once to follow another and once to come first, and a model needs only the former.
-        """
-        nothing = self.backend.index(self.max_num_tokens)
-        source, target = (self.backend.activations(nothing, self._hidden_size) for _ in range(2))
-        return lambda ops: ops.select(source, nothing, target)
 
     def tolerance(self, *types: torch.dtype) -> float:
         """For a kernel whose operands or results have these types. A CPU holds all activations in FP32."""

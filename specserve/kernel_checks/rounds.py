@@ -1,7 +1,6 @@
 """Checks the step ops on random rounds of speculation, with made-up choices in place of models."""
 
 import random
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from specserve_kernels.step_ops import DrafterPass, Lookup
 _CAPACITY = Capacity(5, 60, 64, vocab=4, block_size=8, max_blocks=9, num_groups=2, max_depth=6, num_drafters=3)
 _HOST, _LOOKUP, _MODEL = range(3)
 _BLOCK_SIZE = 4
+_SHORTEST_MATCHES = (1, 2, 3)
 
 
 class Round(NamedTuple):
@@ -40,15 +40,16 @@ class Rounds:
         self._target = target = Batch(state, _CAPACITY.max_num_tokens)
         self._drafters = [Batch(state, _CAPACITY.max_num_tokens, lag, mask_token=2) for lag in range(2)]
         self._slice = backend.index(5)
-        lookup = Lookup(_LOOKUP, 2, 4, torch.linspace(0.3, 0.95, 6).to(backend.device))
+        confidences = torch.tensor([0.4, 0.3, 0.6, 0.95, 0.7, 0.8], device=backend.device)
         steps: dict[object, Run] = {
             "start": partial(ops.start_trees, state),
-            "lookup": partial(ops.propose_lookup, state, lookup),
             "block guesses": partial(ops.add_guesses, self._drafters[0], _MODEL, is_block=True),
             "choose": partial(ops.choose_for_target, target),
             "outputs": partial(ops.next_outputs, target, self._slice),
             "accept": partial(ops.accept, target),
         }
+        for shortest in _SHORTEST_MATCHES:
+            steps["lookup", shortest] = partial(ops.propose_lookup, state, Lookup(_LOOKUP, shortest, 4, confidences))
         for batch in (target, *self._drafters):
             steps["lay out", batch] = partial(ops.lay_out, batch)
         for kind in (DrafterPass.CONTEXT, DrafterPass.BLOCK, DrafterPass.ANCHORED_BLOCK):
@@ -72,7 +73,7 @@ class Rounds:
             self._choose_at_random(rng, batch)
 
         steps["start"]()
-        steps["lookup"]()
+        steps["lookup", rng.choice(_SHORTEST_MATCHES)]()
         if seed % 3 == 2:
             for kind in (DrafterPass.CONTEXT, DrafterPass.BLOCK if seed % 2 else DrafterPass.ANCHORED_BLOCK):
                 steps[kind]()
@@ -187,7 +188,7 @@ class Rounds:
         return Round(exact, np.concatenate(nodes), trees)
 
 
-def _run_all(steps: list[Callable[[], None]]) -> None:
+def _run_all(steps: list[Run]) -> None:
     for step in steps:
         step()
 

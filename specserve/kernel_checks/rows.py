@@ -53,11 +53,7 @@ def check_rows(harness: Harness, op: RowOp, capacity: int) -> float:
     out = backend.activations(index, len(columns), op.out_dtype)
     before = random_rows(op.out_width, op.out_dtype, seed=2)
     own_before = before[:, columns].to(out.data)
-    lead_in, launch = harness.lead_in(), op.prepare(backend, index)
-
-    def step(ops: Backend) -> None:
-        lead_in(ops)
-        launch(ops, inputs, out)
+    launch = op.prepare(backend, index)
 
     def result(count: int, run: Run, where: str) -> torch.Tensor:
         watched = sources[: count + DISTINCT_TOKENS]
@@ -68,7 +64,7 @@ def check_rows(harness: Harness, op: RowOp, capacity: int) -> float:
         require_same_bits(spare, own_before[watched[count:]], f"it writes past the last token {where}")
         return out.data[:count]
 
-    launchers = harness.capture(step, index)
+    launchers = harness.capture(lambda ops: launch(ops, inputs, out), index)
     distinct = result(DISTINCT_TOKENS, launchers.recorded, f"in a step of {DISTINCT_TOKENS} tokens").clone()
     error = require_close(distinct, _by_reference(op, before, capacity)[:, columns], op.tolerance)
     for count, run, where in harness.runs(launchers, capacity):

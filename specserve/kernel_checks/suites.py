@@ -168,7 +168,7 @@ def distinct(checks: Iterable[Check]) -> list[Check]:
 
 
 SMALL_CAPACITY = Capacity(16, 384, 32, vocab=1000, block_size=16, max_blocks=24, max_depth=4)
-SMALL_WIDTH = 320  # more than one block of a CPU's inputs, and no whole number of them
+_SMALL_WIDTH = 320  # more than one block of a CPU's inputs, and no whole number of them
 _SMALL_OUTPUTS = 200
 _SMALL_MOE = MoEConfig(count=6, top_k=2, size=64, scale=1.5)
 
@@ -176,12 +176,12 @@ _SMALL_MOE = MoEConfig(count=6, top_k=2, size=64, scale=1.5)
 def uncommon_checks(dtype: torch.dtype) -> list[Check]:
     """Small ones of the kernels that Llama does not launch: MoE, sliding windows and MLA."""
     form, size = WeightFormat(dtype), _SMALL_MOE.size
-    gate_up = MatmulShape(form, SMALL_WIDTH, size, FP32, dtype, norm_eps=1e-6, gated=True)
+    gate_up = MatmulShape(form, _SMALL_WIDTH, size, FP32, dtype, norm_eps=1e-6, gated=True)
     latent = CacheSpec(1, 64, dtype, rope_dim=16, stated_scale=0.1)
     return [
-        routing_check(_SMALL_MOE, SMALL_WIDTH, dtype, accumulates=True),
+        routing_check(_SMALL_MOE, _SMALL_WIDTH, dtype, accumulates=True),
         experts_check("gate and up", gate_up, _SMALL_MOE, takes_pairs=False),
-        experts_check("down", MatmulShape(form, size, SMALL_WIDTH, dtype, dtype), _SMALL_MOE, takes_pairs=True),
+        experts_check("down", MatmulShape(form, size, _SMALL_WIDTH, dtype, dtype), _SMALL_MOE, takes_pairs=True),
         per_head_check("values", MatmulShape(form, 64, 32, dtype, dtype), heads=4),
         attention_check(AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, qk_norm_eps=1e-6), SHORT_CONTEXT),
         attention_check(AttentionShape(latent, 4, dtype, value_norm_eps=1e-6), SHORT_CONTEXT),
@@ -194,9 +194,9 @@ def cpu_library_checks() -> list[Check]:
     forms = [WeightFormat(dtype) for dtype in (bf16, torch.float16, FP32)]
     forms += [WeightFormat(bf16, scheme, False, rounds) for scheme in (int4, int8) for rounds in (True, False)]
     forms += [WeightFormat(bf16, Scheme(4, 128), is_shuffled=True), WeightFormat(bf16, Scheme(8, is_float=True))]
-    checks = [embedding_check(WeightFormat(bf16, scheme), 300, SMALL_WIDTH, 1.5) for scheme in (None, int8)]
+    checks = [embedding_check(WeightFormat(bf16, scheme), 300, _SMALL_WIDTH, 1.5) for scheme in (None, int8)]
     for form in forms:
-        shape = MatmulShape(form, SMALL_WIDTH, _SMALL_OUTPUTS, FP32, FP32)
+        shape = MatmulShape(form, _SMALL_WIDTH, _SMALL_OUTPUTS, FP32, FP32)
         checks += [
             linear_check("gated", replace(shape, norm_eps=1e-6, gated=True, gelu=form.dtype == FP32)),
             linear_check("plain", replace(shape, has_bias=True, accumulates=True)),
@@ -206,7 +206,7 @@ def cpu_library_checks() -> list[Check]:
     shapes.append(AttentionShape(CacheSpec(2, 128, bf16, is_causal=False), 4, FP32))
     return [
         *checks,
-        *copy_checks(SMALL_WIDTH),
+        *copy_checks(_SMALL_WIDTH),
         *uncommon_checks(bf16),
         *(attention_check(shape, SHORT_CONTEXT) for shape in shapes),
         key_weights_check(shapes[0], SHORT_CONTEXT),

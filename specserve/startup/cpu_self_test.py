@@ -63,7 +63,7 @@ def _fault_of(isa: str) -> str | None:
     entry = suites.entry_for(checks, suites.SMALL_CAPACITY)
     if entry not in findings.entries:
         try:
-            suites.run_all(checks, Harness(CpuBackend(_THREADS, library), suites.SMALL_CAPACITY, suites.SMALL_WIDTH))
+            suites.run_all(checks, Harness(CpuBackend(_THREADS, library), suites.SMALL_CAPACITY))
             findings.entries[entry] = True
         except KernelError as error:
             findings.entries[entry] = str(error)

@@ -34,7 +34,7 @@ def check_untuned_kernels(backend: Backend, target: ModelShapes, head: ModelShap
     if entry in findings.entries:
         return
     try:
-        suites.run_all(checks, Harness(backend, capacity, target.config.hidden_size))
+        suites.run_all(checks, Harness(backend, capacity))
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"the weights leave too little of the GPU's memory to test its kernels: {error}") from error
     findings.entries[entry] = True

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from specserve import LLM, ConfigError
+from specserve.kernel_checks import suites
+from specserve.kernel_checks.harness import Harness
 from specserve_kernels import noise
 from specserve_kernels.cpu.library import library_path, supported_instruction_sets
 from specserve_kernels.reference.backend import ReferenceBackend
@@ -24,6 +26,12 @@ def test_a_whole_model_matches_the_reference_backend_and_is_exact(cpu, tiny):
     drafted = Rig(tiny, cpu(3), spec_model=tiny, spec_tokens=4, max_num_batched_tokens=13, block_size=8)
     assert visible(drafted.one(prompt, logprobs=2, **params)) == visible(plain)
     assert drafted.stats().accepted_tokens > 8
+
+
+def test_the_library_passes_its_self_test(cpu):
+    harness = Harness(cpu(2), suites.SMALL_CAPACITY)
+    # With room to spare, since a false alarm would cost a user the instruction set.
+    assert suites.run_all(suites.cpu_library_checks(), harness) < 0.5
 
 
 def test_the_fastest_set_that_the_processor_has_is_chosen():

@@ -1,0 +1,129 @@
+"""A fault in any op must fail a check."""
+
+import pytest
+import torch
+
+from specserve.kernel_checks import suites
+from specserve.kernel_checks.harness import Harness
+from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.errors import KernelError
+from specserve_kernels.ops import Backend
+from specserve_kernels.step_ops import StepOps
+from tests.support.faults import plant, slightly_large
+
+
+def run_checks(prefix):
+    checks = [check for check in suites.cpu_library_checks() if check.name.startswith(prefix)]
+    suites.run_all(checks, Harness(CpuBackend(1), suites.SMALL_CAPACITY))
+
+
+def bump(table, field):
+    table.column(field).add_(1)
+
+
+def bump_choices(logits, batch, *others):
+    bump(batch.choices, "token")
+
+
+def halve_shares(batch, *others):
+    batch.state.nodes.on_host["share"] /= 2
+
+
+def drop_nodes(batch):
+    batch.spans.column("num_nodes").clamp_(max=1)
+
+
+# For each op: the checks that must notice, and what goes wrong.
+FAULTS = {
+    "embed": ("embedding", lambda table, tokens, out, *_: out.live[-1:, -1].add_(0.01)),
+    "select": ("select", lambda x, rows, out: out.live.copy_(x.live)),
+    "place": ("place", lambda x, out, *_: out.live.mul_(1.001)),
+    "linear": ("matmul", lambda x, weight, out, *_: out.live[:, -1].zero_()),
+    "route": ("MoE", lambda logits, routes, *_: routes.shares.mul_(1.001)),
+    "expert_linear": ("MoE", lambda x, weights, routes, out, *_: slightly_large(x, weights, out)),
+    "mix": ("MoE", lambda x, routes, out, *_: out.live.mul_(1.001)),
+    "rope_and_cache": ("rope", lambda qkv, *_: qkv.live[:, 3].neg_()),
+    "attention": ("rope", lambda qkv, metadata, cache, out: out.live.mul_(1.001)),
+    "copy_slots": ("rope", lambda cache, sources, targets: cache.data.neg_()),
+    "weigh_keys": ("key weights", lambda qkv, metadata, cache, totals: totals[:, 5].zero_()),
+    "sample": ("sampler", bump_choices),
+    "score": ("sampler", lambda logits, batch: bump(batch.scores, "rank")),
+    "start_trees": ("step ops", lambda state: state.trees.column("max_depth").clamp_(max=1)),
+    "propose_lookup": ("step ops", lambda state, lookup: bump(state.nodes, "cell")),
+    "start_drafter_pass": ("step ops", lambda batch, *_: batch.spans.column("num_outputs").zero_()),
+    "add_guesses": ("step ops", halve_shares),
+    "choose_for_drafter": ("step ops", drop_nodes),
+    "choose_for_target": ("step ops", drop_nodes),
+    "lay_out": ("step ops", lambda batch: batch.ancestors.zero_()),
+    "next_outputs": ("step ops", lambda batch, outputs: outputs.values.add_(1)),
+    "accept": ("step ops", lambda batch: bump(batch.state.sampled, "token")),
+}
+
+
+def test_every_op_has_a_planted_fault():
+    """So a new op cannot come without a check."""
+    no_kernels = {"pack", "stack", "kv_cache", "kv_views", "capture"}
+    assert set(FAULTS) == (Backend.__abstractmethods__ | StepOps.__abstractmethods__) - no_kernels
+
+
+@pytest.mark.parametrize("op", FAULTS)
+def test_a_wrong_op_is_caught(op, monkeypatch):
+    prefix, spoil = FAULTS[op]
+    plant(monkeypatch, op, spoil)
+    with pytest.raises(KernelError, match=f"^{prefix}"):
+        run_checks(prefix)
+
+
+def flip_a_bit(rows, row):
+    rows.data.view(torch.int32)[row, 0] ^= 1
+
+
+@pytest.mark.parametrize("count", [1, 7, 12, 32])
+def test_a_tile_that_changes_one_bit_is_caught(count, monkeypatch):
+    plant(monkeypatch, "linear", lambda x, weight, out, *_: len(out.index) == count and flip_a_bit(out, count - 1))
+    with pytest.raises(KernelError, match=f"bits change in a step of {count} tokens"):
+        run_checks("matmul")
+
+
+def test_a_write_past_the_last_token_is_caught(monkeypatch):
+    plant(monkeypatch, "linear", lambda x, weight, out, *_: out.data[len(out.index) :][:1].zero_())
+    with pytest.raises(KernelError, match="writes past the last token"):
+        run_checks("matmul")
+
+
+@pytest.mark.parametrize(
+    ("is_hit", "message"),
+    [
+        (lambda batch: batch.header.on_host["num_spans"][0] == 9, "a decoded token's bits change"),
+        (lambda batch: batch.branch_depths[len(batch.tokens) - 1] > 0, "as a node of a draft tree"),
+    ],
+)
+def test_attention_whose_bits_depend_on_the_batch_is_caught(is_hit, message, monkeypatch):
+    def spoil(qkv, metadata, cache, out):
+        if is_hit(metadata.batch):
+            flip_a_bit(out, len(out.index) - 1)
+
+    plant(monkeypatch, "attention", spoil)
+    with pytest.raises(KernelError, match=message):
+        run_checks("rope")
+
+
+@pytest.mark.parametrize(
+    ("field", "neutral"),
+    [
+        *(("top_k", 0), ("top_p", 1), ("min_p", 0), ("temperature", 0), ("key", 0)),
+        *(("repetition_penalty", 1), ("frequency_penalty", 0), ("presence_penalty", 0)),
+        *(("num_biases", 0), ("num_early_banned", 0)),
+    ],
+)
+def test_a_sampler_that_ignores_a_parameter_is_caught(field, neutral, monkeypatch):
+    backend = CpuBackend(1)
+    sample = type(backend.step_ops).sample
+
+    def ignoring(self, logits, batch, *others):
+        self._submit(lambda: batch.state.requests.on_host[field].fill(neutral))
+        sample(self, logits, batch, *others)
+
+    monkeypatch.setattr(type(backend.step_ops), "sample", ignoring)
+    with pytest.raises(KernelError, match="torch"):
+        run_checks("sampler and logprobs")
