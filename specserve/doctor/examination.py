@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import specserve
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import CPU_DEFAULTS, GPU_DEFAULTS, Limits, batched_tokens, size_text
 from specserve.doctor.peaks import measure_peaks
@@ -79,7 +78,7 @@ class Examination:
             backend.findings.start_afresh()  # so the tuner tries every tile
             self._eager = None if config.enforce_eager else _without_graphs(backend)
             machine = backend.findings.machine
-        self._report = Report({"specserve": specserve.__version__, **machine}, self._describe_model())
+        self._report = Report({"specserve": metadata.version("specserve"), **machine}, self._describe_model())
 
     def run(self, has_model: bool) -> Report:
         backend, config, limits = self._backend, self._shapes.config, self._limits

@@ -1,5 +1,6 @@
 """Measures the machine's limits: how fast it reads memory, and how fast it multiplies."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,7 @@ _GPU_TIMINGS = 10
 class Peaks:
     bytes_per_second: float
     operations_per_second: dict[str, float]  # by the type of the operands; a multiply-add is two
+    is_disturbed: bool = False  # other work took the cores, so the true limits are higher
 
     def for_weights(self, form: WeightFormat, backend: Backend) -> float:
         """The peak of the instruction that multiplies them."""
@@ -37,10 +39,11 @@ class Peaks:
 def measure_peaks(backend: Backend, dtype: torch.dtype) -> Peaks:
     if not isinstance(backend, CpuBackend):
         return Peaks(_gpu_bandwidth(backend), _gpu_arithmetic(backend, dtype))
-    library = backend.library
+    library, started, used_before = backend.library, time.perf_counter(), time.process_time()
     rates = {kind: cpu_peaks.arithmetic_peak(library, kind, CPU_SECONDS) for kind in cpu_peaks.OPERAND_TYPES}
+    busy_cores = (time.process_time() - used_before) / (time.perf_counter() - started)
     bandwidth = cpu_peaks.read_bandwidth(library, CPU_READ_BYTES, 2 * CPU_SECONDS)
-    return Peaks(bandwidth, {kind: rate for kind, rate in rates.items() if rate})
+    return Peaks(bandwidth, {kind: rate for kind, rate in rates.items() if rate}, busy_cores < 0.8 * library.threads)
 
 
 def least_seconds(backend: Backend, run: Callable[[], object], timings: int) -> float:

@@ -71,6 +71,10 @@ class Report:
             rates = ", ".join(f"{rate / 1e9:,.0f} in {kind}" for kind, rate in self.peaks.operations_per_second.items())
             console.print(f"Memory bandwidth: {self.peaks.bytes_per_second / 1e9:,.1f} GB/s")
             console.print(f"Arithmetic peak, in GOP/s: {rates}")
+            if self.peaks.is_disturbed:
+                console.print(
+                    "Other work shared the cores. Without it, the limits would be higher and the times shorter."
+                )
         if self.steps:
             console.print(self._steps_table())
         for check in self.failures:

@@ -1,6 +1,7 @@
 """`specserve doctor` on this processor."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -173,6 +174,11 @@ def test_the_peak_counts_the_operations_of_its_instruction(isa):
     # No core has more than four ports at 7 GHz, so a higher figure means that the compiler has dropped the work.
     assert 0 < peaks.arithmetic_peak(library, "float32", 0.02) < 2 * lanes * 4 * 7e9
     assert 0 < peaks.arithmetic_peak(library, "int8", 0.02) < 8 * lanes * 4 * 7e9
+
+
+def test_it_says_when_its_threads_had_too_few_cores(tmp_path):
+    result = doctor(config_only(tmp_path), *SHORT, "--threads", 2 * len(os.sched_getaffinity(0)))
+    assert "Other work shared the cores" in result.stdout
 
 
 @pytest.mark.slow
