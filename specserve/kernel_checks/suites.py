@@ -26,6 +26,7 @@ from specserve.models import layer_shape as parts
 from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import LayerShape, MlpNames, MoEConfig
 from specserve.models.precision import Precision
+from specserve.models.sharding import can_shard_inputs
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import CacheSpec
 from specserve_kernels.persistent_batch import Capacity
@@ -134,9 +135,12 @@ class ModelShapes:
 
     def _writer(self, number: int, layer: LayerShape, name: str) -> MatmulShape:
         """A matrix whose result is added to the residual stream."""
-        (inputs, _, has_bias), form = layer.matrices[name], self.format_of(f"model.layers.{number}.{name}")
-        adds = self.ranks == 1 and not self.config.output_norms
-        outputs = self._own_outputs(layer, name)
+        (inputs, outputs, has_bias), form = layer.matrices[name], self.format_of(f"model.layers.{number}.{name}")
+        adds = name == parts.SHARED.down or (self.ranks == 1 and not self.config.output_norms)
+        if can_shard_inputs(torch.empty(0, inputs), form.scheme, self.ranks) and not form.is_shuffled:
+            inputs //= self.ranks
+        else:
+            outputs //= self.ranks
         return MatmulShape(form, inputs, outputs, form.dtype, FP32, has_bias=has_bias, accumulates=adds)
 
     def _own_outputs(self, layer: LayerShape, name: str) -> int:

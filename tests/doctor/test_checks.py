@@ -3,12 +3,16 @@
 import pytest
 import torch
 
+from specserve.config.engine import EngineConfig
+from specserve.distributed.tp_group import TPGroup
 from specserve.kernel_checks import suites
 from specserve.kernel_checks.harness import Harness
+from specserve.startup.model_plan import ModelPlan
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import Backend
 from specserve_kernels.step_ops import StepOps
+from tests.support.families import save_family
 from tests.support.faults import plant, slightly_large
 
 
@@ -72,6 +76,25 @@ def test_a_wrong_op_is_caught(op, monkeypatch):
     plant(monkeypatch, op, spoil)
     with pytest.raises(KernelError, match=f"^{prefix}"):
         run_checks(prefix)
+
+
+@pytest.mark.parametrize(("family", "ranks", "quantization"), [("deepseek", 2, None), ("mixtral", 4, "rtn")])
+def test_a_ranks_matrices_are_all_checked_in_their_own_shapes(family, ranks, quantization, tmp_path, monkeypatch):
+    config = EngineConfig(str(save_family(tmp_path, family)), quantization=quantization, tensor_parallel_size=ranks)
+    plan, backend, shapes, pack = ModelPlan.for_target(config), CpuBackend(1), set(), CpuBackend.pack
+
+    def noting(self, *arguments, **keywords):
+        weight = pack(self, *arguments, **keywords)
+        shapes.add((weight.inputs, weight.outputs, weight.gated, weight.nbytes))
+        return weight
+
+    monkeypatch.setattr(CpuBackend, "pack", noting)
+    plan.checkpoint.load_weights(backend, plan.precision, tp_group=TPGroup(0, ranks))
+    loaded = shapes.copy()
+    shapes.clear()
+    checks = [check for check in plan.shapes.all_checks(has_fast_fp32=True) if "matmul" in check.name]
+    suites.run_all(checks, Harness(backend, suites.SMALL_CAPACITY))
+    assert shapes == loaded
 
 
 def flip_a_bit(rows, row):
