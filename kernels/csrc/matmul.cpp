@@ -75,7 +75,8 @@ class Matmul {
  private:
   using Word = typename Format::Word;
   static constexpr int ROW_WORDS = Tile<Format>::ROW_WORDS;
-  static constexpr auto KERNELS = tile_kernels<Format>(std::make_integer_sequence<int, TILE_ROWS>{});
+  template <Source SOURCE>
+  static constexpr auto KERNELS = tile_kernels<Format, SOURCE>(std::make_integer_sequence<int, TILE_ROWS>{});
 
   // The row as the weights meet it: normalized, in their order, and padded.
   const float* arrange_row(int row, Scratch& scratch) const {
@@ -112,8 +113,10 @@ class Matmul {
     const int tiles = ceil_div(rows, TILE_ROWS);
     const bool is_last = block + 1 == layout_.blocks;
     const uint8_t* header = op_.weight.data + layout_.offset(panel, block);
+    typename Format::Operand kept[2 * ROW_WORDS];
     Tile<Format> tile{header,
                       header + layout_.header_bytes,
+                      kept,
                       words_ + (size_t(block) * rows_ + first_row) * ROW_WORDS,
                       segments_ + size_t(block) * block_segments_ * rows_ + first_row,
                       sums,
@@ -129,12 +132,18 @@ class Matmul {
     const int shortest = rows / tiles, taller = rows % tiles;
     for (int index = 0; index < tiles; index++) {
       const int height = shortest + (index < taller);
-      KERNELS[height - 1](tile);
+      kernels_of(index, tiles)[height - 1](tile);
       tile.words += height * ROW_WORDS;
       tile.segments += height;
       tile.sums += height * PANEL;
       tile.prefetch += tile.inputs / TURN_INPUTS * tile.prefetch_stride;
     }
+  }
+
+  static const auto& kernels_of([[maybe_unused]] int tile, [[maybe_unused]] int tiles) {
+    if constexpr (Format::SHARES_UNPACKING)
+      if (tiles > 1) return tile ? KERNELS<KEPT> : KERNELS<PACKED_AND_KEPT>;
+    return KERNELS<PACKED>;
   }
 
   void write_out(int panel, int row, const float* sums) const {

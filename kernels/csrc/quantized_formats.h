@@ -26,6 +26,7 @@ struct Codes {
   static constexpr int BITS = CODE_BITS, CENTER = 0;
   static constexpr int MAX_SCALED = K_BLOCK;  // activations that may share a scale: one segment, or several
   static constexpr int RUN = 0;  // if set, a running sum holds only this many inputs, and a segment up to two runs
+  static constexpr bool SHARES_UNPACKING = false;  // whether a block's first tile keeps what `read` yields for the others
   static constexpr uint32_t ZERO_MASK = (1 << BITS) - 1;
   // `read` yields the codes of the two halves of the columns times these.
   static constexpr float GAINS[2] = {1, 1};
@@ -91,6 +92,10 @@ struct Int4Weights : Nibbles {
   using Sum = I32;
   static constexpr int K_STEP = 4, MAX_SCALED = 128, MAX_SEGMENT = MAX_SCALED;
   static INLINE F32 total(I32 sum) { return sum_to_float(sum); }
+
+#if defined(ISA_AVX2)
+  static constexpr bool SHARES_UNPACKING = true;  // with only six rows in a tile, unpacking takes a tenth of its time
+#endif
 
 #if defined(ISA_VNNI)
   static constexpr float GAINS[2] = {1, 16};  // the upper nibbles stay where they are

@@ -18,6 +18,9 @@ constexpr int NEAR_FETCH_ROWS = 0;
 #endif
 constexpr int NEAR_FETCH_BYTES = 4096;
 
+// Where a tile gets its weights from.
+enum Source { PACKED, PACKED_AND_KEPT, KEPT };
+
 template <class Format>
 struct Tile {
   // A turn is the unrolled body of the loop.
@@ -27,6 +30,7 @@ struct Tile {
 
   const uint8_t* header;
   const uint8_t* steps;
+  typename Format::Operand* kept;      // [ROW_WORDS, 2]: the block's unpacked weights, if the tiles share them
   const typename Format::Word* words;  // [rows, ROW_WORDS]
   const Segment* segments;             // [segments, segment_stride], by row
   float* sums;                         // [rows, PANEL]
@@ -42,10 +46,11 @@ struct Tile {
 };
 
 // Adds the products of the inputs [first, end) to the sums.
-template <class Format, int ROWS>
+template <Source SOURCE, class Format, int ROWS>
 INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned end, typename Format::Sum (&sums)[2][ROWS]) {
   using Shape = Tile<Format>;
   const uint8_t* steps = tile.steps + first * Layout<Format>::INPUT_BYTES;
+  auto* kept = tile.kept + 2 * (first / Format::K_STEP);
   const size_t prefetch_stride = tile.prefetch_stride;
   const uint8_t* prefetch = tile.prefetch + first / Shape::TURN_INPUTS * prefetch_stride;
   // The next tile's activations follow this one's. The hardware does not fetch such short streams in time.
@@ -70,7 +75,9 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
         UNROLL for (int at = round_up(step * STEP_BYTES, CACHE_LINE); at < (step + 1) * STEP_BYTES; at += CACHE_LINE)
           __builtin_prefetch(steps + NEAR_FETCH_BYTES + at);
       typename Format::Operand a, b;
-      Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
+      if constexpr (SOURCE == KEPT) a = kept[2 * step], b = kept[2 * step + 1];
+      else Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
+      if constexpr (SOURCE == PACKED_AND_KEPT) kept[2 * step] = a, kept[2 * step + 1] = b;
       UNROLL for (int row = 0; row < ROWS; row++) {
         const auto word = factor(words[row * Shape::ROW_WORDS + step]);
         sums[0][row] = Format::dot(a, word, sums[0][row]);
@@ -78,39 +85,40 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
       }
     }
     steps += Shape::TURN_BYTES;
+    kept += 2 * Shape::TURN_STEPS;
     words += Shape::TURN_STEPS;
   } while (words < last);
 }
 
-template <class Format, int ROWS>
+template <Source SOURCE, class Format, int ROWS>
 INLINE void sum_run(const Tile<Format>& tile, const Segment* segments, int run, int first, int end,
                     typename Format::Sum (&sums)[2][ROWS]) {
   UNROLL for (int row = 0; row < ROWS; row++)
     UNROLL for (int half = 0; half < 2; half++) sums[half][row] = Format::start(segments[row], run);
-  multiply_inputs(tile, first, end, sums);
+  multiply_inputs<SOURCE>(tile, first, end, sums);
   if constexpr (Format::RUN > 0)
     UNROLL for (int row = 0; row < ROWS; row++)
       UNROLL for (int half = 0; half < 2; half++) sums[half][row] = add_int16_pairs(sums[half][row]);
 }
 
 // Two runs are joined as integers: scaling each by itself would take a tenth of the time.
-template <class Format, int ROWS>
+template <Source SOURCE, class Format, int ROWS>
 INLINE void sum_segment(const Tile<Format>& tile, const Segment* segments, int first, int end,
                         typename Format::Sum (&sums)[2][ROWS]) {
   const int middle = Format::RUN ? std::min(first + Format::RUN, end) : end;
-  sum_run(tile, segments, 0, first, middle, sums);
+  sum_run<SOURCE>(tile, segments, 0, first, middle, sums);
   if constexpr (Format::RUN > 0) {
     if (middle == end) return;
     volatile I32 earlier[2][ROWS];  // or GCC spills the running sums in their place
     UNROLL for (int row = 0; row < ROWS; row++)
       UNROLL for (int half = 0; half < 2; half++) earlier[half][row] = sums[half][row];
-    sum_run(tile, segments, 1, middle, end, sums);
+    sum_run<SOURCE>(tile, segments, 1, middle, end, sums);
     UNROLL for (int row = 0; row < ROWS; row++)
       UNROLL for (int half = 0; half < 2; half++) sums[half][row] += earlier[half][row];
   }
 }
 
-template <class Format, int ROWS>
+template <class Format, int ROWS, Source SOURCE>
 void multiply_tile(const Tile<Format>& given) {
   const Tile<Format> tile = given;  // or every store would force its fields to be read again
   typename Format::Sum sums[2][ROWS];
@@ -119,14 +127,14 @@ void multiply_tile(const Tile<Format>& given) {
   if constexpr (!Format::QUANTIZED) {
     UNROLL for (int row = 0; row < ROWS; row++)
       UNROLL for (int half = 0; half < 2; half++) sums[half][row] = tile.first_block ? F32{} : load<F32>(place(half, row));
-    multiply_inputs(tile, 0, tile.inputs, sums);
+    multiply_inputs<SOURCE>(tile, 0, tile.inputs, sums);
     UNROLL for (int row = 0; row < ROWS; row++)
       UNROLL for (int half = 0; half < 2; half++) store(place(half, row), sums[half][row]);
   } else {
     if (tile.first_block) UNROLL for (int at = 0; at < ROWS * PANEL; at += LANES) store(tile.sums + at, F32{});
     const Segment* segments = tile.segments;
     for (int first = 0; first < tile.inputs; first += tile.segment, segments += tile.segment_stride) {
-      sum_segment(tile, segments, first, std::min(first + tile.segment, tile.inputs), sums);
+      sum_segment<SOURCE>(tile, segments, first, std::min(first + tile.segment, tile.inputs), sums);
       UNROLL for (int half = 0; half < 2; half++) {
         const U32 header = load<U32>(tile.header + (2 * (first >> tile.group_shift) + half) * sizeof(U32));
         const F32 scale = (F32)masked<~Format::ZERO_MASK>(header) * (1 / Format::GAINS[half]);
@@ -140,7 +148,7 @@ void multiply_tile(const Tile<Format>& given) {
   }
 }
 
-template <class Format, int... BELOW>
+template <class Format, Source SOURCE, int... BELOW>
 constexpr auto tile_kernels(std::integer_sequence<int, BELOW...>) {
-  return std::array{&multiply_tile<Format, BELOW + 1>...};
+  return std::array{&multiply_tile<Format, BELOW + 1, SOURCE>...};
 }
