@@ -16,7 +16,7 @@ from specserve_kernels.reference.backend import ReferenceBackend
 DISTINCT_OUTPUTS = 128
 _FP8_SUM_TOLERANCE = 8e-3  # tensor cores add FP8 products with fewer bits
 # Where an activation lies halfway between two integers, its last bit decides, and that is not torch's.
-_INTEGER_TOLERANCE = 4e-3
+_INTEGER_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)

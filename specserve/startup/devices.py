@@ -56,7 +56,8 @@ def explaining_kernel_errors() -> Iterator[None]:
         yield
     except KernelError as error:
         raise ConfigError(
-            f"{error}. Try enforce_eager, which also stops launches from overlapping, or set device to cpu"
+            f"{error}. Try enforce_eager, which also stops launches from overlapping, or set device to cpu. "
+            "`specserve doctor` checks all kernels and writes a report"
         ) from error
 
 
