@@ -24,10 +24,11 @@ INLINE void hide(Vector& value) {
 }
 
 // Returns the operations that it did: two for each of the `products` in one call of `dot`.
-template <class Sum, class Operand, class Dot>
-int64_t repeat_dot(Runtime* runtime, int tasks, int products, Operand operand, Dot dot) {
+template <class Sum, class Operand, class Factor, class Dot>
+int64_t repeat_dot(Runtime* runtime, int tasks, int products, Operand operand, Factor multiplier, Dot dot) {
   runtime->pool.for_each(tasks, [&](int, int) {
-    Operand a = operand, b = operand;
+    Operand a = operand;
+    Factor b = multiplier;
     Sum sums[PEAK_SUMS] = {};
     hide(b);
     for (int turn = 0; turn < PEAK_TURNS; turn++) {
@@ -48,26 +49,26 @@ int64_t specserve_peak_arithmetic(Runtime* runtime, const char* operands, int32_
   const std::string_view type = operands;
   const I32 integers = splat(0x01020304);
   if (type == "float32")
-    return repeat_dot<F32>(runtime, tasks, LANES, splat(0.37f), [](F32 a, F32 b, F32 sum) { return accumulate(a, b, sum); });
+    return repeat_dot<F32>(runtime, tasks, LANES, splat(0.37f), factor(0.37f), [](F32 a, F32Factor b, F32 sum) { return accumulate(a, b, sum); });
 #if defined(ISA_BF16)
   if (type == "bfloat16")
-    return repeat_dot<F32>(runtime, tasks, 2 * LANES, splat(0x3ebd3f12), [](I32 a, I32 b, F32 sum) { return dot_bfloat16(a, b, sum); });
+    return repeat_dot<F32>(runtime, tasks, 2 * LANES, splat(0x3ebd3f12), splat(0x3ebd3f12), [](I32 a, I32 b, F32 sum) { return dot_bfloat16(a, b, sum); });
 #endif
 // The portable dot products also unpack their operands, which a tile does once for many. That may not lower the
 // peak, so there it is that of the bare multiplications and additions.
 #if defined(ISA_AVX512) || defined(ISA_AVX2) || !defined(__x86_64__)
   if (type == "int16")
-    return repeat_dot<I32>(runtime, tasks, 2 * LANES, integers, [](I32 a, I32 b, I32 sum) { return dot_int16(a, b, sum); });
+    return repeat_dot<I32>(runtime, tasks, 2 * LANES, integers, factor(0x01020304), [](I32 a, I32Factor b, I32 sum) { return dot_int16(a, b, sum); });
 #else
   if (type == "int16")
-    return repeat_dot<I32>(runtime, tasks, 2 * LANES, (__m128i)integers, [](auto a, auto b, I32 sum) { return sum + (I32)_mm_madd_epi16(a, b); });
+    return repeat_dot<I32>(runtime, tasks, 2 * LANES, (__m128i)integers, (__m128i)integers, [](auto a, auto b, I32 sum) { return sum + (I32)_mm_madd_epi16(a, b); });
 #endif
-#if defined(ISA_AVX512) || defined(ISA_AVX2)
+#if defined(ISA_AVX512) || defined(ISA_AVX2) || defined(ISA_DOTPROD)
   if (type == "int8")
-    return repeat_dot<I32>(runtime, tasks, 4 * LANES, integers, [](I32 a, I32 b, I32 sum) { return dot_bytes(a, b, sum); });
+    return repeat_dot<I32>(runtime, tasks, 4 * LANES, integers, factor(0x01020304), [](I32 a, I32Factor b, I32 sum) { return dot_bytes(a, b, sum); });
 #else
   if (type == "int8")
-    return repeat_dot<U16Pairs>(runtime, tasks, 2 * LANES, (U16Pairs)integers, [](auto a, auto b, auto sum) { return sum + a * b; });
+    return repeat_dot<U16Pairs>(runtime, tasks, 2 * LANES, (U16Pairs)integers, (U16Pairs)integers, [](auto a, auto b, auto sum) { return sum + a * b; });
 #endif
   return 0;
 }
