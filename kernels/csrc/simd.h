@@ -251,10 +251,16 @@ INLINE F32 accumulate(F32 a, float b, F32 sum) {
   return sum;
 }
 
-// A 16-bit lane can be taken only from the first 16 registers, which "x" asks for.
+// A 16-bit lane can be taken only from the first 16 registers, which "x" asks for. Clang allows that only for a
+// whole vector, and GCC would spend an instruction on making one.
 INLINE I32 dot_int16(I32 a, int32_t b, I32 sum) {
-  asm volatile("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sum) : "w"(a), "x"(b));
-  asm volatile("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sum) : "w"(a), "x"(b));
+#if defined(__clang__)
+  const I32 pair = __builtin_shufflevector(I32{b}, I32{}, 0, -1, -1, -1);  // -1 leaves a lane undefined
+#else
+  const int32_t pair = b;
+#endif
+  asm volatile("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sum) : "w"(a), "x"(pair));
+  asm volatile("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sum) : "w"(a), "x"(pair));
   return sum;
 }
 
@@ -285,6 +291,7 @@ INLINE U16 widen(I8 a) {
   asm("sxtl %0.8h, %1.8b" : "=w"(wide) : "w"((int32_t)a));
   return wide;
 }
+INLINE U32 widen(U16 a) { return vmovl_u16(a); }
 INLINE I32 widen(I8Pairs a) { return (I32)vmovl_s8(a); }
 INLINE F32 from_float16(U16 a) { return vcvt_f32_f16((float16x4_t)a); }
 
