@@ -19,7 +19,7 @@ KERNELS = {
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs no gpu")
-@pytest.mark.parametrize("architecture", [80, 86, 90])
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
 @pytest.mark.slow
 def test_every_kernel_compiles_and_fits_the_card(architecture):
     command = [sys.executable, "-m", "tests.cuda.compiler", str(architecture)]

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from specserve_kernels.cuda.attention_jobs import KEYS, NARROW_QUERIES
-from specserve_kernels.cuda.device import CudaDevice
+from specserve_kernels.cuda.device import CONSUMER_BLACKWELL, CudaDevice
 from specserve_kernels.ops import CacheSpec
 
 
@@ -37,7 +37,9 @@ def candidate_tiles(gpu: CudaDevice, spec: CacheSpec, query_type: torch.dtype, i
     rope_width, keys = padded(spec.rope_dim) if spec.rope_dim else 0, keys_in_a_tile(spec)
     entries = keys * (block_dim + (rope_width or block_dim))
     converted = entries * operands.itemsize * (operands != spec.dtype or spec.rope_dim > 0)
-    most_for_four_warps = (32 if spec.dtype.itemsize == 1 else 64) * 128  # outputs; widening FP8 takes registers too
+    # Widening FP8 takes registers too, and the compiler's code for sm_120 needs more of them.
+    is_short_of_registers = spec.dtype.itemsize == 1 or gpu.architecture >= CONSUMER_BLACKWELL
+    most_for_four_warps = (32 if is_short_of_registers else 64) * 128  # outputs
 
     def tile(queries: int, stages: int, least_warps: int = 4) -> AttentionTile:
         other_bytes = queries * (block_dim + rope_width + keys) * operands.itemsize + converted + 4096
@@ -54,7 +56,6 @@ def candidate_tiles(gpu: CudaDevice, spec: CacheSpec, query_type: torch.dtype, i
 
 def _most_queries(gpu: CudaDevice, spec: CacheSpec, operands: torch.dtype) -> int:
     block_dim = padded(spec.head_dim)
-    # From 64 queries on, Hopper takes another instruction, which sums keys that were loaded as bytes in another order.
-    is_small = operands == torch.float32 or (gpu.has_async_mma and spec.dtype.itemsize == 1) or block_dim > 128
+    is_small = operands == torch.float32 or block_dim > 128
     most_outputs = 128 * (128 if gpu.has_async_mma else 64)  # that fit in a program's registers
     return max(NARROW_QUERIES, min(32 if is_small else 128, most_outputs // max(128, block_dim)))

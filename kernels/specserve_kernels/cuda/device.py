@@ -16,7 +16,7 @@ from specserve_kernels.ops import Memory, Stopwatch
 OLDEST_ARCHITECTURE = 80  # the first with BF16
 FIRST_WITH_FP8 = 89
 HOPPER = 90  # the first with a copy engine (TMA) and programmatic dependent launch
-_CONSUMER_BLACKWELL = 120
+CONSUMER_BLACKWELL = 120
 
 
 class Launch(NamedTuple):
@@ -65,7 +65,7 @@ class CudaDevice:
     @property
     def has_async_mma(self) -> bool:
         """Whether the tensor cores read their operands from shared memory, which leaves registers for larger tiles."""
-        return HOPPER <= self.architecture < _CONSUMER_BLACKWELL
+        return HOPPER <= self.architecture < CONSUMER_BLACKWELL
 
     @property
     def overlaps_launches(self) -> bool:

@@ -35,6 +35,11 @@ def _tile(
     entries = tl.load((pages + stored % PAGE * DIM)[:, None] + columns, mask=inside, other=0.0)
     if MANTISSA:
         entries = widen_fp8(entries, MANTISSA, NATIVE_FP8, like.dtype)
+        if like.dtype != tl.float32:
+            # Operands that the compiler can trace to bytes are summed in another order, and only in small tiles.
+            # It does not trace them through a sum, and a sum of one term costs nothing.
+            bits = tl.sum(entries.to(tl.int16, bitcast=True)[:, :, None], axis=2, dtype=tl.int16)
+            entries = bits.to(like.dtype, bitcast=True)
     return entries.to(like.dtype)
 
 
