@@ -94,50 +94,45 @@ class Matmul {
   }
 
   void multiply_group(int first_panel, int panels, int first_row, int rows, float* sums) const {
+    constexpr int TURN_INPUTS = Tile<Format>::TURN_INPUTS;
+    // Tiles of near-equal height: a last tile of one or two rows would wait on its own sums.
+    const int tiles = ceil_div(rows, TILE_ROWS), shortest = rows / tiles, taller = rows % tiles;
     const int end_panel = first_panel + panels;
+    typename Format::Operand kept[2 * ROW_WORDS];
+    // A block of 4-bit weights takes a few hundred cycles, so whatever all blocks share is set only once.
+    Tile<Format> tile{};
+    tile.kept = kept;
+    tile.segment = layout_.segment;
+    tile.group_shift = __builtin_ctz(layout_.group);
+    tile.segment_stride = rows_;
+    tile.prefetch_stride = ceil_div(Tile<Format>::TURN_BYTES + layout_.header_bytes * TURN_INPUTS / K_BLOCK, tiles);
+    tile.is_alone = tiles == 1 && panels == 1;
     for (int block = 0; block < layout_.blocks; block++) {
+      tile.inputs = layout_.inputs_in(block);
+      tile.first_block = block == 0;
+      tile.sums = sums;
       for (int panel = first_panel; panel < end_panel; panel++) {
         const size_t next = panel + 1 < end_panel         ? layout_.offset(panel + 1, block)
                             : block + 1 < layout_.blocks ? layout_.offset(first_panel, block + 1)
                                                          : layout_.offset(end_panel, 0);
-        multiply_block(panel, block, next, first_row, rows, sums + (panel - first_panel) * rows * PANEL);
+        tile.header = op_.weight.data + layout_.offset(panel, block);
+        tile.steps = tile.header + layout_.header_bytes;
+        tile.words = words_ + (size_t(block) * rows_ + first_row) * ROW_WORDS;
+        tile.segments = segments_ + size_t(block) * block_segments_ * rows_ + first_row;
+        tile.prefetch = op_.weight.data + next;
+        for (int index = 0; index < tiles; index++) {
+          const int height = shortest + (index < taller);
+          kernels_of(index, tiles)[height - 1](tile);
+          tile.words += height * ROW_WORDS;
+          tile.segments += height;
+          tile.sums += height * PANEL;
+          tile.prefetch += tile.inputs / TURN_INPUTS * tile.prefetch_stride;
+        }
       }
     }
     for (int row = 0; row < rows; row++)
       for (int panel = first_panel; panel < end_panel; panel++)
         write_out(panel, first_row + row, sums + ((panel - first_panel) * rows + row) * PANEL);
-  }
-
-  void multiply_block(int panel, int block, size_t next_offset, int first_row, int rows, float* sums) const {
-    constexpr int TURN_INPUTS = Tile<Format>::TURN_INPUTS;
-    const int tiles = ceil_div(rows, TILE_ROWS);
-    const bool is_last = block + 1 == layout_.blocks;
-    const uint8_t* header = op_.weight.data + layout_.offset(panel, block);
-    typename Format::Operand kept[2 * ROW_WORDS];
-    Tile<Format> tile{header,
-                      header + layout_.header_bytes,
-                      kept,
-                      words_ + (size_t(block) * rows_ + first_row) * ROW_WORDS,
-                      segments_ + size_t(block) * block_segments_ * rows_ + first_row,
-                      sums,
-                      layout_.inputs_in(block),
-                      layout_.segment,
-                      __builtin_ctz(layout_.group),
-                      rows_,
-                      block == 0,
-                      op_.weight.data + next_offset,
-                      ceil_div(Tile<Format>::TURN_BYTES + layout_.header_bytes * TURN_INPUTS / K_BLOCK, tiles),
-                      tiles == 1 && next_offset == layout_.offset(panel + is_last, is_last ? 0 : block + 1)};
-    // Tiles of near-equal height: a last tile of one or two rows would wait on its own sums.
-    const int shortest = rows / tiles, taller = rows % tiles;
-    for (int index = 0; index < tiles; index++) {
-      const int height = shortest + (index < taller);
-      kernels_of(index, tiles)[height - 1](tile);
-      tile.words += height * ROW_WORDS;
-      tile.segments += height;
-      tile.sums += height * PANEL;
-      tile.prefetch += tile.inputs / TURN_INPUTS * tile.prefetch_stride;
-    }
   }
 
   static const auto& kernels_of([[maybe_unused]] int tile, [[maybe_unused]] int tiles) {
