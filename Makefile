@@ -50,6 +50,7 @@ conformance: $(INSTALLED)
 
 # On a machine with an NVIDIA GPU.
 gpu: $(INSTALLED)
+	$(BIN)/specserve doctor
 	SPECSERVE_TEST_GPU=1 $(BIN)/pytest tests/cuda
 	$(BIN)/python -m specserve.bench.step_table $(addprefix configs/shapes/,llama-3.1-8b llama-3.2-1b llama-3.1-8b-eagle3) \
 		--mixture configs/shapes/qwen3-30b-a3b

@@ -80,4 +80,4 @@ def make_backend(config: EngineConfig, rank: int = 0, tests_cpu: bool = True) ->
             f"Triton cannot start; it needs libcuda, a C compiler and Python's headers: {error}"
         ) from error
     gpu = CudaDevice.current()
-    return CudaBackend(gpu, not config.enforce_eager, make_tuner(gpu, config.tensor_parallel_size))
+    return CudaBackend(gpu, not config.enforce_eager, make_tuner(gpu, config.tensor_parallel_size, rank))

@@ -18,7 +18,7 @@ from specserve_kernels.findings import Findings, source_digest
 _MOST_COMPILERS = 32
 
 
-def make_tuner(gpu: CudaDevice, ranks: int = 1) -> Tuner:
+def make_tuner(gpu: CudaDevice, ranks: int = 1, rank: int = 0) -> Tuner:
     machine = {
         "gpu": f"{gpu.name}, sm_{gpu.architecture}, {gpu.processors} multiprocessors",
         "driver": gpu.driver_version(),
@@ -28,7 +28,12 @@ def make_tuner(gpu: CudaDevice, ranks: int = 1) -> Tuner:
     }
     findings = Findings(cache_folder() / "kernels", machine)
     processes = max(1, min(host.usable_cores() // ranks, _MOST_COMPILERS))
-    return Tuner(gpu, findings, Compiler(processes, findings, _progress), _progress)
+    progress = _progress if rank == 0 else _no_progress  # the ranks share one terminal
+    return Tuner(gpu, findings, Compiler(processes, findings, progress), progress)
+
+
+def _no_progress(items: Iterable[Any], description: str, total: int) -> Iterable[Any]:
+    return items
 
 
 def _progress(items: Iterable[Any], description: str, total: int) -> Iterable[Any]:
