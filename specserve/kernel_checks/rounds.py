@@ -208,7 +208,7 @@ def compare_rounds(actual: Round, expected: Round, where: str) -> float:
         if len(own) != len(wanted):
             raise KernelError(f"the trees have {len(own)} nodes {where}, and torch's have {len(wanted)}")
         for name in wanted.dtype.names or ():
-            error = np.abs(own[name] - wanted[name]) / (FP32_TOLERANCE * np.abs(wanted[name]) + 1e-6)
+            error = np.abs(own[name] - wanted[name]) / np.maximum(FP32_TOLERANCE * np.abs(wanted[name]), 1e-6)
             if not error.max() <= 1:
                 raise KernelError(f"the field {name} of a draft tree differs from torch's {where}")
             errors.append(float(error.max()))
