@@ -17,7 +17,7 @@ from specserve.doctor.report import CheckResult, Report, TileResult, without_fol
 from specserve.doctor.step_times import StepTimer
 from specserve.errors import ConfigError
 from specserve.kernel_checks import suites, whole_pass
-from specserve.kernel_checks.harness import Check, Harness, type_name
+from specserve.kernel_checks.harness import Check, Harness
 from specserve.models import layer_shape as parts
 from specserve.models.loaded import LoadedModel
 from specserve.process import host
@@ -27,6 +27,7 @@ from specserve.startup.cpu_self_test import describe_cpu
 from specserve.startup.devices import choose_kernels, make_backend
 from specserve.startup.model_plan import ModelPlan, check_parallel_size
 from specserve_kernels.buffers import Index
+from specserve_kernels.checking import type_name
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import Backend

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from specserve.kernel_checks.harness import type_name
 from specserve.kernel_checks.weights import WeightFormat
+from specserve_kernels.checking import type_name
 from specserve_kernels.cpu import peaks as cpu_peaks
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.cuda.device import FIRST_WITH_FP8

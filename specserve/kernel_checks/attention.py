@@ -12,18 +12,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from specserve.kernel_checks.harness import (
-    Check,
-    Harness,
-    Run,
-    require_close,
-    require_same_bits,
-    seeded,
-    type_name,
-    write_table,
-)
+from specserve.kernel_checks.harness import Check, Harness, Run, require_close, require_same_bits, seeded, write_table
 from specserve_kernels import records
 from specserve_kernels.batch import Batch, Span
+from specserve_kernels.checking import type_name
 from specserve_kernels.ops import Backend, CacheSpec, Norm, Rope
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.reference.backend import ReferenceBackend

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from specserve.kernel_checks.harness import FP32_TOLERANCE, Check, Harness, seeded
-from specserve.kernel_checks.rows import DISTINCT_TOKENS, Launch, RowOp, check_rows, random_rows, token_sources
+from specserve.kernel_checks.rows import Launch, RowOp, check_rows, random_rows
 from specserve_kernels.buffers import Activations, Index
+from specserve_kernels.checking import DISTINCT_TOKENS, token_sources
 from specserve_kernels.ops import Backend, Norm
 
 _SPARE_COLUMNS = 16

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from specserve_kernels.buffers import Index, Table
+from specserve_kernels.checking import relative_error
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import Backend
@@ -89,10 +90,6 @@ def rounding_tolerance(*types: torch.dtype) -> float:
     return max(FP32_TOLERANCE, *(2.5 * torch.finfo(dtype).eps for dtype in types))
 
 
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def seeded(seed: int = 0) -> torch.Generator:
     """On the host, so that every device gets the same numbers."""
     return torch.Generator().manual_seed(seed)
@@ -100,9 +97,7 @@ def seeded(seed: int = 0) -> torch.Generator:
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str = "the result") -> float:
     """The tolerance is a share of the largest expected value."""
-    expected = expected.double()
-    difference = (actual.cpu().double() - expected).abs().nan_to_num(torch.inf, torch.inf).max()
-    error = float(difference / expected.abs().max().clamp(min=1e-30)) / tolerance
+    error = relative_error(actual, expected) / tolerance
     if not error <= 1:
         raise KernelError(f"{what} differs from torch's by {error:.3g} times the tolerance")
     return error

@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 
-from specserve.kernel_checks.harness import FP32_TOLERANCE, Check, Harness, seeded, type_name
-from specserve.kernel_checks.rows import DISTINCT_TOKENS, Launch, RowOp, check_rows, random_rows, token_sources
+from specserve.kernel_checks.harness import FP32_TOLERANCE, Check, Harness, seeded
+from specserve.kernel_checks.rows import Launch, RowOp, check_rows, random_rows
 from specserve.kernel_checks.weights import RepeatedWeight, WeightFormat
 from specserve.models.layer_shape import MoEConfig
 from specserve_kernels.buffers import Activations, Index
+from specserve_kernels.checking import DISTINCT_TOKENS, token_sources, type_name
 from specserve_kernels.ops import Backend, Norm
 
 _DISTINCT_EXPERTS = 5

@@ -11,10 +11,9 @@ import torch
 
 from specserve.kernel_checks.harness import Harness, Run, require_close, require_same_bits, seeded
 from specserve_kernels.buffers import Activations, Index
+from specserve_kernels.checking import DISTINCT_TOKENS, token_sources
 from specserve_kernels.ops import Backend
 from specserve_kernels.reference.backend import ReferenceBackend
-
-DISTINCT_TOKENS = 16
 
 Launch = Callable[[Backend, Sequence[Activations], Activations], None]
 
@@ -30,12 +29,6 @@ class RowOp:
     # The index's values for each place in a step, if the op reads them; and the reference's, if they are others.
     listed: torch.Tensor | None = None
     reference_listed: torch.Tensor | None = None
-
-
-def token_sources(count: int) -> torch.Tensor:
-    """Each run of distinct tokens is shifted by one, so that a token comes to lie in every row of a tile."""
-    places = torch.arange(count)
-    return (places + places // DISTINCT_TOKENS) % DISTINCT_TOKENS
 
 
 def random_rows(width: int, dtype: torch.dtype, seed: int = 1) -> torch.Tensor:

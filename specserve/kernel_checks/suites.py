@@ -8,6 +8,7 @@ import torch
 
 from specserve.checkpoint.formats.base import Format
 from specserve.checkpoint.scheme import Scheme
+from specserve.distributed.tp_group import TPGroup
 from specserve.kernel_checks.attention import AttentionShape, attention_check, key_weights_check
 from specserve.kernel_checks.copies import copy_checks
 from specserve.kernel_checks.harness import Check, Harness
@@ -26,7 +27,7 @@ from specserve.models import layer_shape as parts
 from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import LayerShape, MlpNames, MoEConfig
 from specserve.models.precision import Precision
-from specserve.models.sharding import can_shard_inputs
+from specserve.models.sharding import can_shard_inputs, own_outputs
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import CacheSpec
 from specserve_kernels.persistent_batch import Capacity
@@ -130,7 +131,8 @@ class ModelShapes:
     def _reader(self, number: int, layer: LayerShape, names: Sequence[str]) -> MatmulShape:
         """Matrices that read the residual stream through a norm, as one."""
         (inputs, _, has_bias), form = layer.matrices[names[0]], self.format_of(f"model.layers.{number}.{names[0]}")
-        outputs = sum(self._own_outputs(layer, name) for name in names)
+        shards = [own_outputs(TPGroup(0, self.ranks), layer, name) for name in names]
+        outputs = sum(shard.stop - shard.start for shard in shards)
         return MatmulShape(form, inputs, outputs, FP32, form.dtype, self.config.norm_eps, has_bias)
 
     def _writer(self, number: int, layer: LayerShape, name: str) -> MatmulShape:
@@ -142,12 +144,6 @@ class ModelShapes:
         else:
             outputs //= self.ranks
         return MatmulShape(form, inputs, outputs, form.dtype, FP32, has_bias=has_bias, accumulates=adds)
-
-    def _own_outputs(self, layer: LayerShape, name: str) -> int:
-        outputs = layer.matrices[name].outputs
-        if name in (parts.LATENT_DOWN, parts.QUERY_DOWN):
-            return outputs
-        return max(outputs // self.ranks, layer.head_dim if name in (parts.KEY, parts.VALUE) else 1)
 
 
 def run_all(checks: Iterable[Check], harness: Harness) -> float:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
-from specserve.kernel_checks.harness import FP32_TOLERANCE, Harness, rounding_tolerance, seeded, type_name
+from specserve.kernel_checks.harness import FP32_TOLERANCE, Harness, rounding_tolerance, seeded
+from specserve_kernels.checking import type_name
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.ops import Backend, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix

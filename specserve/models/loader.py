@@ -27,13 +27,11 @@ from specserve.models.layers.attention import Attention, TokenMixer
 from specserve.models.layers.mlp import DenseMLP, MoE
 from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
 from specserve.models.precision import Precision
-from specserve.models.sharding import can_shard_inputs, shard_inputs
+from specserve.models.sharding import can_shard_inputs, own_outputs, shard_inputs
 from specserve_kernels.ops import Backend, ExpertWeights, Norm, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
 logger = logging.getLogger(__name__)
-
-_ON_EVERY_RANK = (parts.LATENT_DOWN, parts.QUERY_DOWN)
 
 
 class Projection(NamedTuple):
@@ -202,10 +200,7 @@ class WeightLoader:
         return Projection(matrix, self._tensors.read(f"{self._naming(holder)}.bias", held)[place] if has_bias else None)
 
     def _own_outputs(self, shape: LayerShape, name: str, whole: Projection) -> Projection:
-        if name in _ON_EVERY_RANK:
-            return whole
-        unit = shape.head_dim if name in (parts.KEY, parts.VALUE) else 1
-        own = self._tp_group.share(whole.matrix.shape[0], unit)
+        own = own_outputs(self._tp_group, shape, name)
         return Projection(whole.matrix[own], None if whole.bias is None else whole.bias[own])
 
     def _own_inputs(self, whole: Projection) -> Projection:

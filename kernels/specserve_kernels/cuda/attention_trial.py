@@ -7,11 +7,12 @@ import torch
 
 from specserve_kernels.batch import AttentionMetadata, Batch, Span
 from specserve_kernels.buffers import Activations
+from specserve_kernels.checking import relative_error, type_name
 from specserve_kernels.cuda import attention
 from specserve_kernels.cuda.attention_jobs import MOST_TOKENS_ALL_NARROW
 from specserve_kernels.cuda.attention_tiles import SAFE_TILE, AttentionTile, candidate_tiles, operand_type
 from specserve_kernels.cuda.step_ops import CudaStepOps
-from specserve_kernels.cuda.trial import Trial, relative_error, type_name
+from specserve_kernels.cuda.trial import Trial
 from specserve_kernels.ops import Backend, CacheSpec
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 

@@ -6,14 +6,14 @@ from typing import Self
 import torch
 from torch.nn.functional import gelu, silu
 
+from specserve_kernels.checking import DISTINCT_TOKENS, relative_error, token_sources, type_name
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.matmul import Matmul
 from specserve_kernels.cuda.packing import WIDEST_TILE, unpack
 from specserve_kernels.cuda.tiles import Tile, candidate_tiles, safe_tile
-from specserve_kernels.cuda.trial import Trial, relative_error, type_name
+from specserve_kernels.cuda.trial import Trial
 from specserve_kernels.quantized import FLOAT8
 
-_DISTINCT_ROWS = 16  # a larger batch repeats these, so one small run tells what every row must give
 _DEAD_ROWS = 3
 _MOST_TIMED_MATRICES = 8  # of different layers, so that none is still in the L2 cache when its turn comes
 _UNPACKED_AT_ONCE = 8 * WIDEST_TILE
@@ -52,11 +52,10 @@ class MatmulTrial(Trial[Tile]):
         self._timed = list(distinct.values())[:_MOST_TIMED_MATRICES]
         self.num_timed = len(self._timed)
         generator = torch.Generator(device).manual_seed(0)
-        places = torch.arange(max_num_tokens, device=device)
-        self._sources = (places + places // _DISTINCT_ROWS) % _DISTINCT_ROWS
+        self._sources = token_sources(max_num_tokens).to(device)
 
         def random(width: int) -> torch.Tensor:
-            return torch.randn(_DISTINCT_ROWS, width, generator=generator, device=device)
+            return torch.randn(DISTINCT_TOKENS, width, generator=generator, device=device)
 
         self._row_scales = None
         if matmul.piece.format == "fp8 x fp8":
@@ -81,10 +80,10 @@ class MatmulTrial(Trial[Tile]):
 
     def error_of_safe(self, launch_safe: Callable[[int], None]) -> float:
         matmul = self._matmul
-        self.load(_DISTINCT_ROWS)
-        self._index.fill_(_DISTINCT_ROWS)
-        launch_safe(_DISTINCT_ROWS)
-        self._safe_result = self._out[:_DISTINCT_ROWS].clone()
+        self.load(DISTINCT_TOKENS)
+        self._index.fill_(DISTINCT_TOKENS)
+        launch_safe(DISTINCT_TOKENS)
+        self._safe_result = self._out[:DISTINCT_TOKENS].clone()
         tolerance = 4e-3 if matmul.piece.format == "fp8 x fp8" else 2e-4  # for the order and the width of the sums
         return relative_error(self._safe_result, self._by_torch()) / (tolerance + torch.finfo(matmul.out_dtype).eps)
 
@@ -99,9 +98,9 @@ class MatmulTrial(Trial[Tile]):
         matmul.launch(self._gpu, tile, self._index, max_num_tokens, self._x, self._row_scales, self._out)
 
     def _by_torch(self) -> torch.Tensor:
-        matmul, piece, x = self._matmul, self._matmul.piece, self._x[:_DISTINCT_ROWS]
+        matmul, piece, x = self._matmul, self._matmul.piece, self._x[:DISTINCT_TOKENS]
         if self._row_scales is not None:
-            x = x.view(FLOAT8).float() * self._row_scales[:_DISTINCT_ROWS, None]
+            x = x.view(FLOAT8).float() * self._row_scales[:DISTINCT_TOKENS, None]
         parts = [
             slice(first, first + _UNPACKED_AT_ONCE) for first in range(0, piece.padded_shape[0], _UNPACKED_AT_ONCE)
         ]

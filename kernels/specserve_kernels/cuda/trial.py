@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-import torch
-
 Config = TypeVar("Config", bound=tuple[Any, ...])  # a named tuple of numbers
 
 
@@ -49,13 +47,3 @@ class Trial(ABC, Generic[Config]):
     @abstractmethod
     def has_the_safe_bits(self, max_num_tokens: int) -> bool:
         """After `load` and `launch`."""
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest difference over the largest expected value. It is infinite if there is a NaN."""
-    difference = (actual.float() - expected).abs().nan_to_num(torch.inf, torch.inf).max()
-    return float(difference / expected.abs().max().clamp(min=1e-30))
