@@ -12,7 +12,7 @@
 
 struct Runtime;
 
-enum ElementType : int32_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2, INT8 = 3, INT4 = 4, E4M3 = 5, E5M2 = 6 };
+enum ElementType : int32_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3, E5M2, NVFP4, MXFP4 };
 
 // Counts sit behind pointers so that a recorded op can be replayed on a batch of another size.
 struct Index {

@@ -7,6 +7,7 @@ import torch
 
 ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 5, torch.float8_e5m2: 6}
 INTEGER_TYPES = {8: 3, 4: 4}  # by bits
+NVFP4, MXFP4 = 7, 8
 STORE, ADD, GATE = range(3)
 NO_FAULT, RANK_ENDED, RANK_STALLED = range(3)
 
