@@ -1,13 +1,18 @@
-"""A quantized matrix as it passes from a checkpoint or a quantizer to a backend: unpacked, whatever its format."""
+"""A quantized matrix as it passes from a checkpoint or a quantizer to a backend, whatever its format."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
 FLOAT8 = torch.float8_e4m3fn
 GROUP_MULTIPLE = 16  # of a group that is narrower than its matrix
+NVFP4_GROUP, MXFP4_GROUP = 16, 32
 _WIDEST_KERNEL_GROUP = 256
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E8M0_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,18 @@ class QuantizedMatrix:
     def shape(self) -> torch.Size:
         return self.codes.shape
 
-    def __getitem__(self, outputs: slice) -> "QuantizedMatrix":
-        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], zeros=self.zeros[outputs])
+    def __getitem__(self, outputs: slice | torch.Tensor) -> Self:
+        return self.map_rows(lambda rows: rows[outputs])
+
+    def map_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Applies `change` to each tensor that has a row for every output. Rows of zeros make outputs of zeros."""
+        codes = change(self.codes.view(torch.uint8)).view(self.codes.dtype)  # few of torch's ops take FP8
+        return replace(self, codes=codes, scales=change(self.scales), zeros=change(self.zeros))
+
+    def with_inputs(self, inputs: slice) -> Self:
+        """The cut must fall between groups, unless there is only one."""
+        groups = slice(inputs.start // self.group_size, -(-inputs.stop // self.group_size))
+        return replace(self, codes=self.codes[:, inputs], scales=self.scales[:, groups], zeros=self.zeros[:, groups])
 
     @property
     def is_float(self) -> bool:
@@ -50,6 +65,59 @@ class QuantizedMatrix:
         if self.order is not None:
             groups = groups[self.order.argsort()]
         return (self.codes.float() - self.zeros[:, groups]) * self.scales[:, groups]
+
+
+@dataclass(frozen=True)
+class Fp4Matrix(QuantizedMatrix):
+    """matrix[n, k] = e2m1(code of n, k) * scale of n, g * global_scale. It stays packed as checkpoints hold it.
+
+    A byte of `codes` holds two inputs, the first in its low nibble. A byte of `scales` is a non-negative E4M3 for
+    NVFP4, and an E8M0 for MXFP4. The inputs are a whole number of groups, and `zeros` is empty.
+    """
+
+    global_scale: float = 1.0
+
+    @classmethod
+    def of(cls, codes: torch.Tensor, scales: torch.Tensor, global_scale: float = 1.0) -> Self:
+        """The number of scales tells NVFP4 from MXFP4."""
+        group_size, rest = divmod(2 * codes.shape[1], scales.shape[1])
+        if rest or group_size not in (NVFP4_GROUP, MXFP4_GROUP):
+            raise ValueError(f"{scales.shape[1]} scales do not fit {2 * codes.shape[1]} inputs in FP4")
+        return cls(codes, scales.view(torch.uint8), codes[:, :0], 4, group_size, None, global_scale)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self.codes), 2 * self.codes.shape[1]))
+
+    @property
+    def kernel_group(self) -> int:
+        return self.group_size
+
+    def with_inputs(self, inputs: slice) -> Self:
+        if inputs.start % self.group_size or inputs.stop % self.group_size:
+            raise ValueError(f"inputs {inputs.start} to {inputs.stop} are no whole groups of {self.group_size}")
+        groups = slice(inputs.start // self.group_size, inputs.stop // self.group_size)
+        return replace(self, codes=self.codes[:, inputs.start // 2 : inputs.stop // 2], scales=self.scales[:, groups])
+
+    def unpacked_codes(self) -> torch.Tensor:
+        """[outputs, inputs], uint8"""
+        return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)
+
+    def group_scales(self) -> torch.Tensor:
+        """[outputs, groups], FP32, without the global scale."""
+        if self.group_size == NVFP4_GROUP:
+            return self.scales.view(FLOAT8).float()
+        return (self.scales.float() - _E8M0_BIAS).exp2()
+
+    def dequantize(self) -> torch.Tensor:
+        # In FP64, so that a global scale that was stored as a divisor gives the bits of a division.
+        scales = (self.group_scales().double() * self.global_scale).float()
+        return e2m1_values(self.unpacked_codes()) * scales.repeat_interleave(self.group_size, dim=1)
+
+
+def e2m1_values(codes: torch.Tensor) -> torch.Tensor:
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 
 Matrix = torch.Tensor | QuantizedMatrix

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
+from specserve_kernels.quantized import FLOAT8, MXFP4_GROUP, NVFP4_GROUP, QuantizedMatrix
 
 # Rounding works on this many weights at a time, so that its temporaries stay in the cache.
 _CHUNK = 1 << 18
@@ -19,6 +19,21 @@ class Scheme:
     is_float: bool = False
     scale_dtype: torch.dtype = torch.float32  # scales are rounded to it before any code is chosen
     lowest_zero: int = 0
+
+    @property
+    def is_fp4(self) -> bool:
+        """Such matrices are read and served. The rounding here is for the other kinds."""
+        return self.is_float and self.bits == 4
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
+    def number_type(self) -> str:
+        if self.is_fp4:
+            return "nvfp4" if self.group_size == NVFP4_GROUP else "mxfp4"
+        return f"{'fp' if self.is_float else 'int'}{self.bits}"
 
     @property
     def largest_code(self) -> int:
@@ -54,6 +69,9 @@ class Scheme:
 
     def matrix(self, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> QuantizedMatrix:
         return QuantizedMatrix(codes, scales, zeros.to(torch.uint8), self.bits, self.group_size or codes.shape[1])
+
+
+NVFP4, MXFP4 = Scheme(4, NVFP4_GROUP, is_float=True), Scheme(4, MXFP4_GROUP, is_float=True)
 
 
 def extremes(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

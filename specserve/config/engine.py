@@ -25,8 +25,9 @@ MAX_RANKS = 64
 MIN_KV_BUDGET = 32
 
 _QUANTIZATIONS = (
-    *("awq", "gptq", "compressed-tensors", "rtn", "int8", "fp8"),
+    *("awq", "gptq", "compressed-tensors", "modelopt", "mxfp4", "rtn", "int8", "fp8"),
     *("awq_marlin", "auto_awq", "gptq_marlin", "auto_gptq"),  # vLLM's names for its kernels
+    *("modelopt_fp4", "modelopt_mixed", "gpt_oss_mxfp4"),
 )
 
 _dtype = one_of(

@@ -1,14 +1,12 @@
 """Cuts a matrix for one rank, by its outputs or its inputs. A shard holds exactly the weights of the whole matrix."""
 
-from dataclasses import replace
-
 import torch
 
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.distributed.tp_group import TPGroup
 from specserve.models import layer_shape as parts
 from specserve.models.layer_shape import LayerShape
-from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_kernels.quantized import Fp4Matrix, Matrix, QuantizedMatrix
 
 _ON_EVERY_RANK = (parts.LATENT_DOWN, parts.QUERY_DOWN)
 
@@ -23,12 +21,14 @@ def own_outputs(tp_group: TPGroup, shape: LayerShape, name: str) -> slice:
 def can_shard_inputs(matrix: Matrix, scheme: Scheme | None, ranks: int) -> bool:
     """`scheme` is what a plain matrix will be rounded to."""
     inputs = matrix.shape[1]
+    if isinstance(matrix, Fp4Matrix):
+        return inputs // ranks % matrix.group_size == 0
     if isinstance(matrix, QuantizedMatrix):
         if matrix.order is not None:  # with act-order, a group's inputs lie on all ranks
             return False
         group_size, is_float = matrix.group_size, matrix.is_float
     elif scheme:
-        group_size, is_float = scheme.group_size or inputs, scheme.is_float
+        group_size, is_float = scheme.group_size or inputs, scheme.is_fp8
     else:
         return True
     if group_size >= inputs:  # every rank keeps each output's one scale
@@ -44,5 +44,4 @@ def shard_inputs(matrix: Matrix, scheme: Scheme | None, own: slice, device: torc
         if scheme is None or (scheme.group_size and scheme.group_size < matrix.shape[1]):
             return matrix[:, own]
         matrix = round_to_nearest(matrix.to(device), scheme)  # an output's one scale depends on all its inputs
-    groups = slice(own.start // matrix.group_size, -(-own.stop // matrix.group_size))
-    return replace(matrix, codes=matrix.codes[:, own], scales=matrix.scales[:, groups], zeros=matrix.zeros[:, groups])
+    return matrix.with_inputs(own)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.checkpoint.folder import read_json
-from specserve.checkpoint.formats import awq, compressed_tensors, fp8, gptq
+from specserve.checkpoint.formats import awq, compressed_tensors, fp8, gptq, mxfp4
 from specserve.checkpoint.formats.base import Format, Settings, setting
 from specserve.errors import CheckpointError
 
@@ -15,6 +15,7 @@ _READERS: dict[str, Callable[[Settings], Format]] = {
     "gptq": gptq.Gptq,
     "compressed-tensors": compressed_tensors.CompressedTensors,
     "fp8": fp8.Fp8,
+    "mxfp4": mxfp4.Mxfp4,
 }
 # Older tools leave config.json alone and write one of these.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

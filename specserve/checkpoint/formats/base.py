@@ -3,7 +3,7 @@
 import re
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,12 @@ class Format(ABC):
         for unused in ("input_scale", "input_zero_point", "output_scale"):  # activations are scaled token by token here
             tensors.unread.discard(f"{layer}.{unused}")
         return self._quantized(tensors, layer, outputs, inputs)
+
+    def stacked_matrices(
+        self, tensors: TensorReader, name: str, count: int, outputs: int, inputs: int
+    ) -> Sequence[Matrix] | None:
+        """One for each expert, if the format holds them quantized in tensors that all the experts share."""
+        return None
 
     @abstractmethod
     def stated_scheme(self, layer: str) -> Scheme | None:
