@@ -159,6 +159,14 @@ struct MixOp {
   int32_t accumulates;
 };
 
+struct ScatterPairsOp {
+  Activations x;  // a result for each pair
+  Routes routes;
+  const int32_t* columns;  // [experts, the width of a pair]
+  Activations out;
+  float filler;
+};
+
 struct RopeOp {
   Activations qkv;
   AttentionMetadata metadata;
@@ -277,6 +285,7 @@ EXPORT void specserve_linear(Runtime* runtime, const void* op);
 EXPORT void specserve_route(Runtime* runtime, const void* op);
 EXPORT void specserve_expert_linear(Runtime* runtime, const void* op);
 EXPORT void specserve_mix(Runtime* runtime, const void* op);
+EXPORT void specserve_scatter_pairs(Runtime* runtime, const void* op);
 EXPORT void specserve_rope(Runtime* runtime, const void* op);
 EXPORT void specserve_attention(Runtime* runtime, const void* op);
 EXPORT void specserve_weigh_keys(Runtime* runtime, const void* op);

@@ -45,10 +45,11 @@ void put_nodes(const BatchOp& op, int number) {
     const Node& node = nodes[id];
     if (node.order < 0 || node.order >= span.num_nodes) continue;
     const int at = span.first_token + span.num_known + node.order;
-    batch.branch_depths[at] = node.slot == node.depth ? 0 : node.depth;
+    batch.branch_depths[at] = node.slot == node.depth || batch.stays_at_root ? 0 : node.depth;
     for (int ancestor = id; ancestor; ancestor = nodes[ancestor].parent)
       batch.ancestors[size_t(at) * state.max_depth + nodes[ancestor].depth - 1] = nodes[ancestor].slot;
-    put_token(op, span, at, node.token, root + node.depth, root + node.slot, root + nodes[node.parent].slot);
+    const int position = batch.stays_at_root ? root : root + node.depth;
+    put_token(op, span, at, node.token, position, root + node.slot, root + nodes[node.parent].slot);
     const Output record{number, id, root + node.depth + 1, root + 1};
     put_output(op, span, span.first_output + span.num_outputs + node.order, at, record, root + node.slot);
   }

@@ -129,5 +129,5 @@ struct Batch {
   Score* scores;
   int32_t* input_slots;  // two more indexes
   int32_t* output_slots;
-  int32_t max_num_tokens, lag, mask_token;
+  int32_t max_num_tokens, lag, mask_token, stays_at_root;
 };

@@ -36,3 +36,16 @@ void specserve_mix(Runtime* runtime, const void* arguments) {
     }
   });
 }
+
+void specserve_scatter_pairs(Runtime* runtime, const void* arguments) {
+  const auto& op = *static_cast<const ScatterPairsOp*>(arguments);
+  const int top_k = op.routes.top_k, width = op.x.width / top_k;
+  runtime->pool.for_each(*op.x.count, [&](int row, int) {
+    float* out = op.out.data + size_t(row) * op.out.width;
+    std::fill_n(out, op.out.width, op.filler);
+    for (size_t pair = size_t(row) * top_k; pair < size_t(row + 1) * top_k; pair++) {
+      const int32_t* columns = op.columns + size_t(op.routes.choices[pair]) * width;
+      for (int i = 0; i < width; i++) out[columns[i]] = op.x.data[pair * width + i];
+    }
+  });
+}

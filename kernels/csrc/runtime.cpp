@@ -50,7 +50,7 @@ int32_t specserve_size_of(const char* wanted) {
   SIZE(Weight) SIZE(Norm) SIZE(AttentionMetadata) SIZE(KvCache) SIZE(Routes) SIZE(PackOp) SIZE(EmbedOp) SIZE(SelectOp)
   SIZE(PlaceOp) SIZE(CopySlotsOp) SIZE(LinearOp) SIZE(RouteOp) SIZE(ExpertLinearOp) SIZE(MixOp) SIZE(RopeOp)
   SIZE(AttentionOp) SIZE(WeighKeysOp) SIZE(BatchOp) SIZE(LookupOp) SIZE(DrafterPassOp) SIZE(GuessesOp)
-  SIZE(NextOutputsOp) SIZE(LogitsOp) SIZE(RankGroup) SIZE(CollectiveOp) SIZE(Call)
+  SIZE(NextOutputsOp) SIZE(LogitsOp) SIZE(RankGroup) SIZE(CollectiveOp) SIZE(Call) SIZE(ScatterPairsOp)
 #undef SIZE
   return 0;
 }

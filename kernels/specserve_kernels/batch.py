@@ -21,10 +21,21 @@ class Span(NamedTuple):
 
 
 class Batch:
-    def __init__(self, state: PersistentBatch, max_num_tokens: int, lag: int = 0, mask_token: int = 0) -> None:
-        """A token's KV lies `lag` positions before the token."""
+    def __init__(
+        self,
+        state: PersistentBatch,
+        max_num_tokens: int,
+        lag: int = 0,
+        mask_token: int = 0,
+        stays_at_root: bool = False,
+    ) -> None:
+        """A token's KV lies `lag` positions before the token.
+
+        With `stays_at_root`, every node of a tree takes the root's position, and so attends to what the root does.
+        """
         backend, capacity = state.backend, state.capacity
         self.state, self.max_num_tokens, self.lag, self.mask_token = state, max_num_tokens, lag, mask_token
+        self.stays_at_root = stays_at_root
         header = words_of(records.BATCH)
         self.span_memory = backend.words(header + capacity.num_requests * words_of(records.SPAN))
         self.header = Table(self.span_memory[:header], records.BATCH, 1)

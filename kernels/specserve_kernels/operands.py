@@ -50,6 +50,16 @@ def expect_pairs(
     return top_k
 
 
+def expect_scatter(x: Activations, routes: Routes, columns: torch.Tensor, out: Activations) -> None:
+    expect(
+        "the experts, type and density of the columns",
+        (len(columns), columns.dtype, columns.is_contiguous()),
+        (routes.experts, torch.int32, True),
+    )
+    expect_rows(x, routes.top_k * columns.shape[1], routes.index)
+    expect_rows(out, out.width, routes.index)
+
+
 def expect_gather(x: Activations, out: Activations, pairs: int, ranks: int) -> None:
     expect_rows(out, out.width, x.index)
     if x.width % pairs or out.width % pairs or out.width > ranks * x.width:

@@ -303,6 +303,15 @@ class Backend(ABC):
         """out = the sum of a row's pairs in `x`, each times its share."""
 
     @abstractmethod
+    def scatter_pairs(
+        self, x: Activations, routes: Routes, columns: torch.Tensor, out: Activations, filler: float
+    ) -> None:
+        """Puts each pair of `x` into its expert's columns of `out`, and `filler` into all others.
+
+        `columns` is [experts, the width of a pair], int32, on the device, and lists no column twice.
+        """
+
+    @abstractmethod
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
 

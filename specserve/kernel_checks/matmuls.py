@@ -150,3 +150,26 @@ def _check_routing(moe: MoEConfig, width: int, dtype: torch.dtype, accumulates: 
 
     inputs = [random_rows(moe.top_k * width, dtype), _router_logits(moe.count)]
     return check_rows(harness, RowOp(prepare, inputs, width, torch.float32, FP32_TOLERANCE), harness.max_num_tokens)
+
+
+def scatter_check(moe: MoEConfig) -> Check:
+    """A draft head may score only some clusters of the vocabulary. Each is an expert with `moe.size` outputs."""
+    name = f"scattering logits: {moe.top_k} of {moe.count} clusters of {moe.size} tokens"
+    return Check(name, partial(_check_scatter, moe))
+
+
+def _check_scatter(moe: MoEConfig, harness: Harness) -> float:
+    width = moe.count * moe.size
+
+    def prepare(backend: Backend, index: Index) -> Launch:
+        routes = backend.routes(index, moe.count, moe.top_k)
+        columns = torch.randperm(width, generator=seeded()).view(moe.count, -1).to(backend.device, torch.int32)
+
+        def launch(ops: Backend, inputs: Sequence[Activations], out: Activations) -> None:
+            ops.route(inputs[1], routes, moe.normalizes, moe.scale)
+            ops.scatter_pairs(inputs[0], routes, columns, out, filler=-9.0)
+
+        return launch
+
+    inputs = [random_rows(moe.top_k * moe.size, torch.float32), _router_logits(moe.count)]
+    return check_rows(harness, RowOp(prepare, inputs, width, torch.float32, FP32_TOLERANCE), harness.max_num_logits)

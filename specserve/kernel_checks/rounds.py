@@ -39,6 +39,7 @@ class Rounds:
         self._state = state = PersistentBatch(backend, _CAPACITY)
         self._target = target = Batch(state, _CAPACITY.max_num_tokens)
         self._drafters = [Batch(state, _CAPACITY.max_num_tokens, lag, mask_token=2) for lag in range(2)]
+        self._drafters.append(Batch(state, _CAPACITY.max_num_tokens, lag=1, stays_at_root=True))
         self._slice = backend.index(5)
         confidences = torch.tensor([0.4, 0.3, 0.6, 0.95, 0.7, 0.8], device=backend.device)
         steps: dict[object, Run] = {
@@ -74,13 +75,14 @@ class Rounds:
 
         steps["start"]()
         steps["lookup", rng.choice(_SHORTEST_MATCHES)]()
-        if seed % 3 == 2:
-            for kind in (DrafterPass.CONTEXT, DrafterPass.BLOCK if seed % 2 else DrafterPass.ANCHORED_BLOCK):
+        turn, kind_of_drafter = divmod(seed, len(self._drafters) + 1)
+        if kind_of_drafter == len(self._drafters):
+            for kind in (DrafterPass.CONTEXT, DrafterPass.BLOCK if turn % 2 else DrafterPass.ANCHORED_BLOCK):
                 steps[kind]()
                 forward(self._drafters[0])
             steps["block guesses"]()
         else:
-            drafter = self._drafters[seed % 3]
+            drafter = self._drafters[kind_of_drafter]
             steps["extend", drafter]()
             for _ in range(3):
                 forward(drafter)

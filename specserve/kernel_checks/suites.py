@@ -19,6 +19,7 @@ from specserve.kernel_checks.matmuls import (
     linear_check,
     per_head_check,
     routing_check,
+    scatter_check,
 )
 from specserve.kernel_checks.rounds import rounds_check
 from specserve.kernel_checks.sampler import sampler_check
@@ -174,7 +175,7 @@ _SMALL_MOE = MoEConfig(count=6, top_k=2, size=64, scale=1.5)
 
 
 def uncommon_checks(dtype: torch.dtype) -> list[Check]:
-    """Small ones of the kernels that Llama does not launch: MoE, sliding windows and MLA."""
+    """Small ones of the kernels that Llama does not launch: MoE, clustered heads, sliding windows and MLA."""
     form, size = WeightFormat(dtype), _SMALL_MOE.size
     gate_up = MatmulShape(form, _SMALL_WIDTH, size, FP32, dtype, norm_eps=1e-6, gated=True)
     latent = CacheSpec(1, 64, dtype, rope_dim=16, stated_scale=0.1)
@@ -182,6 +183,7 @@ def uncommon_checks(dtype: torch.dtype) -> list[Check]:
         routing_check(_SMALL_MOE, _SMALL_WIDTH, dtype, accumulates=True),
         experts_check("gate and up", gate_up, _SMALL_MOE, takes_pairs=False),
         experts_check("down", MatmulShape(form, size, _SMALL_WIDTH, dtype, dtype), _SMALL_MOE, takes_pairs=True),
+        scatter_check(MoEConfig(count=70, top_k=9, size=120)),
         per_head_check("values", MatmulShape(form, 64, 32, dtype, dtype), heads=4),
         attention_check(AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, qk_norm_eps=1e-6), SHORT_CONTEXT),
         attention_check(AttentionShape(latent, 4, dtype, value_norm_eps=1e-6), SHORT_CONTEXT),
@@ -212,5 +214,5 @@ def cpu_library_checks() -> list[Check]:
         key_weights_check(shapes[0], SHORT_CONTEXT),
         sampler_check(SMALL_CAPACITY.vocab + 3),
         sampler_check(SMALL_CAPACITY.vocab + 3, is_draft=True),
-        rounds_check(6),
+        rounds_check(8),
     ]

@@ -170,6 +170,11 @@ def compile_other_families(backend, extent):
         backend.expert_linear(stream, backend.stack([weight] * 128), routes, activated)
     backend.route(backend.activations(index, 128), routes, True, 1.0)
     backend.mix(results, routes, stream, accumulate=True)
+    clusters, scores = backend.routes(index, 2048, 32), backend.activations(index, 32 * 128)  # Gemma 4's assistant
+    backend.route(backend.activations(index, 2048), clusters, True, 1.0)
+    backend.scatter_pairs(
+        scores, clusters, backend.gpu.zeros(2048, 128), backend.activations(index, 2048 * 128), -torch.inf
+    )
 
     batch = make_batch(backend)
     for spec in (CacheSpec(4, 256, torch.bfloat16, 1024), CacheSpec(1, 512, torch.bfloat16, rope_dim=64)):

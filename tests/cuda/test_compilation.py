@@ -14,7 +14,7 @@ KERNELS = {
     *("choose", "adjust", "summarize", "summarize_for_scores", "score"),
     *("start_trees", "propose_lookup", "start_drafter_pass", "add_guesses", "choose_for_drafter", "choose_for_target"),
     *("place_spans", "lay_out", "list_attention_jobs", "next_outputs", "accept"),
-    *("route", "list_pairs", "expert_matmul", "mix", "weigh_keys"),
+    *("route", "list_pairs", "expert_matmul", "mix", "scatter_pairs", "weigh_keys"),
 }
 
 

@@ -1,5 +1,9 @@
 import pytest
 
+from specserve.kernel_checks.harness import Harness
+from specserve.kernel_checks.matmuls import scatter_check
+from specserve.kernel_checks.suites import SMALL_CAPACITY
+from specserve.models.layer_shape import MoEConfig
 from tests.cuda.devices import gpu_backend
 from tests.kernels import mixing
 
@@ -17,3 +21,8 @@ def test_attention_and_its_totals_match_the_reference_however_they_are_chunked(s
 
 def test_gelu_output_norms_and_a_share_of_the_embedding():
     mixing.check_gemma_and_shard_ops(gpu_backend())
+
+
+def test_pairs_are_scattered_across_several_blocks_of_columns():
+    check = scatter_check(MoEConfig(count=70, top_k=9, size=120))
+    assert check.run(Harness(gpu_backend(), SMALL_CAPACITY)) == 0

@@ -87,6 +87,9 @@ LinearOp = _struct(
 RouteOp = _struct("RouteOp", logits=Activations, routes=Routes, normalizes=c_int32, scale=c_float)
 ExpertLinearOp = _struct("ExpertLinearOp", x=Activations, norm=Norm, weights=c_void_p, routes=Routes, out=Activations)
 MixOp = _struct("MixOp", x=Activations, routes=Routes, out=Activations, accumulates=c_int32)
+ScatterPairsOp = _struct(
+    "ScatterPairsOp", x=Activations, routes=Routes, columns=c_void_p, out=Activations, filler=c_float
+)
 RopeOp = _struct(
     "RopeOp",
     qkv=Activations,
@@ -133,7 +136,7 @@ Batch = _struct(
     "Batch",
     **_pointers("header spans tokens positions branch_depths ancestors places slots"),
     **_pointers("outputs output_records choices scores input_slots output_slots"),
-    **_integers("max_num_tokens lag mask_token"),
+    **_integers("max_num_tokens lag mask_token stays_at_root"),
 )
 BatchOp = _struct("BatchOp", state=PersistentBatch, batch=Batch)
 LookupOp = _struct(

@@ -15,7 +15,15 @@ from specserve_kernels.cpu.collectives import SharedMemoryCollectives
 from specserve_kernels.cpu.library import Library, Op, Recorder, library_path
 from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
 from specserve_kernels.cpu.step_ops import CpuStepOps
-from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
+from specserve_kernels.operands import (
+    expect,
+    expect_floats,
+    expect_pairs,
+    expect_place,
+    expect_rows,
+    expect_scatter,
+    expect_totals,
+)
 from specserve_kernels.ops import Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix
 
@@ -207,6 +215,14 @@ class CpuBackend(Backend):
     def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
         pairs, result = _rows(x, routes.top_k * out.width, routes.index), _rows(out, out.width, routes.index)
         self._submit(Op("mix", abi.MixOp(pairs, _routes(routes), result, accumulate), (x, routes, out)))
+
+    def scatter_pairs(
+        self, x: Activations, routes: Routes, columns: torch.Tensor, out: Activations, filler: float
+    ) -> None:
+        expect_scatter(x, routes, columns, out)
+        pairs, result = _rows(x, x.width, x.index), _rows(out, out.width, x.index)
+        arguments = abi.ScatterPairsOp(pairs, _routes(routes), columns.data_ptr(), result, filler)
+        self._submit(Op("scatter_pairs", arguments, (x, routes, columns, out)))
 
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         spec = cache.spec

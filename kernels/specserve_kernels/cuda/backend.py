@@ -26,7 +26,15 @@ from specserve_kernels.cuda.linear import Linear, row_block
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight
 from specserve_kernels.cuda.step_ops import CudaStepOps
 from specserve_kernels.cuda.tuner import Tuner
-from specserve_kernels.operands import expect, expect_floats, expect_pairs, expect_place, expect_rows, expect_totals
+from specserve_kernels.operands import (
+    expect,
+    expect_floats,
+    expect_pairs,
+    expect_place,
+    expect_rows,
+    expect_scatter,
+    expect_totals,
+)
 from specserve_kernels.ops import (
     Backend,
     CacheSpec,
@@ -240,6 +248,12 @@ class CudaBackend(Backend):
         expect_rows(x, routes.top_k * out.width, routes.index)
         expect_rows(out, out.width, routes.index)
         experts.mix(self.gpu, *self._sized(x.index), x.data, routes, out.data, accumulate)
+
+    def scatter_pairs(
+        self, x: Activations, routes: Routes, columns: torch.Tensor, out: Activations, filler: float
+    ) -> None:
+        expect_scatter(x, routes, columns, out)
+        experts.scatter_pairs(self.gpu, *self._sized(x.index), x.data, routes, columns, out.data, filler)
 
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         spec = cache.spec

@@ -15,6 +15,7 @@ from specserve_kernels.ops import Norm, Routes
 
 _PAIRS_AT_ONCE = 1024
 _COLUMNS_AT_ONCE = 512
+_COLUMNS_FILLED_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -109,4 +110,28 @@ def mix(
         ADDS=accumulate,
         WIDTH=out.shape[1],
         BLOCK=_COLUMNS_AT_ONCE,
+    )
+
+
+def scatter_pairs(
+    gpu: CudaDevice,
+    index: torch.Tensor,
+    max_num_tokens: int,
+    x: torch.Tensor,
+    routes: Routes,
+    columns: torch.Tensor,
+    out: torch.Tensor,
+    filler: float,
+) -> None:
+    block = min(_COLUMNS_FILLED_AT_ONCE, triton.next_power_of_2(out.shape[1]))
+    gpu.launch(
+        routing_code.scatter_pairs,
+        (max_num_tokens, triton.cdiv(out.shape[1], block)),
+        *(index, x, routes.choices, columns, out),
+        FILLER=filler,
+        TOP_K=routes.top_k,
+        PAIR_WIDTH=columns.shape[1],
+        OUT_WIDTH=out.shape[1],
+        BLOCK=block,
+        BLOCK_X=min(_PAIRS_AT_ONCE, triton.next_power_of_2(x.shape[1])),
     )

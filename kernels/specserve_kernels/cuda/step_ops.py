@@ -125,6 +125,7 @@ class CudaStepOps(StepOps):
             **constants,
             MAX_DEPTH=batch.ancestors.shape[1],
             MASK_TOKEN=batch.mask_token,
+            STAYS_AT_ROOT=batch.stays_at_root,
             PAGE=capacity.block_size,
             NODES=state.max_nodes,
             BLOCK=_TOKENS_AT_ONCE,

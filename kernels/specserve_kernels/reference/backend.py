@@ -203,6 +203,12 @@ class ReferenceBackend(Backend):
         result = torch.einsum("rk,rkw->rw", routes.shares[: len(x.index)], x.live.unflatten(1, (-1, out.width)))
         out.live.copy_(out.live + result if accumulate else result)
 
+    def scatter_pairs(
+        self, x: Activations, routes: Routes, columns: torch.Tensor, out: Activations, filler: float
+    ) -> None:
+        listed = columns[routes.choices[: len(x.index)]].flatten(1).long()
+        out.live.fill_(filler).scatter_(1, listed, x.live)
+
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         rows, spec = len(qkv.index), cache.spec
         keys, values = rotate(qkv, rope, spec, metadata.batch.positions[:rows])

@@ -161,9 +161,10 @@ class ReferenceStepOps(StepOps):
                 nodes = state.nodes.on_host[number]
                 path = [int(ancestor["slot"]) for ancestor in _path(nodes, node)]
                 depth, is_on_trunk = len(path), path[-1] == len(path)
-                batch.branch_depths[len(tokens)] = 0 if is_on_trunk else depth
+                batch.branch_depths[len(tokens)] = 0 if is_on_trunk or batch.stays_at_root else depth
                 batch.ancestors.numpy()[len(tokens), :depth] = path
-                put(span, nodes[node]["token"], root + depth, root + path[-1], root + [0, *path][-2])
+                position = root if batch.stays_at_root else root + depth
+                put(span, nodes[node]["token"], position, root + path[-1], root + [0, *path][-2])
                 put_output(span, (number, node, root + depth + 1, root + 1), root + path[-1])
 
         batch.header.on_host["next_output"] = 0

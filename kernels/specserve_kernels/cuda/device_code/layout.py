@@ -99,7 +99,7 @@ def lay_out(
     all_tokens, block_tables, trees, all_nodes, header, spans, tokens, positions, branch_depths, ancestors, places,
     slots, outputs, records, input_slots, output_slots, max_length, num_requests, max_blocks,
     GROUPS: tl.constexpr, MAX_TOKENS: tl.constexpr, MAX_DEPTH: tl.constexpr, LAG: tl.constexpr,
-    MASK_TOKEN: tl.constexpr, PAGE: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
+    MASK_TOKEN: tl.constexpr, STAYS_AT_ROOT: tl.constexpr, PAGE: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     for number in range(tl.program_id(0), tl.load(header + BATCH.num_spans), tl.num_programs(0)):
         span = spans + number * SPAN.words
@@ -137,7 +137,8 @@ def lay_out(
                 (ids < tl.load(trees + number * TREE.words + TREE.num_nodes)) & (orders >= 0) & (orders < num_nodes)
             )
             node_at, ancestor = first_token + num_known + orders, ids
-            tl.store(branch_depths + node_at, tl.where(own_slots == depths, 0, depths), mask=is_node)
+            past_root = tl.zeros_like(depths) if STAYS_AT_ROOT else depths
+            tl.store(branch_depths + node_at, tl.where(own_slots == depths, 0, past_root), mask=is_node)
             for above in range(tl.load(span + SPAN.depth)):
                 has_one = is_node & (depths > above)
                 slot = tl.load(nodes + ancestor * NODE.words + NODE.slot, has_one, 0)
@@ -145,7 +146,7 @@ def lay_out(
                 ancestor = tl.load(nodes + ancestor * NODE.words + NODE.parent, has_one, 0)
             parent_slots = tl.load(nodes + tl.load(each + NODE.parent) * NODE.words + NODE.slot, is_node, 0)
             _put_tokens(
-                node_at, is_node, tl.load(each + NODE.token), root + depths, root + own_slots, root + parent_slots,
+                node_at, is_node, tl.load(each + NODE.token), root + past_root, root + own_slots, root + parent_slots,
                 blocks, group_stride, evicted, tokens, positions, places, slots, input_slots,
                 GROUPS, MAX_TOKENS, LAG, PAGE,
             )  # fmt: skip

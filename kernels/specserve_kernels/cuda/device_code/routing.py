@@ -52,3 +52,25 @@ def mix(index, x, shares, out, TOP_K: tl.constexpr, ADDS: tl.constexpr, WIDTH: t
         if ADDS:
             total += tl.load(out + row * WIDTH + columns, mask=inside)
         tl.store(out + row * WIDTH + columns, total, mask=inside)
+
+
+@triton.jit
+def scatter_pairs(
+    index, x, choices, columns, out,
+    FILLER: tl.constexpr, TOP_K: tl.constexpr, PAIR_WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_X: tl.constexpr,
+):  # fmt: skip
+    """The grid is (rows, blocks of columns). Each program fills its own block, and then writes only there."""
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if row < tl.load(index):
+        own = block * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + row * OUT_WIDTH + own, FILLER, mask=own < OUT_WIDTH)
+        tl.debug_barrier()
+        for first in range(0, TOP_K * PAIR_WIDTH, BLOCK_X):
+            places = first + tl.arange(0, BLOCK_X)
+            inside = places < TOP_K * PAIR_WIDTH
+            experts = tl.load(choices + row * TOP_K + places // PAIR_WIDTH, mask=inside, other=0)
+            targets = tl.load(columns + experts * PAIR_WIDTH + places % PAIR_WIDTH)
+            is_own = inside & (targets // BLOCK == block)
+            values = tl.load(x + row * (TOP_K * PAIR_WIDTH) + places, mask=is_own)
+            tl.store(out + row * OUT_WIDTH + targets, values, mask=is_own)
