@@ -259,6 +259,33 @@ struct LogitsOp {
   int32_t is_draft, uses_masks;
 };
 
+// The recurrent ops. specserve_kernels/recurrent_ops.py says what each does.
+struct StateCache {
+  float* data;                 // [slots, layers, key_heads, head_words]; recurrent.cpp lays out a key head's words
+  const int32_t* state_slots;  // [requests]
+  int64_t head_words;
+  int32_t layers, ring_size, key_heads, value_heads, key_dim, value_dim, conv_width;
+};
+
+struct GatedDeltaOp {
+  PersistentBatch state;
+  Batch batch;
+  StateCache cache;
+  Activations inputs;
+  Activations out;
+  const float* conv;
+  const float* decay_rates;
+  const float* step_biases;
+  Norm norm;
+  int32_t layer;
+};
+
+struct MoveAcceptedOp {
+  PersistentBatch state;
+  Batch batch;
+  StateCache cache;
+};
+
 struct Call {
   void (*op)(Runtime*, const void*);
   const void* arguments;
@@ -289,6 +316,8 @@ EXPORT void specserve_scatter_pairs(Runtime* runtime, const void* op);
 EXPORT void specserve_rope(Runtime* runtime, const void* op);
 EXPORT void specserve_attention(Runtime* runtime, const void* op);
 EXPORT void specserve_weigh_keys(Runtime* runtime, const void* op);
+EXPORT void specserve_gated_delta(Runtime* runtime, const void* op);
+EXPORT void specserve_move_accepted(Runtime* runtime, const void* op);
 EXPORT void specserve_all_reduce(Runtime* runtime, const void* op);  // CollectiveOp
 EXPORT void specserve_all_gather(Runtime* runtime, const void* op);  // CollectiveOp
 EXPORT void specserve_broadcast(Runtime* runtime, const void* op);  // CollectiveOp

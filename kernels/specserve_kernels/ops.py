@@ -21,6 +21,7 @@ from specserve_kernels.buffers import Activations, Index, Part, Table, words_of
 from specserve_kernels.findings import Findings
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.records import Records
+from specserve_kernels.recurrent_ops import RecurrentOps
 from specserve_kernels.step_ops import StepOps
 
 
@@ -152,6 +153,7 @@ WHOLE_WEIGHT = 1 << 30  # of a query's attention, as `weigh_keys` counts it
 class Backend(ABC):
     name: str
     step_ops: StepOps
+    recurrent_ops: RecurrentOps
     findings: Findings | None = None  # if it tests itself
     device = torch.device("cpu")  # where norms and rope tables must lie
     is_async = False  # whether ops return before they have run; the host may then read results only by `download`

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -48,11 +49,12 @@ class PersistentBatch:
 
         # One allocation, so that all changes are one scatter. A request at its longest still samples one token.
         rows = capacity.num_requests
-        sizes = [rows * words_of(records.REQUEST), rows * (capacity.max_length + 1)]
+        sizes = [rows * words_of(records.REQUEST), rows * (capacity.max_length + 1), rows]
         self._memory = backend.words(sum(sizes) + capacity.num_groups * rows * capacity.max_blocks)
-        self._first_token, self._first_block = sizes[0], sum(sizes)
+        self._first_token, self._first_state_slot, self._first_block = accumulate(sizes)
         self.requests = Table(self._memory[: self._first_token], records.REQUEST, rows)
-        self.tokens = self._memory[self._first_token : self._first_block].view(rows, -1)
+        self.tokens = self._memory[self._first_token : self._first_state_slot].view(rows, -1)
+        self.state_slots = self._memory[self._first_state_slot : self._first_block]  # of recurrent layers
         self.block_tables = self._memory[self._first_block :].view(capacity.num_groups, rows, -1)
 
         # Another allocation, so that a step is one upload.
@@ -92,6 +94,9 @@ class PersistentBatch:
         if not 0 <= start <= start + len(tokens) < width:
             raise ValueError(f"{len(tokens)} tokens from position {start} on do not fit in {width - 1}")
         self._write_run(self._first_token + row * width + start, np.array(tokens, np.int32))
+
+    def set_state_slot(self, row: int, slot: int) -> None:
+        self._write_run(self._first_state_slot + row, np.array([slot], np.int32))
 
     def set_block_table(self, group: int, row: int, blocks: Sequence[int]) -> None:
         if len(blocks) > self.capacity.max_blocks:

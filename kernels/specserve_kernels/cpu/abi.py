@@ -1,6 +1,6 @@
 """The structs of csrc/api.h, field by field."""
 
-from ctypes import Structure, c_float, c_int32, c_void_p
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -153,4 +153,22 @@ LogitsOp = _struct(
     outputs=c_void_p,
     **_integers("is_draft uses_masks"),
 )
+StateCache = _struct(
+    "StateCache",
+    **_pointers("data state_slots"),
+    head_words=c_int64,
+    **_integers("layers ring_size key_heads value_heads key_dim value_dim conv_width"),
+)
+GatedDeltaOp = _struct(
+    "GatedDeltaOp",
+    state=PersistentBatch,
+    batch=Batch,
+    cache=StateCache,
+    inputs=Activations,
+    out=Activations,
+    **_pointers("conv decay_rates step_biases"),
+    norm=Norm,
+    layer=c_int32,
+)
+MoveAcceptedOp = _struct("MoveAcceptedOp", state=PersistentBatch, batch=Batch, cache=StateCache)
 Call = _struct("Call", op=c_void_p, arguments=c_void_p)

@@ -22,11 +22,11 @@ def _mirror(struct: type[Structure], members: dict[str, object]) -> Structure:
     return struct(*values)
 
 
-def _state(state: PersistentBatch) -> Structure:
+def native_state(state: PersistentBatch) -> Structure:
     return _mirror(abi.PersistentBatch, vars(state) | state.capacity._asdict())
 
 
-def _batch(batch: Batch) -> Structure:
+def native_batch(batch: Batch) -> Structure:
     return _mirror(abi.Batch, vars(batch))
 
 
@@ -35,11 +35,11 @@ class CpuStepOps(StepOps):
         self._submit = submit
 
     def start_trees(self, state: PersistentBatch) -> None:
-        self._submit(Op("start_trees", _state(state), (state,)))
+        self._submit(Op("start_trees", native_state(state), (state,)))
 
     def propose_lookup(self, state: PersistentBatch, lookup: Lookup) -> None:
         confidences = lookup.confidences.data_ptr(), len(lookup.confidences)
-        arguments = abi.LookupOp(_state(state), *confidences, lookup.drafter, lookup.shortest, lookup.longest)
+        arguments = abi.LookupOp(native_state(state), *confidences, lookup.drafter, lookup.shortest, lookup.longest)
         self._submit(Op("propose_lookup", arguments, (state, lookup)))
 
     def start_drafter_pass(self, batch: Batch, kind: DrafterPass, block_size: int = 0) -> None:
@@ -58,7 +58,7 @@ class CpuStepOps(StepOps):
         self._on_batch("lay_out", batch)
 
     def next_outputs(self, batch: Batch, outputs: Index) -> None:
-        arguments = abi.NextOutputsOp(_batch(batch), outputs.data.data_ptr(), len(outputs.values))
+        arguments = abi.NextOutputsOp(native_batch(batch), outputs.data.data_ptr(), len(outputs.values))
         self._submit(Op("next_outputs", arguments, (batch, outputs)))
 
     def sample(self, logits: Activations, batch: Batch, is_draft: bool = False, uses_masks: bool = True) -> None:
@@ -71,10 +71,12 @@ class CpuStepOps(StepOps):
         self._on_batch("accept", batch)
 
     def _on_batch(self, name: str, batch: Batch, struct: type[Structure] = abi.BatchOp, *settings: int) -> None:
-        self._submit(Op(name, struct(_state(batch.state), _batch(batch), *settings), (batch,)))
+        self._submit(Op(name, struct(native_state(batch.state), native_batch(batch), *settings), (batch,)))
 
     def _on_logits(self, name: str, logits: Activations, batch: Batch, *settings: int) -> None:
         expect_logits(logits, batch.state.capacity.vocab)
         rows = abi.Activations(logits.data.data_ptr(), logits.index.data.data_ptr(), logits.width)
-        arguments = abi.LogitsOp(_state(batch.state), _batch(batch), rows, logits.index.values.data_ptr(), *settings)
+        arguments = abi.LogitsOp(
+            native_state(batch.state), native_batch(batch), rows, logits.index.values.data_ptr(), *settings
+        )
         self._submit(Op(name, arguments, (logits, batch)))

@@ -9,6 +9,7 @@ from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import WHOLE_WEIGHT, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
 from specserve_kernels.reference.step_ops import ReferenceStepOps
 
 
@@ -110,6 +111,7 @@ def _attend(
 class ReferenceBackend(Backend):
     name = "reference"
     step_ops = ReferenceStepOps()
+    recurrent_ops = ReferenceRecurrentOps()
 
     def pack(
         self,
