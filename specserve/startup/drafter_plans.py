@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from specserve.checkpoint.dummy import RandomTensors
-from specserve.checkpoint.folder import locate, read_config_json
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.sources import Overrides
 from specserve.checkpoint.tensors import TensorReader
@@ -22,7 +22,7 @@ from specserve.config.limits import Limits, size_text
 from specserve.errors import ConfigError
 from specserve.kernel_checks.suites import ModelShapes
 from specserve.models.checkpoint import Checkpoint
-from specserve.models.heads.config import KINDS, HeadConfig, head_kind, read_head_config
+from specserve.models.heads.config import HeadConfig
 from specserve.models.heads.weights import HeadLoader
 from specserve.models.loaded import LoadedModel
 from specserve.models.precision import Precision
@@ -89,12 +89,12 @@ def _precision(config: EngineConfig, target: ModelPlan) -> Precision:
 
 
 class DraftModelPlan(DrafterPlan):
-    def __init__(self, name: str, revision: str | None, config: EngineConfig, target: ModelPlan) -> None:
+    def __init__(self, name: str, source: str, revision: str | None, config: EngineConfig, target: ModelPlan) -> None:
         def vet(checkpoint: Checkpoint) -> None:
             checkpoint.check_can_draft_for(target.checkpoint)
 
         overrides = Overrides(download_dir=config.download_dir)
-        self.label, checkpoint = name, Checkpoint(name, revision, config.has_dummy_weights, vet, overrides)
+        self.label, checkpoint = name, Checkpoint(source, revision, config.has_dummy_weights, vet, overrides)
         model_config, precision = checkpoint.model_config, _precision(config, target)
         head = model_config.vocab_size * model_config.hidden_size
         self._short_vocab = ShortVocab.of(
@@ -147,13 +147,11 @@ class SelfPlan(DrafterPlan):
 
 
 class HeadPlan(DrafterPlan):
-    def __init__(self, name: str, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
+    def __init__(self, name: str, folder: Path, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
         self.label, self._head, self._precision = f"the {head.kind} head {name}", head, _precision(config, target)
         self._is_dummy = config.has_dummy_weights
         self._aux_width = len(head.aux_layers) * target.checkpoint.model_config.hidden_size
-        self._folder = locate(
-            name, config.speculation.revision, weights=not self._is_dummy, download_dir=config.download_dir
-        )
+        self._folder = folder
         self._target, self.block_size = target, head.block_size
         self.head_shapes = ModelShapes(head.model_config, self._precision, self._precision.dtype)
         self._tensors = None if self._is_dummy else TensorReader(self._folder)
@@ -197,18 +195,3 @@ class HeadPlan(DrafterPlan):
         if isinstance(runner, DFlashRunner):
             return BlockDrafter("dflash", number, runner, cost, limits)
         return TreeDrafter("eagle3", number, runner, cost, limits)
-
-
-def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan | None:
-    speculation = config.speculation
-    if speculation.method == "self":
-        return SelfPlan(config, target)
-    if (name := speculation.model) is None:
-        return None
-    folder = locate(name, speculation.revision, weights=False, download_dir=config.download_dir)
-    kind = head_kind(read_config_json(folder))
-    if speculation.method in KINDS and kind not in (None, speculation.method):
-        raise ConfigError(f"spec_method is {speculation.method}, but {name} is a head of the kind {kind}")
-    if kind := kind or (speculation.method if speculation.method in KINDS else None):
-        return HeadPlan(name, read_head_config(folder, kind, target.checkpoint.model_config), config, target)
-    return DraftModelPlan(name, speculation.revision, config, target)

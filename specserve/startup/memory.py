@@ -1,8 +1,10 @@
 """Fits the engine's limits to the memory: by an estimate before the weights load, and on a GPU by measuring after."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Self
 
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import CPU_DEFAULTS, GPU_DEFAULTS, Limits, batched_tokens, fit_limits, size_text
@@ -19,15 +21,11 @@ GPU_RESERVE = 256 << 20
 
 
 class MemoryBudget:
-    def __init__(self, config: EngineConfig, target: ModelPlan, drafter: DrafterPlan | None, backend: Backend) -> None:
+    def __init__(self, config: EngineConfig, target: ModelPlan, backend: Backend) -> None:
         self._at_start = memory = backend.memory()
         # Ranks on a CPU share its memory. Of several GPUs, the first holds the most.
-        models: Sequence[ModelPlan | DrafterPlan] = [
-            *[target] * (1 if memory else target.ranks),
-            *filter(None, [drafter]),
-        ]
+        models: Sequence[ModelPlan | DrafterPlan] = [target] * (1 if memory else target.ranks)
         self._config, self._models, self._backend, self._windows = config, models, backend, target.windows
-        self._bytes_per_token = sum(model.kv_bytes_per_token() for model in models)
         self._positions = target.checkpoint.model_config.rope.max_positions
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
@@ -38,6 +36,16 @@ class MemoryBudget:
         self._allowed = max(0, min(int(share * memory.total), memory.free) - GPU_RESERVE)
         is_capped = share * memory.total < memory.free
         self._source = f"are within gpu_memory_utilization {share:g}" if is_capped else "are free on the GPU"
+
+    def with_drafter(self, drafter: DrafterPlan | None) -> Self:
+        """It counts from the same free memory, whatever has been loaded since."""
+        budget = copy.copy(self)
+        budget._models = [*self._models, drafter] if drafter else self._models
+        return budget
+
+    @property
+    def _bytes_per_token(self) -> int:
+        return sum(model.kv_bytes_per_token() for model in self._models)
 
     @property
     def needs_measuring(self) -> bool:

@@ -10,7 +10,7 @@ from specserve.config.engine import EngineConfig
 from specserve.config.limits import Limits
 from specserve.engine.engine import Engine
 from specserve.engine.messages import EngineInfo
-from specserve.errors import CheckpointError, ConfigError
+from specserve.errors import ConfigError
 from specserve.kv_cache.manager import KVCacheManager
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.loaded import LoadedModel
@@ -21,16 +21,9 @@ from specserve.speculation.controller import Controller
 from specserve.speculation.drafter import Drafter
 from specserve.speculation.speculator import Speculator
 from specserve.startup.devices import explaining_kernel_errors, make_backend
-from specserve.startup.drafter_plans import (
-    DrafterPlan,
-    DraftModelPlan,
-    MakeRunners,
-    Runners,
-    plan_named_drafter,
-    target_alone,
-)
+from specserve.startup.drafter_choice import DrafterChoice
+from specserve.startup.drafter_plans import DrafterPlan, Runners, target_alone
 from specserve.startup.drafters import Drafters, drafters_without_weights
-from specserve.startup.known_drafters import known_drafter
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import DriverGroup
@@ -61,43 +54,47 @@ def start_engine(
     backend = backend or make_backend(config)
     target = ModelPlan.for_target(config)
     checkpoint, vocab = target.checkpoint, target.checkpoint.num_tokens
-    named = plan_named_drafter(config, target)
-    plan = named or _plan_known_drafter(config, target, backend)
-    others = drafters_without_weights(config, drafters, plan is not None, vocab, backend.device)
-    budget = MemoryBudget(config, target, plan, backend)
-    info = _describe(config, checkpoint, _with_drafts(budget.estimate(), config, others, plan), backend)
+    budget = MemoryBudget(config, target, backend)
+    choice = DrafterChoice(config, target, budget)
+    others = drafters_without_weights(config, drafters, choice.plan is not None, vocab, backend.device)
+    estimated = _with_drafts(budget.with_drafter(choice.plan).estimate(), config, others, choice.plan)
+    info = _describe(config, checkpoint, estimated, backend)
     if not budget.needs_measuring:
         announce(info)
     logger.info("Running %s on %s", target, backend.name)
     if config.has_dummy_weights:
         logger.warning("The weights are random, so replies mean nothing")
 
-    loaded = loaded or _load(config, target, backend)
-    if on_lost_rank and isinstance(loaded.tp_group, DriverGroup):
-        loaded.tp_group.on_loss(on_lost_rank)
-    make_runners: MakeRunners = partial(target_alone, loaded)
-    if plan:
-        try:
-            make_runners = plan.load(loaded)
-        except CheckpointError as error:
-            if named:
-                raise
-            _say_why_not(plan.label, error)
-            plan = None
+    model = loaded or _load(config, target, backend)
+    if on_lost_rank and isinstance(model.tp_group, DriverGroup):
+        model.tp_group.on_loss(on_lost_rank)
 
-    def capacity_for(limits: Limits) -> Capacity:
-        return batch_capacity(limits, vocab, len(others) + bool(plan))
+    def load_drafter(plan: DrafterPlan | None) -> tuple[Limits, Runners]:
+        make_runners = plan.load(model) if plan else partial(target_alone, model)
 
-    def runners_for(limits: Limits) -> Runners:
-        return make_runners(limits, capacity_for(limits))
+        def capacity_for(limits: Limits) -> Capacity:
+            return batch_capacity(limits, vocab, len(others) + bool(plan))
 
+        def runners_for(limits: Limits) -> Runners:
+            return make_runners(limits, capacity_for(limits))
+
+        own_budget = budget.with_drafter(plan)
+        limits = _with_drafts(own_budget.estimate(), config, others, plan)
+        if budget.needs_measuring:
+            limits = _with_drafts(own_budget.measure(runners_for, limits), config, others, plan)
+            check_untuned_kernels(backend, target.shapes, plan.head_shapes if plan else None, capacity_for(limits))
+            backend.memory()  # gives back what the trial and the self-test took
+        else:  # the context has been announced, even if the first choice of drafter has failed since
+            limits = replace(limits, max_model_len=min(limits.max_model_len, estimated.max_model_len))
+        return limits, runners_for(limits)
+
+    limits, runners = choice.load(load_drafter)
+    choice.report()
+    info = replace(info, limits=limits)
     if budget.needs_measuring:
-        info = replace(info, limits=_with_drafts(budget.measure(runners_for, info.limits), config, others, plan))
-        check_untuned_kernels(backend, target.shapes, plan.head_shapes if plan else None, capacity_for(info.limits))
-        backend.memory()  # gives back what the trial and the self-test took
         announce(info)
-    budget.report(info.limits)
-    return _assemble(config, info, checkpoint.tokenizer, runners_for(info.limits), others, plan)
+    budget.with_drafter(choice.plan).report(limits)
+    return _assemble(config, info, checkpoint.tokenizer, runners, others, choice.plan)
 
 
 def _with_drafts(limits: Limits, config: EngineConfig, others: Drafters, plan: DrafterPlan | None) -> Limits:
@@ -158,29 +155,6 @@ def _policy(config: EngineConfig, limits: Limits, backend: Backend) -> Schedulin
     elif reserved >= slots:
         raise ConfigError(f"high_priority_slots is {reserved}, which leaves none of the {slots} slots for the others")
     return SchedulingPolicy(policy, config.enable_chunked_prefill, reserved, backend.compute_bound_tokens)
-
-
-def _plan_known_drafter(config: EngineConfig, target: ModelPlan, backend: Backend) -> DrafterPlan | None:
-    """Nobody asked for it, so it may neither stop the start nor shorten the context."""
-    if (
-        config.speculation.method != "auto"
-        or config.has_dummy_weights
-        or not (name := known_drafter(target.checkpoint))
-    ):
-        return None
-    context = MemoryBudget(config, target, None, backend).estimate().max_model_len
-    try:
-        plan = DraftModelPlan(name, None, config, target)
-        if (shorter := MemoryBudget(config, target, plan, backend).estimate().max_model_len) < context:
-            raise ConfigError(f"it would cut the context to {shorter} tokens; to allow that, name it as spec_model")
-    except (CheckpointError, ConfigError) as error:
-        _say_why_not(name, error)
-        return None
-    return plan
-
-
-def _say_why_not(drafter: str, error: Exception) -> None:
-    logger.warning("Drafting by lookup, without the draft model %s: %s", drafter, str(error).splitlines()[0])
 
 
 def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits, backend: Backend) -> EngineInfo:

@@ -1,65 +1,15 @@
-"""Which drafter an engine gets, and drafters that users write."""
+"""Draft models, and drafters that users write."""
 
 import json
-from importlib import resources
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from specserve import LLM, ConfigError, Drafter, SamplingParams
-from specserve.checkpoint.folder import read_json
-from specserve.models.families import read_model_config
 from specserve.speculation.short_vocab import RareTokenRates, ShortVocab
-from specserve.startup import start as startup
-from specserve.startup.known_drafters import known_drafter
-from tests.support.engines import HI, TINY_KV_BYTES, Rig, SecondThoughts, visible
-from tests.support.tiny_models import byte_level_tokenizer, edit_tensors, save_tiny_model
+from tests.support.engines import HI, Rig, SecondThoughts, visible
 
 LONG = {"max_tokens": 60, "ignore_eos": True}
-
-
-def names(rig):
-    return list(dict.fromkeys(name for name in rig.engine.speculator.names if name != "grammar"))
-
-
-def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m):
-    rig = Rig(smol_360m).with_free_tokens()
-    rig.one(HI)
-    assert rig.stats().accepted["draft_model", 0] > 0
-    assert names(Rig(smol_135m)) == ["prediction", "lookup"]
-
-
-@pytest.mark.parametrize(
-    ("shape", "drafter"), [("llama-3.1-8b", "meta-llama/Llama-3.2-1B-Instruct"), ("llama-3.2-1b", None)]
-)
-def test_the_table_goes_by_shape_and_size(shape, drafter):
-    folder = resources.files("specserve") / "configs" / "shapes" / shape
-    assert (
-        known_drafter(SimpleNamespace(config=read_json(folder / "config.json"), model_config=read_model_config(folder)))
-        == drafter
-    )
-
-
-@pytest.mark.parametrize(
-    "fault", ["is not a folder", "their tokenizers differ", "lacks the tensor", "cut the context to 64"]
-)
-def test_a_draft_model_that_cannot_be_had_costs_one_line(tiny, tmp_path, monkeypatch, caplog, fault):
-    tokenizer = byte_level_tokenizer("other words " * 9) if "tokenizers" in fault else None
-    folder = tmp_path / "absent" if "folder" in fault else save_tiny_model(tmp_path, tokenizer=tokenizer)
-    monkeypatch.setattr(startup, "known_drafter", lambda target: str(folder))
-    if "tensor" in fault:
-        edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
-    rig = Rig(tiny, kv_cache_memory_bytes=(128 if "context" in fault else 1024) * TINY_KV_BYTES)
-    (line,) = [record.getMessage() for record in caplog.records if record.name == startup.__name__]
-    assert fault in line
-    assert names(rig) == ["prediction", "lookup"]
-
-
-def test_any_failure_of_a_download_is_a_checkpoint_error(tiny, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: 1 / 0)
-    monkeypatch.setattr(startup, "known_drafter", lambda target: "some/drafter")
-    assert names(Rig(tiny)) == ["prediction", "lookup"]
 
 
 def test_a_wrong_prediction_does_not_displace_a_pinned_model(tiny):

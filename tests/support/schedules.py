@@ -9,7 +9,7 @@ from specserve.config.engine import EngineConfig
 from specserve.engine.messages import join_updates
 from specserve.engine.output_processor import sampling_key
 from specserve.models.checkpoint import Checkpoint
-from specserve.startup.drafter_plans import plan_named_drafter
+from specserve.startup.drafter_choice import plan_named_drafter
 from specserve.startup.model_plan import ModelPlan
 from tests.support.engines import Rig, audit_blocks, preempt, visible
 

@@ -1,0 +1,155 @@
+"""Chooses the drafter with weights: the one that is named, or else the best that can be had.
+
+A drafter that nobody asked for may neither stop the start nor hold it up, and the next choice takes its place.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from specserve.checkpoint.folder import locate, read_config_json
+from specserve.checkpoint.tensors import TensorReader
+from specserve.config.engine import EngineConfig
+from specserve.errors import CheckpointError, ConfigError
+from specserve.models.heads.config import KINDS, head_kind, read_head_config
+from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, HeadPlan, SelfPlan
+from specserve.startup.known_drafters import known_drafters
+from specserve.startup.memory import MemoryBudget
+from specserve.startup.model_plan import ModelPlan
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# How long the start waits for the hub: for one drafter's config and tokenizer, and for all downloads together.
+ANSWER_SECONDS, DOWNLOAD_SECONDS = 15, 120
+
+
+def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan | None:
+    speculation = config.speculation
+    if speculation.method == "self":
+        return SelfPlan(config, target)
+    if speculation.model is None:
+        return None
+    return _plan_from_files(speculation.model, speculation.model, speculation.revision, config, target)
+
+
+def _plan_from_files(
+    name: str, source: str, revision: str | None, config: EngineConfig, target: ModelPlan
+) -> DrafterPlan:
+    """`source` is the hub id or the folder, and `name` is for the log."""
+    method = config.speculation.method
+    folder = locate(source, revision, weights=False, download_dir=config.download_dir)
+    kind = head_kind(read_config_json(folder))
+    if method in KINDS and kind not in (None, method):
+        raise ConfigError(f"spec_method is {method}, but {name} is a head of the kind {kind}")
+    kind = kind or (method if method in KINDS else None)
+    if kind is None:
+        return DraftModelPlan(name, source, revision, config, target)
+    head = read_head_config(folder, kind, target.checkpoint.model_config)
+    folder = locate(source, revision, weights=not config.has_dummy_weights, download_dir=config.download_dir)
+    return HeadPlan(name, folder, head, config, target)
+
+
+class DrafterChoice:
+    def __init__(self, config: EngineConfig, target: ModelPlan, budget: MemoryBudget) -> None:
+        """`budget` is that of the target alone."""
+        self._config, self._target, self._budget = config, target, budget
+        self._failures: list[str] = []
+        self._hub_seconds_left: float = DOWNLOAD_SECONDS
+        named = plan_named_drafter(config, target)
+        self._is_automatic = named is None and config.speculation.method == "auto"
+        self._others = self._usable_plans() if self._is_automatic else iter(())
+        self.plan = named or next(self._others, None)
+
+    def load(self, attempt: Callable[[DrafterPlan | None], T]) -> T:
+        """Goes on to the next choice, and at last to none, for as long as `attempt` fails."""
+        while self.plan and self._is_automatic:
+            try:
+                return attempt(self.plan)
+            except Exception as error:  # someone else's files, which may be broken in any way
+                self._note_failure(self.plan.label, error)
+            self.plan = next(self._others, None)
+        return attempt(self.plan)
+
+    def report(self) -> None:
+        """At most one line."""
+        sentences = self._failures
+        if self._is_automatic and self.plan is None:
+            sentences = ["Drafting by lookup alone", *sentences, self._advice()]
+        if sentences:
+            logger.log(logging.WARNING if self._failures else logging.INFO, "%s", ". ".join(sentences))
+
+    def _advice(self) -> str:
+        advice = "To decode faster, set --spec-model to an EAGLE-3 or DFlash head for this model"
+        advice += " or to a small model with its tokenizer"
+        is_quantized = self._target.checkpoint.format or self._config.quantization
+        return advice if is_quantized else f"{advice}, or try --spec-method self"
+
+    def _note_failure(self, drafter: str, error: Exception) -> None:
+        reason = str(error).partition("\n")[0].rstrip(".") or repr(error)
+        self._failures.append(f"Cannot draft with {drafter}: {reason}")
+
+    def _usable_plans(self) -> Iterator[DrafterPlan]:
+        context = self._budget.estimate().max_model_len
+        for name, make_plan in self._candidates():
+            try:
+                plan = make_plan()
+                shorter = self._budget.with_drafter(plan).estimate().max_model_len
+                if shorter < context:
+                    raise ConfigError(
+                        f"it would cut the context to {shorter} tokens; to allow that, ask for it by name"
+                    )
+            except Exception as error:  # as in `load`
+                self._note_failure(name, error)
+            else:
+                yield plan
+
+    def _candidates(self) -> Iterator[tuple[str, Callable[[], DrafterPlan]]]:
+        if not self._config.has_dummy_weights:
+            for name in known_drafters(self._target.checkpoint):
+                yield name, partial(self._plan_known, name)
+
+    def _plan_known(self, name: str) -> DrafterPlan:
+        config, target = self._config, self._target
+        if folder := _downloaded(name, config.download_dir):
+            return _plan_from_files(name, str(folder), None, config, target)
+        self._wait_for_hub(partial(locate, name, weights=False, download_dir=config.download_dir), ANSWER_SECONDS)
+        return self._wait_for_hub(partial(_plan_from_files, name, name, None, config, target), DOWNLOAD_SECONDS)
+
+    def _wait_for_hub(self, download: Callable[[], T], seconds: float) -> T:
+        """A download that takes too long goes on in the background, so that a later start finds its files."""
+        if self._hub_seconds_left <= 0:
+            raise CheckpointError("the hub is too slow")
+        seconds, started, result = min(seconds, self._hub_seconds_left), time.monotonic(), Future[T]()
+
+        def run() -> None:
+            try:
+                result.set_result(download())
+            except Exception as error:
+                result.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        thread.join(seconds)
+        if not result.done():
+            self._hub_seconds_left = 0
+            raise CheckpointError(f"it has not arrived after {seconds:.0f} s; a later start will use it if it does")
+        self._hub_seconds_left -= time.monotonic() - started
+        return result.result()
+
+
+def _downloaded(name: str, download_dir: str | None) -> Path | None:
+    """Its folder in the hub's cache, if all its weights are there. They are the last files to be fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", cache_dir=download_dir)
+        return TensorReader(Path(config).parent).folder if isinstance(config, str) else None
+    except ValueError:  # weights are missing, or the name is no hub id
+        return None
