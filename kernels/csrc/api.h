@@ -80,6 +80,7 @@ struct PackOp {
   // byte for an integer code, and in the stored order.
   const void* const* sources;
   // For a quantized weight, likewise a row of each group's scale and a row of its zero point.
+  // For FP4, `sources` keep two codes in a byte, `scales` has the output's one factor, and `zeros` the groups' scale bytes.
   const float* const* scales;
   const uint8_t* const* zeros;
 };
@@ -129,6 +130,19 @@ struct LinearOp {
   int32_t gelu;  // in place of SiLU
 };
 
+enum Function : int32_t { IDENTITY, SIGMOID, SILU, GELU, TANH };
+
+// specserve_kernels/ops.py says what it computes.
+struct ActivateOp {
+  Activations x;
+  Activations factors;  // their data is null for none
+  Activations out;
+  int32_t first_factor;
+  int32_t pairs;
+  Function function;
+  float scale, input_scale, limit, factor_offset;
+};
+
 // A pair is a row and one of its experts, numbered row * top_k + the place of that choice.
 struct Routes {
   int32_t* choices;  // [pairs]; null where each row takes all experts in order
@@ -171,7 +185,9 @@ struct RopeOp {
   Activations qkv;
   AttentionMetadata metadata;
   KvCache cache;
-  const float* table;  // [positions, key_dim]: cosines, then sines
+  const float* table;  // [positions, 2 * angles]: cosines, then sines
+  int32_t angles;
+  int32_t distance;  // between the two dimensions that an angle turns
   Norm query_norm;
   Norm key_norm;
   Norm value_norm;
@@ -309,6 +325,7 @@ EXPORT void specserve_select(Runtime* runtime, const void* op);
 EXPORT void specserve_place(Runtime* runtime, const void* op);
 EXPORT void specserve_copy_slots(Runtime* runtime, const void* op);
 EXPORT void specserve_linear(Runtime* runtime, const void* op);
+EXPORT void specserve_activate(Runtime* runtime, const void* op);
 EXPORT void specserve_route(Runtime* runtime, const void* op);
 EXPORT void specserve_expert_linear(Runtime* runtime, const void* op);
 EXPORT void specserve_mix(Runtime* runtime, const void* op);

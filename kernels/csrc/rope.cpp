@@ -6,15 +6,14 @@
 
 namespace {
 
-void norm_and_rotate(float* head, int head_dim, const Norm& norm, const float* angles) {
-  if (norm.weight) rms_norm(head, norm.weight, norm.eps, head_dim, head);
-  const int half = head_dim / 2;
-  for (int i = 0; i < half; i += LANES) {
-    const int count = half - i;
-    const F32 low = load_up_to(head + i, count), high = load_up_to(head + half + i, count);
-    const F32 cos = load_up_to(angles + i, count), sin = load_up_to(angles + half + i, count);
+void norm_and_rotate(const RopeOp& op, float* head, const Norm& norm, const float* angles) {
+  if (norm.weight) rms_norm(head, norm.weight, norm.eps, op.cache.key_dim(), head);
+  for (int i = 0; i < op.angles; i += LANES) {
+    const int count = op.angles - i;
+    const F32 low = load_up_to(head + i, count), high = load_up_to(head + op.distance + i, count);
+    const F32 cos = load_up_to(angles + i, count), sin = load_up_to(angles + op.angles + i, count);
     store_up_to(head + i, low * cos - high * sin, count);
-    store_up_to(head + half + i, high * cos + low * sin, count);
+    store_up_to(head + op.distance + i, high * cos + low * sin, count);
   }
 }
 
@@ -31,17 +30,17 @@ template <class Element>
 void rope_row(const RopeOp& op, int row) {
   const int head_dim = op.cache.head_dim, key_dim = op.cache.key_dim();
   const int block = op.metadata.slots[row] / op.cache.block_size, offset = op.metadata.slots[row] % op.cache.block_size;
-  const float* angles = op.table + size_t(op.metadata.positions[row]) * key_dim;
+  const float* angles = op.table + size_t(op.metadata.positions[row]) * 2 * op.angles;
   float* queries = op.qkv.data + size_t(row) * op.qkv.width;
   float* values = queries + op.qkv.width - op.cache.heads * head_dim;
   float* keys = values - op.cache.heads * key_dim;
 
   for (float* query = queries; query < keys; query += op.cache.query_dim())
-    norm_and_rotate(query, key_dim, op.query_norm, angles);
+    norm_and_rotate(op, query, op.query_norm, angles);
   for (int head = 0; head < op.cache.heads; head++) {
     const HeadCache<Element> cache(op.cache, head);
     float *key = keys + head * key_dim, *value = values + head * head_dim;
-    norm_and_rotate(key, key_dim, op.key_norm, angles);
+    norm_and_rotate(op, key, op.key_norm, angles);
     if (op.value_norm.weight) rms_norm(value, op.value_norm.weight, op.value_norm.eps, head_dim, value);
     write_strided<Element>(key, key_dim, cache.key_scale, cache.keys(block) + offset, cache.block_size);
     write_strided<Element>(value, head_dim, cache.value_scale, cache.values(block) + offset * head_dim, 1);

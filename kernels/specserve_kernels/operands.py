@@ -3,7 +3,7 @@
 import torch
 
 from specserve_kernels.buffers import Activations, Index
-from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Routes
+from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Rope, Routes
 
 
 def expect(what: str, actual: object, expected: object) -> None:
@@ -58,6 +58,26 @@ def expect_scatter(x: Activations, routes: Routes, columns: torch.Tensor, out: A
     )
     expect_rows(x, routes.top_k * columns.shape[1], routes.index)
     expect_rows(out, out.width, routes.index)
+
+
+def expect_activate(
+    x: Activations, out: Activations, factors: Activations | None, first_factor: int, pairs: int
+) -> None:
+    run = out.width // pairs
+    needs = [(out, run), *([] if x.width == 1 else [(x, run)]), *([(factors, first_factor + run)] if factors else [])]
+    expect_rows(x, x.width, out.index)
+    for operand, columns in needs:
+        expect_rows(operand, operand.width, out.index)
+        if operand.width % pairs or not 0 < run <= columns <= operand.width // pairs:
+            raise ValueError(f"a row of {operand.width} does not hold {pairs} runs of {columns} columns")
+
+
+def expect_rope(rope: Rope, spec: CacheSpec, device: torch.device) -> None:
+    expect_floats("the rope table", rope.table, 2 * rope.angles, device)
+    if not rope.angles <= rope.distance <= spec.key_dim // 2:
+        raise ValueError(
+            f"the rope table's {rope.angles} angles, {rope.distance} apart, exceed a key of {spec.key_dim}"
+        )
 
 
 def expect_gather(x: Activations, out: Activations, pairs: int, ranks: int) -> None:

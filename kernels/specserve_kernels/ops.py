@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -66,10 +66,35 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    table: torch.Tensor  # [positions, key_dim], FP32: cosines, then sines
+    """Dimension i of a head turns with dimension i + `distance`, for as many i as the table has angles."""
+
+    table: torch.Tensor  # [positions, 2 * angles], FP32: cosines, then sines
     query_norm: Norm | None = None  # over each head, before the rotation
     key_norm: Norm | None = None
     value_norm: Norm | None = None
+    stated_distance: int | None = None
+
+    @property
+    def angles(self) -> int:
+        return self.table.shape[1] // 2
+
+    @property
+    def distance(self) -> int:
+        return self.stated_distance or self.angles
+
+
+ActivationFunction = Literal["identity", "sigmoid", "silu", "gelu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """scale * function(input_scale * min(x, limit)) * (clamp(factor, -limit, limit) + factor_offset)"""
+
+    function: ActivationFunction  # GELU in its tanh form
+    scale: float = 1.0
+    input_scale: float = 1.0
+    limit: float = math.inf
+    factor_offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -286,6 +311,22 @@ class Backend(ABC):
         gelu: bool = False,
     ) -> None:
         """out = norm(x) @ weight.T + bias, added to `out` if `accumulate`. A gate is SiLU, or GELU's tanh form."""
+
+    @abstractmethod
+    def activate(
+        self,
+        x: Activations,
+        activation: Activation,
+        out: Activations,
+        factors: Activations | None = None,
+        first_factor: int = 0,
+        pairs: int = 1,
+    ) -> None:
+        """out = activation(x, factors[:, first_factor:]), element by element. `out` may be either operand.
+
+        All three are cut into `pairs` equal runs of columns, and each run of `out` takes as many columns as it needs
+        from the same run of the others. An `x` of one column serves them all.
+        """
 
     @abstractmethod
     def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from specserve.models.layer_shape import MLP_NORM, ROUTER, MlpNames
+from specserve.models.layer_shape import MLP_NORM, MlpNames
 from specserve_quant.ledger import Ledger
 from specserve_quant.methods.hessian import hessian_of
 
@@ -48,7 +48,8 @@ def quantize_experts(ledger: Ledger, stream: torch.Tensor) -> None:
         readers = [layer.weight(name) for names in mlps for name in names[:2]]
         stride = -(-sum(map(len, readers)) // _SAMPLED_ROWS)
         sample = torch.cat([weight[::stride] for weight in readers])
-        ledger.scale_for(MLP_NORM, sample, input_hessian(everything), len(stream), ROUTER)
+        routers = [name for name in shape.routers if name.startswith("mlp.")]
+        ledger.scale_for(MLP_NORM, sample, input_hessian(everything), len(stream), routers)
     chances = torch.cat([layer.router_logits(x).softmax(dim=1).cpu() for x in batches(everything)])
     # With fewer tokens than inputs, a Hessian says nothing of some directions.
     chosen = tokens_for(chances, shape.experts.top_k, min(len(stream), shape.hidden_size))

@@ -1,6 +1,7 @@
 """Runs a `DecoderLayer`, the one that the server runs, on calibration windows and one stage at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,10 @@ import torch
 from specserve.checkpoint.tensors import TensorReader
 from specserve.distributed.tp_group import TPGroup
 from specserve.models.config import ModelConfig
-from specserve.models.layer_shape import DENSE, LATENT_UP, MlpNames
-from specserve.models.layers.attention import LayerCache
+from specserve.models.layer_shape import MlpNames
+from specserve.models.layers.mixer import LayerCache
 from specserve.models.layers.mla import MLA
-from specserve.models.layers.mlp import MoE
+from specserve.models.layers.mlp import DenseMLP, MoE, load_mlps
 from specserve.models.naming import Naming
 from specserve.models.workspace import Workspace
 from specserve_kernels.buffers import Activations
@@ -42,7 +43,7 @@ class CalibrationLayer:
         self._ops = WindowBackend(self.device)
         self._loader = WorkingCopyLoader(tensors, model, naming, index, self._ops)
         self.stored = self._loader.stored
-        self._layer = self._loader.load_layer(self._loader.prefix, self.shape)
+        self._layer, self.norm_offset = self._loader.load(), model.norm_offset
 
     def weight(self, name: str) -> torch.Tensor:
         return self._loader.copies[f"{name}.weight"]
@@ -52,8 +53,8 @@ class CalibrationLayer:
 
     def set_weight(self, name: str, weight: torch.Tensor) -> None:
         self.weight(name).copy_(weight)
-        if name == LATENT_UP:  # MLA holds a rearranged copy of it
-            self._layer = self._loader.load_layer(self._loader.prefix, self.shape)
+        if not name.startswith("mlp."):  # a mixer may hold a rearranged copy of it
+            self._layer = replace(self._layer, mixer=self.shape.mixer.load(self._loader))
 
     def normalize(self, norm: str, x: torch.Tensor) -> torch.Tensor:
         """What the matrices behind that norm multiply. The ops fuse the two, so no stage returns it."""
@@ -88,10 +89,12 @@ class CalibrationLayer:
 
     def activate(self, names: MlpNames, stream: torch.Tensor) -> torch.Tensor:
         """The input of the down-projection of the dense MLP, or of one expert."""
-        return self._run(self._loader.mlps[names].activate, stream)
+        mlp = self._layer.mlp if isinstance(self._layer.mlp, DenseMLP) else load_mlps(self._loader, [names])[0]
+        return self._run(mlp.activate, stream)
 
     def add_mlp_output(self, activated: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
-        return self._add(self._loader.mlps[DENSE].add_output, activated, stream)
+        assert isinstance(self._layer.mlp, DenseMLP)
+        return self._add(self._layer.mlp.add_output, activated, stream)
 
     def after_mlp(self, stream: torch.Tensor) -> torch.Tensor:
         return self._add(self._layer.mlp.forward, stream)

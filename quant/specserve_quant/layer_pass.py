@@ -7,6 +7,7 @@ import torch
 
 from specserve.models import layer_shape as parts
 from specserve.models.layer_shape import ATTENTION_NORM, MLP_NORM, OUTPUT, VALUE
+from specserve.models.layers.mla import MLAConfig
 from specserve_quant.expert_pass import quantize_experts
 from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.hessian import Hessian, hessian_of
@@ -51,7 +52,8 @@ class LayerPass:
         return result, Streams(stream, wanted)
 
     def _attention(self, streams: Streams, wanted: Batches) -> Batches:
-        layer, latent, peaks = self._layer, self._layer.shape.latent, []
+        layer, peaks = self._layer, []
+        latent = layer.shape.mixer if isinstance(layer.shape.mixer, MLAConfig) else None
 
         def attend(stream: torch.Tensor) -> torch.Tensor:
             output_inputs, keys, values = layer.attend(stream)

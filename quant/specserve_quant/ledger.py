@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
-from specserve.models.layer_shape import QUERY, VALUE
+from specserve.models.layer_shape import VALUE
+from specserve.models.layers.attention import AttentionConfig
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.layer import CalibrationLayer
 from specserve_quant.methods.solver import Method, Solver, fitting_damping
@@ -57,14 +58,15 @@ class Ledger:
             self._keep(name, self._scheme.matrix(*part), scales)
 
     def scale_for(
-        self, source: str, sample: torch.Tensor, hessian: torch.Tensor, tokens: int, plain_reader: str
+        self, source: str, sample: torch.Tensor, hessian: torch.Tensor, tokens: int, plain_readers: Sequence[str]
     ) -> None:
         """Settles the scales of a norm that many matrices read, by a sample of their rows."""
         found = self._solver(sample, hessian, tokens).search_scales(self._sources(source), [len(sample)])
         self.folded[source] = scales = self._fold(source, found)
-        weight, name = self.layer.weight(plain_reader), f"{plain_reader}.weight"
-        self.result.plain[name] = (weight * scales).to(self.result.plain[name].dtype)
-        self.layer.set_weight(plain_reader, self.result.plain[name] / scales)
+        for reader in plain_readers:
+            weight, name = self.layer.weight(reader), f"{reader}.weight"
+            self.result.plain[name] = (weight * scales).to(self.result.plain[name].dtype)
+            self.layer.set_weight(reader, self.result.plain[name] / scales)
 
     def _solver(self, weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> Solver:
         assert self._scheme
@@ -85,14 +87,15 @@ class Ledger:
         outputs = torch.arange(len(weight), device=weight.device)
         if source != VALUE:
             return outputs
-        group = shape.matrices[QUERY].outputs // len(outputs)
-        return outputs.view(-1, shape.head_dim).repeat_interleave(group, dim=0).flatten()
+        assert isinstance(shape.mixer, AttentionConfig)
+        group = shape.mixer.heads // shape.mixer.kv_heads
+        return outputs.view(-1, shape.mixer.head_dim).repeat_interleave(group, dim=0).flatten()
 
     def _fold(self, source: str, scales: torch.Tensor) -> torch.Tensor:
         """Divides the stored outputs of `source` by `scales`. Returns the scales that rounding left in effect."""
         plain, matrices = self.result.plain, self.result.matrices
         if source not in matrices:
-            before, offset = self.layer.weight(source), self.layer.shape.norm_offset
+            before, offset = self.layer.weight(source), self.layer.norm_offset
             after = plain[f"{source}.weight"] = (before / scales - offset).to(plain[f"{source}.weight"].dtype)
             effective = before / (after.float() + offset)
             return effective.where(effective.isfinite() & (effective > 0), scales)

@@ -11,7 +11,7 @@ from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import QuantizationError
 from specserve.models.config import ModelConfig
-from specserve.models.layer_shape import KEY, QUERY, ROUTER, VALUE
+from specserve.models.layer_shape import KEY, QUERY, VALUE
 from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, HEAD, Naming
 from specserve_kernels.quantized import FLOAT8
 from specserve_quant.layer import CalibrationLayer
@@ -123,9 +123,9 @@ class Quantizer:
         job = self._job
         config = WRITERS[job.format].config(job.scheme) if job.scheme else compressed_tensors.config(None)
         routers = [
-            job.naming(f"{layer_prefix(index)}.{ROUTER}")
+            job.naming(f"{layer_prefix(index)}.{name}")
             for index, shape in enumerate(job.model.layers)
-            if shape.experts
+            for name in shape.routers
         ]
         if plain := [*routers, *job.naming.foreign]:
             config |= WRITERS[job.format].skipping([job.naming(HEAD), *plain])

@@ -11,6 +11,7 @@ import torch
 from specserve.checkpoint.scheme import Scheme, fitting_group_size, round_to_nearest
 from specserve.config.engine import EngineConfig
 from specserve.models.families import read_model_config
+from specserve.models.layer_shape import DENSE
 from specserve.startup.devices import make_backend
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import Backend, Weight
@@ -54,12 +55,11 @@ def _by_torch(inputs: list[torch.Tensor], matrices: list[torch.Tensor]) -> None:
 def matmul_figures(model: str) -> Iterator[tuple[str, float]]:
     gc.collect()
     model_config, backend = read_model_config(Path(model)), make_backend(EngineConfig(model))
-    hidden, queries, mlp = model_config.hidden_size, model_config.heads * model_config.head_dim, model_config.mlp_size
+    layer = model_config.layers[-1]
+    mlp = layer.experts.names[0] if layer.experts else DENSE
     sizes = [
-        (queries + 2 * model_config.kv_heads * model_config.head_dim, hidden),
-        (hidden, queries),
-        (2 * mlp, hidden),
-        (hidden, mlp),
+        (sum(layer.matrices[name].outputs for name in names), layer.matrices[names[0]].inputs)
+        for names in (layer.mixer.readers, [layer.mixer.output], mlp[:2], [mlp.down])
     ]
     random = partial(torch.randn, dtype=torch.bfloat16, device=backend.device)
     matrices = [random(size) * size[1] ** -0.5 for size in sizes * _LAYERS]

@@ -37,17 +37,12 @@ class ConfigOnly(Checkpoint):
 
 def some_layers(config: ModelConfig, most_parameters: int) -> ModelConfig:
     """One layer of each kind, and then as many more as stay within the parameters. The head is tied, to save memory."""
-    kinds = [(layer.window, layer.experts) for layer in config.layers]
+    kinds = [(layer.mixer, layer.feed_forward) for layer in config.layers]
     chosen = {kinds.index(kind) for kind in kinds}
     count = most_parameters * len(kinds) // config.layer_parameters
     others = [number for number in range(len(kinds)) if number not in chosen]
     numbers = sorted([*chosen, *others[: max(0, count - len(chosen))]])
-    return replace(
-        config,
-        windows=tuple(config.windows[number] for number in numbers),
-        dense_layers=frozenset(place for place, number in enumerate(numbers) if number in config.dense_layers),
-        tied_head=True,
-    )
+    return replace(config, layers=tuple(config.layers[number] for number in numbers), tied_head=True)
 
 
 class _RepeatedMatrices(Format):
@@ -63,7 +58,7 @@ class _RepeatedMatrices(Format):
         return self._format_of(layer).scheme
 
     def _format_of(self, layer: str) -> WeightFormat:
-        is_plain = ".layers." not in layer or layer.endswith(parts.ROUTER)
+        is_plain = ".layers." not in layer or layer.endswith((parts.ROUTER, parts.SHARED_GATE))
         return self._shapes.plain_format if is_plain else self._shapes.format_of(layer)
 
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
@@ -99,6 +94,5 @@ def with_two_layers(model: LoadedModel) -> LoadedModel:
     config, decoder = model.model_config, model.decoder
     if len(config.layers) > 1:
         return model
-    dense = frozenset({0, 1} if config.dense_layers else ())
-    doubled = replace(config, windows=2 * config.windows, dense_layers=dense)
+    doubled = replace(config, layers=2 * config.layers)
     return replace(model, model_config=doubled, decoder=replace(decoder, layers=2 * decoder.layers))

@@ -116,19 +116,22 @@ class StepTimer:
         weights_peak = self._peak(self._shapes.format_of(f"model.layers.0.{parts.OUTPUT}"))
         attention_peak = self._peak(WeightFormat(torch.float32 if isinstance(self._backend, CpuBackend) else dtype))
         size, arithmetic = 0.0, 0.0
-        for layer, spec in zip(config.layers, config.cache_specs(self._shapes.kv_dtype), strict=True):
+        for layer in config.layers:
             parameters, moe = sum(matrix.inputs * matrix.outputs for matrix in layer.matrices.values()), layer.experts
             routed = 3 * moe.count * moe.size * config.hidden_size if moe else 0
             idle = 1 - moe.top_k / moe.count if moe else 0  # the chance that a token leaves an expert out
             for spans in passes:
-                tokens, window = sum(span.num_tokens for span in spans), spec.window or config.rope.max_positions
+                tokens = sum(span.num_tokens for span in spans)
                 size += bytes_each * (parameters - routed * idle**tokens)
                 arithmetic += 2 * tokens * (parameters - routed * idle) / weights_peak
-                for span in spans:
-                    end = span.start + span.num_tokens
-                    pairs = sum(min(seen, window) for seen in range(span.start + 1, end + 1))
-                    size += min(end, window + span.num_tokens - 1) * spec.bytes_per_token
-                    arithmetic += 2 * pairs * config.heads * (spec.query_dim + spec.head_dim) / attention_peak
+        for mixer in config.attention_layers.values():
+            spec = mixer.cache_spec(self._shapes.kv_dtype, 1)
+            window = spec.window or config.rope.max_positions
+            for span in (span for spans in passes for span in spans):
+                end = span.start + span.num_tokens
+                pairs = sum(min(seen, window) for seen in range(span.start + 1, end + 1))
+                size += min(end, window + span.num_tokens - 1) * spec.bytes_per_token
+                arithmetic += 2 * pairs * mixer.heads * (spec.query_dim + spec.head_dim) / attention_peak
         return _Cost(size / self._peaks.bytes_per_second, arithmetic)
 
     def _peak(self, form: WeightFormat) -> float:

@@ -35,12 +35,14 @@ class AttentionShape:
     dtype: torch.dtype  # of the queries and the result
     qk_norm_eps: float | None = None
     value_norm_eps: float | None = None
+    angles: int | None = None  # of the rope; by default it turns all of a key
 
     def __str__(self) -> str:
         spec = self.spec
         traits = {
             f"latent with {spec.rope_dim} rotary": spec.rope_dim,
             f"window {spec.window}": spec.window,
+            f"{self.angles} rope angles": self.angles not in (None, spec.key_dim // 2),
             "QK norm": self.qk_norm_eps is not None,
             "not causal": not spec.is_causal,
         }
@@ -76,7 +78,7 @@ class _Sequence:
         def norm(width: int, eps: float | None) -> Norm | None:
             return None if eps is None else Norm((torch.rand(width, generator=generator) + 0.5).to(device), eps)
 
-        angles = 7 * torch.rand(context + length, spec.key_dim // 2, generator=generator).numpy()
+        angles = 7 * torch.rand(context + length, shape.angles or spec.key_dim // 2, generator=generator).numpy()
         table = torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).to(device)
         query_norm, key_norm = (norm(spec.key_dim, shape.qk_norm_eps) for _ in range(2))
         self.rope = Rope(table, query_norm, key_norm, norm(spec.head_dim, shape.value_norm_eps))

@@ -9,6 +9,7 @@ import torch
 from specserve.checkpoint.formats.base import Format
 from specserve.checkpoint.scheme import Scheme
 from specserve.distributed.tp_group import TPGroup
+from specserve.kernel_checks.activations import activation_checks
 from specserve.kernel_checks.attention import AttentionShape, attention_check, key_weights_check
 from specserve.kernel_checks.copies import copy_checks
 from specserve.kernel_checks.harness import Check, Harness
@@ -27,8 +28,10 @@ from specserve.kernel_checks.weights import WeightFormat
 from specserve.models import layer_shape as parts
 from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import LayerShape, MlpNames, MoEConfig
+from specserve.models.layers.attention import AttentionConfig
+from specserve.models.layers.mla import MLAConfig
 from specserve.models.precision import Precision
-from specserve.models.sharding import can_shard_inputs, own_outputs
+from specserve.models.sharding import can_shard_inputs
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import CacheSpec
 from specserve_kernels.persistent_batch import Capacity
@@ -66,31 +69,36 @@ class ModelShapes:
         checks = [embedding_check(self.plain_format, own_vocab, hidden, config.embedding_scale), *copy_checks(hidden)]
         for number, layer in enumerate(config.layers):
             checks += self._dense_checks(number, layer)
-            if layer.experts:
+            for _, outputs, has_bias in layer.routers.values():
                 form = WeightFormat(FP32 if has_fast_fp32 else dtype)
-                router = MatmulShape(form, hidden, layer.experts.count, FP32, FP32, config.norm_eps)
+                router = MatmulShape(form, hidden, outputs, FP32, FP32, config.norm_eps, has_bias)
                 checks.append(linear_check("router", router))
         head = MatmulShape(self.plain_format, hidden, own_vocab, FP32, FP32, config.norm_eps)
-        checks += [linear_check("head", head, is_head=True), *self.expert_checks()]
+        checks += [linear_check("head", head, is_head=True), *self.expert_checks(), *activation_checks(dtype)]
 
         shapes = self.attention_shapes()
         for shape in shapes:
             beyond_window = -(-(shape.spec.window or 0) // 32) * 32 if (shape.spec.window or 0) <= 4096 else 0
             checks += [attention_check(shape, 0), attention_check(shape, max(_LONG_CONTEXT, beyond_window))]
         checks.append(key_weights_check(shapes[0], SHORT_CONTEXT))
-        if not config.latent:  # as in a DFlash head for this model
+        if not shapes[0].spec.rope_dim:  # as in a DFlash head for this model
             head_spec = replace(shapes[0].spec, dtype=dtype, window=None, is_causal=False)
             checks.append(attention_check(replace(shapes[0], spec=head_spec), SHORT_CONTEXT))
         checks += [sampler_check(config.vocab_size), sampler_check(config.vocab_size, is_draft=True, uses_masks=False)]
         return distinct([*checks, rounds_check(_ROUNDS)])
 
     def attention_shapes(self) -> list[AttentionShape]:
-        config, norms = self.config, self.config.layers[0].norms
-        qk_eps, value_eps = (norms[name].eps if name in norms else None for name in (parts.KEY_NORM, parts.LATENT_NORM))
-        return [
-            AttentionShape(spec, config.heads // self.ranks, self.precision.dtype, qk_eps, value_eps)
-            for spec in dict.fromkeys(config.cache_specs(self.kv_dtype, self.ranks))
-        ]
+        config, shapes = self.config, []
+        specs = config.cache_specs(self.kv_dtype, self.ranks)
+        for (number, mixer), spec in zip(config.attention_layers.items(), specs, strict=True):
+            norms, angles = config.layers[number].norms, len((mixer.rope or config.rope).frequencies)
+            qk_eps, value_eps = (
+                norms[name].eps if name in norms else None for name in (parts.QUERY_NORM, parts.LATENT_NORM)
+            )
+            shapes.append(
+                AttentionShape(spec, mixer.heads // self.ranks, self.precision.dtype, qk_eps, value_eps, angles)
+            )
+        return list(dict.fromkeys(shapes))
 
     def expert_checks(self) -> list[Check]:
         """Of the MoE kernels, which MLA uses too."""
@@ -103,43 +111,49 @@ class ModelShapes:
                     experts_check("gate and up", gate_up, moe, takes_pairs=False),
                     experts_check("down", replace(down, out_dtype=dtype, accumulates=False), moe, takes_pairs=True),
                 ]
-        if latent := config.latent:
-            form, heads = self.plain_format, config.heads // self.ranks
+        for latent in {mixer for mixer in config.attention_layers.values() if isinstance(mixer, MLAConfig)}:
+            form, heads = self.plain_format, latent.heads // self.ranks
             into = MatmulShape(form, latent.plain_dim + latent.rope_dim, latent.rope_dim + latent.rank, dtype, dtype)
-            out_of = MatmulShape(form, latent.rank, config.head_dim, dtype, dtype)
+            out_of = MatmulShape(form, latent.rank, latent.head_dim, dtype, dtype)
             checks += [per_head_check("queries", into, heads), per_head_check("values", out_of, heads)]
         return distinct(checks)
 
     def _dense_checks(self, number: int, layer: LayerShape) -> Iterator[Check]:
-        if not layer.latent:
-            yield linear_check("qkv", self._reader(number, layer, layer.attention_readers))
+        if isinstance(mixer := layer.mixer, AttentionConfig):
+            qkv = self._reader(number, layer, mixer.readers)
+            gates = mixer.heads * mixer.head_dim // self.ranks if mixer.has_gate else 0
+            yield linear_check("qkv", replace(qkv, outputs=qkv.outputs - gates))
+            if gates:
+                yield linear_check("attention gates", replace(qkv, outputs=gates))
         else:
-            for name in layer.attention_readers:
+            for name in mixer.readers:
                 yield linear_check(name.removeprefix("self_attn."), self._reader(number, layer, [name]))
             if low_norm := layer.norms.get(parts.LOW_QUERY_NORM):
                 shape = self._reader(number, layer, [parts.QUERY_UP])
                 yield linear_check("queries", replace(shape, in_dtype=self.precision.dtype, norm_eps=low_norm.eps))
-        yield linear_check("attention output", self._writer(number, layer, parts.OUTPUT))
+        yield linear_check("attention output", self._writer(number, layer, mixer.output))
         if layer.mlp:
             gate_up, down = self._mlp(number, layer, layer.mlp)
             yield linear_check("gate and up", gate_up)
             yield linear_check("down", down)
 
     def _mlp(self, number: int, layer: LayerShape, names: MlpNames) -> tuple[MatmulShape, MatmulShape]:
-        gate_up = replace(self._reader(number, layer, [names.gate]), gated=True, gelu=layer.gelu)
+        gate_up = replace(
+            self._reader(number, layer, [names.gate]), gated=True, gelu=bool(layer.dense and layer.dense.gelu)
+        )
         return gate_up, self._writer(number, layer, names.down)
 
     def _reader(self, number: int, layer: LayerShape, names: Sequence[str]) -> MatmulShape:
         """Matrices that read the residual stream through a norm, as one."""
         (inputs, _, has_bias), form = layer.matrices[names[0]], self.format_of(f"model.layers.{number}.{names[0]}")
-        shards = [own_outputs(TPGroup(0, self.ranks), layer, name) for name in names]
+        shards = [layer.own_outputs(TPGroup(0, self.ranks), name) for name in names]
         outputs = sum(shard.stop - shard.start for shard in shards)
         return MatmulShape(form, inputs, outputs, FP32, form.dtype, self.config.norm_eps, has_bias)
 
     def _writer(self, number: int, layer: LayerShape, name: str) -> MatmulShape:
         """A matrix whose result is added to the residual stream."""
         (inputs, outputs, has_bias), form = layer.matrices[name], self.format_of(f"model.layers.{number}.{name}")
-        adds = name == parts.SHARED.down or (self.ranks == 1 and not self.config.output_norms)
+        adds = name == parts.SHARED.down or (self.ranks == 1 and parts.MLP_OUTPUT_NORM not in layer.norms)
         if can_shard_inputs(torch.empty(0, inputs), form.scheme, self.ranks) and not form.is_shuffled:
             inputs //= self.ranks
         else:
@@ -175,7 +189,7 @@ _SMALL_MOE = MoEConfig(count=6, top_k=2, size=64, scale=1.5)
 
 
 def uncommon_checks(dtype: torch.dtype) -> list[Check]:
-    """Small ones of the kernels that Llama does not launch: MoE, clustered heads, sliding windows and MLA."""
+    """Small ones of the kernels that Llama does not launch, such as those of MoE, sliding windows and MLA."""
     form, size = WeightFormat(dtype), _SMALL_MOE.size
     gate_up = MatmulShape(form, _SMALL_WIDTH, size, FP32, dtype, norm_eps=1e-6, gated=True)
     latent = CacheSpec(1, 64, dtype, rope_dim=16, stated_scale=0.1)
@@ -185,7 +199,8 @@ def uncommon_checks(dtype: torch.dtype) -> list[Check]:
         experts_check("down", MatmulShape(form, size, _SMALL_WIDTH, dtype, dtype), _SMALL_MOE, takes_pairs=True),
         scatter_check(MoEConfig(count=70, top_k=9, size=120)),
         per_head_check("values", MatmulShape(form, 64, 32, dtype, dtype), heads=4),
-        attention_check(AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, qk_norm_eps=1e-6), SHORT_CONTEXT),
+        *activation_checks(dtype),
+        attention_check(AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, 1e-6, angles=12), SHORT_CONTEXT),
         attention_check(AttentionShape(latent, 4, dtype, value_norm_eps=1e-6), SHORT_CONTEXT),
     ]
 

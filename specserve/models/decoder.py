@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 
 import torch
 
-from specserve.models.layers.attention import LayerCache, TokenMixer
+from specserve.models.layers.mixer import LayerCache, TokenMixer
 from specserve.models.layers.mlp import DenseMLP, MoE
 from specserve.models.workspace import Workspace
 from specserve_kernels.buffers import Activations
@@ -52,18 +52,24 @@ class Decoder:
         first_input: Activations | None = None,
         before_layer: Callable[[int, Activations], None] | None = None,
         totals: Sequence[torch.Tensor | None] | None = None,
+        finishes_all: bool = False,
     ) -> Activations:
         """Takes the residual stream through the layers, and returns it for the tokens that need logits.
 
         The first layer mixes `first_input` in place of the stream. `totals` are those of `TokenMixer.mix`.
+        With `finishes_all`, every token goes through all of the last layer, and `before_layer` sees that result too.
         """
         for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             if before_layer:
                 before_layer(number, stream)
             x = first_input if first_input and number == 0 else stream
             mixed = layer.mixer.mix(tokens, x, cache, totals[number] if totals else None)
-            if number < len(self.layers) - 1:
+            if finishes_all or number < len(self.layers) - 1:
                 layer.finish(tokens, mixed, stream)
+        if finishes_all:
+            if before_layer:
+                before_layer(len(self.layers), stream)
+            return outputs.select("stream", stream)
         # Once the last layer's keys and values are cached, a token that needs no logits has nothing left to give.
         output_stream = outputs.select("stream", stream)
         self.layers[-1].finish(outputs, outputs.select("attended", mixed), output_stream)

@@ -1,8 +1,15 @@
 """The names and the sizes of a decoder layer's parts. `naming.py` has the names in each family's files."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from specserve.distributed.tp_group import TPGroup
+
+if TYPE_CHECKING:
+    from specserve.models.layer_loader import LayerLoader
+    from specserve.models.layers.mixer import TokenMixer
 
 QUERY, KEY, VALUE, OUTPUT = (f"self_attn.{kind}_proj" for kind in "qkvo")
 ATTENTION_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
@@ -11,7 +18,7 @@ QUERY_NORM, KEY_NORM = "self_attn.q_norm", "self_attn.k_norm"
 ATTENTION_OUTPUT_NORM, MLP_OUTPUT_NORM = "attention_output_norm", "mlp_output_norm"
 LATENT_DOWN, LATENT_NORM, LATENT_UP = "self_attn.kv_a_proj_with_mqa", "self_attn.kv_a_layernorm", "self_attn.kv_b_proj"
 QUERY_DOWN, LOW_QUERY_NORM, QUERY_UP = "self_attn.q_a_proj", "self_attn.q_a_layernorm", "self_attn.q_b_proj"
-ROUTER = "mlp.gate"
+ROUTER, EXPERTS, SHARED_GATE = "mlp.gate", "mlp.experts", "mlp.shared_expert_gate"
 
 
 class MlpNames(NamedTuple):
@@ -38,52 +45,135 @@ class NormShape(NamedTuple):
     eps: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What a checkpoint stores of a layer, or of a part of one, by the names within the layer."""
+
+    matrices: Mapping[str, MatrixShape] = field(default_factory=dict)
+    norms: Mapping[str, NormShape] = field(default_factory=dict)
+    routers: Mapping[str, MatrixShape] = field(default_factory=dict)  # small matrices that are never quantized
+    tensors: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # all else; these names have their suffix
+
+    def matrix(self, name: str) -> MatrixShape:
+        return self.routers[name] if name in self.routers else self.matrices[name]
+
+    def __or__(self, other: "Parts") -> "Parts":
+        return Parts(**{kind.name: getattr(self, kind.name) | getattr(other, kind.name) for kind in fields(Parts)})
+
+
+class MixerConfig(ABC):
+    """A kind of token mixer with its sizes. Each kind is a frozen dataclass beside its layer, in `layers/`."""
+
+    output: ClassVar[str]  # the matrix that adds to the residual stream
+
+    @property
+    @abstractmethod
+    def readers(self) -> list[str]:
+        """The matrices that read the residual stream."""
+
+    @abstractmethod
+    def parts(self, hidden_size: int, norm_eps: float) -> Parts:
+        """All but the norms on the residual stream."""
+
+    @abstractmethod
+    def can_shard(self, ranks: int) -> bool: ...
+
+    def own_outputs(self, tp_group: TPGroup, name: str, outputs: int) -> slice:
+        """A rank's share of one of its matrices."""
+        return tp_group.share(outputs)
+
+    @abstractmethod
+    def load(self, loader: "LayerLoader") -> "TokenMixer": ...
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    size: int
+    has_bias: bool = False
+    gelu: bool = False  # in place of SiLU
+
+    def parts(self, hidden_size: int, names: MlpNames = DENSE) -> Parts:
+        rising, down = (
+            MatrixShape(hidden_size, self.size, self.has_bias),
+            MatrixShape(self.size, hidden_size, self.has_bias),
+        )
+        return Parts(matrices={names.gate: rising, names.up: rising, names.down: down})
+
+
 @dataclass(frozen=True)
 class MoEConfig:
     count: int
     top_k: int
     size: int
-    shared_size: int = 0  # of an MLP that every token takes beside its experts
+    shared: MLPConfig | None = None  # that every token takes beside its experts
     normalizes: bool = True  # whether the chosen experts' shares add up to 1
     scale: float = 1.0
+    gates_shared: bool = False  # whether a sigmoid of the token scales the shared expert
 
     @property
     def names(self) -> list[MlpNames]:
-        return [MlpNames.under(f"mlp.experts.{expert}") for expert in range(self.count)]
+        return [MlpNames.under(f"{EXPERTS}.{expert}") for expert in range(self.count)]
+
+    def parts(self, hidden_size: int) -> Parts:
+        matrices: dict[str, MatrixShape] = {}
+        for names in self.names:
+            matrices |= MLPConfig(self.size).parts(hidden_size, names).matrices
+        routers = {ROUTER: MatrixShape(hidden_size, self.count, False)}
+        if self.gates_shared:
+            routers[SHARED_GATE] = MatrixShape(hidden_size, 1, False)
+        routed = Parts(matrices=matrices, routers=routers)
+        return routed | self.shared.parts(hidden_size, SHARED) if self.shared else routed
 
 
 @dataclass(frozen=True)
-class MLAConfig:
-    """Every head's key and value follow from one vector of `rank`. The rotated part of a key is shared as it is."""
+class LayerShape(Parts):
+    """A token mixer and an MLP, with the parts that follow from them. Make one with `of`."""
 
-    rank: int
-    rope_dim: int
-    plain_dim: int  # the rest of a head's query and key
-    query_rank: int | None
+    hidden_size: int
+    mixer: MixerConfig
+    feed_forward: MLPConfig | MoEConfig
 
-
-@dataclass(frozen=True)
-class LayerShape:
-    matrices: Mapping[str, MatrixShape]  # all but the router, which is never quantized
-    norms: Mapping[str, NormShape]
-    head_dim: int
-    window: int | None
-    score_scale: float | None
-    latent: MLAConfig | None
-    experts: MoEConfig | None
-    gelu: bool
-    norm_offset: float  # a norm multiplies by this plus its stored weight
-
-    @property
-    def hidden_size(self) -> int:
-        return self.matrices[OUTPUT].outputs
+    @classmethod
+    def of(
+        cls,
+        hidden_size: int,
+        norm_eps: float,
+        mixer: MixerConfig,
+        feed_forward: MLPConfig | MoEConfig,
+        has_output_norms: bool = False,
+    ) -> "LayerShape":
+        on_stream = [ATTENTION_NORM, MLP_NORM]
+        if has_output_norms:
+            on_stream += [ATTENTION_OUTPUT_NORM, MLP_OUTPUT_NORM]
+        norms = Parts(norms=dict.fromkeys(on_stream, NormShape(hidden_size, norm_eps)))
+        parts = mixer.parts(hidden_size, norm_eps) | feed_forward.parts(hidden_size) | norms
+        return cls(hidden_size, mixer, feed_forward, **vars(parts))
 
     @property
     def attention_readers(self) -> list[str]:
-        """The matrices that read the stream for attention."""
-        return [name for name in (QUERY, QUERY_DOWN, KEY, VALUE, LATENT_DOWN) if name in self.matrices]
+        return self.mixer.readers
+
+    @property
+    def experts(self) -> MoEConfig | None:
+        return self.feed_forward if isinstance(self.feed_forward, MoEConfig) else None
+
+    @property
+    def dense(self) -> MLPConfig | None:
+        """The MLP that every token takes."""
+        return self.feed_forward.shared if isinstance(self.feed_forward, MoEConfig) else self.feed_forward
 
     @property
     def mlp(self) -> MlpNames | None:
-        """The one that every token takes."""
-        return next((names for names in (DENSE, SHARED) if names.down in self.matrices), None)
+        """Its names."""
+        if self.dense is None:
+            return None
+        return SHARED if self.experts else DENSE
+
+    def own_outputs(self, tp_group: TPGroup, name: str) -> slice:
+        """A rank's share of a matrix that is sharded by its outputs."""
+        outputs = self.matrices[name].outputs
+        return tp_group.share(outputs) if name.startswith("mlp.") else self.mixer.own_outputs(tp_group, name, outputs)
+
+    def can_shard(self, ranks: int) -> bool:
+        widths = {matrix.outputs for name, matrix in self.matrices.items() if name.startswith("mlp.")}
+        return self.mixer.can_shard(ranks) and not any(width % ranks for width in widths)

@@ -22,7 +22,7 @@ class Naming:
 
     def holder(self, shape: LayerShape, name: str) -> tuple[str, int, slice]:
         """The stored matrix that holds one of a layer's: our name for it, its outputs, and which of them."""
-        own, parts = shape.matrices[name].outputs, (QUERY, KEY, VALUE)
+        own, parts = shape.matrix(name).outputs, (QUERY, KEY, VALUE)
         if not (self.fuses_qkv and name in parts):
             return name, own, slice(0, own)
         sizes = [shape.matrices[part].outputs for part in parts]

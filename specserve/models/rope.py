@@ -12,12 +12,12 @@ ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 @dataclass(frozen=True, eq=False)
 class RopeSpec:
-    frequencies: torch.Tensor  # [head_dim / 2]
+    frequencies: torch.Tensor  # one for each pair of dimensions that is rotated
     amplitude: float
     max_positions: int
 
     def table(self, positions: int) -> torch.Tensor:
-        """[positions, head_dim]: cosines, then sines."""
+        """[positions, rotated dimensions]: cosines, then sines."""
         # Angles are rounded to FP32, as they were in training. The rest is in FP64, so that no entry depends
         # on the table's length through which elements happen to be vectorized.
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies).double().numpy()
@@ -27,19 +27,24 @@ class RopeSpec:
         return torch.from_numpy(np.concatenate(waves, axis=1))
 
 
-def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> RopeSpec:
+def read_rope(config: Any, head_dim: int, layer_type: str | None = None, can_be_partial: bool = False) -> RopeSpec:
+    """`can_be_partial` says whether the family's own code can rotate only the first dimensions of a head."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type")
     if kind not in ROPE_TYPES:
         raise ValueError(f"the rope type {kind!r} is not supported; supported: {', '.join(ROPE_TYPES)}")
-    if parameters.get("partial_rotary_factor") not in (None, 1):
+    share = parameters.get("partial_rotary_factor") or 1
+    if share != 1 and not can_be_partial:
         raise ValueError("partial_rotary_factor is not supported")
     if head_dim % 2:
         raise ValueError(f"head_dim must be even, got {head_dim}")
+    rotated = int(head_dim * share)
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise ValueError(f"partial_rotary_factor {share} must leave an even number of the {head_dim} dimensions")
 
     positions = config.max_position_embeddings
     if kind == "default":
-        return RopeSpec(1 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0, positions)
+        return RopeSpec(1 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2) / rotated), 1.0, positions)
     # Dynamic scaling is not extended: past the trained length it re-rotates the whole past at every token,
     # so a cached key would depend on how the prompt was chunked.
     if kind == "linear":

@@ -1,21 +1,9 @@
-"""Cuts a matrix for one rank, by its outputs or its inputs. A shard holds exactly the weights of the whole matrix."""
+"""Cuts a matrix for one rank, by its inputs. A shard holds exactly the weights of the whole matrix."""
 
 import torch
 
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
-from specserve.distributed.tp_group import TPGroup
-from specserve.models import layer_shape as parts
-from specserve.models.layer_shape import LayerShape
 from specserve_kernels.quantized import Fp4Matrix, Matrix, QuantizedMatrix
-
-_ON_EVERY_RANK = (parts.LATENT_DOWN, parts.QUERY_DOWN)
-
-
-def own_outputs(tp_group: TPGroup, shape: LayerShape, name: str) -> slice:
-    outputs = shape.matrices[name].outputs
-    if name in _ON_EVERY_RANK:
-        return slice(0, outputs)
-    return tp_group.share(outputs, shape.head_dim if name in (parts.KEY, parts.VALUE) else 1)
 
 
 def can_shard_inputs(matrix: Matrix, scheme: Scheme | None, ranks: int) -> bool:

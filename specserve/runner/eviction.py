@@ -74,16 +74,16 @@ class Evictor:
             elif sums is None:
                 kept = first_and_latest(length, budget, device)
             else:
-                kept = choose(self._from_all_ranks(sums[number].to(device)), compression)
+                kept = choose(self._from_all_ranks(layer, sums[number].to(device)), compression)
             pool.copy_layer(layer, slots[kept], targets)
             if sums is not None and compression.accumulates:
                 kept_sums.append(sums[number].gather(1, kept.cpu().expand(spec.heads, -1)))
         if kept_sums:
             self._sums[op.key] = torch.stack(kept_sums)
 
-    def _from_all_ranks(self, sums: torch.Tensor) -> torch.Tensor:
+    def _from_all_ranks(self, layer: int, sums: torch.Tensor) -> torch.Tensor:
         """Ranks that hold the same KV head have each seen only their own queries."""
-        tp_group, heads = self._runner.model.tp_group, self._runner.model.model_config.kv_heads
+        tp_group, heads = self._runner.model.tp_group, self._runner.model.model_config.attention_layers[layer].kv_heads
         if heads >= tp_group.size:
             return sums
         by_head = tp_group.collectives.stack(sums.contiguous()).view(heads, -1, sums.shape[1]).sum(dim=1)

@@ -11,7 +11,7 @@ from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.models.config import ModelConfig
 from specserve.models.decoder import Head
 from specserve.models.heads.weights import AuxHiddenFusion
-from specserve.models.layers.attention import LayerCache
+from specserve.models.layers.mixer import LayerCache
 from specserve.models.loaded import LoadedModel
 from specserve.models.workspace import Workspace
 from specserve.runner.hidden_states import HiddenStateCache
@@ -27,10 +27,13 @@ _TRIAL_RULE = SamplingRule(temperature=1.0, repetition_penalty=1.1, num_logprobs
 
 def activation_bytes(config: ModelConfig, max_num_tokens: int, max_num_logits: int) -> int:
     """About a runner's buffers and the kernels' copy of the widest of them, in FP32."""
-    spec, experts = config.cache_specs(torch.float32)[0], config.experts
-    token = 2 * config.hidden_size + 3 * config.mlp_size + 3 * config.heads * spec.query_dim + spec.width
-    if experts:
-        token += 3 * (experts.top_k * (experts.size + config.hidden_size) + experts.shared_size)
+    mixers = zip(config.attention_layers.values(), config.cache_specs(torch.float32), strict=True)
+    # Layers of the same widths share their buffers.
+    attention = {3 * mixer.heads * spec.query_dim + spec.width for mixer, spec in mixers}
+    mlp = {3 * layer.dense.size for layer in config.layers if layer.dense}
+    token = 2 * config.hidden_size + sum(attention) + sum(mlp)
+    if experts := config.experts:
+        token += 3 * experts.top_k * (experts.size + config.hidden_size)
     return 4 * (max_num_tokens * token + max_num_logits * (config.vocab_size + config.hidden_size))
 
 

@@ -28,5 +28,6 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
     weights, all_weights = config.active_parameters, config.layer_parameters + config.vocab_size * config.hidden_size
     read_bytes = model_runner.weight_bytes * weights / all_weights
     cost.per_key = cost.floor * sum(cache.spec.bytes_per_token for cache in caches) / read_bytes
-    cost.per_pair = cost.per_token * 2 * len(config.windows) * config.heads * caches[0].spec.head_dim / weights
+    mixers = zip(config.attention_layers.values(), config.cache_specs(runner.model.kv_dtype), strict=True)
+    cost.per_pair = cost.per_token * 2 * sum(mixer.heads * spec.head_dim for mixer, spec in mixers) / weights
     return cost

@@ -29,7 +29,7 @@ def check_config(folder):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stated).get_text_config())
     matrices = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
-    routers = sum(layer.experts.count * layer.hidden_size for layer in shape.layers if layer.experts)
+    routers = sum(router.inputs * router.outputs for layer in shape.layers for router in layer.routers.values())
     ours = shape.layer_parameters + shape.vocab_parameters + routers
     assert ours == matrices, f"its matrices have {ours} parameters, and {matrices} in transformers"
     return f"{described}, with the {matrices / 1e9:.2f} billion parameters of transformers"

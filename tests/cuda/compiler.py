@@ -24,7 +24,7 @@ from specserve_kernels.cuda.compile_worker import compile_for
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.matmul import Matmul
 from specserve_kernels.cuda.tiles import candidate_tiles
-from specserve_kernels.ops import CacheSpec, Norm, Rope
+from specserve_kernels.ops import Activation, CacheSpec, Norm, Rope
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
 from specserve_kernels.step_ops import DrafterPass, Lookup
@@ -169,6 +169,7 @@ def compile_other_families(backend, extent):
         weight = backend.pack([matrix(kind, 768, 2048)] * 2, torch.bfloat16, gated=True)
         backend.expert_linear(stream, backend.stack([weight] * 128), routes, activated)
     backend.route(backend.activations(index, 128), routes, True, 1.0)
+    backend.activate(results, Activation("silu", 0.6, 1.7, 7.0, 1.0), activated, results, 768, pairs=8)
     backend.mix(results, routes, stream, accumulate=True)
     clusters, scores = backend.routes(index, 2048, 32), backend.activations(index, 32 * 128)  # Gemma 4's assistant
     backend.route(backend.activations(index, 2048), clusters, True, 1.0)

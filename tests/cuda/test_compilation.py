@@ -10,7 +10,7 @@ from tests import ON_GPU
 
 KERNELS = {
     *("matmul", "attention", "rope_and_cache", "prepare_inputs"),
-    *("embed", "select", "place", "copy_slots"),
+    *("embed", "select", "place", "copy_slots", "activate"),
     *("choose", "adjust", "summarize", "summarize_for_scores", "score"),
     *("start_trees", "propose_lookup", "start_drafter_pass", "add_guesses", "choose_for_drafter", "choose_for_target"),
     *("place_spans", "lay_out", "list_attention_jobs", "next_outputs", "accept"),

@@ -13,6 +13,7 @@ from tests.cuda.devices import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
 from tests.support.families import save_family
 from tests.support.schedules import check_random_schedules
+from tests.support.shrunk import save_shrunk
 from tests.support.tiny_models import save_tiny_model
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 20}
@@ -48,6 +49,19 @@ def test_other_families_agree_with_transformers(tmp_path, name, shape):
         save_family(tmp_path, name, **shape), gpu_backend(), block_size=8, **SMALL | {"max_num_batched_tokens": 16}
     )
     assert gap_from_transformers(rig, tmp_path, 200 if ON_GPU else 20) < 0.05
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe"])
+@pytest.mark.slow
+def test_shrunk_configs_agree_with_transformers(tmp_path, name):
+    rig = Rig(
+        save_shrunk(tmp_path, name),
+        gpu_backend(),
+        block_size=8,
+        dtype="float32",
+        **SMALL | {"max_num_batched_tokens": 16},
+    )
+    assert gap_from_transformers(rig, tmp_path, 200 if ON_GPU else 12) < 1e-3
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")

@@ -9,6 +9,7 @@ ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.fl
 INTEGER_TYPES = {8: 3, 4: 4}  # by bits
 NVFP4, MXFP4 = 7, 8
 STORE, ADD, GATE = range(3)
+FUNCTIONS = ("identity", "sigmoid", "silu", "gelu", "tanh")
 NO_FAULT, RANK_ENDED, RANK_STALLED = range(3)
 
 
@@ -84,6 +85,12 @@ LinearOp = _struct(
     finish=c_int32,
     gelu=c_int32,
 )
+ActivateOp = _struct(
+    "ActivateOp",
+    **dict.fromkeys(("x", "factors", "out"), Activations),
+    **_integers("first_factor pairs function"),
+    **dict.fromkeys(("scale", "input_scale", "limit", "factor_offset"), c_float),
+)
 RouteOp = _struct("RouteOp", logits=Activations, routes=Routes, normalizes=c_int32, scale=c_float)
 ExpertLinearOp = _struct("ExpertLinearOp", x=Activations, norm=Norm, weights=c_void_p, routes=Routes, out=Activations)
 MixOp = _struct("MixOp", x=Activations, routes=Routes, out=Activations, accumulates=c_int32)
@@ -96,6 +103,7 @@ RopeOp = _struct(
     metadata=AttentionMetadata,
     cache=KvCache,
     table=c_void_p,
+    **_integers("angles distance"),
     query_norm=Norm,
     key_norm=Norm,
     value_norm=Norm,

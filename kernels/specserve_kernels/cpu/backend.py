@@ -18,14 +18,16 @@ from specserve_kernels.cpu.recurrent import CpuRecurrentOps
 from specserve_kernels.cpu.step_ops import CpuStepOps
 from specserve_kernels.operands import (
     expect,
+    expect_activate,
     expect_floats,
     expect_pairs,
     expect_place,
+    expect_rope,
     expect_rows,
     expect_scatter,
     expect_totals,
 )
-from specserve_kernels.ops import Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
+from specserve_kernels.ops import Activation, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.quantized import Matrix
 
 _WIDEST_VECTOR_BYTES = 64
@@ -196,6 +198,26 @@ class CpuBackend(Backend):
             arguments = abi.LinearOp(source, _norm(norm, weight.inputs), piece.native, result, *place, gelu)
             self._submit(Op("linear", arguments, (x, weight, out, norm)))
 
+    def activate(
+        self,
+        x: Activations,
+        activation: Activation,
+        out: Activations,
+        factors: Activations | None = None,
+        first_factor: int = 0,
+        pairs: int = 1,
+    ) -> None:
+        expect_activate(x, out, factors, first_factor, pairs)
+        arguments = abi.ActivateOp(
+            *(
+                _rows(operand, operand.width, out.index) if operand else abi.Activations()
+                for operand in (x, factors, out)
+            ),
+            *(first_factor, pairs, abi.FUNCTIONS.index(activation.function)),
+            *(activation.scale, activation.input_scale, activation.limit, activation.factor_offset),
+        )
+        self._submit(Op("activate", arguments, (x, out, factors)))
+
     def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         arguments = abi.RouteOp(_rows(logits, routes.experts, routes.index), _routes(routes), normalizes, scale)
         self._submit(Op("route", arguments, (logits, routes)))
@@ -229,10 +251,11 @@ class CpuBackend(Backend):
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         spec = cache.spec
         spec.query_heads(qkv.width)
+        expect_rope(rope, spec, self.device)
         arguments = abi.RopeOp(
             _rows(qkv, qkv.width, metadata.batch.tokens),
             *_paging(metadata, cache),
-            _floats("the rope table", rope.table, spec.key_dim),
+            *(rope.table.data_ptr(), rope.angles, rope.distance),
             _norm(rope.query_norm, spec.key_dim),
             _norm(rope.key_norm, spec.key_dim),
             _norm(rope.value_norm, spec.head_dim),

@@ -72,6 +72,8 @@ def rope_and_cache(
         *(_stored(cache), cache.scales),
         **constants,
         EPS=next((norm.eps for norm in norms if norm), 0.0),
+        ANGLES=rope.angles,
+        DISTANCE=rope.distance,
         LIMIT=torch.finfo(spec.dtype).max,
         BLOCK_HEADS=triton.next_power_of_2(constants["HEADS"]),
         BLOCK_KV_HEADS=triton.next_power_of_2(spec.heads),

@@ -4,6 +4,7 @@ A launch is sized for a bucket of token counts, and the programs beyond the live
 serve every batch, and padding costs no arithmetic.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -28,14 +29,17 @@ from specserve_kernels.cuda.step_ops import CudaStepOps
 from specserve_kernels.cuda.tuner import Tuner
 from specserve_kernels.operands import (
     expect,
+    expect_activate,
     expect_floats,
     expect_pairs,
     expect_place,
+    expect_rope,
     expect_rows,
     expect_scatter,
     expect_totals,
 )
 from specserve_kernels.ops import (
+    Activation,
     Backend,
     CacheSpec,
     ExpertWeights,
@@ -50,7 +54,7 @@ from specserve_kernels.ops import (
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.records import Records
 
-_WIDEST_PLACE = 4096
+_WIDEST_PLACE, _WIDEST_ACTIVATE = 4096, 1024
 
 
 class CudaBackend(Backend):
@@ -232,6 +236,34 @@ class CudaBackend(Backend):
             expect_floats("a norm", norm.weight, weight.inputs, self.device)
         self._linear.launch(*self._sized(x.index), x.data, weight, out.data, norm, accumulate, gelu)
 
+    def activate(
+        self,
+        x: Activations,
+        activation: Activation,
+        out: Activations,
+        factors: Activations | None = None,
+        first_factor: int = 0,
+        pairs: int = 1,
+    ) -> None:
+        expect_activate(x, out, factors, first_factor, pairs)
+        (index, size), run = self._sized(out.index), out.width // pairs
+        block = row_block(min(run, _WIDEST_ACTIVATE))
+        self.gpu.launch(
+            rows_code.activate,
+            (size, pairs, -(-run // block["BLOCK"])),
+            *(index, x.data, factors and factors.data, out.data),
+            X_WIDTH=x.width,
+            FACTORS_WIDTH=factors.width if factors else 0,
+            FIRST_FACTOR=first_factor,
+            PAIRS=pairs,
+            FUNCTION=activation.function,
+            SCALE=activation.scale,
+            INPUT_SCALE=activation.input_scale,
+            LIMIT=activation.limit if math.isfinite(activation.limit) else None,
+            FACTOR_OFFSET=activation.factor_offset,
+            **block | {"WIDTH": run},
+        )
+
     def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         assert isinstance(routes, DeviceRoutes)
         expect_rows(logits, routes.experts, routes.index)
@@ -259,7 +291,7 @@ class CudaBackend(Backend):
         spec = cache.spec
         expect("the cache's block size", cache.block_size, metadata.block_size)
         expect_rows(qkv, qkv.width, metadata.batch.tokens)
-        expect_floats("the rope table", rope.table, spec.key_dim, self.device)
+        expect_rope(rope, spec, self.device)
         for norm, width in (
             (rope.query_norm, spec.key_dim),
             (rope.key_norm, spec.key_dim),

@@ -2,15 +2,35 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
-from specserve_kernels.ops import WHOLE_WEIGHT, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
+from specserve_kernels.ops import (
+    WHOLE_WEIGHT,
+    Activation,
+    Backend,
+    CacheSpec,
+    ExpertWeights,
+    KvCache,
+    Norm,
+    Rope,
+    Routes,
+    Weight,
+)
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
 from specserve_kernels.reference.step_ops import ReferenceStepOps
+
+_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "identity": lambda x: x,
+    "sigmoid": torch.sigmoid,
+    "silu": torch.nn.functional.silu,
+    "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +70,7 @@ def _multiply(x: torch.Tensor, weight: Weight, gelu: bool = False) -> torch.Tens
     if not weight.gated:
         return result
     gate, up = result.chunk(2, dim=1)
-    return (torch.nn.functional.gelu(gate, approximate="tanh") if gelu else torch.nn.functional.silu(gate)) * up
+    return _FUNCTIONS["gelu" if gelu else "silu"](gate) * up
 
 
 def normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
@@ -69,8 +89,9 @@ def rotate(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tenso
     queries, keys, values = split_heads(qkv, spec)
     cos, sin = rope.table[positions, None].chunk(2, dim=-1)
     for heads, norm in ((queries[..., : spec.key_dim], rope.query_norm), (keys, rope.key_norm)):
-        low, high = normalize(heads, norm).chunk(2, dim=-1)
-        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        heads.copy_(normalize(heads, norm))
+        low, high = heads.narrow(-1, 0, rope.angles), heads.narrow(-1, rope.distance, rope.angles)
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
     return keys, normalize(values, rope.value_norm)
 
 
@@ -182,6 +203,23 @@ class ReferenceBackend(Backend):
     ) -> None:
         result = _multiply(normalize(x.live, norm), weight, gelu)
         out.live.copy_(out.live + result if accumulate else result)
+
+    def activate(
+        self,
+        x: Activations,
+        activation: Activation,
+        out: Activations,
+        factors: Activations | None = None,
+        first_factor: int = 0,
+        pairs: int = 1,
+    ) -> None:
+        run, limit = out.width // pairs, activation.limit
+        inputs = x.live[:, None] if x.width == 1 else x.live.unflatten(1, (pairs, -1))[..., :run]
+        result = activation.scale * _FUNCTIONS[activation.function](activation.input_scale * inputs.clamp(max=limit))
+        if factors:
+            own = factors.live.unflatten(1, (pairs, -1)).narrow(2, first_factor, run)
+            result = result * (own.clamp(-limit, limit) + activation.factor_offset)
+        out.live.unflatten(1, (pairs, run)).copy_(result)
 
     def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
         ranked, rows = logits.live.softmax(dim=1).sort(descending=True, stable=True), len(logits.index)

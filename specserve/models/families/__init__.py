@@ -10,7 +10,18 @@ from typing import NamedTuple
 from specserve.checkpoint.folder import read_json
 from specserve.errors import CheckpointError
 from specserve.models.config import ModelConfig
-from specserve.models.families import deepseek_v2, gemma3, llama, mistral, mixtral, qwen, qwen2, qwen3, qwen3_moe
+from specserve.models.families import (
+    deepseek_v2,
+    gemma3,
+    llama,
+    mistral,
+    mixtral,
+    qwen,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
 from specserve.models.families.common import Stated
 
 
@@ -27,6 +38,10 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family("qwen2", qwen2.describe),
     "Qwen3ForCausalLM": Family("qwen3", qwen3.describe),
     "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3_moe.describe),
+    "Qwen3_5ForCausalLM": Family("qwen3_5_text", qwen3_5.describe),
+    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", qwen3_5.describe_multimodal),
+    "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", qwen3_5.describe),
+    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", qwen3_5.describe_multimodal),
     "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek_v2.describe),
     "Gemma3ForCausalLM": Family("gemma3_text", gemma3.describe),
     "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.describe_multimodal),

@@ -5,7 +5,16 @@ from dataclasses import replace
 
 from specserve.models import layer_shape as parts
 from specserve.models.config import ModelConfig
-from specserve.models.families.common import Stated, attention_biases, checked_config, llama_like, require_supported
+from specserve.models.families.common import (
+    Stated,
+    attention_biases,
+    attention_layers,
+    checked_config,
+    llama_like,
+    require_supported,
+    text_config,
+    with_multimodal_names,
+)
 from specserve.models.naming import Naming
 from specserve.models.rope import read_rope
 
@@ -22,31 +31,22 @@ def describe(stated: Stated) -> ModelConfig:
         (parts.ATTENTION_OUTPUT_NORM, "post_attention_layernorm"),
         (parts.MLP_OUTPUT_NORM, "post_feedforward_layernorm"),
     )
+    mixers = attention_layers(
+        config, **attention_biases(config), qk_norm=True, score_scale=config.query_pre_attn_scalar**-0.5
+    )
     return llama_like(
         config,
+        [replace(mixer, rope=sliding) if mixer.window else mixer for mixer in mixers],
+        parts.MLPConfig(config.intermediate_size, gelu=True),
         replace(full, max_positions=config.max_position_embeddings),  # which counts the scaling already
-        **attention_biases(config),
-        window_rope=sliding,
-        qk_norm=True,
-        output_norms=True,
+        has_output_norms=True,
         norm_offset=1.0,
         embedding_scale=math.sqrt(config.hidden_size),
-        score_scale=config.query_pre_attn_scalar**-0.5,
-        gelu=True,
         namings=(Naming(renamed),),
     )
 
 
 def describe_multimodal(stated: Stated) -> ModelConfig:
-    """The text model within. transformers has stored it under two prefixes."""
-    outer = {name: stated[name] for name in ("torch_dtype", "dtype") if name in stated}
-    model_config = describe(outer | stated["text_config"] | {"model_type": "gemma3_text"})
-    images = tuple(f"{prefix}{part}" for prefix in ("", "model.") for part in ("vision_tower", "multi_modal_projector"))
-    prefixes = [
-        (("model.", "language_model.model."), ("lm_head", "language_model.lm_head")),
-        (("model.", "model.language_model."),),
-    ]
-    return replace(
-        model_config,
-        namings=tuple(Naming((*model_config.namings[0].replacements, *own), foreign=images) for own in prefixes),
+    return with_multimodal_names(
+        describe(text_config(stated, "gemma3_text")), ("vision_tower", "multi_modal_projector")
     )

@@ -1,9 +1,11 @@
 """Llama."""
 
 from specserve.models.config import ModelConfig
-from specserve.models.families.common import Stated, attention_biases, checked_config, llama_like
+from specserve.models.families.common import Stated, attention_biases, attention_layers, checked_config, llama_like
+from specserve.models.layer_shape import MLPConfig
 
 
 def describe(stated: Stated) -> ModelConfig:
     config = checked_config(stated)
-    return llama_like(config, **attention_biases(config), mlp_bias=config.mlp_bias)
+    mixers = attention_layers(config, **attention_biases(config))
+    return llama_like(config, mixers, MLPConfig(config.intermediate_size, config.mlp_bias))

@@ -1,8 +1,9 @@
 """Mistral: Llama without biases, and with an optional sliding window."""
 
 from specserve.models.config import ModelConfig
-from specserve.models.families.common import Stated, checked_config, llama_like
+from specserve.models.families.common import Stated, attention_layers, checked_config, llama_like
 
 
 def describe(stated: Stated) -> ModelConfig:
-    return llama_like(checked_config(stated))
+    config = checked_config(stated)
+    return llama_like(config, attention_layers(config))

@@ -29,6 +29,7 @@ def describe(stated: Stated) -> ModelConfig:
         {name: stated[name] for name in (*needed, "torch_dtype", "dtype", "tie_word_embeddings") if name in stated}
         | {
             "model_type": "qwen2",
+            "intermediate_size": stated["intermediate_size"] // 2,  # it counts gate and up together
             "num_key_value_heads": stated["num_attention_heads"],
             "head_dim": stated.get("kv_channels", 128),
             "max_position_embeddings": stated["seq_length"],
@@ -44,7 +45,6 @@ def describe(stated: Stated) -> ModelConfig:
     flags = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     return replace(
         model_config,
-        mlp_size=model_config.mlp_size // 2,  # it counts gate and up together
         dtype=next((dtype for flag, dtype in flags.items() if stated.get(flag)), model_config.dtype),
         namings=(Naming((*renamed.items(),), fuses_qkv=True),),
     )

@@ -1,42 +1,68 @@
 """Attention over the KV cache: multi-head, grouped-query (GQA) or sliding-window."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
+from specserve.distributed.tp_group import TPGroup
+from specserve.models.layer_shape import (
+    KEY,
+    KEY_NORM,
+    OUTPUT,
+    QUERY,
+    QUERY_NORM,
+    VALUE,
+    MatrixShape,
+    MixerConfig,
+    NormShape,
+    Parts,
+)
+from specserve.models.layers.mixer import LayerCache, TokenMixer
+from specserve.models.rope import RopeSpec
 from specserve.models.workspace import Workspace
-from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations
-from specserve_kernels.ops import KvCache, Norm, Rope, Weight
+from specserve_kernels.ops import Activation, CacheSpec, Norm, Rope, Weight
+
+if TYPE_CHECKING:
+    from specserve.models.layer_loader import LayerLoader
 
 
-class LayerCache(NamedTuple):
-    """Where one layer finds the batch and keeps its tokens."""
+@dataclass(frozen=True, kw_only=True)
+class KvMixerConfig(MixerConfig):
+    """Of a mixer that attends to a KV cache."""
 
-    cache: KvCache
-    metadata: AttentionMetadata
-    rope_table: torch.Tensor
+    output = OUTPUT
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # of a value
+    window: int | None = None
+    rope: RopeSpec | None = None  # if it is not the model's
+    score_scale: float | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+    def cache_spec(self, dtype: torch.dtype, ranks: int) -> CacheSpec:
+        return CacheSpec(
+            max(1, self.kv_heads // ranks), self.head_dim, dtype, self.window, stated_scale=self.score_scale
+        )
+
+    def can_shard(self, ranks: int) -> bool:
+        """Where KV heads are fewer than ranks, each is held by several."""
+        return self.heads % ranks == 0 and max(ranks, self.kv_heads) % min(ranks, self.kv_heads) == 0
+
+    def _output_shape(self, hidden_size: int) -> MatrixShape:
+        return MatrixShape(self.heads * self.head_dim, hidden_size, self.output_bias)
 
 
-@dataclass(frozen=True)
-class TokenMixer(ABC):
-    """The part of a layer through which tokens see each other."""
-
-    norm: Norm | None  # of its input
-    output: Weight
-    output_norm: Norm | None
-    kv_scales: torch.Tensor | None  # [2, KV heads], as the checkpoint states them for an e4m3 cache
-
-    @abstractmethod
-    def project_and_cache(self, space: Workspace, x: Activations, norm: Norm | None, cache: LayerCache) -> Activations:
-        """Writes the tokens' keys and values to the cache, and returns their rotated queries."""
+@dataclass(frozen=True, kw_only=True)
+class KvMixer(TokenMixer):
+    """Its `project_and_cache` caches the keys and values, and returns a row of qkv with the rotated queries."""
 
     def mix(
         self, space: Workspace, x: Activations, cache: LayerCache, totals: torch.Tensor | None = None
     ) -> Activations:
-        """With `totals`, as [KV heads, places], it also adds up the attention that each key gets."""
         qkv, spec = self.project_and_cache(space, x, self.norm, cache), cache.cache.spec
         if totals is not None:
             space.ops.weigh_keys(qkv, cache.metadata, cache.cache, totals)
@@ -44,19 +70,50 @@ class TokenMixer(ABC):
         space.ops.attention(qkv, cache.metadata, cache.cache, attended)
         return attended
 
-    def output_inputs(self, space: Workspace, mixed: Activations) -> Activations:
-        """What the output projection multiplies."""
-        return space.inputs_of(self.output, "attended", mixed)
 
-    def add_output(self, space: Workspace, inputs: Activations, stream: Activations) -> None:
-        space.add_linear(inputs, self.output, stream, self.output_norm)
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig(KvMixerConfig):
+    qk_norm: bool = False
+    has_gate: bool = False  # on its output; each head of the query matrix is then a query and a gate
+
+    @property
+    def readers(self) -> list[str]:
+        return [QUERY, KEY, VALUE]
+
+    def parts(self, hidden_size: int, norm_eps: float) -> Parts:
+        heads = {QUERY: self.heads * (2 if self.has_gate else 1), KEY: self.kv_heads, VALUE: self.kv_heads}
+        matrices = {name: MatrixShape(hidden_size, heads[name] * self.head_dim, self.qkv_bias) for name in self.readers}
+        norms = [QUERY_NORM, KEY_NORM] if self.qk_norm else []
+        return Parts(
+            matrices=matrices | {OUTPUT: self._output_shape(hidden_size)},
+            norms=dict.fromkeys(norms, NormShape(self.head_dim, norm_eps)),
+        )
+
+    def own_outputs(self, tp_group: TPGroup, name: str, outputs: int) -> slice:
+        return tp_group.share(outputs, self.head_dim if name in (KEY, VALUE) else 1)
+
+    def load(self, loader: "LayerLoader") -> "Attention":
+        shards, gate = {name: loader.own_outputs(name) for name in self.readers}, None
+        if self.has_gate:
+            rows = torch.arange(shards[QUERY].matrix.shape[0]).view(-1, 2, self.head_dim)
+            gate = loader.pack({QUERY: shards[QUERY].rows(rows[:, 1].flatten())})
+            shards[QUERY] = shards[QUERY].rows(rows[:, 0].flatten())
+        return Attention(
+            **loader.mixer_ends(),
+            kv_scales=loader.kv_scales(self.kv_heads),
+            qkv=loader.pack(shards),
+            query_norm=loader.norms.get(QUERY_NORM),
+            key_norm=loader.norms.get(KEY_NORM),
+            gate=gate,
+        )
 
 
-@dataclass(frozen=True)
-class Attention(TokenMixer):
+@dataclass(frozen=True, kw_only=True)
+class Attention(KvMixer):
     qkv: Weight
     query_norm: Norm | None
     key_norm: Norm | None
+    gate: Weight | None
 
     def project_and_cache(self, space: Workspace, x: Activations, norm: Norm | None, cache: LayerCache) -> Activations:
         qkv = space.linear("qkv", x, self.qkv, norm)
@@ -64,3 +121,12 @@ class Attention(TokenMixer):
             qkv, Rope(cache.rope_table, self.query_norm, self.key_norm), cache.metadata, cache.cache
         )
         return qkv
+
+    def mix(
+        self, space: Workspace, x: Activations, cache: LayerCache, totals: torch.Tensor | None = None
+    ) -> Activations:
+        attended = super().mix(space, x, cache, totals)
+        if self.gate:
+            gates = space.linear("attention gates", x, self.gate, self.norm)
+            space.ops.activate(gates, Activation("sigmoid"), attended, attended)
+        return attended

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from specserve_kernels.cuda.device_code.numbers import activate as gated_activation
 from specserve_kernels.cuda.device_code.numbers import narrow_fp8
 from specserve_kernels.cuda.device_code.overlap import let_next_start, wait_for_inputs
 
@@ -59,6 +60,40 @@ def place(
         if ADDS:
             values += tl.load(out + target * OUT_WIDTH + targets, mask=inside)
         tl.store(out + target * OUT_WIDTH + targets, values, mask=inside)
+
+
+@triton.jit
+def activate(
+    index, x, factors, out,
+    X_WIDTH: tl.constexpr, FACTORS_WIDTH: tl.constexpr, FIRST_FACTOR: tl.constexpr, PAIRS: tl.constexpr,
+    FUNCTION: tl.constexpr, SCALE: tl.constexpr, INPUT_SCALE: tl.constexpr, LIMIT: tl.constexpr,
+    FACTOR_OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The grid is (rows, pairs, blocks of columns). WIDTH is that of one pair's result."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(index):
+        pair, columns = row * PAIRS + tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+        inside = columns < WIDTH
+        sources = row + 0 * columns if X_WIDTH == 1 else pair * (X_WIDTH // PAIRS) + columns
+        values = tl.load(x + sources, mask=inside, other=0.0).to(tl.float32)
+        if LIMIT is not None:
+            values = tl.where(values > LIMIT, LIMIT, values)
+        values *= INPUT_SCALE
+        if FUNCTION == "sigmoid":
+            values = tl.sigmoid(values)
+        elif FUNCTION == "tanh":
+            values = 2 * tl.sigmoid(2 * values) - 1
+        elif FUNCTION != "identity":
+            values = gated_activation(values, FUNCTION == "gelu")
+        values *= SCALE
+        if factors is not None:
+            own = factors + pair * (FACTORS_WIDTH // PAIRS) + FIRST_FACTOR
+            factor = tl.load(own + columns, mask=inside, other=0.0).to(tl.float32)
+            if LIMIT is not None:
+                factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor))
+            values *= factor + FACTOR_OFFSET
+        tl.debug_barrier()  # in a small tile several warps read an element that one of them writes
+        tl.store(out + pair * WIDTH + columns, values, mask=inside)
 
 
 @triton.jit
@@ -130,13 +165,13 @@ def _cache_entry(x, scale, LIMIT: tl.constexpr, MANTISSA: tl.constexpr):
 
 
 @triton.jit
-def _rotate(heads, inside, cos, sin, norm, columns, EPS: tl.constexpr, HALF: tl.constexpr):
-    low = tl.load(heads + columns, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(heads + HALF + columns, mask=inside, other=0.0).to(tl.float32)
+def _rotate(heads, inside, cos, sin, norm, columns, lows, highs, EPS: tl.constexpr, HALF: tl.constexpr):
+    low = tl.load(heads + lows, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(heads + highs, mask=inside, other=0.0).to(tl.float32)
     if norm is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) * (0.5 / HALF) + EPS)
-        low *= factor * tl.load(norm + columns, mask=columns < HALF, other=0.0)
-        high *= factor * tl.load(norm + HALF + columns, mask=columns < HALF, other=0.0)
+        low *= factor * tl.load(norm + lows, mask=columns < HALF, other=0.0)
+        high *= factor * tl.load(norm + highs, mask=columns < HALF, other=0.0)
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -144,7 +179,7 @@ def _rotate(heads, inside, cos, sin, norm, columns, EPS: tl.constexpr, HALF: tl.
 def rope_and_cache(
     index, positions, slots, qkv, table, query_norm, key_norm, value_norm, cache, scales,
     EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
-    PAGE: tl.constexpr, LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
+    ANGLES: tl.constexpr, DISTANCE: tl.constexpr, PAGE: tl.constexpr, LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_DIM: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -156,8 +191,13 @@ def rope_and_cache(
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
         columns = tl.arange(0, BLOCK_HALF)[None, :]
-        angles = table + tl.load(positions + row).to(tl.int64) * KEY_DIM + columns
-        cos, sin = tl.load(angles, mask=columns < HALF), tl.load(angles + HALF, mask=columns < HALF)
+        # A head is HALF pairs of dimensions. Those that are not rotated are paired too, and turn by 0.
+        lows, highs = columns, HALF + columns
+        if DISTANCE < HALF:
+            lows = tl.where(columns < DISTANCE, columns, DISTANCE + columns)
+            highs = tl.where(columns < DISTANCE, DISTANCE + columns, highs)
+        angles = table + tl.load(positions + row).to(tl.int64) * (2 * ANGLES) + columns
+        cos, sin = tl.load(angles, columns < ANGLES, 1.0), tl.load(angles + ANGLES, columns < ANGLES, 0.0)
         own = qkv + row * (QUERIES + KV_HEADS * (KEY_DIM + DIM))
         heads, slot = tl.arange(0, BLOCK_KV_HEADS)[:, None], tl.load(slots + row).to(tl.int64)
         key_scale = tl.load(scales + heads, mask=heads < KV_HEADS, other=1.0)
@@ -166,19 +206,19 @@ def rope_and_cache(
         if tl.program_id(1) == 0:
             query_heads = tl.arange(0, BLOCK_HEADS)[:, None]
             queries, is_query = own + query_heads * (ROPE_DIM + DIM), (query_heads < HEADS) & (columns < HALF)
-            query_low, query_high = _rotate(queries, is_query, cos, sin, query_norm, columns, EPS, HALF)
+            query_low, query_high = _rotate(queries, is_query, cos, sin, query_norm, columns, lows, highs, EPS, HALF)
             tl.debug_barrier()  # in a small tile several warps read an element that one of them writes
-            tl.store(queries + columns, query_low, mask=is_query)
-            tl.store(queries + HALF + columns, query_high, mask=is_query)
+            tl.store(queries + lows, query_low, mask=is_query)
+            tl.store(queries + highs, query_high, mask=is_query)
         else:
             inside, dims = (heads < KV_HEADS) & (columns < HALF), tl.arange(0, BLOCK_DIM)[None, :]
             is_value = (heads < KV_HEADS) & (dims < DIM)
             values = tl.load(own + QUERIES + KV_HEADS * KEY_DIM + heads * DIM + dims, is_value, 0.0).to(tl.float32)
             pages = cache + (slot // PAGE * KV_HEADS + heads) * (PAGE * (KEY_DIM + DIM))
-            keys = pages + slot % PAGE * KEY_DIM + columns
-            low, high = _rotate(own + QUERIES + heads * KEY_DIM, inside, cos, sin, key_norm, columns, EPS, HALF)
-            tl.store(keys, _cache_entry(low, key_scale, LIMIT, MANTISSA), mask=inside)
-            tl.store(keys + HALF, _cache_entry(high, key_scale, LIMIT, MANTISSA), mask=inside)
+            keys, stored_keys = own + QUERIES + heads * KEY_DIM, pages + slot % PAGE * KEY_DIM
+            low, high = _rotate(keys, inside, cos, sin, key_norm, columns, lows, highs, EPS, HALF)
+            tl.store(stored_keys + lows, _cache_entry(low, key_scale, LIMIT, MANTISSA), mask=inside)
+            tl.store(stored_keys + highs, _cache_entry(high, key_scale, LIMIT, MANTISSA), mask=inside)
             if value_norm is not None:
                 values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) * (1.0 / DIM) + EPS)
                 values *= tl.load(value_norm + dims, mask=dims < DIM, other=0.0)
