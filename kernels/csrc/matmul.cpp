@@ -143,6 +143,11 @@ class Matmul {
 
   void write_out(int panel, int row, const float* sums) const {
     F32 left = load<F32>(sums), right = load<F32>(sums + LANES);
+    if constexpr (Format::IS_FP4) {
+      const uint8_t* scales = op_.weight.data + panel * layout_.panel_bytes;
+      left *= load<F32>(scales);
+      right *= load<F32>(scales + sizeof(F32));
+    }
     if (op_.weight.bias) {
       left += load<F32>(op_.weight.bias + panel * PANEL);
       right += load<F32>(op_.weight.bias + panel * PANEL + LANES);

@@ -18,6 +18,28 @@ void pack_header(const PackOp& op, int panel, int first, int count, uint32_t* he
   }
 }
 
+// For FP4, a source row has two codes in each byte, `scales` has the output's scale, and `zeros` the groups' scales.
+template <class Format>
+void pack_fp4_panel(const PackOp& op, const Layout<Format>& layout, int panel) {
+  for (int column = 0, row = panel * PANEL; column < PANEL; column++, row++) {
+    if (!op.sources[row]) continue;
+    store(op.weight.data + panel * layout.panel_bytes + column * sizeof(float), *op.scales[row] * Format::OUTPUT_SCALE);
+    for (int block = 0; block < layout.blocks; block++) {
+      uint8_t* header = op.weight.data + layout.offset(panel, block);
+      const int first = block * K_BLOCK, count = layout.inputs_in(block);
+      for (int group = 0; group < count / Format::GROUP; group++)
+        header[group * PANEL + column] = op.zeros[row][first / Format::GROUP + group];
+      // As `put` would, but for the four codes of a lane at once.
+      const uint8_t* source = static_cast<const uint8_t*>(op.sources[row]) + first / 2;
+      uint8_t* lane = header + layout.header_bytes + column % LANES * sizeof(uint32_t);
+      for (int k = 0; k < count; k += 4, source += 2, lane += sizeof(U32)) {
+        const uint32_t pairs = source[0] | source[1] << 16, codes = (pairs | pairs << 4) & 0x0f0f0f0f;
+        store(lane, load<uint32_t>(lane) | codes << column / LANES * 4);
+      }
+    }
+  }
+}
+
 template <class Format>
 void pack_block(const PackOp& op, const Layout<Format>& layout, int panel, int block) {
   using Stored = typename Format::Stored;
@@ -72,7 +94,8 @@ void specserve_pack(Runtime* runtime, const void* arguments) {
   with_format(op.weight, [&](auto format) {
     const Layout<decltype(format)> layout(op.weight);
     runtime->pool.for_each(op.weight.panels, [&](int panel, int) {
-      for (int block = 0; block < layout.blocks; block++) pack_block(op, layout, panel, block);
+      if constexpr (decltype(format)::IS_FP4) pack_fp4_panel(op, layout, panel);
+      else for (int block = 0; block < layout.blocks; block++) pack_block(op, layout, panel, block);
     });
   });
 }

@@ -22,7 +22,7 @@ struct Segment {
 template <int CODE_BITS>
 struct Codes {
   using Stored = uint8_t;
-  static constexpr bool QUANTIZED = true;
+  static constexpr bool QUANTIZED = true, IS_FP4 = false;
   static constexpr int BITS = CODE_BITS, CENTER = 0;
   static constexpr int MAX_SCALED = K_BLOCK;  // activations that may share a scale: one segment, or several
   static constexpr int RUN = 0;  // if set, a running sum holds only this many inputs, and a segment up to two runs

@@ -146,6 +146,8 @@ INLINE I32 one_of_pairs(I32 pairs, int which) { return (I32)((U32)pairs << (whic
 // accumulate:   the same bits, for the running sums of an inner loop.
 // masked:       each 32-bit lane and a constant.
 // widen:        each 16-bit lane zero-extended, or each 8-bit lane sign-extended.
+// widen_bytes:  LANES bytes from memory, each zero-extended to a lane.
+// look_up_bytes: for each byte of `indexes`, which is under 16, that entry of a table. Not in the portable library for x86.
 // dot_int16:    sum plus, in each lane, the products of the two int16 pairs.
 // dot_bfloat16: the same for pairs of BF16.
 // dot_bytes:    the same for four bytes of `a` and four signed ones of `b`. With VNNI those of `a` are unsigned, and
@@ -227,6 +229,10 @@ INLINE U32 masked(U32 a) {
 INLINE U16 widen(I8 a) { return (U16)_mm256_cvtepi8_epi16((__m128i)a); }
 INLINE U32 widen(U16 a) { return (U32)_mm512_cvtepu16_epi32((__m256i)a); }
 INLINE I32 widen(I8Pairs a) { return (I32)_mm512_cvtepi8_epi16((__m256i)a); }
+INLINE U32 widen_bytes(const void* from) { return (U32)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from)); }
+INLINE I32 look_up_bytes(const void* table, U32 indexes) {
+  return (I32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), (__m512i)indexes);
+}
 INLINE F32 from_float16(U16 a) { return _mm512_cvtph_ps((__m256i)a); }
 #else
 INLINE F32 madd(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -240,6 +246,10 @@ INLINE U32 masked(U32 a) {
 INLINE U16 widen(I8 a) { return (U16)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((long long)a)); }
 INLINE U32 widen(U16 a) { return (U32)_mm256_cvtepu16_epi32((__m128i)a); }
 INLINE I32 widen(I8Pairs a) { return (I32)_mm256_cvtepi8_epi16((__m128i)a); }
+INLINE U32 widen_bytes(const void* from) { return (U32)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
+INLINE I32 look_up_bytes(const void* table, U32 indexes) {
+  return (I32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), (__m256i)indexes);
+}
 INLINE F32 from_float16(U16 a) { return _mm256_cvtph_ps((__m128i)a); }
 #endif
 
@@ -293,6 +303,10 @@ INLINE U16 widen(I8 a) {
 }
 INLINE U32 widen(U16 a) { return vmovl_u16(a); }
 INLINE I32 widen(I8Pairs a) { return (I32)vmovl_s8(a); }
+INLINE U32 widen_bytes(const void* from) { return widen(widen(load<I8>(from))) & 0xff; }
+INLINE I32 look_up_bytes(const void* table, U32 indexes) {
+  return (I32)vqtbl1q_u8(vld1q_u8((const uint8_t*)table), (uint8x16_t)indexes);
+}
 INLINE F32 from_float16(U16 a) { return vcvt_f32_f16((float16x4_t)a); }
 
 #else
@@ -300,6 +314,7 @@ INLINE F32 from_float16(U16 a) { return vcvt_f32_f16((float16x4_t)a); }
 INLINE U16 widen(I8 a) { return __builtin_convertvector(a, U16); }
 INLINE U32 widen(U16 a) { return __builtin_convertvector(a, U32); }
 INLINE I32 widen(I8Pairs a) { return (I32) __builtin_convertvector(a, I16Pairs); }
+INLINE U32 widen_bytes(const void* from) { return __builtin_convertvector(load<U8>(from), U32); }
 
 INLINE F32 madd(F32 a, F32 b, F32 c) { return a * b + c; }
 // Finite values only. Subnormals go through an integer, since the kernels flush subnormal floats.

@@ -130,6 +130,20 @@ void multiply_tile(const Tile<Format>& given) {
     multiply_inputs<SOURCE>(tile, 0, tile.inputs, sums);
     UNROLL for (int row = 0; row < ROWS; row++)
       UNROLL for (int half = 0; half < 2; half++) store(place(half, row), sums[half][row]);
+  } else if constexpr (Format::IS_FP4) {
+    if (tile.first_block) UNROLL for (int at = 0; at < ROWS * PANEL; at += LANES) store(tile.sums + at, F32{});
+    const Segment* segments = tile.segments;
+    const uint8_t* scales = tile.header;
+    for (int first = 0; first < tile.inputs; first += Format::GROUP, segments += tile.segment_stride, scales += PANEL) {
+      sum_run<SOURCE>(tile, segments, 0, first, first + Format::GROUP, sums);
+      UNROLL for (int half = 0; half < 2; half++) {
+        const F32 scale = Format::read_scales(scales + half * LANES);
+        UNROLL for (int row = 0; row < ROWS; row++) {
+          const F32 total = Format::scaled_total(sums[half][row], segments[row]);
+          store(place(half, row), accumulate(total, scale, load<F32>(place(half, row))));
+        }
+      }
+    }
   } else {
     if (tile.first_block) UNROLL for (int at = 0; at < ROWS * PANEL; at += LANES) store(tile.sums + at, F32{});
     const Segment* segments = tile.segments;

@@ -7,6 +7,8 @@
 //     panel:  | header | step | step | ... | header | step | ...
 //     sums[row][0..PANEL) += step * broadcast(word[row])
 //
+// An FP4 panel has a scale for each output before its first block.
+//
 // A format provides:
 //     put(steps, k, column, w)   writes a weight into zeroed steps
 //     read(steps, step, a, b)    a step as two vectors, for the first and the second half of the columns
@@ -14,22 +16,24 @@
 //     encode(x, n, words)        n activations (a multiple of LANES) as words
 #pragma once
 
-#include "quantized_formats.h"
+#include "fp4_formats.h"
 
 template <class Format>
 struct Layout {
   static constexpr int INPUT_BYTES = PANEL * Format::BITS / 8;
+  static constexpr int GROUP_BYTES = PANEL * (Format::IS_FP4 ? 1 : sizeof(uint32_t));  // in a header
+  static constexpr int OUTPUT_SCALE_BYTES = Format::IS_FP4 ? PANEL * sizeof(float) : 0;
 
   explicit Layout(const Weight& weight)
       : group(Format::QUANTIZED ? weight.group : K_BLOCK),
         segment(std::min(group, Format::MAX_SEGMENT)),
         inputs(round_up(weight.inputs, K_ALIGN)),
         blocks(ceil_div(inputs, K_BLOCK)),
-        header_bytes(Format::QUANTIZED ? K_BLOCK / group * PANEL * sizeof(uint32_t) : 0),
-        panel_bytes(size_t(blocks) * header_bytes + size_t(inputs) * INPUT_BYTES) {}
+        header_bytes(Format::QUANTIZED ? K_BLOCK / group * GROUP_BYTES : 0),
+        panel_bytes(OUTPUT_SCALE_BYTES + size_t(blocks) * header_bytes + size_t(inputs) * INPUT_BYTES) {}
 
   size_t offset(int panel, int block) const {
-    return panel * panel_bytes + size_t(block) * (header_bytes + K_BLOCK * INPUT_BYTES);
+    return panel * panel_bytes + OUTPUT_SCALE_BYTES + size_t(block) * (header_bytes + K_BLOCK * INPUT_BYTES);
   }
   int inputs_in(int block) const { return block + 1 < blocks ? K_BLOCK : inputs - block * K_BLOCK; }
 
@@ -48,5 +52,9 @@ auto with_format(const Weight& weight, Visitor visit) {
   if (weight.type == E4M3) return visit(Float8Weights{});
   if (weight.type == INT8) return weight.round_activations ? visit(Int8Weights{}) : visit(Int8WeightsOnFloats{});
   if (weight.type == INT4) return weight.round_activations ? visit(Int4Weights{}) : visit(Int4WeightsOnFloats{});
+  if (weight.type == NVFP4)
+    return weight.round_activations ? visit(Fp4Weights<Nvfp4Scales>{}) : visit(Fp4WeightsOnFloats<Nvfp4Scales>{});
+  if (weight.type == MXFP4)
+    return weight.round_activations ? visit(Fp4Weights<Mxfp4Scales>{}) : visit(Fp4WeightsOnFloats<Mxfp4Scales>{});
   return visit(FloatWeights<Float32>{});
 }

@@ -1,5 +1,6 @@
 """Stand-ins for the files that `load_format` dummy does without, so that a config alone can be timed."""
 
+import math
 import zlib
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +9,13 @@ import tokenizers
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from specserve.checkpoint.scheme import NVFP4, Scheme
 from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
+from specserve_kernels.quantized import FLOAT8, Fp4Matrix, QuantizedMatrix
+
+_E4M3_ONE, _E8M0_ONE = 0x38, 127
+_E4M3_BELOW_TWO = 0xBF  # a mask, which also rules out NaN
+_E2M1_RMS = 2.9  # over all its codes
 
 
 class RandomTensors(TensorReader):
@@ -24,6 +31,30 @@ class RandomTensors(TensorReader):
             return tensor
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(0, shape[-1] ** -0.5, generator=generator)
+
+
+def random_quantized(scheme: Scheme, outputs: int, inputs: int, generator: torch.Generator) -> QuantizedMatrix:
+    """Weights of about the size 1 / sqrt(inputs). The codes are drawn, which is far quicker than rounding."""
+    device, size, group_size = generator.device, inputs**-0.5, scheme.group_size or inputs
+
+    def random_bytes(width: int) -> torch.Tensor:
+        words = torch.empty(-(-outputs * width // 8), dtype=torch.int64, device=device)
+        words.random_(torch.iinfo(torch.int64).min, None, generator=generator)
+        return words.view(torch.uint8)[: outputs * width].view(outputs, width)
+
+    if scheme.is_fp4:
+        codes, spread = random_bytes(inputs // 2), random_bytes(inputs // group_size)
+        if scheme == NVFP4:
+            return Fp4Matrix.of(codes, _E4M3_ONE + (spread & 15), size / (2 * _E2M1_RMS))
+        return Fp4Matrix.of(codes, _E8M0_ONE + round(math.log2(size / _E2M1_RMS)) - (spread & 1))
+    codes = random_bytes(inputs)
+    scales = size * (0.5 + torch.rand(outputs, -(-inputs // group_size), generator=generator, device=device))
+    zeros = torch.zeros_like(scales, dtype=torch.uint8)
+    if scheme.is_fp8:
+        return scheme.matrix(codes.bitwise_and_(_E4M3_BELOW_TWO).view(FLOAT8), 2 * scales, zeros)
+    middle = 1 << (scheme.bits - 1)
+    zeros += middle if scheme.symmetric else middle - (random_bytes(zeros.shape[1]) & 1)
+    return scheme.matrix(codes.bitwise_and_(scheme.largest_code), scales * (math.sqrt(3) / middle), zeros)
 
 
 def stand_in_tokenizer(size: int) -> PreTrainedTokenizerFast:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from specserve.checkpoint.formats.base import Format
-from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.scheme import MXFP4, NVFP4, Scheme
 from specserve.distributed.tp_group import TPGroup
 from specserve.kernel_checks.activations import activation_checks
 from specserve.kernel_checks.attention import AttentionShape, attention_check, key_weights_check
@@ -209,7 +209,8 @@ def cpu_library_checks() -> list[Check]:
     """Small ones of all that a CPU library holds. Its code is compiled for each number format, and for no shape."""
     bf16, int4, int8 = torch.bfloat16, Scheme(4, 64, symmetric=False), Scheme(8, 256)
     forms = [WeightFormat(dtype) for dtype in (bf16, torch.float16, FP32)]
-    forms += [WeightFormat(bf16, scheme, False, rounds) for scheme in (int4, int8) for rounds in (True, False)]
+    schemes = int4, int8, NVFP4, MXFP4
+    forms += [WeightFormat(bf16, scheme, False, rounds) for scheme in schemes for rounds in (True, False)]
     forms += [WeightFormat(bf16, Scheme(4, 128), is_shuffled=True), WeightFormat(bf16, Scheme(8, is_float=True))]
     checks = [embedding_check(WeightFormat(bf16, scheme), 300, _SMALL_WIDTH, 1.5) for scheme in (None, int8)]
     for form in forms:

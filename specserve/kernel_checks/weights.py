@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from specserve.checkpoint.dummy import random_quantized
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.kernel_checks.harness import FP32_TOLERANCE, Harness, rounding_tolerance, seeded
 from specserve_kernels.checking import type_name
@@ -36,12 +37,12 @@ class WeightFormat:
             "g_idx": self.is_shuffled,
             "plain activations": not self.round_activations,
         }
-        name = f"{'fp' if scheme.is_float else 'int'}{scheme.bits} in {type_name(self.dtype)}"
+        name = f"{scheme.number_type} in {type_name(self.dtype)}"
         return ", ".join([name, *(trait for trait, holds in traits.items() if holds)])
 
     @property
     def is_fp8(self) -> bool:
-        return self.scheme is not None and self.scheme.is_float
+        return self.scheme is not None and self.scheme.is_fp8
 
     def cpu_operands(self, instruction_set: str) -> str:
         """The type in which the CPU kernels multiply it."""
@@ -57,6 +58,8 @@ class WeightFormat:
         return by_operands.get(self.cpu_operands(backend.library.isa), 2 * FP32_TOLERANCE)
 
     def random_matrix(self, outputs: int, inputs: int, generator: torch.Generator) -> Matrix:
+        if self.scheme and self.scheme.is_fp4:
+            return random_quantized(self.scheme, outputs, inputs, generator)
         matrix = torch.randn(outputs, inputs, generator=generator) / math.sqrt(inputs)
         if self.scheme is None:
             return matrix.to(self.dtype)
@@ -73,13 +76,11 @@ def random_sources(outputs: int, distinct: int, generator: torch.Generator) -> t
 
 def repeat_rows(matrix: Matrix, sources: torch.Tensor, device: torch.device) -> Matrix:
     sources = sources.to(device)
-    if not isinstance(matrix, QuantizedMatrix):
-        return matrix.to(device).index_select(0, sources)
-    codes, scales, zeros = (
-        part.to(device).index_select(0, sources)
-        for part in (matrix.codes.view(torch.uint8), matrix.scales, matrix.zeros)  # torch cannot index FP8
-    )
-    return replace(matrix, codes=codes.view(matrix.codes.dtype), scales=scales, zeros=zeros)
+
+    def repeat(rows: torch.Tensor) -> torch.Tensor:
+        return rows.to(device).index_select(0, sources)
+
+    return matrix.map_rows(repeat) if isinstance(matrix, QuantizedMatrix) else repeat(matrix)
 
 
 class RepeatedWeight:

@@ -36,6 +36,26 @@ EMULATED __m512i _mm512_cvtepi8_epi16(__m256i a) {
 
 EMULATED __m256i _mm256_cvtepi8_epi16(__m128i a) { return __builtin_convertvector(a, __m256i); }
 
+EMULATED __m128i _mm_loadu_si128(const void* from) {
+  __m128i out;
+  std::memcpy(&out, from, sizeof out);
+  return out;
+}
+
+EMULATED __m512i _mm512_cvtepu8_epi32(__m128i a) { return __builtin_convertvector(a, __m512i) & 0xff; }
+
+EMULATED __m512i _mm512_broadcast_i32x4(__m128i a) {
+  SignedBytes out{};
+  for (int i = 0; i < 64; i++) out[i] = a[i % 16];
+  return (__m512i)out;
+}
+
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indexes) {
+  SignedBytes out = (SignedBytes)indexes;
+  for (int i = 0; i < 64; i++) out[i] = out[i] < 0 ? 0 : ((SignedBytes)table)[i / 16 * 16 + out[i] % 16];
+  return (__m512i)out;
+}
+
 EMULATED __m512i _mm512_permutexvar_epi16(__m512i indexes, __m512i table) {
   UnsignedWords out = (UnsignedWords)indexes;
   for (int i = 0; i < 32; i++) out[i] = ((UnsignedWords)table)[out[i] & 31];

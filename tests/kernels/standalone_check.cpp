@@ -87,6 +87,37 @@ static Matrix random_matrix(ElementType type, int group, bool round_activations)
   return matrix;
 }
 
+// As above, the first two outputs make the largest sums. The inputs past the last whole group meet zeros.
+static Matrix random_fp4_matrix(ElementType type, int group, bool round_activations) {
+  constexpr float MAGNITUDES[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6}, OUTPUT_SCALE = 0.125;
+  const int outputs = PANELS * specserve_panel_width(), groups = (INPUTS + group - 1) / group, row_bytes = groups * group / 2;
+  std::vector<float> values(outputs * INPUTS);
+  std::vector<uint8_t> stored(outputs * row_bytes), scales(outputs * groups);
+  std::vector<const void*> sources;
+  std::vector<const uint8_t*> scale_rows;
+  for (int output = 0; output < outputs; output++) {
+    float scale = 0;
+    for (int k = 0; k < INPUTS; k++) {
+      if (k % group == 0) {
+        const int eighths = type == NVFP4 ? std::rand() % 7 + 1 : 1 << std::rand() % 3;
+        scale = eighths / 8.0f;
+        scales[output * groups + k / group] = type == NVFP4 ? encode(E4M3, eighths) : 127 + std::ilogb(scale);
+      }
+      const int code = output == 0 ? 7 : output == 1 ? 15 : std::rand() % 16;
+      stored[output * row_bytes + k / 2] |= code << k % 2 * 4;
+      values[output * INPUTS + k] = (code & 8 ? -scale : scale) * MAGNITUDES[code & 7] * OUTPUT_SCALE;
+    }
+    sources.push_back(&stored[output * row_bytes]);
+    scale_rows.push_back(&scales[output * groups]);
+  }
+  const std::vector<const float*> output_scales(outputs, &OUTPUT_SCALE);
+  Matrix matrix{values, {}, {nullptr, nullptr, type, PANELS, groups * group, 0, group, round_activations, nullptr}};
+  matrix.packed.resize(PANELS * specserve_panel_bytes(&matrix.weight));
+  matrix.weight.data = matrix.packed.data();
+  run(specserve_pack, PackOp{matrix.weight, sources.data(), output_scales.data(), scale_rows.data()});
+  return matrix;
+}
+
 static std::vector<float> multiply(float* x, int32_t rows, const Matrix& matrix) {
   const int32_t outputs = PANELS * specserve_panel_width();
   std::vector<float> out(rows * outputs, NAN);
@@ -95,8 +126,9 @@ static std::vector<float> multiply(float* x, int32_t rows, const Matrix& matrix)
 }
 
 static void check_matmul(ElementType type, int group, bool round_activations) {
-  const int rows = 27, outputs = PANELS * specserve_panel_width(), limit = type == INT4 ? 127 : 32767;
-  const Matrix matrix = random_matrix(type, group, round_activations);
+  const bool is_fp4 = type == NVFP4 || type == MXFP4;
+  const int rows = 27, outputs = PANELS * specserve_panel_width(), limit = type == INT4 || is_fp4 ? 127 : 32767;
+  const Matrix matrix = (is_fp4 ? random_fp4_matrix : random_matrix)(type, group, round_activations);
   // Multiples of 1 / limit with a 1 in every group, so that rounding loses nothing. Two rows are all 1 and all -1.
   std::vector<float> x(rows * INPUTS);
   for (int i = 0; i < rows * INPUTS; i++)
@@ -160,6 +192,7 @@ int main(int count, char** names) {
   for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3}) check_matmul(type, 64, false);
   for (ElementType type : {INT8, INT4})
     for (int group : {16, 64, 256}) check_matmul(type, group, true);
+  for (bool rounds : {true, false}) check_matmul(NVFP4, 16, rounds), check_matmul(MXFP4, 32, rounds);
   for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, INT8}) check_embedding(type);
   for (ElementType type : {FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2}) check_attention(type);
 

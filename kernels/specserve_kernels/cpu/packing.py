@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.library import Library, Op
 from specserve_kernels.ops import ExpertWeights, Weight
-from specserve_kernels.quantized import GROUP_MULTIPLE, Matrix, QuantizedMatrix
+from specserve_kernels.quantized import GROUP_MULTIPLE, NVFP4_GROUP, Fp4Matrix, Matrix, QuantizedMatrix
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -58,6 +58,8 @@ class _Storage(NamedTuple):
 def _storage(part: Matrix, dtype: torch.dtype) -> _Storage:
     if not isinstance(part, QuantizedMatrix):
         return _Storage(abi.ELEMENT_TYPES[dtype])
+    if isinstance(part, Fp4Matrix):
+        return _Storage(abi.NVFP4 if part.group_size == NVFP4_GROUP else abi.MXFP4, part.group_size)
     if part.kernel_group < GROUP_MULTIPLE:
         raise ValueError(f"the group size must be a multiple of {GROUP_MULTIPLE}, got {part.group_size}")
     element = abi.ELEMENT_TYPES[part.codes.dtype] if part.is_float else abi.INTEGER_TYPES[part.bits]
@@ -68,6 +70,9 @@ def _sources(part: Matrix, dtype: torch.dtype) -> list[torch.Tensor]:
     """The weights, and for a quantized part its scales and zero points, each with a row for every output."""
     if not isinstance(part, QuantizedMatrix):
         return [part.to(dtype).contiguous()]
+    if isinstance(part, Fp4Matrix):
+        output_scales = torch.full((len(part.codes), 1), part.global_scale, dtype=torch.float32)
+        return [part.codes.contiguous(), output_scales, part.scales.contiguous()]
     groups = torch.arange(0, part.shape[1], part.kernel_group) // part.group_size
     codes = part.codes if part.order is None else part.codes[:, part.order]
     return [tensor.contiguous() for tensor in (codes, part.scales[:, groups].float(), part.zeros[:, groups].byte())]
@@ -98,18 +103,20 @@ class Packer:
         for storage, run in runs:
             own_bias = None if bias is None else bias[sum(piece.rows for piece in pieces) :]
             sources = list(zip(*(_sources(part, dtype) for part in run), strict=True))
-            pieces.append(self._piece(storage, sources, own_bias, gated and len(runs) == 1, round_activations))
+            is_gated = gated and len(runs) == 1
+            pieces.append(self._piece(storage, sources, inputs, own_bias, is_gated, round_activations))
         return PanelWeight(inputs, rows // (1 + gated), gated, sum(len(piece.data) for piece in pieces), pieces)
 
     def _piece(
         self,
         storage: _Storage,
         sources: Sequence[Sequence[torch.Tensor]],
+        inputs: int,
         bias: torch.Tensor | None,
         gated: bool,
         round_activations: bool,
     ) -> PanelMatrix:
-        rows, inputs = sum(len(matrix) for matrix in sources[0]), sources[0][0].shape[1]
+        rows = sum(len(matrix) for matrix in sources[0])
         addresses = [self._by_panel(_row_addresses(tensors), gated) for tensors in sources]
         packed_bias = None if bias is None else self._by_panel(bias[:rows].float().numpy(), gated)
         order = None if storage.order is None else np.array(storage.order, dtype=np.int32)

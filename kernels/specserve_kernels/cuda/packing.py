@@ -7,6 +7,10 @@ and a mask leave two weights as the tensor cores take them.
 
 A weight is (code - offset) * scale * output_scale. The scales of an output's groups are stored relative to a power of
 two, which keeps them within the range of FP16.
+
+FP4 codes lie as 4-bit integers do. Their scales are [chunks, outputs, groups of a chunk] of bytes, each the upper
+eight bits of a positive FP16 after its sign. That holds an E4M3 exactly, and an E8M0 down to 2^-29 of an output's
+largest. Smaller groups are stored as zeros.
 """
 
 from collections.abc import Sequence
@@ -19,7 +23,7 @@ from torch.nn.functional import pad
 
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.ops import ExpertWeights, Weight
-from specserve_kernels.quantized import FLOAT8, Matrix, QuantizedMatrix
+from specserve_kernels.quantized import FLOAT8, Fp4Matrix, Matrix, QuantizedMatrix, e2m1_values
 
 WIDEST_TILE = 128
 FP8_BLOCK = 128
@@ -28,6 +32,9 @@ LOW_NIBBLES = 0x000F000F
 _INPUT_MULTIPLE = 64
 # What the kernel's unpacking adds to a 4-bit code.
 _NIBBLE_BASES = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 0}
+# The kernel moves an FP4 code's bits into an FP16 without correcting the exponent, which gives this much of its value.
+_FP4_CODE_GAIN = 2.0**-14
+_FP4_SCALE_SHIFT = 7
 
 
 class _Storage(NamedTuple):
@@ -40,7 +47,7 @@ class _Storage(NamedTuple):
 class DeviceMatrix:
     """Consecutive parts of a weight that are stored alike, and so take one launch."""
 
-    format: str  # "plain", "int4", "int8", "fp8", or "fp8 x fp8", whose activations are FP8 too
+    format: str  # "plain", "int4", "int8", "fp4", "fp8", or "fp8 x fp8", whose activations are FP8 too
     rows: int  # without the padding
     gated: bool
     padded_shape: tuple[int, int]
@@ -48,8 +55,12 @@ class DeviceMatrix:
     group: int  # inputs that share a scale and an offset
     bias: torch.Tensor | None = None  # [outputs], FP32
     output_scales: torch.Tensor | None = None  # [outputs], FP32
-    groups: torch.Tensor | None = None  # [groups, outputs, 2]: the offset and the scale
+    groups: torch.Tensor | None = None  # [groups, outputs, 2]: the offset and the scale; for FP4, its scales
     order: torch.Tensor | None = None  # [inputs]
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.format in ("int4", "fp4")
 
     @property
     def nbytes(self) -> int:
@@ -71,6 +82,8 @@ class DeviceExperts(ExpertWeights):
 def _storage(part: Matrix, may_use_fp8: bool) -> _Storage:
     if not isinstance(part, QuantizedMatrix):
         return _Storage("plain")
+    if isinstance(part, Fp4Matrix):
+        return _Storage("fp4", part.group_size)
     group = None if part.group_size >= part.shape[1] else part.kernel_group
     order = None if part.order is None else tuple(part.order.tolist())
     if part.is_float:
@@ -96,6 +109,35 @@ def _plain(parts: Sequence[torch.Tensor], dtype: torch.dtype, gated: bool, devic
     return DeviceMatrix("plain", sum(map(len, parts)), gated, (len(codes), inputs), codes, inputs)
 
 
+def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    low, second, third, high = codes.view(len(codes), -1, 4, 4, 4, 2).permute(3, 1, 0, 4, 2, 5)
+    return torch.stack([low | second << 4, third | high << 4], dim=-1).flatten(2).contiguous().view(torch.int32)
+
+
+def _unpack_nibbles(words: torch.Tensor) -> torch.Tensor:
+    halves = words.contiguous().view(torch.int16).unflatten(2, (4, 4, 2))
+    return torch.stack([halves >> shift & 15 for shift in (0, 4, 8, 12)]).permute(2, 1, 4, 0, 3, 5).flatten(1)
+
+
+def _fp4(given: Sequence[Fp4Matrix], gated: bool, device: torch.device) -> DeviceMatrix:
+    parts = [part.map_rows(lambda rows: rows.to(device)) for part in given]
+    inputs, group = _round_up(parts[0].shape[1], INT4_CHUNK), parts[0].group_size
+    codes = _stack([part.unpacked_codes() for part in parts], gated, inputs)
+    scales = _stack([part.group_scales() for part in parts], gated, inputs // group)
+    global_scales = [scales.new_full((part.shape[0], 1), part.global_scale) for part in parts]
+    # A power of two that brings each output's largest scale into FP16's highest binade.
+    largest = scales.amax(dim=1, keepdim=True).clamp(min=1e-30)
+    units = largest / torch.frexp(largest).mantissa * 2.0**-16
+    relative = scales / units
+    # The kernel's BF16 form of a scale is never 0, so such a group is given codes of 0.
+    codes.unflatten(1, (-1, group)).mul_((relative >= torch.finfo(torch.float16).smallest_normal)[..., None])
+    scale_bytes = (relative.half().view(torch.int16) >> _FP4_SCALE_SHIFT).byte()
+    groups = scale_bytes.unflatten(1, (-1, INT4_CHUNK // group)).transpose(0, 1).contiguous()
+    output_scales = (_stack(global_scales, gated, 1) * (units / _FP4_CODE_GAIN)).flatten()
+    rows, shape = sum(part.shape[0] for part in parts), (len(codes), inputs)
+    return DeviceMatrix("fp4", rows, gated, shape, _pack_nibbles(codes), group, None, output_scales, groups)
+
+
 def _quantized(
     parts: Sequence[QuantizedMatrix], storage: _Storage, dtype: torch.dtype, gated: bool, device: torch.device
 ) -> DeviceMatrix:
@@ -115,9 +157,7 @@ def _quantized(
     output_scales = scales.abs().amax(dim=0).clamp(min=1e-30).log2().ceil().exp2() if storage.group else scales[0]
     shape, offsets = (len(codes), inputs), torch.zeros_like(scales)
     if storage.format == "int4":
-        low, second, third, high = codes.view(len(codes), -1, 4, 4, 4, 2).permute(3, 1, 0, 4, 2, 5)
-        codes = torch.stack([low | second << 4, third | high << 4], dim=-1).flatten(2).contiguous().view(torch.int32)
-        offsets = zeros + _NIBBLE_BASES[dtype]
+        codes, offsets = _pack_nibbles(codes), zeros + _NIBBLE_BASES[dtype]
     elif storage.format == "int8":
         codes, offsets = (codes ^ 128).view(torch.int8), zeros - 128
     has_offsets = storage.format == "int4" or (
@@ -131,10 +171,13 @@ def _quantized(
 
 def unpack(piece: DeviceMatrix, dtype: torch.dtype, outputs: slice) -> torch.Tensor:
     """For the self-test: some outputs' weights in FP32, with their padding, and rounded where the kernel rounds."""
+    if piece.format == "fp4":
+        assert piece.groups is not None and piece.output_scales is not None
+        scales = (piece.groups[:, outputs].transpose(0, 1).flatten(1).short() << _FP4_SCALE_SHIFT).view(torch.float16)
+        weights = e2m1_values(_unpack_nibbles(piece.codes[:, outputs])) * scales.repeat_interleave(piece.group, dim=1)
+        return weights * _FP4_CODE_GAIN * piece.output_scales[outputs, None]
     if piece.format == "int4":
-        halves = piece.codes[:, outputs].contiguous().view(torch.int16).unflatten(2, (4, 4, 2))
-        nibbles = torch.stack([halves >> shift & 15 for shift in (0, 4, 8, 12)])
-        weights = (nibbles.permute(2, 1, 4, 0, 3, 5).flatten(1) + _NIBBLE_BASES[dtype]).to(dtype)
+        weights = (_unpack_nibbles(piece.codes[:, outputs]) + _NIBBLE_BASES[dtype]).to(dtype)
     elif piece.format.startswith("fp8"):
         weights = piece.codes[outputs].view(FLOAT8).to(dtype)
     else:
@@ -160,7 +203,9 @@ def pack(
     pieces: list[DeviceMatrix] = []
     for storage, run in runs:
         is_gated = gated and len(runs) == 1
-        if quantized := [part for part in run if isinstance(part, QuantizedMatrix)]:
+        if fp4 := [part for part in run if isinstance(part, Fp4Matrix)]:
+            piece = _fp4(fp4, is_gated, gpu.device)
+        elif quantized := [part for part in run if isinstance(part, QuantizedMatrix)]:
             piece = _quantized(quantized, storage, dtype, is_gated, gpu.device)
         else:
             piece = _plain([part for part in run if isinstance(part, torch.Tensor)], dtype, is_gated, gpu.device)
@@ -182,6 +227,8 @@ def stack(weights: Sequence[Weight]) -> DeviceExperts:
         tensors = [getattr(piece, name) for piece in pieces]
         if (like := next((tensor for tensor in tensors if tensor is not None), None)) is None:
             return None
+        if all(tensor is not None for tensor in tensors):
+            return torch.cat(tensors)
         neutral = torch.arange(len(like)).to(like) if name == "order" else torch.zeros_like(like)
         if name == "groups":
             neutral[..., 1] = 1

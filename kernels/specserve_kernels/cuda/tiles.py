@@ -61,7 +61,7 @@ def count_splits(piece: DeviceMatrix) -> int:
 
 def input_steps(piece: DeviceMatrix) -> list[int]:
     """The numbers of inputs that a tile may have, the largest first."""
-    if piece.format == "int4":
+    if piece.has_nibbles:
         return [INT4_CHUNK]
     if piece.format == "fp8 x fp8":
         return [FP8_BLOCK]
@@ -70,7 +70,7 @@ def input_steps(piece: DeviceMatrix) -> list[int]:
 
 
 def stage_bytes(piece: DeviceMatrix, dtype: torch.dtype, rows: int, outputs: int, inputs: int) -> int:
-    weight = 0.5 if piece.format == "int4" else piece.codes.element_size()
+    weight = 0.5 if piece.has_nibbles else piece.codes.element_size()
     return int(inputs * (outputs * weight + rows * (1 if piece.format == "fp8 x fp8" else dtype.itemsize)))
 
 
@@ -122,7 +122,7 @@ def candidate_tiles(
         if splits == 1 or max_num_tokens > 64:  # a split sum in one program takes a second set of registers
             tiles += [Tile(*shape) for shape in shapes if splits == 1 or shape[0] <= 128]
     steps = input_steps(piece)
-    if piece.format == "int4" and piece.padded_shape[1] // splits % (2 * INT4_CHUNK) == 0:
+    if piece.has_nibbles and piece.padded_shape[1] // splits % (2 * INT4_CHUNK) == 0:
         steps.append(2 * INT4_CHUNK)
 
     def fits(tile: Tile) -> bool:

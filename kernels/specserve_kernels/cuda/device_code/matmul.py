@@ -39,6 +39,20 @@ def _dequantize(values, groups, outputs, first, N: tl.constexpr, GROUP: tl.const
 
 
 @triton.jit
+def _by_run(words):
+    """From a chunk's [outputs, words] to [outputs, runs of 32 inputs, 1 for the nibbles, threads]."""
+    return tl.permute(tl.reshape(words, (words.shape[0], 4, 4)), (0, 2, 1))[:, :, None, :]
+
+
+@triton.jit
+def _halves(pairs):
+    """The two 16-bit halves of each word, in a last dimension."""
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    # This copy is free. Without it, the compiler swaps the halves of every word, and then swaps them back.
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], tl.int16, is_pure=True, pack=2)
+
+
+@triton.jit
 def _nibbles(words, low_nibbles, dtype: tl.constexpr):
     """From [outputs, words] to [outputs, CHUNK]: each code plus a constant, which the offsets include.
 
@@ -46,13 +60,31 @@ def _nibbles(words, low_nibbles, dtype: tl.constexpr):
     unless both of its operands are constants, so the mask is an argument.
     """
     BASES: tl.constexpr = 0x43004300 if dtype == tl.bfloat16 else 0x64006400 if dtype == tl.float16 else 0
+    pairs = _by_run(words) >> 4 * tl.arange(0, 4)[None, None, :, None] & low_nibbles | BASES
+    return tl.reshape(_halves(pairs).to(dtype, bitcast=dtype != tl.float32), (words.shape[0], CHUNK))
+
+
+@triton.jit
+def _fp4_weights(words, groups, outputs, first, N: tl.constexpr, GROUP: tl.constexpr, dtype: tl.constexpr):
+    """[outputs, CHUNK]. A code times its scale has six significant bits, so 16 bits hold the product exactly.
+
+    A code's sign, exponent and mantissa are moved to those of a 16-bit float, at the bottom of its range, where E2M1's
+    subnormal is one too. BF16's range is wider than FP16's by 2^112, which its scales make up for.
+    """
+    IS_BF16: tl.constexpr = dtype == tl.bfloat16
+    narrow: tl.constexpr = tl.bfloat16 if IS_BF16 else tl.float16
     OUTPUTS: tl.constexpr = words.shape[0]
-    by_run = tl.permute(tl.reshape(words, (OUTPUTS, 4, 4)), (0, 2, 1))
-    pairs = by_run[:, :, None, :] >> 4 * tl.arange(0, 4)[None, None, :, None] & low_nibbles | BASES
-    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    # This copy is free. Without it, the compiler swaps the halves of every word, and then swaps them back.
-    halves = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], tl.int16, is_pure=True, pack=2)
-    return tl.reshape(halves.to(dtype, bitcast=dtype != tl.float32), (OUTPUTS, CHUNK))
+    raised = _by_run(words).to(tl.uint32, bitcast=True) << (12 - 4 * tl.arange(0, 4)[None, None, :, None]).to(tl.uint32)
+    pairs = raised & 0x80008000 | (raised & 0x70007000) >> (6 if IS_BF16 else 3)
+    values = tl.reshape(_halves(pairs).to(narrow, bitcast=True), (OUTPUTS, CHUNK // GROUP, GROUP))
+
+    # As in `_dequantize`, each scale is loaded with its whole word.
+    WORDS: tl.constexpr = CHUNK // GROUP // 4
+    group = tl.arange(0, CHUNK // GROUP)[None, :]
+    own = groups.to(tl.pointer_type(tl.int32)) + (first // CHUNK * N + outputs[:, None]) * WORDS
+    scale_bytes = tl.load(own + group // 4) >> 8 * (group % 4) & 0xFF
+    scales = (scale_bytes << 4 | 0x7000 if IS_BF16 else scale_bytes << 7).to(tl.int16).to(narrow, bitcast=True)
+    return tl.reshape(values.to(dtype) * scales.to(dtype)[:, :, None], (OUTPUTS, CHUNK))
 
 
 @triton.jit
@@ -67,11 +99,15 @@ def _chain(
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for done in range(0, STORED_K // SPLITS if SPLITS > 1 else K, BLOCK_K):
         first = tl.multiple_of(start + done, BLOCK_K)
-        if FORMAT == "int4":
+        if FORMAT == "int4" or FORMAT == "fp4":
             for chunk in tl.static_range(0, BLOCK_K, CHUNK):
                 own = codes + (first + chunk) // 8 * N + outputs[:, None] * (CHUNK // 8)
-                values = _nibbles(tl.load(own + tl.arange(0, CHUNK // 8)[None, :]), low_nibbles, dtype)
-                weights = _dequantize(values, groups, outputs, first + chunk, N, GROUP)
+                words = tl.load(own + tl.arange(0, CHUNK // 8)[None, :])
+                if FORMAT == "fp4":
+                    weights = _fp4_weights(words, groups, outputs, first + chunk, N, GROUP, dtype)
+                else:
+                    values = _nibbles(words, low_nibbles, dtype)
+                    weights = _dequantize(values, groups, outputs, first + chunk, N, GROUP)
                 inputs = _inputs(x, live, first + chunk, K, CHUNK, IS_EVEN)
                 total = tl.dot(weights, inputs, total, input_precision="ieee")
         else:
@@ -110,10 +146,15 @@ def _prefetch_weights(
 ):  # fmt: skip
     """The first INPUTS of a program's share."""
     lanes = tl.arange(0, 256)
-    if FORMAT == "int4":
+    if FORMAT == "int4" or FORMAT == "fp4":
         firsts, is_wanted = start + lanes * CHUNK, lanes < INPUTS // CHUNK
         prefetch(codes + firsts // 8 * N + first_output * (CHUNK // 8), is_wanted, BLOCK_N * CHUNK // 2)
-        prefetch(groups + 2 * (firsts // GROUP * N + first_output), is_wanted, BLOCK_N * 4)
+        if FORMAT == "fp4":
+            prefetch(
+                groups + firsts // GROUP * N + first_output * (CHUNK // GROUP), is_wanted, BLOCK_N * CHUNK // GROUP
+            )
+        else:
+            prefetch(groups + 2 * (firsts // GROUP * N + first_output), is_wanted, BLOCK_N * 4)
     else:
         BYTES: tl.constexpr = INPUTS * codes.dtype.element_ty.primitive_bitwidth // 8
         prefetch(codes + (first_output + lanes) * STORED_K + start, lanes < BLOCK_N, BYTES)
@@ -215,7 +256,8 @@ def expert_matmul(
     """
     tile, expert = tl.program_id(1), tl.program_id(2).to(tl.int64)
     count, all_pairs = tl.load(index if lists is None else lists + expert * LIST), tl.load(index) * TOP_K
-    outputs, tables = tile * BLOCK_N + tl.arange(0, BLOCK_N), expert * (2 * N * ((STORED_K + GROUP - 1) // GROUP))
+    outputs = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    tables = expert * ((1 if FORMAT == "fp4" else 2) * N * ((STORED_K + GROUP - 1) // GROUP))
     for first in range(tl.program_id(0) * BLOCK_M, count, tl.num_programs(0) * BLOCK_M):
         places = first + tl.arange(0, BLOCK_M)
         if lists is None:
@@ -224,7 +266,7 @@ def expert_matmul(
             pairs = tl.load(lists + expert * LIST + 1 + places, mask=places < count, other=all_pairs)
         total = _chain(
             x + pairs[None, :].to(tl.int64) * K, places[None, :] < count,
-            codes + expert * (N * STORED_K // (8 if FORMAT == "int4" else 1)),
+            codes + expert * (N * STORED_K // (8 if FORMAT == "int4" or FORMAT == "fp4" else 1)),
             None if groups is None else groups + tables, outputs, 0, low_nibbles,
             FORMAT, N, K, STORED_K, 1, GROUP, NATIVE_FP8, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
