@@ -10,6 +10,7 @@ from specserve.checkpoint.tensors import TensorReader
 from specserve.distributed.tp_group import TPGroup
 from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import MlpNames
+from specserve.models.layers.attention import KvMixer
 from specserve.models.layers.mixer import LayerCache
 from specserve.models.layers.mla import MLA
 from specserve.models.layers.mlp import DenseMLP, MoE, load_mlps
@@ -69,6 +70,7 @@ class CalibrationLayer:
     def latent(self, stream: torch.Tensor) -> torch.Tensor:
         """The input of MLA's key and value up-projection, which is what it caches as values."""
         mixer, cache = self._layer.mixer, self._cache(stream)
+        assert isinstance(mixer, KvMixer)
         self._run(lambda space, x: mixer.project_and_cache(space, x, mixer.norm, cache), stream)
         return self._ops.kv_views(cache.cache)[1][:, 0].contiguous()
 

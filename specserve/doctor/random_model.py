@@ -18,6 +18,7 @@ from specserve.kernel_checks.weights import DISTINCT_OUTPUTS, WeightFormat, rand
 from specserve.models import layer_shape as parts
 from specserve.models.checkpoint import Checkpoint, read_model_config
 from specserve.models.config import ModelConfig
+from specserve.models.layers.gated_delta import BETAS, STEPS
 from specserve.models.loaded import LoadedModel
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import Naming
@@ -58,7 +59,7 @@ class _RepeatedMatrices(Format):
         return self._format_of(layer).scheme
 
     def _format_of(self, layer: str) -> WeightFormat:
-        is_plain = ".layers." not in layer or layer.endswith((parts.ROUTER, parts.SHARED_GATE))
+        is_plain = ".layers." not in layer or layer.endswith((parts.ROUTER, parts.SHARED_GATE, BETAS, STEPS))
         return self._shapes.plain_format if is_plain else self._shapes.format_of(layer)
 
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:

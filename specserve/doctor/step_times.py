@@ -50,10 +50,12 @@ class StepTimer:
         self._requests = sorted({min(count, most_requests) for count in usual})
         self._blocks_each = limits.blocks_for(self._context + 1)
         num_blocks = max(self._requests[-1] * self._blocks_each, limits.blocks_for(self._prefill))
-        self._limits = replace(limits, num_blocks=num_blocks)
+        self._limits = replace(limits, num_blocks=num_blocks, num_states=self._requests[-1])
         self._runner = TargetRunner(model, self._limits, batch_capacity(self._limits, shapes.config.vocab_size))
         for cache in self._runner.model_runner.pool.caches:
             cache.data.view(torch.uint8).zero_()  # on a CPU, pages that were never written are all one page
+        if states := self._runner.model_runner.pool.states:
+            states.data.zero_()
 
     def measure(self) -> list[StepTime]:
         steps, head_seconds = [], []
@@ -75,6 +77,7 @@ class StepTimer:
         for row in range(count):
             tokens = [(row + place) % state.capacity.vocab for place in range(length)]
             state.add_request(row, tokens, 0, SamplingRule())
+            state.set_state_slot(row, row)
             state.set_block_table(0, row, range(row * blocks_each, (row + 1) * blocks_each))
         state.flush()
 
@@ -132,6 +135,10 @@ class StepTimer:
                 pairs = sum(min(seen, window) for seen in range(span.start + 1, end + 1))
                 size += min(end, window + span.num_tokens - 1) * spec.bytes_per_token
                 arithmetic += 2 * pairs * mixer.heads * (spec.query_dim + spec.head_dim) / attention_peak
+        for state in (mixer.spec for mixer in config.recurrent_layers.values()):
+            entries = state.key_dim * state.output_width  # in FP32; a token multiplies each by its key and its query
+            size += 4 * entries * sum(map(len, passes))
+            arithmetic += 4 * entries * sum(span.num_tokens for spans in passes for span in spans) / attention_peak
         return _Cost(size / self._peaks.bytes_per_second, arithmetic)
 
     def _peak(self, form: WeightFormat) -> float:

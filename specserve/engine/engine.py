@@ -109,7 +109,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache, and what lookup has kept."""
-        self.scheduler.kv_cache.pool.reset_prefix_cache()
+        self.scheduler.kv_cache.reset_prefix_cache()
         self.speculator.forget()
 
     def schedule(self) -> set[str]:
@@ -204,13 +204,13 @@ class Engine:
 
         updates = self._process_outputs(step, output)
         gained = [len(update.tokens) if update else 0 for update in updates]
-        num_new, num_known = np.array(gained, np.int64), output.results["num_known"].astype(np.int64)
-        self.scheduler.commit(step, num_known, num_new, output.results["num_drafter_kept"])
+        num_new = np.array(gained, np.int64)
+        self.scheduler.commit(step, output.results, num_new)
         seconds, plain_seconds = self.speculator.observe(step, in_flight.drafted, output, num_new, verify_seconds)
         stats.decode_seconds += seconds
         stats.plain_decode_seconds += plain_seconds
         stats.steps += 1
-        stats.known_tokens += sum(num_known.tolist())
+        stats.known_tokens += sum(output.results["num_known"].tolist())
         stats.generated_tokens += sum(gained)
         for sequence, update in zip(step.sequences, updates, strict=True):
             if update and update.finish_reason:

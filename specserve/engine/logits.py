@@ -10,6 +10,7 @@ import torch
 from specserve.engine.engine import Engine
 from specserve.runner.inputs import step_inputs
 from specserve.scheduler.sequence import Sequence
+from specserve_kernels.records import RESULT
 from specserve_kernels.sampling import SamplingRule
 
 
@@ -33,6 +34,8 @@ def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> It
             for number in range(runner.model_runner.num_slices):
                 yield runner.logits_slice(number).live.cpu()
             runner.accept(0)
-            scheduler.commit(step, step.num_tokens, *np.zeros((2, 1), np.int64))
+            results = np.zeros(1, RESULT)
+            results["num_known"] = step.num_tokens
+            scheduler.commit(step, results, np.zeros(1, np.int64))
     finally:
         scheduler.remove(sequence)

@@ -22,6 +22,7 @@ from specserve.kernel_checks.matmuls import (
     routing_check,
     scatter_check,
 )
+from specserve.kernel_checks.recurrent import recurrent_check
 from specserve.kernel_checks.rounds import rounds_check
 from specserve.kernel_checks.sampler import sampler_check
 from specserve.kernel_checks.weights import WeightFormat
@@ -29,12 +30,15 @@ from specserve.models import layer_shape as parts
 from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import LayerShape, MlpNames, MoEConfig
 from specserve.models.layers.attention import AttentionConfig
+from specserve.models.layers.gated_delta import GatedDeltaConfig
 from specserve.models.layers.mla import MLAConfig
 from specserve.models.precision import Precision
 from specserve.models.sharding import can_shard_inputs
+from specserve_kernels.chunks import CHUNK
 from specserve_kernels.errors import KernelError
 from specserve_kernels.ops import CacheSpec
 from specserve_kernels.persistent_batch import Capacity
+from specserve_kernels.recurrent_ops import StateSpec
 
 FP32 = torch.float32
 SHORT_CONTEXT = 288  # more than two of a GPU's short segments of keys
@@ -69,12 +73,18 @@ class ModelShapes:
         checks = [embedding_check(self.plain_format, own_vocab, hidden, config.embedding_scale), *copy_checks(hidden)]
         for number, layer in enumerate(config.layers):
             checks += self._dense_checks(number, layer)
-            for _, outputs, has_bias in layer.routers.values():
+            routers = [shape for name, shape in layer.routers.items() if name not in layer.mixer.readers]
+            for _, outputs, has_bias in routers:
                 form = WeightFormat(FP32 if has_fast_fp32 else dtype)
                 router = MatmulShape(form, hidden, outputs, FP32, FP32, config.norm_eps, has_bias)
                 checks.append(linear_check("router", router))
         head = MatmulShape(self.plain_format, hidden, own_vocab, FP32, FP32, config.norm_eps)
-        checks += [linear_check("head", head, is_head=True), *self.expert_checks(), *activation_checks(dtype)]
+        checks += [
+            linear_check("head", head, is_head=True),
+            *self.expert_checks(),
+            *self.recurrent_checks(),
+            *activation_checks(dtype),
+        ]
 
         shapes = self.attention_shapes()
         for shape in shapes:
@@ -99,6 +109,10 @@ class ModelShapes:
                 AttentionShape(spec, mixer.heads // self.ranks, self.precision.dtype, qk_eps, value_eps, angles)
             )
         return list(dict.fromkeys(shapes))
+
+    def recurrent_checks(self) -> list[Check]:
+        spec = self.config.state_spec(self.ranks)
+        return [recurrent_check(spec, self.precision.dtype)] if spec else []
 
     def expert_checks(self) -> list[Check]:
         """Of the MoE kernels, which MLA uses too."""
@@ -125,6 +139,13 @@ class ModelShapes:
             yield linear_check("qkv", replace(qkv, outputs=qkv.outputs - gates))
             if gates:
                 yield linear_check("attention gates", replace(qkv, outputs=gates))
+        elif isinstance(mixer, GatedDeltaConfig):
+            inputs, widths = self._reader(number, layer, mixer.readers[:2]), mixer.state_spec(self.ranks).input_widths
+            if inputs.form == self.plain_format:
+                inputs = replace(inputs, outputs=sum(widths))
+            else:
+                yield linear_check("betas and steps", replace(inputs, form=self.plain_format, outputs=sum(widths[-2:])))
+            yield linear_check("recurrent inputs", inputs)
         else:
             for name in mixer.readers:
                 yield linear_check(name.removeprefix("self_attn."), self._reader(number, layer, [name]))
@@ -231,4 +252,5 @@ def cpu_library_checks() -> list[Check]:
         sampler_check(SMALL_CAPACITY.vocab + 3),
         sampler_check(SMALL_CAPACITY.vocab + 3, is_draft=True),
         rounds_check(8),
+        recurrent_check(StateSpec(2, 4, 32, 128, 4), FP32, 3 * CHUNK),
     ]

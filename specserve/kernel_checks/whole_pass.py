@@ -28,10 +28,16 @@ def _logits_after(runner: TargetRunner, limits: Limits, start: int, end: int) ->
 def check_step_sizes(runner: TargetRunner, limits: Limits) -> None:
     """A token's logits may not depend on the size of its step."""
     length, most_tokens = trial_length(runner, limits), limits.max_num_batched_tokens
-    for start in range(0, length - 1, most_tokens):
-        _logits_after(runner, limits, start, min(start + most_tokens, length - 1))
+
+    def prefill(end: int) -> None:
+        for start in range(0, end, most_tokens):
+            _logits_after(runner, limits, start, min(start + most_tokens, end))
+
+    prefill(length - 1)
     expected, most = _logits_after(runner, limits, length - 1, length), min(most_tokens, length)
     for size in sorted({min(1 << power, most) for power in range(4, most.bit_length() + 1)}):
+        if runner.model_runner.pool.states:  # unlike the KV cache, a state cannot be taken back to an earlier token
+            prefill(length - size)
         require_same_bits(
             _logits_after(runner, limits, length - size, length),
             expected,

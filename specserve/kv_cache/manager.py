@@ -1,7 +1,8 @@
 """The one owner of the KV cache: look up a prefix, allocate with lookahead, commit, and free.
 
 All groups draw their blocks from one pool. The first group has the layers that attend to everything, and only it is
-compressed. Work on the memory itself leaves here as values, in `take_updates` and `take_ops`.
+compressed. Recurrent layers have a pool of their own. Work on the memory itself leaves here as values, in
+`take_updates` and `take_ops`.
 """
 
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from specserve.kv_cache.ops import (
     SwapIn,
     SwapOut,
 )
+from specserve.kv_cache.recurrent import RecurrentStateManager
 from specserve.kv_cache.swap import SwappedRequest, SwapSpace
 
 if TYPE_CHECKING:
@@ -30,7 +32,13 @@ if TYPE_CHECKING:
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, swap: SwapSpace | None = None, draft: DraftCacheSpec | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        swap: SwapSpace | None = None,
+        draft: DraftCacheSpec | None = None,
+        caches_prefixes: bool = True,
+    ) -> None:
         self.limits, self.swap = limits, swap
         self.pool = BlockPool(limits.num_blocks)
         self.full = FullAttentionManager(0, self.pool, limits)
@@ -42,6 +50,12 @@ class KVCacheManager:
         self._sequences: dict[int, Sequence] = {}  # by row
         self._swapped: dict[Sequence, SwappedRequest] = {}
         self._ops: list[CacheOp] = []
+        self.states = RecurrentStateManager(limits, self._ops.append, caches_prefixes) if limits.num_states else None
+
+    def reset_prefix_cache(self) -> None:
+        self.pool.reset_prefix_cache()
+        if self.states:
+            self.states.pool.reset_prefix_cache()
 
     def reusable_hashes(self, sequence: "Sequence") -> list[bytes]:
         """Of the blocks that a waiting request may take from the prefix cache."""
@@ -52,14 +66,11 @@ class KVCacheManager:
         return sequence.block_hashes(self.limits.block_size)[: end // self.limits.block_size]
 
     def find_prefix(self, sequence: "Sequence", hashes: list[bytes]) -> list[bytes]:
-        """The longest start of these hashes that every group can supply."""
-        rerun_from = self.compression.rerun_from(self.compression.initial_state(sequence))
-        while True:  # a shorter hit needs other blocks of a window
-            before = len(hashes)
-            for group in self.groups:
-                hashes = hashes[: group.longest_hit(hashes, rerun_from)]
-            if len(hashes) == before or len(self.groups) == 1:
-                return hashes
+        """The longest start of these hashes that every layer can supply."""
+        hit = self._cached_blocks(sequence, hashes)
+        while self.states and (end := self.states.longest_hit(hit)) < len(hit):
+            hit = self._cached_blocks(sequence, hit[:end])
+        return hit
 
     def blocks_to_admit(self, sequence: "Sequence", hit: list[bytes]) -> int:
         """That the request will take from the pool on the way to its first new token."""
@@ -89,7 +100,25 @@ class KVCacheManager:
             for digest in hit[first:]:
                 group.append(row, self._share(group, digest))
         self.num_published[row] = len(hit)
+        if self.states:
+            self.states.admit(row, sequence, num_computed, hit[-1] if hit else None)
+            # Where the cached blocks end, this prompt leaves an earlier one, and the next may do so too.
+            shared = len(self._cached_blocks(sequence, self.reusable_hashes(sequence))) * self.limits.block_size
+            if shared > num_computed:
+                self.states.request_snapshot(row, sequence, num_computed, shared, shared - num_computed)
         return num_computed
+
+    def request_snapshot(self, row: int, position: int, waiting: "Sequence", num_hit: int) -> bool:
+        """Whether a row at this position will bring more of a waiting prompt into the prefix cache than so many blocks.
+
+        Blocks alone are of no use to recurrent layers, so the row takes a snapshot where the two prompts diverge.
+        """
+        assert self.states
+        sequence, size = self._sequences[row], self.limits.block_size
+        shared = sequence.count_shared_blocks(self.reusable_hashes(waiting), size)
+        if shared <= max(num_hit, self.num_published.item(row)):
+            return False
+        return self.states.request_snapshot(row, sequence, position, shared * size, (shared - num_hit) * size)
 
     def capacities(self, rows: Ints) -> Ints:
         """The positions that each row's blocks cover."""
@@ -179,16 +208,21 @@ class KVCacheManager:
             return
         self.truncate(row, num_computed)
         blocks = [block for group in self.groups for block in group.held(row)]
-        fits = 0 < len(blocks) <= self.swap.num_blocks - self.num_swapped_blocks
-        if fits and self.swap.pays(len(blocks), num_computed):
-            sequence = self._sequences[row]
+        size = len(blocks) + self.swap.state_blocks
+        if blocks and size <= self.swap.num_blocks - self.num_swapped_blocks and self.swap.pays(size, num_computed):
+            sequence, state = self._sequences[row], self.compression.get(row)
             columns = [range(group.starts[row], group.ends[row]) for group in self.groups]
-            self._swapped[sequence] = SwappedRequest(num_computed, self.compression.get(row), columns)
-            self.num_swapped_blocks += len(blocks)
-            self._ops.append(SwapOut(sequence.arrival, blocks))
+            self._swapped[sequence] = SwappedRequest(num_computed, state, columns, self.swap.state_blocks)
+            self.num_swapped_blocks += size
+            self._ops.append(SwapOut(sequence.arrival, blocks, self.state_slot(row)))
 
-    def free(self, row: int) -> None:
+    def state_slot(self, row: int) -> int | None:
+        return self.states.slots.item(row) if self.states else None
+
+    def free(self, row: int, num_computed: int, num_in_flight: int) -> None:
         sequence = self._sequences.pop(row)
+        if self.states:
+            self.states.free(row, sequence, num_computed, num_in_flight)
         for group in self.groups:
             group.truncate(row, 0)
         if sequence not in self._swapped:
@@ -210,8 +244,19 @@ class KVCacheManager:
         return BlockUpdates(*np.array(changes).T) if changes else None
 
     def take_ops(self) -> tuple[CacheOp, ...]:
-        ops, self._ops = tuple(self._ops), []
+        ops = tuple(self._ops)
+        self._ops.clear()
         return ops
+
+    def _cached_blocks(self, sequence: "Sequence", hashes: list[bytes]) -> list[bytes]:
+        """The longest start of these hashes that every group can supply."""
+        rerun_from = self.compression.rerun_from(self.compression.initial_state(sequence))
+        while True:  # a shorter hit needs other blocks of a window
+            before = len(hashes)
+            for group in self.groups:
+                hashes = hashes[: group.longest_hit(hashes, rerun_from)]
+            if len(hashes) == before or len(self.groups) == 1:
+                return hashes
 
     def _columns_for(self, length: Count, num_evicted: Count) -> list[Count]:
         """For each group, the columns that so many positions take."""
@@ -248,7 +293,9 @@ class KVCacheManager:
                 blocks.append(self._new_block())
             group.append(row, shared[place] if place < len(shared) else blocks[-1])
         self.compression.set(row, swapped.compression)
-        self._ops.append(SwapIn(sequence.arrival, saved, blocks))
+        if self.states:
+            self.states.admit(row, sequence, swapped.num_computed, None)
+        self._ops.append(SwapIn(sequence.arrival, saved, blocks, self.state_slot(row)))
         del self._swapped[sequence]
         self.num_swapped_blocks -= swapped.num_blocks
         self.num_swapped_in_tokens += swapped.num_computed - len(shared) * self.limits.block_size

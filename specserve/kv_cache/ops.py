@@ -20,6 +20,7 @@ class BlockUpdates(NamedTuple):
 class SwapOut(NamedTuple):
     key: int
     blocks: list[int]
+    state_slot: int | None = None
 
 
 class SwapIn(NamedTuple):
@@ -28,6 +29,14 @@ class SwapIn(NamedTuple):
     key: int
     saved: list[int]  # places in `SwapOut.blocks`
     blocks: list[int]
+    state_slot: int | None = None
+
+
+class CopyState(NamedTuple):
+    """From one slot of the recurrent layers to another."""
+
+    source: int
+    target: int
 
 
 class MeasureAttention(NamedTuple):
@@ -54,4 +63,4 @@ class Evict(NamedTuple):
     moves_drafter: bool  # whether the draft model has read enough to be worth moving too
 
 
-CacheOp = SwapOut | SwapIn | MeasureAttention | ForgetAttention | Evict
+CacheOp = SwapOut | SwapIn | CopyState | MeasureAttention | ForgetAttention | Evict

@@ -13,6 +13,7 @@ class SwapSpace:
     fixed_cost: float  # of any round trip
     block_cost: float  # of each block's
     token_cost: float  # of computing a token
+    state_blocks: int = 0  # as many as a request's recurrent state is large
 
     def pays(self, num_blocks: int, num_tokens: int) -> bool:
         return self.fixed_cost + num_blocks * self.block_cost < num_tokens * self.token_cost
@@ -22,7 +23,8 @@ class SwappedRequest(NamedTuple):
     num_computed: int
     compression: CompressionState
     columns: list[range]  # that it held in each KV cache group; the saved blocks are in this order
+    state_blocks: int
 
     @property
     def num_blocks(self) -> int:
-        return sum(map(len, self.columns))
+        return sum(map(len, self.columns)) + self.state_blocks

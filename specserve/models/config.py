@@ -7,9 +7,11 @@ import torch
 
 from specserve.models.layer_shape import LayerShape, MoEConfig
 from specserve.models.layers.attention import KvMixerConfig
+from specserve.models.layers.gated_delta import GatedDeltaConfig
 from specserve.models.naming import Naming
 from specserve.models.rope import RopeSpec
 from specserve_kernels.ops import CacheSpec
+from specserve_kernels.recurrent_ops import StateSpec
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class ModelConfig:
         """The mixers that attend to a KV cache, by the numbers of their layers."""
         mixers = enumerate(layer.mixer for layer in self.layers)
         return {number: mixer for number, mixer in mixers if isinstance(mixer, KvMixerConfig)}
+
+    @cached_property
+    def recurrent_layers(self) -> dict[int, GatedDeltaConfig]:
+        """The mixers that keep a state instead. All have the same sizes."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {number: mixer for number, mixer in mixers if isinstance(mixer, GatedDeltaConfig)}
+
+    def state_spec(self, ranks: int = 1) -> StateSpec | None:
+        """Of each recurrent layer, on each of so many ranks."""
+        return next((mixer.state_spec(ranks) for mixer in self.recurrent_layers.values()), None)
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
 
 import torch
 
+from specserve.models.layers.gated_delta import LayerState
 from specserve.models.layers.mixer import LayerCache, TokenMixer
 from specserve.models.layers.mlp import DenseMLP, MoE
 from specserve.models.workspace import Workspace
@@ -14,7 +16,7 @@ from specserve_kernels.ops import Norm, Weight
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    mixer: TokenMixer
+    mixer: TokenMixer[Any]
     mlp: DenseMLP | MoE
 
     def finish(self, space: Workspace, mixed: Activations, stream: Activations) -> None:
@@ -47,7 +49,7 @@ class Decoder:
         self,
         tokens: Workspace,
         outputs: Workspace,
-        caches: Sequence[LayerCache],
+        caches: Sequence[LayerCache | LayerState],
         stream: Activations,
         first_input: Activations | None = None,
         before_layer: Callable[[int, Activations], None] | None = None,

@@ -104,7 +104,8 @@ class LayerLoader(MatrixLoader):
         """Stacks them, and rounds those that are plain if the model is quantized at load."""
         biases = [shard.bias for shard in shards.values() if shard.bias is not None]
         matrices = {self._naming(f"{self.prefix}.{name}"): shard.matrix for name, shard in shards.items()}
-        return self._pack(matrices, self._precision.layers, torch.cat(biases) if biases else None, gated)
+        routers = [self._naming(f"{self.prefix}.{name}") for name in self.shape.routers]
+        return self._pack(matrices, self._precision.layers, torch.cat(biases) if biases else None, gated, routers)
 
     def pack_unrounded(self, matrix: torch.Tensor) -> Weight:
         return self._pack({self.prefix: matrix}, None)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from specserve.distributed.tp_group import TPGroup
 
@@ -83,7 +83,7 @@ class MixerConfig(ABC):
         return tp_group.share(outputs)
 
     @abstractmethod
-    def load(self, loader: "LayerLoader") -> "TokenMixer": ...
+    def load(self, loader: "LayerLoader") -> "TokenMixer[Any]": ...
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Reads matrices and norms from a checkpoint, and packs them for a backend."""
 
+from collections.abc import Collection
+
 import torch
 
 from specserve.checkpoint.formats.base import Format
@@ -54,13 +56,18 @@ class MatrixLoader:
         return self._layout.matrix(self._tensors, self._naming(name), outputs, inputs)
 
     def _pack(
-        self, matrices: dict[str, Matrix], scheme: Scheme | None, bias: torch.Tensor | None = None, gated: bool = False
+        self,
+        matrices: dict[str, Matrix],
+        scheme: Scheme | None,
+        bias: torch.Tensor | None = None,
+        gated: bool = False,
+        unrounded: Collection[str] = (),
     ) -> Weight:
         dtype = self._precision.dtype
         for name, part in matrices.items():
             if not isinstance(part, torch.Tensor):
                 continue
-            if scheme:
+            if scheme and name not in unrounded:
                 matrices[name] = round_to_nearest(part.to(self._backend.device), scheme)
             elif dtype == torch.float16 != part.dtype and part.abs().max() > torch.finfo(dtype).max:
                 raise CheckpointError(f"{name} has values beyond the range of float16; use the dtype bfloat16")

@@ -5,6 +5,8 @@ from functools import partial
 from specserve.config.limits import Limits
 from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.models.heads.weights import LoadedHead
+from specserve.models.layers.attention import KvMixer
+from specserve.models.layers.mixer import LayerCache
 from specserve.runner.hidden_states import HiddenStateCache
 from specserve.runner.model_runner import ForwardPass, ModelRunner
 from specserve_kernels.buffers import Activations
@@ -16,6 +18,7 @@ def _cache_context(head: LoadedHead, target: HiddenStateCache, forward: ForwardP
     ops.step_ops.lay_out(forward.batch)
     ops.select(target.rows, slots, Activations(hidden.data, slots))
     for layer, cache in zip(head.model.decoder.layers, forward.caches, strict=True):
+        assert isinstance(layer.mixer, KvMixer) and isinstance(cache, LayerCache)
         layer.mixer.project_and_cache(forward.tokens, hidden, head.feature_norm, cache)
 
 

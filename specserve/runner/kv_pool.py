@@ -12,6 +12,7 @@ import torch
 from specserve.config.limits import Limits, Windows
 from specserve.models.config import ModelConfig
 from specserve.models.loaded import LoadedModel
+from specserve_kernels.recurrent_ops import StateCache
 
 
 def paged_windows(model_config: ModelConfig) -> Windows | None:
@@ -21,8 +22,8 @@ def paged_windows(model_config: ModelConfig) -> Windows | None:
 
 
 def _places(model: LoadedModel) -> list[tuple[int, int]]:
-    """For each layer: its group, and its place within that group's blocks."""
-    windows = model.model_config.windows
+    """For each attention layer: its group, and its place within that group's blocks."""
+    windows = [mixer.window for mixer in model.model_config.attention_layers.values()]
     if model.windows is None:
         return [(0, layer) for layer in range(len(windows))]
     order = sorted(range(len(windows)), key=lambda layer: windows[layer] is not None)
@@ -47,6 +48,11 @@ class KvPool:
         if model.kv_scales is not None:
             for cache, scales in zip(self.caches, model.kv_scales, strict=True):
                 cache.scales.copy_(scales)
+        self.spare_state_slot = limits.num_states  # likewise
+        self.states: StateCache | None = None
+        if state_spec := model.model_config.state_spec(model.tp_group.size):
+            sizes = limits.max_draft_tokens, limits.num_states + 1, len(model.model_config.recurrent_layers)
+            self.states = model.backend.recurrent_ops.state_cache(state_spec, model.decoder.dtype, *sizes)
         self._by_block: list[torch.Tensor] = []
         self._saved: dict[int, list[torch.Tensor]] = {}
         for cache in memory.values():
@@ -55,6 +61,10 @@ class KvPool:
     @property
     def block_bytes(self) -> int:
         return sum(memory.shape[1] for memory in self._by_block)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.states.data[0].numel() if self.states else 0
 
     def swap_along(self, memory: torch.Tensor) -> None:
         """Adds memory that is laid out by block to what is swapped."""
@@ -72,11 +82,22 @@ class KvPool:
             bits = view.view(torch.uint8) if view.itemsize == 1 else view  # torch cannot index FP8
             bits[targets // size, heads, targets % size] = bits[sources // size, heads, sources % size]
 
-    def swap_out(self, key: int, blocks: Sequence[int]) -> None:
+    def copy_state(self, source: int, target: int) -> None:
+        self._state(target).copy_(self._state(source))
+
+    def swap_out(self, key: int, blocks: Sequence[int], state_slot: int | None = None) -> None:
         index = torch.tensor(blocks, device=self._backend.device)
         self._saved[key] = [memory.index_select(0, index).cpu() for memory in self._by_block]
+        if state_slot is not None:
+            self._saved[key].append(self._state(state_slot).to("cpu", copy=True))
 
-    def swap_in(self, key: int, saved: Sequence[int], blocks: Sequence[int]) -> None:
+    def swap_in(self, key: int, saved: Sequence[int], blocks: Sequence[int], state_slot: int | None = None) -> None:
         copies, index = self._saved.pop(key), torch.tensor(blocks, dtype=torch.int64, device=self._backend.device)
-        for memory, copy in zip(self._by_block, copies, strict=True):
+        for memory, copy in zip(self._by_block, copies, strict=False):
             memory.index_copy_(0, index, copy[list(saved)].to(memory.device))
+        if state_slot is not None:
+            self._state(state_slot).copy_(copies[-1])
+
+    def _state(self, slot: int) -> torch.Tensor:
+        assert self.states
+        return self.states.data[slot]

@@ -11,6 +11,7 @@ from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.models.config import ModelConfig
 from specserve.models.decoder import Head
 from specserve.models.heads.weights import AuxHiddenFusion
+from specserve.models.layers.gated_delta import LayerState
 from specserve.models.layers.mixer import LayerCache
 from specserve.models.loaded import LoadedModel
 from specserve.models.workspace import Workspace
@@ -32,6 +33,8 @@ def activation_bytes(config: ModelConfig, max_num_tokens: int, max_num_logits: i
     attention = {3 * mixer.heads * spec.query_dim + spec.width for mixer, spec in mixers}
     mlp = {3 * layer.dense.size for layer in config.layers if layer.dense}
     token = 2 * config.hidden_size + sum(attention) + sum(mlp)
+    if recurrent := config.state_spec():
+        token += sum(recurrent.input_widths) + 2 * recurrent.output_width
     if experts := config.experts:
         token += 3 * experts.top_k * (experts.size + config.hidden_size)
     return 4 * (max_num_tokens * token + max_num_logits * (config.vocab_size + config.hidden_size))
@@ -58,7 +61,7 @@ class ForwardPass:
 
     model: LoadedModel
     batch: Batch
-    caches: Sequence[LayerCache]
+    caches: Sequence[LayerCache | LayerState]
     tokens: Workspace
     outputs: Workspace
     hidden_states: HiddenStateCache | None
@@ -101,14 +104,9 @@ class ModelRunner:
         self.hidden_states = HiddenStateCache(fusion, batch, limits) if fusion else None
         if self.hidden_states:
             self.pool.swap_along(self.hidden_states.rows.data)
-        ropes = model.model_config.rope_tables(self.max_positions, backend.device)
-        caches = [
-            LayerCache(cache, batch.groups[group], rope)
-            for cache, group, rope in zip(self.pool.caches, self.pool.groups, ropes, strict=True)
-        ]
         tokens = Workspace(backend, batch.tokens, model.tp_group, decoder.dtype)
         outputs = Workspace(backend, batch.outputs, model.tp_group, decoder.dtype)
-        self._pass = ForwardPass(model, batch, caches, tokens, outputs, self.hidden_states)
+        self._pass = ForwardPass(model, batch, self._layer_caches(), tokens, outputs, self.hidden_states)
         self.forward = backend.capture(self._forward_ops(), batch.tokens)
 
         max_num_logits = backend.max_num_logits // 2 if model.is_drafter else backend.max_num_logits
@@ -175,6 +173,7 @@ class ModelRunner:
         state, row = self.state, self.state.capacity.num_requests - 1
         state.add_request(row, (), start, _TRIAL_RULE)
         state.set_tokens(row, start, tokens)
+        state.set_state_slot(row, self.pool.spare_state_slot)
         for group, blocks in enumerate(block_tables):
             state.set_block_table(group, row, blocks)
         state.flush()
@@ -195,6 +194,17 @@ class ModelRunner:
         for _ in self.logits():
             pass
         return count
+
+    def _layer_caches(self) -> list[LayerCache | LayerState]:
+        config, pool, batch = self.model.model_config, self.pool, self.batch
+        ropes = config.rope_tables(self.max_positions, self.backend.device)
+        by_layer: dict[int, LayerCache | LayerState] = {
+            number: LayerCache(cache, batch.groups[group], rope)
+            for number, cache, group, rope in zip(config.attention_layers, pool.caches, pool.groups, ropes, strict=True)
+        }
+        if states := pool.states:
+            by_layer |= {number: LayerState(states, own, batch) for own, number in enumerate(config.recurrent_layers)}
+        return [by_layer[number] for number in range(len(config.layers))]
 
     def _forward_ops(self) -> Callable[[], None]:
         return self._pass.run

@@ -11,7 +11,7 @@ import torch
 
 from specserve.config.limits import Limits
 from specserve.distributed.tp_group import Replicated, on_every_rank
-from specserve.kv_cache.ops import CacheOp, Evict, ForgetAttention, MeasureAttention, SwapIn, SwapOut
+from specserve.kv_cache.ops import CacheOp, CopyState, Evict, ForgetAttention, MeasureAttention, SwapIn, SwapOut
 from specserve.models.heads.weights import AuxHiddenFusion
 from specserve.models.loaded import LoadedModel
 from specserve.runner.eviction import Evictor, first_and_latest_slots
@@ -51,8 +51,10 @@ class TargetRunner(Replicated):
     def update(self, update: BatchUpdate) -> None:
         for op in update.cache_ops:
             self._run_cache_op(op)
-        for request in update.new_requests:
-            self.state.add_request(*request)
+        for row, tokens, num_computed, rule, state_slot in update.new_requests:
+            self.state.add_request(row, tokens, num_computed, rule)
+            if state_slot is not None:
+                self.state.set_state_slot(row, state_slot)
         if update.blocks:
             self.state.set_blocks(*update.blocks)
         self.state.flush()
@@ -148,6 +150,8 @@ class TargetRunner(Replicated):
                 pool.swap_out(*op)
             case SwapIn():
                 pool.swap_in(*op)
+            case CopyState():
+                pool.copy_state(*op)
             case MeasureAttention() if self._evictor:
                 self._evictor.measure(op)
             case ForgetAttention() if self._evictor:
@@ -159,7 +163,7 @@ class TargetRunner(Replicated):
                     hidden_states.rows.data[targets] = hidden_states.rows.data[sources[0]]
 
     def _capture_move(self) -> Callable[[], None]:
-        backend, moves = self.backend, self._moves
+        backend, moves, batch = self.backend, self._moves, self.model_runner.batch
         pool, hidden_states = self.model_runner.pool, self.model_runner.hidden_states
 
         def move() -> None:
@@ -167,5 +171,7 @@ class TargetRunner(Replicated):
                 backend.copy_slots(cache, *moves[group])
             if hidden_states:
                 hidden_states.copy_slots(*moves[0])
+            if pool.states:
+                backend.recurrent_ops.move_accepted(batch, pool.states)
 
         return backend.capture(move, moves[0][0])

@@ -17,6 +17,7 @@ class NewRequest(NamedTuple):
     tokens: list[int]
     num_computed: int
     rule: SamplingRule
+    state_slot: int | None = None  # of the recurrent layers
 
 
 class BatchUpdate(NamedTuple):

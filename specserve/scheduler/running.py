@@ -104,6 +104,9 @@ class RunningRequests:
         """Where each row's next step starts. It starts later by as many drafts as a step in flight accepts."""
         return self.num_computed[rows] + self.num_in_flight[rows]
 
+    def position(self, row: int) -> int:
+        return self.num_computed.item(row) + self.num_in_flight.item(row)
+
     def is_decoding(self, rows: Ints) -> NDArray[np.bool_]:
         """Whether only the newest token of its reply is left to compute."""
         return self.positions(rows) >= np.maximum(self.lengths[rows] - 1, self.prompt_lengths[rows])

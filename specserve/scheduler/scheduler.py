@@ -15,11 +15,13 @@ from specserve.scheduler.output import BatchUpdate, NewRequest, SchedulerOutput
 from specserve.scheduler.policy import AGEING_PERIOD, CallerTurns, SchedulingPolicy, size_class
 from specserve.scheduler.running import RunningRequests
 from specserve.scheduler.sequence import Sequence
+from specserve_kernels.records import Records
 
 _ARRIVAL = attrgetter("arrival")
 # A new request waits for the running step. So for some steps after an urgent one, other prefills take few tokens.
 _STEPS_AFTER_URGENT = 512
 _PREFILL_AFTER_URGENT = 4  # times the policy's `throttled_tokens`
+_WAITING_COMPARED = 16  # with each prompt that starts, to find the prefixes that they share
 _NO_ROWS: Ints = np.zeros(0, np.int64)
 
 
@@ -87,6 +89,7 @@ class Scheduler:
             return None
         self._must_drain = False
         self._steps_after_urgent -= 1
+        self._take_snapshots()
         plan = _Plan(self.limits.max_num_batched_tokens, self.policy.throttled_tokens, is_overlapped)
         if not self.policy.chunks_prompts:
             self._schedule_prefills(plan)
@@ -103,19 +106,22 @@ class Scheduler:
         if self.kv_cache.draft:
             self.kv_cache.draft.launch(step.rows[entries], step.lengths[entries], step.is_in_flight[entries])
 
-    def commit(self, step: SchedulerOutput, num_known: Ints, num_new: Ints, num_right_guesses: Ints) -> None:
-        """For each entry: its known tokens that were computed, and the tokens that its reply has gained."""
+    def commit(self, step: SchedulerOutput, results: Records, num_new: Ints) -> None:
+        """For each entry: what the device reports, and how many of the sampled tokens its reply has kept."""
         running, rows, num_tokens = self.running, step.rows, step.num_tokens
         is_alive = running.arrivals[rows] == step.arrivals
         if np.count_nonzero(is_alive) < len(rows):
-            rows, num_tokens, num_known = rows[is_alive], num_tokens[is_alive], num_known[is_alive]
-            num_new, num_right_guesses = num_new[is_alive], num_right_guesses[is_alive]
+            rows, num_tokens = rows[is_alive], num_tokens[is_alive]
+            results, num_new = results[is_alive], num_new[is_alive]
+        num_known = results["num_known"].astype(np.int64)
         running.num_in_flight[rows] -= num_tokens
         running.lengths[rows] = lengths = running.lengths[rows] + num_new
         running.num_computed[rows] = computed = running.num_computed[rows] + num_known + np.maximum(num_new - 1, 0)
         self.kv_cache.commit(rows, computed)
         if self.kv_cache.draft:
-            self.kv_cache.draft.commit(rows, lengths, num_right_guesses)
+            self.kv_cache.draft.commit(rows, lengths, results["num_drafter_kept"])
+        if self.kv_cache.states:
+            self.kv_cache.states.commit(rows, num_known, results["num_sampled"])
 
     def kv_usage(self) -> tuple[float, float]:
         """The share of the pool that is in use, apart from draft slots, and the share of that which holds a token."""
@@ -123,6 +129,11 @@ class Scheduler:
         used = cache.pool.num_blocks - cache.pool.num_available - int(self._draft_blocks()[1].sum())
         empty = (-(self.running.num_computed[rows] - cache.compression.num_evicted[rows]) % size).sum()
         return used / cache.pool.num_blocks, max(0.0, 1 - int(empty) * len(cache.groups) / max(1, used * size))
+
+    def _take_snapshots(self) -> None:
+        if states := self.kv_cache.states:
+            for row in states.rows_wanting_snapshots:
+                states.take_snapshot(row, self.running.sequences[row], self.running.position(row))
 
     def _schedule_decodes(self, plan: _Plan) -> None:
         running, cache = self.running, self.kv_cache
@@ -200,12 +211,11 @@ class Scheduler:
         row, running = sequence.row, self.running
         assert row is not None
         before = plan.prefills.get(row, 0)
-        left = (
-            min(running.lengths[row], running.max_computed[row])
-            - running.num_computed[row]
-            - running.num_in_flight[row]
-        )
-        if not (chunk := self._allocate_slots(plan, row, min(before + most, int(left)))):
+        position = running.position(row)
+        end = min(position + before + most, running.lengths.item(row), running.max_computed.item(row))
+        if self.kv_cache.states:
+            end = self.kv_cache.states.prefill_end(row, sequence, position, end)
+        if not (chunk := self._allocate_slots(plan, row, end - position)):
             return 0
         plan.prefills[row] = chunk
         plan.num_tokens -= chunk - before
@@ -216,7 +226,7 @@ class Scheduler:
         running, cache, sequence = self.running, self.kv_cache, self.running.sequences[row]
         while wanted > 0 and sequence.row is not None:
             if cache.compress(row, int(running.num_computed[row])):
-                position = int(running.num_computed[row] + running.num_in_flight[row])
+                position = running.position(row)
                 possible = min(wanted, int(cache.compression.next_eviction[row]) - position)
                 if possible <= 0 or cache.allocate(row, position + possible):
                     return max(0, possible)
@@ -281,7 +291,7 @@ class Scheduler:
             plan.is_admission_blocked = not (policy.is_fair and sequence.num_generated)
             return False
         hit = cache.find_prefix(sequence, hashes)
-        if len(hit) < len(hashes) and self._should_wait_for_block(sequence, len(hit), hashes[len(hit)]):
+        if len(hit) < len(hashes) and self._should_wait(plan, sequence, hashes, len(hit)):
             plan.awaited.add(hashes[-1])
             return False  # it waits for that work instead of doing it twice. This is how choices share their prompt.
         if sequence.is_scoring and any(other.prompt_scores is sequence.prompt_scores for other in running.all()):
@@ -318,6 +328,23 @@ class Scheduler:
             return None
         return self.policy.preemption_victim(self.running, newcomer, len(self._paused), self.limits.max_num_seqs)
 
+    def _should_wait(self, plan: _Plan, sequence: Sequence, hashes: list[bytes], num_hit: int) -> bool:
+        """For a running request to compute more of this prompt."""
+        if not self.kv_cache.states:
+            return self._should_wait_for_block(sequence, num_hit, hashes[num_hit])
+        others = self._request_snapshots(sequence, num_hit)
+        for other in others:
+            if other.row in plan.prefills:  # its chunk in this step may now have to end sooner
+                self._add_prefill(plan, other, 0)
+        return any(self.policy.may_wait_for(sequence, other) for other in others)
+
+    def _request_snapshots(self, waiting: Sequence, num_hit: int) -> list[Sequence]:
+        """Returns the running requests that will leave a snapshot where their prompt and this one diverge."""
+        running, cache = self.running, self.kv_cache
+        rows = running.rows[running.num_computed[running.rows] < running.prompt_lengths[running.rows]].tolist()
+        asked = [row for row in rows if cache.request_snapshot(row, running.position(row), waiting, num_hit)]
+        return [running.sequences[row] for row in asked]
+
     def _should_wait_for_block(self, sequence: Sequence, column: int, digest: bytes) -> bool:
         """Whether a running request is computing it, and will not be held back more than this one would be."""
         rows, cache, size = self.running.rows, self.kv_cache, self.limits.block_size
@@ -327,9 +354,12 @@ class Scheduler:
         return any(self.policy.may_wait_for(sequence, other) for other in computing)
 
     def _queue(self, sequence: Sequence) -> None:
-        if self.policy.is_fair:
+        if self.policy.is_fair or self.kv_cache.states:
             hit = self.kv_cache.find_prefix(sequence, self.kv_cache.reusable_hashes(sequence))
-            sequence.size_class = size_class(len(sequence.tokens) - len(hit) * self.limits.block_size)
+            if self.policy.is_fair:
+                sequence.size_class = size_class(len(sequence.tokens) - len(hit) * self.limits.block_size)
+            if self.kv_cache.states:  # by its turn, a long prefill would have passed the point
+                self._request_snapshots(sequence, len(hit))
         insort(self.waiting, sequence, key=self.policy.rank)
         if sequence.num_generated:
             self._paused.add(sequence)
@@ -341,6 +371,8 @@ class Scheduler:
             sequence.num_cached = num_computed
         self.waiting.remove(sequence)
         self._paused.discard(sequence)
+        for other in self.waiting[:_WAITING_COMPARED] if self.kv_cache.states else ():
+            self.kv_cache.request_snapshot(row, num_computed, other, len(hit))
         self._admitted[sequence] = None
         self._admitted_since_oldest += 1
         self._turns.begin(sequence.turn)
@@ -363,13 +395,15 @@ class Scheduler:
 
     def _release(self, row: int) -> None:
         self._admitted.pop(self.running.sequences[row], None)
-        self.kv_cache.free(row)
+        self.kv_cache.free(row, self.running.num_computed.item(row), self.running.num_in_flight.item(row))
         self.running.remove(row)
 
     def _emit(self, plan: _Plan) -> SchedulerOutput:
         running, cache, settings = self.running, self.kv_cache, self.running.settings(plan.rows)
         new_requests = tuple(
-            NewRequest(row, sequence.tokens.copy(), int(running.num_computed[row]), sequence.rule)
+            NewRequest(
+                row, sequence.tokens.copy(), int(running.num_computed[row]), sequence.rule, cache.state_slot(row)
+            )
             for sequence in self._admitted
             if (row := sequence.row) is not None
         )

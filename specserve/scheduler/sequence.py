@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -69,6 +70,11 @@ class Sequence:
             content = array("i", self.tokens[start : start + block_size]).tobytes()
             hashes.append(hashlib.sha256(parent + content).digest())
         return hashes
+
+    def count_shared_blocks(self, hashes: list[bytes], block_size: int) -> int:
+        """A hash covers all tokens before it, so the blocks that differ all come last."""
+        own = self.block_hashes(block_size)
+        return bisect_left(range(min(len(own), len(hashes))), True, key=lambda column: own[column] != hashes[column])
 
     def copy_block_hashes(self, sibling: "Sequence", block_size: int) -> None:
         """Takes the hashes of the prompt from another choice of the same request."""

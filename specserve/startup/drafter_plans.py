@@ -88,10 +88,20 @@ def _precision(config: EngineConfig, target: ModelPlan) -> Precision:
     return Precision(torch.float32 if is_wide else torch.bfloat16, scheme, scheme and _INT8)
 
 
+def _refuse_recurrent_drafter(checkpoint: Checkpoint) -> None:
+    """A drafter may fall behind and catch up from any cached block, and it has no snapshots to do that from."""
+    if checkpoint.model_config.recurrent_layers:
+        raise ConfigError(
+            f"{checkpoint.name} has recurrent layers, and so cannot be a draft model; "
+            "leave spec_model and spec_method out to draft with the target's MTP layer"
+        )
+
+
 class DraftModelPlan(DrafterPlan):
     def __init__(self, name: str, source: str, revision: str | None, config: EngineConfig, target: ModelPlan) -> None:
         def vet(checkpoint: Checkpoint) -> None:
             checkpoint.check_can_draft_for(target.checkpoint)
+            _refuse_recurrent_drafter(checkpoint)
 
         overrides = Overrides(download_dir=config.download_dir)
         self.label, checkpoint = name, Checkpoint(source, revision, config.has_dummy_weights, vet, overrides)
@@ -126,6 +136,7 @@ class SelfPlan(DrafterPlan):
     def __init__(self, config: EngineConfig, target: ModelPlan) -> None:
         if target.checkpoint.format or config.quantization:
             raise ConfigError(f"spec_method self drafts for an unquantized model, and this is {target}")
+        _refuse_recurrent_drafter(target.checkpoint)
         precision = Precision(target.precision.dtype, scheme_at_load("rtn", target.checkpoint), _INT8)
         self._model = replace(target, precision=precision, is_drafter=True, ranks=1, windows=None)
         self._shares_kv = target.ranks == 1  # one rank holds only some of the target's heads

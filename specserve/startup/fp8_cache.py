@@ -29,7 +29,8 @@ class Fp8Cache:
         exact, expected = self._run(torch.float32, None)
         peaks = torch.stack([model.backend.kv_peaks(cache) for cache in exact.pool.caches])
         scales = (_HEADROOM * peaks.clamp(min=1e-6) / torch.finfo(dtype).max).log2().ceil().exp2()
-        for index, layer in enumerate(model.decoder.layers):
+        for index, number in enumerate(model.model_config.attention_layers):
+            layer = model.decoder.layers[number]
             if layer.mixer.kv_scales is not None and dtype == torch.float8_e4m3fn:
                 scales[index] = layer.mixer.kv_scales
         _, actual = self._run(dtype, scales)

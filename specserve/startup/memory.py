@@ -27,6 +27,7 @@ class MemoryBudget:
         models: Sequence[ModelPlan | DrafterPlan] = [target] * (1 if memory else target.ranks)
         self._config, self._models, self._backend, self._windows = config, models, backend, target.windows
         self._positions = target.checkpoint.model_config.rope.max_positions
+        self._state_bytes = len(models) * target.state_bytes(backend, config.speculation.max_tokens)
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
             self._allowed, self._source = host.available_memory(), "are free"
@@ -61,7 +62,7 @@ class MemoryBudget:
 
     def measure(self, make_runners: Callable[[Limits], Runners], estimated: Limits) -> Limits:
         """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""
-        trials = make_runners(replace(estimated, num_blocks=1))
+        trials = make_runners(replace(estimated, num_blocks=1, num_states=0))
         _run_widest_step(trials)
         peak = self._backend.memory()
         assert peak is not None and self._at_start is not None
@@ -78,6 +79,9 @@ class MemoryBudget:
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
         )
+        if limits.num_states:
+            sizes = size_text((limits.num_states + 1) * self._state_bytes), limits.num_states
+            logger.info("Recurrent state: %s for %d running requests and snapshots", *sizes)
         if limits.max_model_len < self._positions and not self._config.max_model_len:
             logger.warning(
                 "The KV cache limits the context to %d of the model's %d tokens", limits.max_model_len, self._positions
@@ -89,7 +93,13 @@ class MemoryBudget:
                 f"weights and buffers need {size_text(fixed)} of memory, but {size_text(self._allowed)} {self._source}"
             )
         return fit_limits(
-            self._config, self._positions, self._bytes_per_token, self._allowed - fixed, self._defaults, self._windows
+            self._config,
+            self._positions,
+            self._bytes_per_token,
+            self._allowed - fixed,
+            self._defaults,
+            self._windows,
+            self._state_bytes,
         )
 
 

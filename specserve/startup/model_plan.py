@@ -60,6 +60,12 @@ def check_parallel_size(ranks: int, checkpoint: Checkpoint) -> None:
         raise ConfigError(f"tensor_parallel_size {ranks} does not divide {checkpoint.name}; these do: {listed}")
 
 
+def check_target(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    check_parallel_size(config.tensor_parallel_size, checkpoint)
+    if config.kv_compression and checkpoint.model_config.recurrent_layers:
+        raise ConfigError(f"kv_compression does not work with the recurrent layers of {checkpoint.name}; leave it out")
+
+
 def _overrides(config: EngineConfig) -> Overrides:
     template = config.chat_template
     if pinned := config.pinned_files:
@@ -83,7 +89,7 @@ class ModelPlan:
 
     @classmethod
     def for_target(cls, config: EngineConfig) -> Self:
-        vet = partial(check_parallel_size, config.tensor_parallel_size)
+        vet = partial(check_target, config)
         checkpoint = Checkpoint(config.model, config.revision, config.has_dummy_weights, vet, _overrides(config))
         return cls.for_checkpoint(checkpoint, config)
 
@@ -140,6 +146,14 @@ class ModelPlan:
         """In one KV cache group, on one rank."""
         specs = self.checkpoint.model_config.cache_specs(self.kv_dtype, self.ranks)
         return sum(spec.bytes_per_token for spec in specs if not (self.windows and spec.window))
+
+    def state_bytes(self, backend: Backend, max_draft_tokens: int) -> int:
+        """Of one request in all recurrent layers, on one rank."""
+        model_config = self.checkpoint.model_config
+        if not (spec := model_config.state_spec(self.ranks)):
+            return 0
+        layer_bytes = backend.recurrent_ops.layer_bytes(spec, self.precision.dtype, max_draft_tokens)
+        return len(model_config.recurrent_layers) * layer_bytes
 
     def load(self, backend: Backend, tp_group: TPGroup | None = None) -> LoadedModel:
         tp_group = tp_group or TPGroup()

@@ -17,14 +17,14 @@ from specserve_kernels.persistent_batch import Capacity
 
 
 def check_untuned_kernels(backend: Backend, target: ModelShapes, head: ModelShapes | None, capacity: Capacity) -> None:
-    """The sampler, the MoE kernels, and a draft head's attention where it is not causal.
+    """The sampler, the MoE and recurrent kernels, and a draft head's attention where it is not causal.
 
     It runs after a trial has compiled them, and before the KV pool takes the memory.
     """
     findings = backend.findings
     if findings is None:
         return
-    checks = [sampler_check(target.config.vocab_size), *target.expert_checks()]
+    checks = [sampler_check(target.config.vocab_size), *target.expert_checks(), *target.recurrent_checks()]
     for shape in head.attention_shapes() if head else []:
         if not shape.spec.is_causal:
             checks.append(attention_check(shape, suites.SHORT_CONTEXT))

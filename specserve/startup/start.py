@@ -130,7 +130,8 @@ def _assemble(
     controller = Controller(limits, cost, num_drafters, speculation.pinned, backend.is_async, overlaps)
     speculator = Speculator(runners.target.state, controller, others.on_host, others.lookup, model)
     swap = measure_swap_space(config.swap_space, runners.target, cost.per_token, limits) if config.swap_space else None
-    kv_cache = KVCacheManager(limits, swap, model.runner.cache_spec if model and model.reads_prompts else None)
+    draft_cache = model.runner.cache_spec if model and model.reads_prompts else None
+    kv_cache = KVCacheManager(limits, swap, draft_cache, config.enable_prefix_caching)
     scheduler = Scheduler(kv_cache, _policy(config, limits, backend))
     return Engine(info, tokenizer, scheduler, speculator, runners.target, overlaps)
 

@@ -25,9 +25,12 @@ def measure_swap_space(gibibytes: float, runner: TargetRunner, token_seconds: fl
 
     many = min(_TRIAL_BLOCKS, limits.num_blocks)
     for_one, for_many = (min(round_trip(count) for _ in range(2)) for count in (1, many))
-    block_bytes = runner.model_runner.pool.block_bytes * runner.tp_group.size
+    pool = runner.model_runner.pool
+    block_bytes, state_bytes = pool.block_bytes * runner.tp_group.size, pool.state_bytes * runner.tp_group.size
     # A CPU's pool takes its memory only as it fills.
-    untouched = limits.num_blocks * block_bytes if runner.backend.device.type == "cpu" else 0
+    pool_bytes = limits.num_blocks * block_bytes + limits.num_states * state_bytes
+    untouched = pool_bytes if runner.backend.device.type == "cpu" else 0
     size = min(int(gibibytes * 2**30), max(0, host.available_memory() - untouched) // 2)
     logger.info("Swap space: up to %s of host memory", size_text(size))
-    return SwapSpace(size // block_bytes, for_one, max(0.0, for_many - for_one) / many, token_seconds)
+    state_blocks = -(-pool.state_bytes // pool.block_bytes)
+    return SwapSpace(size // block_bytes, for_one, max(0.0, for_many - for_one) / many, token_seconds, state_blocks)

@@ -118,7 +118,7 @@ class Machine:
         state, scheduler, speculator, batch = self.state, self.scheduler, self.speculator, self.target.batch
         inputs, started = step_inputs(step := scheduler.schedule()), self.now
         for request in step.update.new_requests:
-            state.add_request(*request)
+            state.add_request(request.row, request.tokens, request.num_computed, request.rule)
         if step.update.blocks:
             state.set_blocks(*step.update.blocks)
         state.flush()
@@ -142,7 +142,7 @@ class Machine:
             sequence.tokens += tokens
             self.verified[sequence.rule.key].append(int(depth))
         num_new = np.array(output.results["num_sampled"])
-        scheduler.commit(step, output.results["num_known"], num_new, output.results["num_drafter_kept"])
+        scheduler.commit(step, output.results, num_new)
         speculator.observe(step, drafted, output, num_new, self.now - verifying)
         host = self.world.host_seconds
         speculator.controller.note_host_time(host)

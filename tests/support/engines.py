@@ -1,6 +1,8 @@
 """Drives an engine step by step, auditing its blocks."""
 
 from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
 
 from specserve import Drafter, SamplingParams
 from specserve.config.engine import EngineConfig
@@ -112,6 +114,16 @@ class Rig:
         return self.one(prompt, **params)
 
 
+@contextmanager
+def state_slots(count):
+    """Engines that start within get so many slots of recurrent state, the spare one among them, at a byte each."""
+    with (
+        mock.patch("specserve.config.limits._wanted_states", return_value=count),
+        mock.patch("specserve.startup.model_plan.ModelPlan.state_bytes", return_value=min(count, 1)),
+    ):
+        yield
+
+
 def preempt(scheduler, row):
     """As a shortage of blocks would, between two steps."""
     scheduler._preempt(_Plan(0, 0, is_overlapped=False), row, wants_blocks=True)
@@ -127,6 +139,10 @@ def audit_blocks(scheduler):
     assert sorted([*held, *pool._free, *pool._cached]) == [*range(pool.num_blocks)]
     assert all(sequence.row is None for sequence in scheduler.waiting)
     assert cache.num_swapped_blocks == sum(swapped.num_blocks for swapped in cache._swapped.values())
+    if states := cache.states:
+        slots = [*states.slots[rows], *states.pool._free, *states.pool._snapshots]
+        assert sorted(slots) == [*range(limits.num_states)]
+        assert states._wanted.keys() <= {*rows}
     for row in rows:
         length, evicted = scheduler.running.lengths[row], cache.compression.num_evicted[row]
         assert length == len(scheduler.running.sequences[row].tokens)

@@ -11,7 +11,7 @@ from specserve.engine.output_processor import sampling_key
 from specserve.models.checkpoint import Checkpoint
 from specserve.startup.drafter_choice import plan_named_drafter
 from specserve.startup.model_plan import ModelPlan
-from tests.support.engines import Rig, audit_blocks, preempt, visible
+from tests.support.engines import Rig, audit_blocks, preempt, state_slots, visible
 
 CONSTRAINTS = [
     {"structured_outputs": StructuredOutputsParams(regex="([a-z]{1,3} quick (brown|blue) é)+")},
@@ -73,29 +73,34 @@ def random_request(rng, rig, stems):
 
 
 def random_rig(rng, model, drafters, vandal, tight, settings):
+    checkpoint = Checkpoint(model)
+    is_hybrid = bool(checkpoint.model_config.recurrent_layers)
     method = rng.choice(["none", "ngram", "draft_model", "auto", "auto", "auto", "auto", "self"])
-    if method == "self" and (settings.get("quantization") or Checkpoint(model).format):
+    if method == "self" and (settings.get("quantization") or checkpoint.format or is_hybrid):
         method = "auto"
-    settings |= {"spec_method": method, "spec_model": None if method == "self" else rng.choice([model, *drafters])}
+    drafters = drafters if is_hybrid else [model, *drafters]
+    settings |= {"spec_method": method, "spec_model": None if method == "self" else rng.choice(drafters)}
     config = EngineConfig(model, **{name: value for name, value in settings.items() if name != "backend"})
     drafter = plan_named_drafter(config, target := ModelPlan.for_target(config))
     token_bytes = target.kv_bytes_per_token() * target.ranks + (drafter.kv_bytes_per_token() if drafter else 0)
     token_bytes *= 1 + (target.windows.num_groups if target.windows else 0)
-    rig = Rig(
-        model,
-        drafters=[vandal] * (rng.random() < 0.5),
-        spec_tokens=rng.choice([None, None, None, None, 1, 3, 7, 20]),
-        threads=rng.randint(1, 4),
-        block_size=rng.choice([8, 16, 32]),
-        max_num_seqs=16 if tight else rng.choice([1, 3, 16, 16]),
-        max_num_batched_tokens=rng.choice([1, 5, 16, 33, 256]),
-        kv_cache_memory_bytes=rng.choice([128] if tight else [128, 160, 224, 2048]) * token_bytes,
-        enable_prefix_caching=rng.random() < 0.8,
-        scheduling_policy=rng.choice(["fcfs", "fair", "priority"]),
-        enable_chunked_prefill=rng.random() < 0.85,
-        swap_space=rng.choice([1e-2] if tight else [0, 2e-5, 1e-2]),
-        **settings,
-    )
+    num_states = rng.choice([2, 4, 7, 40]) if is_hybrid else 0
+    with state_slots(num_states):
+        rig = Rig(
+            model,
+            drafters=[vandal] * (rng.random() < 0.5),
+            spec_tokens=rng.choice([None, None, None, None, 1, 3, 7, 20]),
+            threads=rng.randint(1, 4),
+            block_size=rng.choice([8, 16, 32]),
+            max_num_seqs=16 if tight else rng.choice([1, 3, 16, 16]),
+            max_num_batched_tokens=rng.choice([1, 5, 16, 33, 256]),
+            kv_cache_memory_bytes=rng.choice([128] if tight else [128, 160, 224, 2048]) * token_bytes + num_states,
+            enable_prefix_caching=rng.random() < 0.8,
+            scheduling_policy=rng.choice(["fcfs", "fair", "priority"]),
+            enable_chunked_prefill=rng.random() < 0.85,
+            swap_space=rng.choice([1e-2] if tight else [0, 2e-5, 1e-2]),
+            **settings,
+        )
     if swap := rig.engine.scheduler.kv_cache.swap:
         rig.engine.scheduler.kv_cache.swap = replace(swap, fixed_cost=0, block_cost=0)
     return rig.with_free_tokens() if rng.random() < 0.8 else rig

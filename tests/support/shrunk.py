@@ -13,7 +13,7 @@ _SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "num_attention_heads": 4, "max
 
 _QWEN_TEXT = _SIZES | {
     **{"attention_bias": False, "attn_output_gate": True, "dtype": "bfloat16", "eos_token_id": 2, "hidden_act": "silu"},
-    **{"num_hidden_layers": 2, "full_attention_interval": 1, "layer_types": ["full_attention"] * 2},
+    **{"num_hidden_layers": 4, "full_attention_interval": 2, "layer_types": ["linear_attention", "full_attention"] * 2},
     **{"head_dim": 32, "num_key_value_heads": 2, "rms_norm_eps": 1e-6, "mlp_only_layers": []},
     **{"linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_ssm_dtype": "float32"},
@@ -61,6 +61,10 @@ def _randomize(model):
         is_factor = "norm" in name or "scal" in name
         starts_at_one = bool((tensor == 1).all())
         tensor.normal_(*((float(starts_at_one), 0.2) if is_factor else (0, 0.1 if tensor.ndim > 1 else 0.5)))
+        if name.endswith("A_log"):  # as in trained models, some heads remember hundreds of tokens
+            tensor.copy_(torch.linspace(-5, 1, len(tensor)))
+        elif name.endswith("conv1d.weight"):
+            tensor.mul_(5)
 
 
 def save_shrunk(folder, name, seed=0, **changes):

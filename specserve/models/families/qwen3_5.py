@@ -1,4 +1,4 @@
-"""Qwen3.5, 3.6 and 3.8, dense and MoE: gated attention with partial rotary embeddings."""
+"""Qwen3.5, 3.6 and 3.8, dense and MoE: Gated DeltaNet layers between gated attention with partial rope."""
 
 from typing import Any
 
@@ -14,8 +14,10 @@ from specserve.models.families.common import (
     with_multimodal_names,
 )
 from specserve.models.layer_shape import MixerConfig, MLPConfig, MoEConfig
+from specserve.models.layers.gated_delta import GatedDeltaConfig
 from specserve.models.naming import Naming
 from specserve.models.rope import read_rope
+from specserve_kernels.recurrent_ops import StateSpec
 
 _NAMING = Naming((("mlp.shared_experts.", "mlp.shared_expert."),), foreign=("mtp.",))
 
@@ -25,6 +27,8 @@ def describe(stated: Stated) -> ModelConfig:
     require_supported(stated, "attn_output_gate", True)
     require_supported(stated, "mlp_only_layers", [])
     config = checked_config(stated)
+    if "full_attention" not in config.layer_types:
+        raise ValueError("layer_types has no full_attention layer, and at least one is needed")
     model_config = llama_like(
         config,
         [_mixer(config, kind) for kind in config.layer_types],
@@ -41,6 +45,12 @@ def describe_multimodal(stated: Stated) -> ModelConfig:
 
 
 def _mixer(config: Any, kind: str) -> MixerConfig:
+    if kind == "linear_attention":
+        heads = config.linear_num_key_heads, config.linear_num_value_heads
+        spec = StateSpec(
+            *heads, config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim
+        )
+        return GatedDeltaConfig(spec, config.rms_norm_eps)
     if kind != "full_attention":
         raise ValueError(f"layer_types has {kind!r}, which is not supported")
     return attention(config, **attention_biases(config), qk_norm=True, has_gate=True)

@@ -1,5 +1,6 @@
 """Attention over the KV cache: multi-head, grouped-query (GQA) or sliding-window."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -57,8 +58,10 @@ class KvMixerConfig(MixerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvMixer(TokenMixer):
-    """Its `project_and_cache` caches the keys and values, and returns a row of qkv with the rotated queries."""
+class KvMixer(TokenMixer[LayerCache]):
+    @abstractmethod
+    def project_and_cache(self, space: Workspace, x: Activations, norm: Norm | None, cache: LayerCache) -> Activations:
+        """Caches the keys and values, and returns a row of qkv with the rotated queries."""
 
     def mix(
         self, space: Workspace, x: Activations, cache: LayerCache, totals: torch.Tensor | None = None

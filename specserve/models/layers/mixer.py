@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -10,6 +10,8 @@ from specserve.models.workspace import Workspace
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations
 from specserve_kernels.ops import KvCache, Norm, Weight
+
+Cache = TypeVar("Cache")
 
 
 class LayerCache(NamedTuple):
@@ -21,7 +23,7 @@ class LayerCache(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenMixer(ABC):
+class TokenMixer(ABC, Generic[Cache]):
     """The part of a layer through which tokens see each other."""
 
     norm: Norm | None  # of its input
@@ -30,13 +32,7 @@ class TokenMixer(ABC):
     kv_scales: torch.Tensor | None = None  # [2, KV heads], as the checkpoint states them for an e4m3 cache
 
     @abstractmethod
-    def project_and_cache(self, space: Workspace, x: Activations, norm: Norm | None, cache: LayerCache) -> Activations:
-        """Writes what later tokens need of these to the cache, and returns the projections that `mix` goes on with."""
-
-    @abstractmethod
-    def mix(
-        self, space: Workspace, x: Activations, cache: LayerCache, totals: torch.Tensor | None = None
-    ) -> Activations:
+    def mix(self, space: Workspace, x: Activations, cache: Cache, totals: torch.Tensor | None = None) -> Activations:
         """With `totals`, as [KV heads, places], it also adds up the attention that each key gets."""
 
     def output_inputs(self, space: Workspace, mixed: Activations) -> Activations:
