@@ -1,18 +1,22 @@
 """Hybrid models: their recurrent state under random schedules, in the prefix cache, and in the memory plan."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 
+from specserve.bench import hybrid_table
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import fit_limits
 from specserve.errors import ConfigError
+from specserve.models.families import parse_model_config, read_model_config
 from specserve_kernels.chunks import CHUNK, PROMPT_LAG
 from specserve_kernels.reference.backend import ReferenceBackend
 from tests.support.engines import Oracle, Rig, SecondThoughts, state_slots, visible
 from tests.support.overlapping import OverlappingBackend
 from tests.support.schedules import check_random_schedules
-from tests.support.shrunk import save_shrunk
+from tests.support.shrunk import save_shrunk, shrunk_config
 
 MIB = 1 << 20
 EACH_BACKEND = pytest.mark.parametrize("make_backend", [lambda: None, OverlappingBackend], ids=["waits", "overlaps"])
@@ -162,3 +166,26 @@ def test_what_cannot_work_with_recurrent_layers_is_refused_by_name(hybrid):
     ]:
         with pytest.raises(ConfigError, match=words):
             Rig(hybrid, **settings)
+
+
+def test_the_benchmarks_llama_has_the_hybrid_models_weights():
+    shape = Path("configs/shapes/qwen3.5-2b")
+    config = read_model_config(shape)
+    llama = parse_model_config(hybrid_table.llama_of_equal_size(config), shape)
+    assert llama.active_parameters == pytest.approx(config.active_parameters, rel=0.005)
+
+
+@pytest.mark.slow
+def test_the_benchmark_prints_every_figure(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(shrunk_config("qwen3.5")["text_config"]))
+    hybrid_table.main([str(tmp_path), "--prompt-tokens", "40"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines[2:]] == [
+        "Weights,",
+        "Prefill",
+        "Decoding",
+        "A",
+        "A",
+        "Prefill",
+        "Prefill",
+    ]
