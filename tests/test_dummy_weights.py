@@ -5,15 +5,22 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from specserve import LLM, CheckpointError, SamplingParams
 from specserve.bench import memory_table, step_table
+from specserve.checkpoint.dummy import RandomMatrices
 from specserve.cli import app
+from specserve.models.checkpoint import Checkpoint
 from specserve.models.families import read_model_config
+from specserve.models.precision import Precision
+from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.quantized import Fp4Matrix, QuantizedMatrix
 from tests.support.engines import HI, Rig
 from tests.support.servers import MODEL_NAME, running_server
 from tests.support.tiny_models import edit_json
+from tests.support.variants import logprobs
 
 
 @pytest.fixture
@@ -41,10 +48,55 @@ def test_it_serves_with_a_warning(shape):
         assert "The weights are random" in server.log()
 
 
-def test_a_quantized_config_is_refused_with_the_way_round(shape):
-    edit_json(Path(shape) / "config.json", quantization_config={"quant_method": "awq", "bits": 4, "group_size": 32})
-    with pytest.raises(CheckpointError, match="set quantization to rtn"):
-        LLM(shape, load_format="dummy")
+def packed_as(layout, **weights):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4} | weights}
+    ignore = ["lm_head", "re:.*k_proj$"]
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"a": group}, "ignore": ignore}
+
+
+# The config, and then the kinds of the keys' matrix, of the down projection and of the head.
+QUANTIZED = {
+    "awq": ({"quant_method": "awq", "group_size": 32, "modules_to_not_convert": ["k_proj"]}, "plain int4 plain"),
+    "gptq": (
+        {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True, "lm_head": True}
+        | {"dynamic": {"-:.*down_proj": {}}},
+        "int8-shuffled plain int8-shuffled",
+    ),
+    "fp8": ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "fp8 fp8 plain"),
+    "mxfp4": (packed_as("mxfp4-pack-quantized", type="float", group_size=32), "plain fp4/32 plain"),
+    "modelopt": (
+        {"quant_algo": "NVFP4", "ignore": ["model.language_model.layers.0.self_attn*"]},
+        "plain fp4/16 fp4/16",
+    ),
+    "modelopt-mixed": (
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+        | {"quantized_layers": {"model.layers.0.mlp": {"quant_algo": "FP8"}, "lm_head": {"quant_algo": "W4A16_NVFP4"}}},
+        "plain fp8 fp4/16",
+    ),
+}
+
+
+def kind_of(matrix):
+    if isinstance(matrix, Fp4Matrix):
+        return f"fp4/{matrix.group_size}"
+    if isinstance(matrix, QuantizedMatrix):
+        return f"{'fp' if matrix.is_float else 'int'}{matrix.bits}{'' if matrix.order is None else '-shuffled'}"
+    return "plain"
+
+
+@pytest.mark.parametrize(("config", "kinds"), QUANTIZED.values(), ids=QUANTIZED)
+def test_a_quantized_config_gives_weights_in_its_format(shape, monkeypatch, config, kinds):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "tie_word_embeddings": False}
+    edit_json(Path(shape) / "config.json", quantization_config=config, **sizes)
+    matrices, read = {}, RandomMatrices.matrix
+    monkeypatch.setattr(RandomMatrices, "matrix", lambda *given: matrices.setdefault(given[2], read(*given)))
+    assert logprobs(shape, load_format="dummy").min() > -15
+    names = "model.layers.0.self_attn.k_proj", "model.layers.0.mlp.down_proj", "lm_head"
+    assert " ".join(kind_of(matrices[name]) for name in names) == kinds
+
+    checkpoint, precision = Checkpoint(shape, is_dummy=True), Precision(torch.bfloat16)
+    loaded = checkpoint.load_weights(CpuBackend(1), precision)
+    assert checkpoint.weight_bytes(precision) == pytest.approx(loaded.nbytes, rel=0.05)
 
 
 @pytest.mark.parametrize("rate", [0, 0.3, 0.8, 1])

@@ -12,7 +12,8 @@ from typing import Any
 
 from specserve.checkpoint.digests import file_digest, unchanged_files
 from specserve.checkpoint.folder import TOKENIZER_FILES, read_json
-from specserve.checkpoint.formats import SIDE_FILES
+from specserve.checkpoint.formats import MODELOPT_FILE, SIDE_FILES
+from specserve.checkpoint.formats.modelopt import ModelOpt
 from specserve.checkpoint.sources import ChatTemplates, PinnedFiles
 from specserve.config.engine import EngineConfig
 from specserve.errors import GateError
@@ -50,8 +51,9 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
     if config.has_dummy_weights:
         raise GateError("load_format dummy makes random weights, on which the gate can give no verdict")
     checkpoint, kernels = plan.checkpoint, choose_kernels(config)
+    modelopt_files = [MODELOPT_FILE] if isinstance(checkpoint.format, ModelOpt) else []
     with unchanged_files(checkpoint.folder, CONFIG_FILES, checkpoint.config_digests):
-        config_digest = _settings_digest(checkpoint.folder, ("config.json", *SIDE_FILES))
+        config_digest = _settings_digest(checkpoint.folder, ("config.json", *SIDE_FILES, *modelopt_files))
     parts = {
         "weights": digest(checkpoint.tensors.digests().files),  # an FP8 cache's scales among them
         "config": config_digest,

@@ -2,16 +2,19 @@
 
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tokenizers
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from specserve.checkpoint.formats.base import Format
+from specserve.checkpoint.formats.fp4 import count_groups
 from specserve.checkpoint.scheme import NVFP4, Scheme
 from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
-from specserve_kernels.quantized import FLOAT8, Fp4Matrix, QuantizedMatrix
+from specserve_kernels.quantized import FLOAT8, Fp4Matrix, Matrix, QuantizedMatrix
 
 _E4M3_ONE, _E8M0_ONE = 0x38, 127
 _E4M3_BELOW_TWO = 0xBF  # a mask, which also rules out NaN
@@ -29,8 +32,47 @@ class RandomTensors(TensorReader):
         tensor = torch.ones(shape, dtype=torch.bfloat16, device=self._device)
         if name.endswith("norm.weight"):
             return tensor
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.normal_(0, shape[-1] ** -0.5, generator=generator)
+        return tensor.normal_(0, shape[-1] ** -0.5, generator=_generator(name, self._device))
+
+
+class RandomMatrices(Format):
+    """Each matrix in the format that the config states for it, so that memory and timing are the checkpoint's."""
+
+    def __init__(self, stated: Format, device: torch.device) -> None:
+        self.names, self._stated, self._device = stated.names, stated, device
+
+    def stated_scheme(self, layer: str) -> Scheme | None:
+        return self._stated.expected_scheme(layer)
+
+    def stacked_matrices(
+        self, tensors: TensorReader, name: str, count: int, outputs: int, inputs: int
+    ) -> Sequence[Matrix] | None:
+        if (scheme := self.stated_scheme(name)) is None:
+            return None
+        return [self._random(f"{name}.{expert}", scheme, outputs, inputs) for expert in range(count)]
+
+    def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
+        if (scheme := self.stated_scheme(layer)) is None:
+            return tensors.read(f"{layer}.weight", outputs, inputs)
+        return self._random(layer, scheme, outputs, inputs)
+
+    def _random(self, layer: str, scheme: Scheme, outputs: int, inputs: int) -> Matrix:
+        if scheme.is_fp4:
+            count_groups(layer, inputs, scheme)
+        matrix = random_quantized(scheme, outputs, inputs, _generator(layer, self._device))
+        return shuffled(matrix) if self._stated.is_shuffled(layer) else matrix
+
+
+def _generator(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+
+
+def shuffled(matrix: QuantizedMatrix) -> QuantizedMatrix:
+    """As by a g_idx. Matrices that read the same inputs have the same order, as GPTQ leaves them."""
+    inputs = matrix.shape[1]
+    if matrix.group_size >= inputs:
+        return matrix
+    return replace(matrix, order=torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs)))
 
 
 def random_quantized(scheme: Scheme, outputs: int, inputs: int, generator: torch.Generator) -> QuantizedMatrix:

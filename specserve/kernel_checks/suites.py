@@ -32,6 +32,7 @@ from specserve.models.layer_shape import LayerShape, MlpNames, MoEConfig
 from specserve.models.layers.attention import AttentionConfig
 from specserve.models.layers.gated_delta import GatedDeltaConfig
 from specserve.models.layers.mla import MLAConfig
+from specserve.models.naming import HEAD
 from specserve.models.precision import Precision
 from specserve.models.sharding import can_shard_inputs
 from specserve_kernels.chunks import CHUNK
@@ -61,11 +62,11 @@ class ModelShapes:
         return WeightFormat(self.precision.dtype)
 
     def format_of(self, layer: str) -> WeightFormat:
-        """`layer` is the full name of a matrix in a decoder layer."""
+        """`layer` is the full name of a matrix."""
         dtype, rounds = self.precision.dtype, self.precision.round_activations
         if self.layout is None:
             return WeightFormat(dtype, self.precision.layers, round_activations=rounds)
-        return WeightFormat(dtype, self.layout.stated_scheme(layer), self.layout.is_shuffled(layer), rounds)
+        return WeightFormat(dtype, self.layout.expected_scheme(layer), self.layout.is_shuffled(layer), rounds)
 
     def all_checks(self, has_fast_fp32: bool) -> list[Check]:
         config, dtype = self.config, self.precision.dtype
@@ -78,7 +79,8 @@ class ModelShapes:
                 form = WeightFormat(FP32 if has_fast_fp32 else dtype)
                 router = MatmulShape(form, hidden, outputs, FP32, FP32, config.norm_eps, has_bias)
                 checks.append(linear_check("router", router))
-        head = MatmulShape(self.plain_format, hidden, own_vocab, FP32, FP32, config.norm_eps)
+        head_format = self.format_of(HEAD) if self.layout and not config.tied_head else self.plain_format
+        head = MatmulShape(head_format, hidden, own_vocab, FP32, FP32, config.norm_eps)
         checks += [
             linear_check("head", head, is_head=True),
             *self.expert_checks(),

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from specserve.checkpoint.dummy import random_quantized
+from specserve.checkpoint.dummy import random_quantized, shuffled
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.kernel_checks.harness import FP32_TOLERANCE, Harness, rounding_tolerance, seeded
 from specserve_kernels.checking import type_name
@@ -63,10 +63,8 @@ class WeightFormat:
         matrix = torch.randn(outputs, inputs, generator=generator) / math.sqrt(inputs)
         if self.scheme is None:
             return matrix.to(self.dtype)
-        has_groups = (self.scheme.group_size or inputs) < inputs
-        # Matrices that read the same inputs have the same order, as GPTQ leaves them.
-        order = torch.randperm(inputs, generator=seeded(inputs)) if self.is_shuffled and has_groups else None
-        return replace(round_to_nearest(matrix, self.scheme), order=order)
+        rounded = round_to_nearest(matrix, self.scheme)
+        return shuffled(rounded) if self.is_shuffled else rounded
 
 
 def random_sources(outputs: int, distinct: int, generator: torch.Generator) -> torch.Tensor:

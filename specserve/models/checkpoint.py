@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from specserve.checkpoint.digests import unchanged_files
-from specserve.checkpoint.dummy import RandomTensors
+from specserve.checkpoint.dummy import RandomMatrices, RandomTensors
 from specserve.checkpoint.folder import locate, read_config_json
 from specserve.checkpoint.formats import MODELOPT_FILE, SIDE_FILES, detect_format
 from specserve.checkpoint.formats.base import Format
@@ -22,7 +22,7 @@ from specserve.models.config import ModelConfig
 from specserve.models.decoder import Decoder
 from specserve.models.families import parse_model_config
 from specserve.models.loader import WeightLoader
-from specserve.models.naming import FINAL_NORM, Naming
+from specserve.models.naming import FINAL_NORM, HEAD, Naming
 from specserve.models.precision import Precision
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Backend
@@ -31,7 +31,9 @@ CONFIG_FILES = ("config.json", "generation_config.json", *SIDE_FILES, MODELOPT_F
 
 
 def _bytes_each(scheme: Scheme | None, dtype: torch.dtype) -> float:
-    return scheme.bits / 8 + 4 / (scheme.group_size or 256) if scheme else dtype.itemsize
+    if scheme is None:
+        return dtype.itemsize
+    return scheme.bits / 8 + (1 if scheme.is_fp4 else 4) / (scheme.group_size or 256)
 
 
 def read_model_config(
@@ -71,11 +73,6 @@ class Checkpoint:
             self.config, self.model_config, self.format = read_model_config(folder, overrides)
             self.generation_config = read_generation_config(folder)
         eos_sources = (overrides.config, self.generation_config, self.config)
-        if is_dummy and self.format:
-            raise CheckpointError(
-                f"load_format dummy needs an unquantized config, and {name} is {self.format.names[0]}; "
-                "name its original, and set quantization to rtn, int8 or fp8"
-            )
         if overrides.tokenizer not in (None, name):
             folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
         stand_in_size = self.model_config.vocab_size if is_dummy else None
@@ -100,11 +97,22 @@ class Checkpoint:
 
     def weight_bytes(self, precision: Precision) -> int:
         """An estimate of what `load_weights` takes."""
+        if self.format and self.is_dummy:
+            return self._stated_bytes(self.format, precision.dtype)
         if self.format:
             return sum(path.stat().st_size for path in self.tensors.files)
         layers = self.model_config.layer_parameters * _bytes_each(precision.layers, precision.dtype)
         tables = self.model_config.vocab_parameters + len(precision.short_vocab) * self.model_config.hidden_size
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
+
+    def _stated_bytes(self, layout: Format, dtype: torch.dtype) -> int:
+        config = self.model_config
+        table = config.vocab_size * config.hidden_size
+        sizes = {} if config.tied_head else {HEAD: table}
+        for number, layer in enumerate(config.layers):
+            sizes |= {f"model.layers.{number}.{name}": one.inputs * one.outputs for name, one in layer.matrices.items()}
+        matrices = sum(size * _bytes_each(layout.expected_scheme(name), dtype) for name, size in sizes.items())
+        return int(matrices + table * dtype.itemsize)
 
     def load_weights(
         self, backend: Backend, precision: Precision, workers: int = 1, tp_group: TPGroup | None = None
@@ -115,7 +123,8 @@ class Checkpoint:
 
     def loader(self, backend: Backend, precision: Precision, tp_group: TPGroup | None = None) -> WeightLoader:
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors
-        return WeightLoader(tensors, self.format, self.model_config, backend, precision, self.naming, tp_group)
+        layout = RandomMatrices(self.format, backend.device) if self.is_dummy and self.format else self.format
+        return WeightLoader(tensors, layout, self.model_config, backend, precision, self.naming, tp_group)
 
     def check_can_draft_for(self, target: "Checkpoint") -> None:
         """Added tokens may differ, as they do between Llama 3 and 3.2: that costs a rare guess at worst."""

@@ -15,6 +15,8 @@ def can_shard_inputs(matrix: Matrix, scheme: Scheme | None, ranks: int) -> bool:
         if matrix.order is not None:  # with act-order, a group's inputs lie on all ranks
             return False
         group_size, is_float = matrix.group_size, matrix.is_float
+    elif scheme and scheme.is_fp4 and scheme.group_size:
+        return inputs // ranks % scheme.group_size == 0
     elif scheme:
         group_size, is_float = scheme.group_size or inputs, scheme.is_fp8
     else:

@@ -109,7 +109,7 @@ class ModelPlan:
 
     def __str__(self) -> str:
         layout, scheme = self.checkpoint.format, self.precision.layers
-        rounded = scheme and f"{'fp' if scheme.is_float else 'int'}{scheme.bits}"
+        rounded = scheme and scheme.number_type
         weights = layout.names[0] if layout else rounded or self.precision.dtype
         return f"{self.checkpoint.name} with {weights} weights and {self.kv_dtype} KV".replace(" torch.", " ")
 
@@ -120,7 +120,7 @@ class ModelPlan:
 
     @property
     def rounds_activations(self) -> bool:
-        """Whether on a CPU activations may become integers, which they do only where they meet integer weights."""
+        """Whether on a CPU activations may become integers, which they do where they meet integer or FP4 weights."""
         scheme = self.precision.layers
         has_integers = not scheme.is_float if scheme else any(not kind.is_floating_point for kind in self._stored())
         return self.precision.round_activations and has_integers
@@ -129,11 +129,12 @@ class ModelPlan:
     def narrows_activations(self) -> bool:
         """Whether on a GPU with FP8 arithmetic activations may become FP8, to meet such weights."""
         scheme = self.precision.layers
-        return self.precision.round_activations and (scheme.is_float if scheme else FLOAT8 in self._stored())
+        has_fp8 = scheme.is_float if scheme else FLOAT8 in self._stored(".weight")  # NVFP4's scales are FP8 too
+        return self.precision.round_activations and has_fp8
 
-    def _stored(self) -> Iterator[torch.dtype]:
+    def _stored(self, suffix: str = "") -> Iterator[torch.dtype]:
         tensors = self.checkpoint.tensors
-        return (tensors.dtype(name) for name in (tensors if self.checkpoint.format else ()))
+        return (tensors.dtype(name) for name in (tensors if self.checkpoint.format else ()) if name.endswith(suffix))
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
         """On one rank. Shares and what is gathered of them take about twice the buffers."""

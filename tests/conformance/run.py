@@ -11,6 +11,7 @@ from specserve import CheckpointError, ConfigError
 from specserve.models.heads.config import head_kind
 from specserve.tokenizer.files import VOCABULARY_FILES
 from tests.conformance.models import check_config, check_head, check_tensor_names
+from tests.conformance.start import check_start
 from tests.conformance.templates import check_template
 from tests.conformance.tokenizers import check_tokenizer
 
@@ -29,7 +30,7 @@ def check_folder(root):
             yield Result("ok", kind, name, check())
         except (CheckpointError, ConfigError) as refusal:
             # A model may be of a kind that is not supported. Any other file has to work.
-            is_allowed = kind == "config" and "support" in str(refusal)
+            is_allowed = kind in ("config", "start") and "support" in str(refusal)
             yield Result("refused" if is_allowed else "FAIL", kind, name, str(refusal).replace(f"{root}/", ""))
         except Exception as error:
             yield Result("FAIL", kind, name, f"{type(error).__name__}: {error}")
@@ -49,6 +50,7 @@ def _checks(root):
             yield "head", path, partial(check_head, path, root)
             continue
         yield "config", path, partial(check_config, path)
+        yield "start", path, partial(check_start, path)
         if (path / "model.safetensors.index.json").exists():
             yield "tensor names", path, partial(check_tensor_names, path)
 

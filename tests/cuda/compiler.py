@@ -26,7 +26,7 @@ from specserve_kernels.cuda.matmul import Matmul
 from specserve_kernels.cuda.tiles import candidate_tiles
 from specserve_kernels.ops import Activation, CacheSpec, Norm, Rope
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
-from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
+from specserve_kernels.quantized import FLOAT8, Fp4Matrix, QuantizedMatrix
 from specserve_kernels.step_ops import DrafterPass, Lookup
 
 CARDS = {
@@ -89,6 +89,9 @@ class CompilingDevice(CudaDevice):
 def matrix(kind, outputs, inputs):
     if kind == "plain":
         return torch.empty(outputs, inputs, device=META)
+    if kind in ("nvfp4", "mxfp4"):
+        widths = inputs // 2, inputs // (16 if kind == "nvfp4" else 32)
+        return Fp4Matrix.of(*(torch.empty(outputs, width, dtype=torch.uint8, device=META) for width in widths))
     group = 128 if kind == "int4" else inputs
     codes = torch.empty(outputs, inputs, dtype=FLOAT8 if kind == "fp8" else torch.uint8, device=META)
     zeros = torch.full((outputs, inputs // group), 128 * (kind == "int8"), dtype=torch.uint8)
@@ -104,7 +107,8 @@ def make_batch(backend, lag=0):
 
 def compile_matmuls(backend, counts, sizes):
     index, norm = backend.index(max(counts)), Norm(torch.empty(HIDDEN, device=META), 1e-5)
-    for kind in ("plain", "int4", "int8", "fp8"):
+    # The two kinds of FP4 share their code, so the smallest batches take one and all others the other.
+    for kind in ("plain", "int4", "int8", "fp8", *["mxfp4"] * (min(counts) == 16), *["nvfp4"] * (max(counts) > 16)):
         for outputs, inputs, gated in sizes:
             weight = backend.pack([matrix(kind, outputs, inputs)] * (1 + gated), torch.bfloat16, gated=gated)
             is_residual = outputs == HIDDEN

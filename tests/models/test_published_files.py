@@ -146,9 +146,9 @@ def test_a_cache_that_another_program_filled_works_offline(copy, tmp_path, monke
     assert Rig("org/model", download_dir=str(tmp_path / "hub")).one(HI).tokens == Rig(copy).one(HI).tokens
 
 
-def test_a_modelopt_checkpoint_is_refused_before_its_weights_are_downloaded(copy, tmp_path, monkeypatch):
-    (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with local_hub(copy, monkeypatch) as downloads, pytest.raises(CheckpointError, match=r"to FP8, .* modelopt"):
+def test_an_unsupported_modelopt_checkpoint_is_refused_before_its_weights_are_downloaded(copy, tmp_path, monkeypatch):
+    (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with local_hub(copy, monkeypatch) as downloads, pytest.raises(CheckpointError, match=r"w4a8_awq.* not supported"):
         LLM("org/model", download_dir=str(tmp_path / "hub"))
     assert "hf_quant_config.json" in downloads
     assert "model.safetensors" not in downloads
@@ -200,9 +200,9 @@ def test_the_conformance_command_tells_agreement_refusal_and_failure_apart(tiny,
         ("tensor names", "model"),
         ("head", "head"),
     ]
+    expected = dict.fromkeys([*checks, ("config", "model"), ("start", "model")], "ok")
     assert (
-        statuses().items()
-        >= (dict.fromkeys([*checks, ("config", "model")], "ok") | {("config", "other"): "refused"}).items()
+        statuses().items() >= (expected | dict.fromkeys([("config", "other"), ("start", "other")], "refused")).items()
     )
 
     monkeypatch.setattr("specserve.tokenizer.tokenizer._token_bytes", lambda *arguments: b"?")

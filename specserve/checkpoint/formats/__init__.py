@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.checkpoint.folder import read_json
-from specserve.checkpoint.formats import awq, compressed_tensors, fp8, gptq, mxfp4
+from specserve.checkpoint.formats import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from specserve.checkpoint.formats.base import Format, Settings, setting
 from specserve.errors import CheckpointError
 
@@ -15,6 +15,7 @@ _READERS: dict[str, Callable[[Settings], Format]] = {
     "gptq": gptq.Gptq,
     "compressed-tensors": compressed_tensors.CompressedTensors,
     "fp8": fp8.Fp8,
+    "modelopt": modelopt.ModelOpt,
     "mxfp4": mxfp4.Mxfp4,
 }
 # Older tools leave config.json alone and write one of these.
@@ -23,31 +24,37 @@ SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 MODELOPT_FILE = "hf_quant_config.json"
 
 
-def _refuse_modelopt(path: Path) -> None:
-    stated = read_json(path).get("quantization")
-    algorithm = stated.get("quant_algo") if isinstance(stated, dict) else None
-    raise CheckpointError(
-        f"{path} says that NVIDIA's Model Optimizer quantized this model to {algorithm}, and the format modelopt "
-        f"is not supported; use a checkpoint in one of the formats {', '.join(_READERS)}, or quantize the 16-bit model"
-    )
+def _stated_settings(folder: Path) -> tuple[Path, Any]:
+    path = folder / "config.json"
+    config = read_json(path)
+    text_config = config.get("text_config")
+    settings = config.get("quantization_config") or config.get("compression_config")
+    if not settings and isinstance(text_config, dict):
+        settings = text_config.get("quantization_config")
+    for name, method in SIDE_FILES.items():
+        if not settings and (folder / name).exists():
+            path, settings = folder / name, {"quant_method": method} | read_json(folder / name)
+    return path, settings or {}
+
+
+def _is_modelopt(settings: Settings, has_file: bool) -> bool:
+    """Its older releases write no quant_method."""
+    if "quant_method" in settings:
+        return settings["quant_method"] in modelopt.NAMES
+    return has_file or "quant_algo" in settings
 
 
 def detect_format(folder: Path) -> Format | None:
     """None for a checkpoint that is not quantized."""
-    path = folder / "config.json"
-    config = read_json(path)
-    settings: Any = config.get("quantization_config") or config.get("compression_config")
-    for name, method in SIDE_FILES.items():
-        if not settings and (folder / name).exists():
-            path, settings = folder / name, {"quant_method": method} | read_json(folder / name)
-    names_its_format = isinstance(settings, dict) and "quant_method" in settings
-    if (folder / MODELOPT_FILE).exists() and not names_its_format:
-        _refuse_modelopt(folder / MODELOPT_FILE)
-    if not settings:
-        return None
+    (path, settings), modelopt_path = _stated_settings(folder), folder / MODELOPT_FILE
+    has_file, source = modelopt_path.exists(), f"the quantization_config in {path}"
     try:
-        return _READERS[setting(settings, "quant_method", _READERS)](settings)
+        if not _is_modelopt(settings, has_file):
+            return _READERS[setting(settings, "quant_method", _READERS)](settings) if settings else None
+        if has_file:
+            source = f"{source} with {MODELOPT_FILE}" if settings else str(modelopt_path)
+        return modelopt.ModelOpt(modelopt.merge_settings(settings, read_json(modelopt_path) if has_file else {}))
     except CheckpointError as error:
-        raise CheckpointError(f"cannot use the quantization_config in {path}: {error}") from error
+        raise CheckpointError(f"cannot use {source}: {error}") from error
     except (AttributeError, KeyError, TypeError) as error:
-        raise CheckpointError(f"the quantization_config in {path} is malformed: {error!r}") from error
+        raise CheckpointError(f"{source} is malformed: {error!r}") from error

@@ -6,6 +6,7 @@ import torch
 
 from specserve.checkpoint.formats import words
 from specserve.checkpoint.formats.base import WORDS, Format, Settings, Writer, group_size, read_scales, setting
+from specserve.checkpoint.formats.modules import skipped_with_head
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve_kernels.quantized import QuantizedMatrix
@@ -19,6 +20,7 @@ class Awq(Format):
         setting(settings, "bits w_bit", [4], 4)
         setting(settings, "zero_point", [True], True)
         self._group_size = group_size("group_size", settings.get("group_size", settings.get("q_group_size")))
+        self._skipped = skipped_with_head(settings, "modules_to_not_convert")
 
     def stated_scheme(self, layer: str) -> Scheme:
         return Scheme(4, self._group_size, symmetric=False)

@@ -1,6 +1,5 @@
 """What the checkpoint formats share."""
 
-import re
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,12 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from specserve.checkpoint.formats.modules import ModuleList
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
 from specserve.errors import CheckpointError
 from specserve_kernels.quantized import FLOAT8, GROUP_MULTIPLE, Matrix, QuantizedMatrix
 
 WORDS = (torch.int32,)
+# Activations are scaled token by token here.
+_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
+# Tools leave these alone, whether or not their lists say so.
+_ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 Settings = Mapping[str, Any]
 
 
@@ -22,14 +26,14 @@ class Format(ABC):
 
     names: tuple[str, ...]  # what --quantization may call it; the first is its own
     wants_fp8_cache = False
+    _skipped = ModuleList("", [])  # the modules that by the config stay plain
 
     def matrix(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
         """Whether a layer was skipped is taken from its tensors: tools disagree on how their lists match a name."""
         plain = f"{layer}.weight"
         if plain in tensors and tensors.dtype(plain) in FLOAT_TYPES:
             return tensors.read(plain, outputs, inputs)
-        for unused in ("input_scale", "input_zero_point", "output_scale"):  # activations are scaled token by token here
-            tensors.unread.discard(f"{layer}.{unused}")
+        tensors.unread.difference_update(f"{layer}.{unused}" for unused in _ACTIVATION_SCALES)
         return self._quantized(tensors, layer, outputs, inputs)
 
     def stacked_matrices(
@@ -40,7 +44,11 @@ class Format(ABC):
 
     @abstractmethod
     def stated_scheme(self, layer: str) -> Scheme | None:
-        """By the config alone, which does not tell whether the layer was skipped."""
+        """What the config says of the layer, if it was quantized."""
+
+    def expected_scheme(self, layer: str) -> Scheme | None:
+        """For when there are no tensors to look at. None if by the config the layer stays plain."""
+        return None if layer.endswith(_ROUTERS) or layer in self._skipped else self.stated_scheme(layer)
 
     def is_shuffled(self, layer: str) -> bool:
         """Whether by the config its groups are not runs of inputs."""
@@ -73,13 +81,6 @@ def group_size(name: str, value: object) -> int | None:
     if not isinstance(value, int) or value <= 0 or value % GROUP_MULTIPLE:
         raise CheckpointError(f"{name} must be -1 or a multiple of {GROUP_MULTIPLE}, got {reprlib.repr(value)}")
     return value
-
-
-def pattern(name: str, text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise CheckpointError(f"{name} has the bad pattern {reprlib.repr(text)}: {error}") from error
 
 
 def read_scales(tensors: TensorReader, name: str, *shape: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""compressed-tensors: packed integers of 4 or 8 bits, plain int8, FP8, and the scheme of an FP8 KV cache."""
+"""compressed-tensors: packed integers of 4 or 8 bits, plain int8, FP8, FP4, and the scheme of an FP8 KV cache."""
 
 import re
 from dataclasses import dataclass
@@ -14,18 +14,20 @@ from specserve.checkpoint.formats.base import (
     Writer,
     block_shape,
     group_size,
-    pattern,
     read_block_scales,
     read_float8,
     read_order,
     setting,
 )
-from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.formats.fp4 import read_fp4, read_global_scale
+from specserve.checkpoint.formats.modules import ModuleList, pattern, spellings
+from specserve.checkpoint.scheme import MXFP4, NVFP4, Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import CheckpointError
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 
-_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense")
+_FP4_LAYOUTS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
+_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense", *_FP4_LAYOUTS)
 KV_CACHE_SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -38,10 +40,26 @@ class _Weights:
     block: tuple[int | None, int | None]  # the outputs and the inputs that share a scale; None is all
     is_shuffled: bool
 
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.bits, self.block[1], self.symmetric, self.is_float)
+
+
+def _fp4_weights(weights: Settings, scheme: Scheme) -> _Weights:
+    setting(weights, "type", ["float"], "int")
+    setting(weights, "num_bits", [4], 8)
+    setting(weights, "group_size", [scheme.group_size])
+    setting(weights, "symmetric", [True], True)
+    setting(weights, "strategy", ["tensor_group", "group"], "group")
+    setting(weights, "actorder", [False, "weight", "static"], False)
+    return _Weights(4, True, True, True, (1, scheme.group_size), False)
+
 
 def _weights(group: Settings, layout: str) -> _Weights:
     layout = setting(group, "format", _LAYOUTS, layout)
     weights = group["weights"]
+    if layout in _FP4_LAYOUTS:
+        return _fp4_weights(weights, _FP4_LAYOUTS[layout])
     is_float, is_packed = setting(weights, "type", ["int", "float"], "int") == "float", layout == "pack-quantized"
     bits = setting(weights, "num_bits", [4, 8] if is_packed and not is_float else [8], 8)
     symmetric = setting(weights, "symmetric", [True] if is_float else [True, False], True)
@@ -88,16 +106,18 @@ class CompressedTensors(Format):
         ]
         kinds = {"fp8" if weights.is_float else "int8" for _, weights in targets if weights.bits == 8}
         self.names = (*self.names, *sorted(kinds))
+        self._skipped = ModuleList("ignore", settings.get("ignore"))
 
     def _weights_of(self, layer: str) -> _Weights | None:
+        names = spellings(layer)
         for target, match, weights in self._targets:
-            if match.match(layer) if match else target in (layer, "Linear"):
+            if any(map(match.match, names)) if match else target in (*names, "Linear"):
                 return weights
         return None
 
     def stated_scheme(self, layer: str) -> Scheme | None:
         weights = self._weights_of(layer)
-        return None if weights is None else Scheme(weights.bits, weights.block[1], weights.symmetric, weights.is_float)
+        return None if weights is None else weights.scheme
 
     def is_shuffled(self, layer: str) -> bool:
         weights = self._weights_of(layer)
@@ -107,12 +127,20 @@ class CompressedTensors(Format):
         weights = self._weights_of(layer)
         if weights is None:
             return tensors.read(f"{layer}.weight", outputs, inputs)
-        block = weights.block[0] or outputs, weights.block[1] or inputs
-        scales = read_block_scales(tensors, f"{layer}.weight_scale", outputs, inputs, block)
         if weights.symmetric and (name := f"{layer}.weight_zero_point") in tensors:
             if tensors.view(name).float().any():
                 raise tensors.fault(name, "is not zero, but config.json says that the weights are symmetric")
             tensors.unread.discard(name)
+        if (name := f"{layer}.weight_shape") in tensors:
+            stated = tensors.read(name, 2, types=(torch.int64, torch.int32)).tolist()
+            if stated != [outputs, inputs]:
+                raise tensors.fault(name, f"is {stated}; config.json implies {[outputs, inputs]}")
+        if (scheme := weights.scheme).is_fp4:
+            divisor = read_global_scale(tensors, f"{layer}.weight_global_scale") if scheme == NVFP4 else 1.0
+            return read_fp4(tensors, layer, "weight_packed", scheme, outputs, inputs, 1 / divisor)
+
+        block = weights.block[0] or outputs, weights.block[1] or inputs
+        scales = read_block_scales(tensors, f"{layer}.weight_scale", outputs, inputs, block)
         if weights.is_float:
             return read_float8(tensors, layer, scales, inputs, block[1])
 
@@ -122,10 +150,6 @@ class CompressedTensors(Format):
             codes = words.unpack(packed, bits, inputs)
         else:
             codes = tensors.read(f"{layer}.weight", outputs, inputs, types=[torch.int8]).view(torch.uint8) ^ 0x80
-        if (name := f"{layer}.weight_shape") in tensors:
-            stated = tensors.read(name, 2, types=(torch.int64, torch.int32)).tolist()
-            if stated != [outputs, inputs]:
-                raise tensors.fault(name, f"is {stated}; config.json implies {[outputs, inputs]}")
         if weights.is_shuffled:
             tensors.view(f"{layer}.weight_g_idx")
         order = read_order(tensors, f"{layer}.weight_g_idx", inputs, block[1])

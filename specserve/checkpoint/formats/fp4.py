@@ -6,7 +6,7 @@ from specserve.checkpoint.formats.base import read_scales
 from specserve.checkpoint.scheme import NVFP4, Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import CheckpointError
-from specserve_kernels.quantized import FLOAT8
+from specserve_kernels.quantized import FLOAT8, Fp4Matrix
 
 BYTES = (torch.uint8,)
 _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
@@ -35,3 +35,12 @@ def read_global_scale(tensors: TensorReader, name: str) -> float:
     if scale <= 0:
         raise tensors.fault(name, "must be positive")
     return scale
+
+
+def read_fp4(
+    tensors: TensorReader, layer: str, codes_suffix: str, scheme: Scheme, outputs: int, inputs: int, global_scale: float
+) -> Fp4Matrix:
+    scales = read_group_scales(tensors, f"{layer}.weight_scale", scheme, outputs, count_groups(layer, inputs, scheme))
+    return Fp4Matrix.of(
+        tensors.read(f"{layer}.{codes_suffix}", outputs, inputs // 2, types=BYTES), scales, global_scale
+    )

@@ -1,6 +1,7 @@
 """Checkpoints whose quant_method is fp8: one scale for a matrix, or one for each block of it."""
 
 from specserve.checkpoint.formats.base import Format, Settings, block_shape, read_block_scales, read_float8, setting
+from specserve.checkpoint.formats.modules import skipped_with_head
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve_kernels.quantized import QuantizedMatrix
@@ -14,6 +15,8 @@ class Fp8(Format):
         setting(settings, "activation_scheme", ["dynamic", "static"], "dynamic")
         block = settings.get("weight_block_size")
         self._block = None if block is None else block_shape("weight_block_size", block)
+        key = "ignored_layers" if settings.get("ignored_layers") else "modules_to_not_convert"
+        self._skipped = skipped_with_head(settings, key)
 
     def stated_scheme(self, layer: str) -> Scheme:
         return Scheme(8, self._block[1] if self._block else None, is_float=True)

@@ -12,11 +12,11 @@ from specserve.checkpoint.formats.base import (
     Settings,
     Writer,
     group_size,
-    pattern,
     read_order,
     read_scales,
     setting,
 )
+from specserve.checkpoint.formats.modules import ModuleList, pattern
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve_kernels.quantized import QuantizedMatrix
@@ -45,6 +45,8 @@ class Gptq(Format):
             for match, changes in (settings.get("dynamic") or {}).items()
             if not match.startswith("-:")
         ]
+        skipped = [f"re:{match[2:]}" for match in settings.get("dynamic") or {} if match.startswith("-:")]
+        self._skipped = ModuleList("dynamic", skipped, also=[] if settings.get("lm_head") else ["lm_head"])
 
     def stated_scheme(self, layer: str) -> Scheme:
         return next((scheme for match, scheme in self._overrides if match.match(layer)), self._scheme)

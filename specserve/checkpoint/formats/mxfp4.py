@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from specserve.checkpoint.formats.base import Format, Settings
 from specserve.checkpoint.formats.fp4 import BYTES, count_groups, read_group_scales
+from specserve.checkpoint.formats.modules import skipped_with_head
 from specserve.checkpoint.scheme import MXFP4, Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve_kernels.quantized import MXFP4_GROUP, Fp4Matrix, Matrix
@@ -13,7 +14,7 @@ class Mxfp4(Format):
     names = ("mxfp4", "gpt_oss_mxfp4")
 
     def __init__(self, settings: Settings) -> None:
-        pass
+        self._skipped = skipped_with_head(settings, "modules_to_not_convert")
 
     def stated_scheme(self, layer: str) -> Scheme | None:
         return MXFP4 if ".experts." in layer else None
