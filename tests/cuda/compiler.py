@@ -28,6 +28,7 @@ from specserve_kernels.ops import Activation, CacheSpec, Norm, Rope
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.quantized import FLOAT8, Fp4Matrix, QuantizedMatrix
 from specserve_kernels.step_ops import DrafterPass, Lookup
+from tests.cuda.recurrent_layers import PUBLISHED, Layers
 
 CARDS = {
     80: ("A100", 108, 163 << 10),
@@ -207,6 +208,7 @@ def main(architecture, extent="some"):
     compile_step_ops(backend)
     compile_tiles_with_tma(backend)
     compile_other_families(backend, extent)
+    Layers(backend, PUBLISHED, torch.bfloat16, max_depth=32).step()
     if extent == "all":
         compile_matmuls(backend, [16 << power for power in range(8)], sizes)
     else:

@@ -37,9 +37,9 @@ def _handle(values, dtype):
 def _dot(self, a, b, total, *precision):
     """As tensor cores sum: in order, and rounding after each instruction. So, like them, it is batch-invariant."""
     a, b, total = _values(a).astype(np.float64), _values(b).astype(np.float64), total.data
-    for first in range(0, len(b), _DEPTH_OF_AN_INSTRUCTION):
+    for first in range(0, a.shape[-1], _DEPTH_OF_AN_INSTRUCTION):
         depth = slice(first, first + _DEPTH_OF_AN_INSTRUCTION)
-        total = (total + a[:, depth] @ b[depth]).astype(np.float32)
+        total = (total + a[..., depth] @ b[..., depth, :]).astype(np.float32)
     return TensorHandle(total, tl.float32)
 
 

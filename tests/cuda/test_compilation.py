@@ -15,6 +15,7 @@ KERNELS = {
     *("start_trees", "propose_lookup", "start_drafter_pass", "add_guesses", "choose_for_drafter", "choose_for_target"),
     *("place_spans", "lay_out", "list_attention_jobs", "next_outputs", "accept"),
     *("route", "list_pairs", "expert_matmul", "mix", "scatter_pairs", "weigh_keys"),
+    *("list_delta_jobs", "prepare_chunks", "scan_chunks", "finish_tokens", "move_accepted"),
 }
 
 
@@ -31,7 +32,7 @@ def test_every_kernel_compiles_and_fits_the_card(architecture):
         assert report["spare_shared_memory"] >= 0, report
         assert report["spilled_bytes"] <= 256, report
         assert bool(report["tensor_cores"]) == (
-            report["kernel"] in ("matmul", "expert_matmul", "attention", "weigh_keys")
+            report["kernel"] in ("matmul", "expert_matmul", "attention", "weigh_keys", "prepare_chunks", "scan_chunks")
         ), report
 
     # Operands of widths 2 and 4 are summed in different orders, so all tiles for the same data must agree.

@@ -28,6 +28,7 @@ class CudaStepOps(StepOps):
     def __init__(self, gpu: CudaDevice, launch_size: Callable[[Index], int]) -> None:
         self.gpu, self._launch_size = gpu, launch_size
         self._jobs: WeakKeyDictionary[Batch, dict[tuple[int, ...], AttentionJobs]] = WeakKeyDictionary()
+        self.num_layouts: WeakKeyDictionary[Batch, int] = WeakKeyDictionary()  # a new one outdates lists of work
 
     def start_trees(self, state: PersistentBatch) -> None:
         self._for_each_entry(
@@ -132,6 +133,7 @@ class CudaStepOps(StepOps):
         )
         for jobs in self._jobs.get(batch, {}).values():
             jobs.is_listed = False
+        self.num_layouts[batch] = self.num_layouts.get(batch, 0) + 1
 
     def attention_jobs(
         self, metadata: AttentionMetadata, heads: int, kv_heads: int, wide_queries: int, max_num_tokens: int
