@@ -123,8 +123,8 @@ class EngineConfig:
         Setting(
             checked_later,
             "METHOD",
-            "The method of speculative decoding: auto, none, ngram, suffix, self, draft_model, eagle3 or dflash. "
-            "Default: auto, which uses n-gram lookup and a draft model.",
+            "The method of speculative decoding: auto, none, ngram, suffix, self, draft_model, eagle3, dflash or mtp. "
+            "Default: auto, which uses n-gram lookup and the model's MTP layer or a known drafter.",
         ),
     ] = None
     spec_model: Annotated[

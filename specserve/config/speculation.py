@@ -11,7 +11,7 @@ MAX_DRAFT_TOKENS = 64
 DEFAULT_DRAFT_CAP = 32
 DEFAULT_CORPUS_TOKENS = 1 << 18
 
-_SPEC_METHODS = ("auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3", "dflash")
+_SPEC_METHODS = ("auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3", "dflash", "mtp")
 _METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash")
 _SPECULATIVE_KEYS = (
     *("method", "model", "revision", "quantization", "num_speculative_tokens"),
@@ -38,7 +38,9 @@ def resolve_speculation(
 ) -> SpeculationConfig:
     """The shorthand settings beat their counterparts in `given`, which is `speculative_config`."""
     refuse_unknown("speculative_config key", given, _SPECULATIVE_KEYS)
-    method = choice("spec_method", spec_method or given.get("method", "auto"), _SPEC_METHODS)
+    stated = spec_method or given.get("method", "auto")
+    is_mtp = isinstance(stated, str) and stated.endswith("_mtp")  # vLLM has a name for each family's
+    method = "mtp" if is_mtp else choice("spec_method", stated, _SPEC_METHODS)
     model = spec_model or given.get("model")
     if model in ("ngram", "[ngram]"):  # vLLM's older way to ask for lookup
         model, method = None, "ngram" if method == "auto" else method
@@ -57,7 +59,7 @@ def resolve_speculation(
 
     lookup_max = optional_integer("prompt_lookup_max", given.get("prompt_lookup_max"), 1, 64)
     corpus = given.get("suffix_decoding_corpus_tokens", DEFAULT_CORPUS_TOKENS)
-    uses_model = model is not None and method in ("auto", *_METHODS_WITH_A_MODEL)
+    uses_model = model is not None and method in ("auto", "mtp", *_METHODS_WITH_A_MODEL)
     quantization = given.get("quantization")
     if quantization is not None:
         quantization = choice("drafter quantization", quantization, ("int8", "rtn", "none"))

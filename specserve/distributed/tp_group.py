@@ -35,7 +35,7 @@ class TPGroup:
     def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
         """Has the other ranks call that method of their own copy of a member."""
 
-    def announce_runner(self, limits: Limits, capacity: Capacity) -> None:
+    def announce_runner(self, limits: Limits, capacity: Capacity, finishes_all: bool) -> None:
         """Has the other ranks make a runner too."""
 
     def dismiss(self) -> None:

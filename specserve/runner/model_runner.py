@@ -65,6 +65,7 @@ class ForwardPass:
     tokens: Workspace
     outputs: Workspace
     hidden_states: HiddenStateCache | None
+    finishes_all: bool  # whether the last layer also finishes the tokens that need no logits
 
     @property
     def stream(self) -> Activations:
@@ -79,7 +80,9 @@ class ForwardPass:
         decoder, before_layer = self.model.decoder, self.hidden_states.before_layer if self.hidden_states else None
         self.model.backend.step_ops.lay_out(self.batch)
         self.tokens.embed(decoder.embedding, self.stream, self.model.model_config.embedding_scale)
-        decoder.run_layers(self.tokens, self.outputs, self.caches, self.stream, None, before_layer, totals)
+        decoder.run_layers(
+            self.tokens, self.outputs, self.caches, self.stream, None, before_layer, totals, self.finishes_all
+        )
 
 
 class ModelRunner:
@@ -93,6 +96,7 @@ class ModelRunner:
         fusion: AuxHiddenFusion | None = None,
         pool: KvPool | None = None,
         mask_token: int = 0,
+        finishes_all: bool = False,
     ) -> None:
         """With `fusion` it keeps its hidden states for a draft head. With `pool` it works in that of another model."""
         self.model, self.backend, self.state = model, model.backend, state
@@ -106,7 +110,7 @@ class ModelRunner:
             self.pool.swap_along(self.hidden_states.rows.data)
         tokens = Workspace(backend, batch.tokens, model.tp_group, decoder.dtype)
         outputs = Workspace(backend, batch.outputs, model.tp_group, decoder.dtype)
-        self._pass = ForwardPass(model, batch, self._layer_caches(), tokens, outputs, self.hidden_states)
+        self._pass = ForwardPass(model, batch, self._layer_caches(), tokens, outputs, self.hidden_states, finishes_all)
         self.forward = backend.capture(self._forward_ops(), batch.tokens)
 
         max_num_logits = backend.max_num_logits // 2 if model.is_drafter else backend.max_num_logits

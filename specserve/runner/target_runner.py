@@ -28,14 +28,20 @@ from specserve_kernels.records import Records
 
 class TargetRunner(Replicated):
     def __init__(
-        self, model: LoadedModel, limits: Limits, capacity: Capacity, fusion: AuxHiddenFusion | None = None
+        self,
+        model: LoadedModel,
+        limits: Limits,
+        capacity: Capacity,
+        fusion: AuxHiddenFusion | None = None,
+        finishes_all: bool = False,
     ) -> None:
+        """`finishes_all` is for a `fusion` of the last layer's output. Every rank takes part in computing that."""
         if model.tp_group.drives_workers:
-            model.tp_group.announce_runner(limits, capacity)
+            model.tp_group.announce_runner(limits, capacity, finishes_all)
         super().__init__(model.tp_group)
         self.model, self.backend, self._compression = model, model.backend, limits.compression
         self.state = PersistentBatch(model.backend, capacity)
-        self.model_runner = runner = ModelRunner(model, limits, self.state, fusion)
+        self.model_runner = runner = ModelRunner(model, limits, self.state, fusion, finishes_all=finishes_all)
         self._evictor = Evictor(runner, limits.compression) if limits.compression else None
         self._synthetic: SyntheticAcceptance | None = None
 

@@ -17,7 +17,9 @@ from specserve.checkpoint.tensors import TensorReader
 from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError, ConfigError
 from specserve.models.heads.config import KINDS, head_kind, read_head_config
-from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, HeadPlan, SelfPlan
+from specserve.models.heads.mtp import announced_mtp, stored_mtp
+from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, SelfPlan
+from specserve.startup.head_plans import HeadPlan, MtpPlan
 from specserve.startup.known_drafters import known_drafters
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
@@ -28,12 +30,16 @@ T = TypeVar("T")
 
 # How long the start waits for the hub: for one drafter's config and tokenizer, and for all downloads together.
 ANSWER_SECONDS, DOWNLOAD_SECONDS = 15, 120
+# Where memory bounds the context, any drafter shortens it. Only the target's own is worth that, and only so far.
+_LEAST_CONTEXT_KEPT = 0.5
 
 
 def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan | None:
     speculation = config.speculation
     if speculation.method == "self":
         return SelfPlan(config, target)
+    if speculation.method == "mtp" and speculation.model in (None, config.model):
+        return MtpPlan(config, target)
     if speculation.model is None:
         return None
     return _plan_from_files(speculation.model, speculation.model, speculation.revision, config, target)
@@ -49,6 +55,8 @@ def _plan_from_files(
     if method in KINDS and kind not in (None, method):
         raise ConfigError(f"spec_method is {method}, but {name} is a head of the kind {kind}")
     kind = kind or (method if method in KINDS else None)
+    if method == "mtp":
+        raise ConfigError(f"spec_method is mtp, but {name} is neither the target nor a Gemma 4 assistant")
     if kind is None:
         return DraftModelPlan(name, source, revision, config, target)
     head = read_head_config(folder, kind, target.checkpoint.model_config)
@@ -86,9 +94,14 @@ class DrafterChoice:
             logger.log(logging.WARNING if self._failures else logging.INFO, "%s", ". ".join(sentences))
 
     def _advice(self) -> str:
-        advice = "To decode faster, set --spec-model to an EAGLE-3 or DFlash head for this model"
-        advice += " or to a small model with its tokenizer"
-        is_quantized = self._target.checkpoint.format or self._config.quantization
+        checkpoint = self._target.checkpoint
+        head = "set --spec-model to an EAGLE-3 or DFlash head for this model"
+        if announced_mtp(checkpoint) and not stored_mtp(checkpoint):
+            return f"To decode faster, serve a checkpoint that has kept the MTP layer that this one lacks, or {head}"
+        if checkpoint.model_config.recurrent_layers:  # so do its small siblings, and such a model cannot draft
+            return f"To decode faster, {head}"
+        advice = f"To decode faster, {head} or to a small model with its tokenizer"
+        is_quantized = checkpoint.format or self._config.quantization
         return advice if is_quantized else f"{advice}, or try --spec-method self"
 
     def _note_failure(self, drafter: str, error: Exception) -> None:
@@ -101,7 +114,7 @@ class DrafterChoice:
             try:
                 plan = make_plan()
                 shorter = self._budget.with_drafter(plan).estimate().max_model_len
-                if shorter < context:
+                if shorter < context * (_LEAST_CONTEXT_KEPT if plan.ships_with_target else 1):
                     raise ConfigError(
                         f"it would cut the context to {shorter} tokens; to allow that, ask for it by name"
                     )
@@ -111,6 +124,8 @@ class DrafterChoice:
                 yield plan
 
     def _candidates(self) -> Iterator[tuple[str, Callable[[], DrafterPlan]]]:
+        if stored_mtp(self._target.checkpoint):
+            yield MtpPlan.label, partial(MtpPlan, self._config, self._target)
         if not self._config.has_dummy_weights:
             for name in known_drafters(self._target.checkpoint):
                 yield name, partial(self._plan_known, name)

@@ -21,7 +21,7 @@ from specserve.speculation.host_drafters import (
 )
 from specserve_kernels.step_ops import Lookup
 
-_BUILT_IN_NAMES = ("prediction", "lookup", "draft_model", "self", "eagle3", "dflash", "grammar")
+_BUILT_IN_NAMES = ("prediction", "lookup", "draft_model", "self", "eagle3", "dflash", "mtp", "grammar")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
@@ -24,10 +24,11 @@ class MemoryBudget:
     def __init__(self, config: EngineConfig, target: ModelPlan, backend: Backend) -> None:
         self._at_start = memory = backend.memory()
         # Ranks on a CPU share its memory. Of several GPUs, the first holds the most.
-        models: Sequence[ModelPlan | DrafterPlan] = [target] * (1 if memory else target.ranks)
-        self._config, self._models, self._backend, self._windows = config, models, backend, target.windows
+        self._num_ranks = 1 if memory else target.ranks
+        self._config, self._target, self._backend, self._windows = config, target, backend, target.windows
+        self._drafter: DrafterPlan | None = None
         self._positions = target.checkpoint.model_config.rope.max_positions
-        self._state_bytes = len(models) * target.state_bytes(backend, config.speculation.max_tokens)
+        self._state_bytes = self._num_ranks * target.state_bytes(backend, config.speculation.max_tokens)
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
             self._allowed, self._source = host.available_memory(), "are free"
@@ -41,12 +42,13 @@ class MemoryBudget:
     def with_drafter(self, drafter: DrafterPlan | None) -> Self:
         """It counts from the same free memory, whatever has been loaded since."""
         budget = copy.copy(self)
-        budget._models = [*self._models, drafter] if drafter else self._models
+        budget._drafter = drafter
         return budget
 
     @property
     def _bytes_per_token(self) -> int:
-        return sum(model.kv_bytes_per_token() for model in self._models)
+        drafter = self._drafter.kv_bytes_per_token(on_gpu=self._backend.is_async) if self._drafter else 0
+        return self._num_ranks * self._target.kv_bytes_per_token() + drafter
 
     @property
     def needs_measuring(self) -> bool:
@@ -58,7 +60,8 @@ class MemoryBudget:
             raise ConfigError(
                 f"max_num_batched_tokens is {rows}, and at most {backend.max_num_tokens} on {backend.name}"
             )
-        return self._fit(sum(model.fixed_bytes(rows, backend.max_num_logits) for model in self._models))
+        drafter = self._drafter.fixed_bytes(rows, backend.max_num_logits) if self._drafter else 0
+        return self._fit(self._num_ranks * self._target.fixed_bytes(rows, backend.max_num_logits) + drafter)
 
     def measure(self, make_runners: Callable[[Limits], Runners], estimated: Limits) -> Limits:
         """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""

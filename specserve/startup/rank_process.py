@@ -61,7 +61,7 @@ def _follow_driver(leader: Connection, model: LoadedModel) -> None:
             continue
         runners = [runner for runner in runners if runner.number in order.alive]
         model.backend.memory()  # gives back what those held
-        runners.append(TargetRunner(model, order.limits, order.capacity))
+        runners.append(TargetRunner(model, order.limits, order.capacity, finishes_all=order.finishes_all))
 
 
 def main() -> None:

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from specserve import LLM, CheckpointError, ConfigError
-from tests.support.engines import Rig, SecondThoughts
+from tests.support.engines import Rig
+from tests.support.guesses import guesses_in_the_engine
 from tests.support.heads import save_dflash, save_eagle3
 from tests.support.tiny_models import edit_json, edit_tensors, save_tiny_model
 
@@ -34,35 +35,6 @@ HEADS = {
 }
 
 
-def guesses_in_the_engine(target, head):
-    """([committed, drafted], logits) for each guess: on branches, after rows were moved, and after a cache hit."""
-    second, prompt, reply = SecondThoughts(), list(range(30, 49)), {"max_tokens": 14, "ignore_eos": True}
-    second.script = Rig(target, dtype="float32", spec_method="none").one(prompt, **reply).tokens
-    settings = {"spec_method": "draft_model", "spec_model": head, "speculative_config": {"quantization": "none"}}
-    rig = Rig(target, drafters=[second], dtype="float32", block_size=8, **settings).with_free_tokens()
-    drafter, moved, seen = rig.engine.speculator.model, rig.count_moves(), []
-    runner, after_logits = drafter.runner, drafter.grow if drafter.name == "eagle3" else drafter.samplers[0]
-
-    def path(node):
-        nodes = runner.state.nodes.on_host[0]
-        return [*path(nodes["parent"][node]), int(nodes["token"][node])] if node else []
-
-    def note():
-        logits, committed = runner._heads[0][1].live.clone(), list(rig.engine.scheduler.running.all()[0].tokens)
-        questions = [[committed, path(node)] for node in runner.batch.output_records.on_host["node"][: len(logits)]]
-        if drafter.name == "eagle3":
-            seen.extend(zip(questions, logits[:, None], strict=True))
-        elif len(logits) == 4 + runner.config.sample_from_anchor:  # a whole block
-            seen.append((questions[0], logits))
-        after_logits()
-
-    drafter.grow, drafter.samplers = note, [note]
-    rig.one(prompt, **reply)
-    assert rig.one([*prompt[:16], 7, 8], **reply).num_cached == 16
-    assert moved
-    return seen[:: 1 + len(seen) // 25]
-
-
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     if not ORACLES.exists():
@@ -71,7 +43,9 @@ def compared(tmp_path_factory):
     target = save_tiny_model(folder / "target", num_hidden_layers=LAYERS, spread=0.1)
     for number, (name, save) in enumerate(HEADS.items()):
         head = save(folder / str(number))
-        questions, ours[name] = zip(*guesses_in_the_engine(target, head), strict=True)
+        questions, ours[name] = zip(
+            *guesses_in_the_engine(target, spec_method="draft_model", spec_model=head), strict=True
+        )
         jobs.append([target, head, folder / name, questions])
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     command = [sys.executable, ROOT / "tests/oracles/head_oracle.py", folder / "jobs.json"]

@@ -10,6 +10,7 @@ from specserve.engine.messages import join_updates
 from specserve.engine.output_processor import sampling_key
 from specserve.models.checkpoint import Checkpoint
 from specserve.startup.drafter_choice import plan_named_drafter
+from specserve.startup.head_plans import MtpPlan
 from specserve.startup.model_plan import ModelPlan
 from tests.support.engines import Rig, audit_blocks, preempt, state_slots, visible
 
@@ -72,6 +73,9 @@ def random_request(rng, rig, stems):
     )
 
 
+OWN_MTP = "its own MTP layer"  # among the drafters to choose from
+
+
 def random_rig(rng, model, drafters, vandal, tight, settings):
     checkpoint = Checkpoint(model)
     is_hybrid = bool(checkpoint.model_config.recurrent_layers)
@@ -79,9 +83,13 @@ def random_rig(rng, model, drafters, vandal, tight, settings):
     if method == "self" and (settings.get("quantization") or checkpoint.format or is_hybrid):
         method = "auto"
     drafters = drafters if is_hybrid else [model, *drafters]
-    settings |= {"spec_method": method, "spec_model": None if method == "self" else rng.choice(drafters)}
+    spec_model = None if method == "self" else rng.choice(drafters)
+    if spec_model == OWN_MTP:
+        method, spec_model = rng.choice(["auto", "auto", "mtp"]), None
+    settings |= {"spec_method": method, "spec_model": spec_model}
     config = EngineConfig(model, **{name: value for name, value in settings.items() if name != "backend"})
-    drafter = plan_named_drafter(config, target := ModelPlan.for_target(config))
+    target = ModelPlan.for_target(config)
+    drafter = MtpPlan(config, target) if method == "auto" and not spec_model else plan_named_drafter(config, target)
     token_bytes = target.kv_bytes_per_token() * target.ranks + (drafter.kv_bytes_per_token() if drafter else 0)
     token_bytes *= 1 + (target.windows.num_groups if target.windows else 0)
     num_states = rng.choice([2, 4, 7, 40]) if is_hybrid else 0

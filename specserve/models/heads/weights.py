@@ -23,10 +23,11 @@ _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 class AuxHiddenFusion:
     """Joins the target's auxiliary hidden states into one row."""
 
-    layers: Sequence[int]  # whose inputs are joined, in this order
+    layers: Sequence[int]  # whose inputs are joined, in this order; the number of layers stands for the last's output
     layer_norms: Sequence[Norm | None]
     joint_norm: Norm | None
-    weight: Weight
+    weight: Weight | None  # without it, a single hidden state is kept as it is
+    width: int
     dtype: torch.dtype
 
 
@@ -104,5 +105,6 @@ class HeadLoader(WeightLoader):
             weight=self._pack(
                 {"fc": self._matrix("fc", self._model_config.hidden_size, count * width)}, self._precision.layers
             ),
+            width=self._model_config.hidden_size,
             dtype=self._precision.dtype,
         )

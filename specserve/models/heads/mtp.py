@@ -1,0 +1,100 @@
+"""A checkpoint's own multi-token prediction (MTP) layer: one more decoder layer, under the target's embedding and head.
+
+Where a checkpoint has several, the first drafts at every depth.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from specserve.errors import ConfigError
+from specserve.models.checkpoint import Checkpoint
+from specserve.models.config import ModelConfig
+from specserve.models.decoder import Decoder, Head
+from specserve.models.heads.weights import AuxHiddenFusion
+from specserve.models.loaded import LoadedModel
+from specserve.models.loader import WeightLoader
+from specserve.models.naming import EMBEDDING, HEAD
+from specserve.models.precision import Precision
+from specserve_kernels.ops import Backend, Norm, Weight
+
+
+class MtpNames(NamedTuple):
+    layer: str
+    input_projection: str
+    embedding_norm: str
+    hidden_norm: str
+    final_norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedMtp:
+    model: LoadedModel
+    fusion: AuxHiddenFusion
+    input_projection: Weight  # of a token's embedding and then the hidden state before it, side by side
+    embedding_norm: Norm | None = None
+    hidden_norm: Norm | None = None
+    output_projection: Weight | None = None  # back to the target's width, if its own is another
+
+
+def announced_mtp(target: Checkpoint) -> MtpNames | None:
+    """By the config alone. Many quantized checkpoints have dropped the tensors."""
+    stated = target.config.get("text_config", target.config)
+    if stated.get("mtp_num_hidden_layers"):  # Qwen3.5
+        return MtpNames("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
+    if stated.get("num_nextn_predict_layers"):  # DeepSeek-V3
+        layer = f"model.layers.{len(target.model_config.layers)}"
+        return MtpNames(layer, *(f"{layer}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")))
+    return None
+
+
+def stored_mtp(target: Checkpoint) -> MtpNames | None:
+    names = announced_mtp(target)
+    is_stored = names and (target.is_dummy or f"{target.naming(names.hidden_norm)}.weight" in target.tensors)
+    return names if is_stored else None
+
+
+def mtp_config(target: Checkpoint) -> ModelConfig:
+    """Its layer is like the target's last one that attends."""
+    if target.config.get("text_config", target.config).get("mtp_use_dedicated_embeddings"):
+        raise ConfigError("mtp_use_dedicated_embeddings true is not supported")
+    config = target.model_config
+    return replace(config, layers=(config.layers[max(config.attention_layers)],))
+
+
+def final_hidden_state(target: LoadedModel, dtype: torch.dtype) -> AuxHiddenFusion:
+    """What the target's head reads: the residual stream after the last layer and the final norm."""
+    config = target.model_config
+    return AuxHiddenFusion([len(config.layers)], [target.decoder.final_norm], None, None, config.hidden_size, dtype)
+
+
+class MtpLoader(WeightLoader):
+    def __init__(self, target: Checkpoint, backend: Backend, precision: Precision) -> None:
+        tensors, layout, *_ = target.loader(backend, precision).sources
+        super().__init__(tensors, layout, mtp_config(target), backend, precision, target.naming)
+
+    def load_mtp(self, names: MtpNames, target: LoadedModel) -> LoadedMtp:
+        config, hidden, dtype = self._model_config, self._model_config.hidden_size, self._precision.dtype
+        layer, final_norm = self.load_layer(names.layer, config.layers[0]), self._norm(names.final_norm, hidden)
+        shared = target.decoder
+        decoder = Decoder(shared.embedding, [layer], final_norm, shared.head, dtype, self._short_head())
+        projection = {names.input_projection: self._matrix(names.input_projection, hidden, 2 * hidden)}
+        mtp = LoadedMtp(
+            model=LoadedModel(config, decoder, self._backend, dtype, is_drafter=True),
+            fusion=final_hidden_state(target, dtype),
+            input_projection=self._pack(projection, self._precision.layers),
+            embedding_norm=self._norm(names.embedding_norm, hidden),
+            hidden_norm=self._norm(names.hidden_norm, hidden),
+        )
+        self._tensors.close()
+        return mtp
+
+    def _short_head(self) -> Head | None:
+        config, tokens = self._model_config, torch.tensor(self._precision.short_vocab, dtype=torch.int32)
+        if not len(tokens):
+            return None
+        is_stored = any(name.startswith(f"{self._naming(HEAD)}.") for name in self._tensors)
+        name = EMBEDDING if config.tied_head and not is_stored else HEAD
+        rows = self._matrix(name, config.vocab_size, config.hidden_size)[tokens.long()]
+        return Head(self._pack({name: rows}, self._precision.vocab), tokens.to(self._backend.device))

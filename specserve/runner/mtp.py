@@ -1,0 +1,54 @@
+"""Multi-token prediction: from the target's final hidden state and the token that followed, it guesses the next."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from specserve.config.limits import Limits
+from specserve.kv_cache.draft import DraftCacheSpec
+from specserve.models.heads.mtp import LoadedMtp
+from specserve.runner.hidden_states import HiddenStateCache
+from specserve.runner.kv_pool import KvPool
+from specserve.runner.model_runner import ForwardPass, ModelRunner
+from specserve_kernels.buffers import Activations
+from specserve_kernels.persistent_batch import PersistentBatch
+
+
+def _forward(mtp: LoadedMtp, target: HiddenStateCache, forward: ForwardPass) -> None:
+    ops, decoder, batch, space = mtp.model.backend, mtp.model.decoder, forward.batch, forward.tokens
+    width = target.rows.width
+    embedded = space.activations("embedded", width, torch.float32)
+    hidden = space.activations("hidden", width, torch.float32)
+    joined = space.activations("joined", 2 * width)
+    ops.step_ops.lay_out(batch)
+    space.embed(decoder.embedding, embedded, mtp.model.model_config.embedding_scale)
+    ops.select(target.rows, batch.input_slots, Activations(hidden.data, batch.input_slots))
+    ops.place(embedded, joined, norm=mtp.embedding_norm)
+    ops.place(hidden, joined, width, norm=mtp.hidden_norm)
+    ops.linear(joined, mtp.input_projection, forward.stream)
+    outputs = decoder.run_layers(space, forward.outputs, forward.caches, forward.stream)
+    # Its output stands in for the hidden state that the target has not computed yet.
+    if mtp.output_projection:
+        projected = forward.outputs.linear("projected", outputs, mtp.output_projection, decoder.final_norm)
+        ops.place(projected, target.rows, rows=batch.output_slots)
+    else:
+        ops.place(outputs, target.rows, rows=batch.output_slots, norm=decoder.final_norm)
+
+
+class MtpRunner(ModelRunner):
+    cache_spec = DraftCacheSpec(lag=1, keeps_guesses=False)
+
+    def __init__(
+        self,
+        mtp: LoadedMtp,
+        limits: Limits,
+        state: PersistentBatch,
+        target: HiddenStateCache,
+        pool: KvPool | None = None,
+    ) -> None:
+        self._mtp, self._target = mtp, target
+        super().__init__(mtp.model, limits, state, pool=pool)
+
+    def _forward_ops(self) -> Callable[[], None]:
+        return partial(_forward, self._mtp, self._target, self._pass)

@@ -1,0 +1,125 @@
+"""The plans of the drafters that read the target's hidden states: draft heads and MTP layers.
+
+With tensor parallelism, the first rank holds all of one.
+"""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from specserve.checkpoint.dummy import RandomTensors
+from specserve.checkpoint.tensors import TensorReader
+from specserve.config.engine import EngineConfig
+from specserve.config.limits import Limits, size_text
+from specserve.errors import ConfigError
+from specserve.kernel_checks.suites import ModelShapes
+from specserve.models.config import ModelConfig
+from specserve.models.heads.config import HeadConfig
+from specserve.models.heads.mtp import MtpLoader, announced_mtp, mtp_config, stored_mtp
+from specserve.models.heads.weights import HeadLoader
+from specserve.models.loaded import LoadedModel
+from specserve.runner.dflash import DFlashRunner
+from specserve.runner.eagle3 import Eagle3Runner
+from specserve.runner.model_runner import ModelRunner, activation_bytes
+from specserve.runner.mtp import MtpRunner
+from specserve.runner.target_runner import TargetRunner
+from specserve.speculation.block_drafter import BlockDrafter
+from specserve.speculation.costs import StepCost
+from specserve.speculation.model_drafter import ModelDrafter
+from specserve.speculation.tree_drafter import TreeDrafter
+from specserve.startup.drafter_plans import DrafterPlan, MakeRunners, Runners, drafter_precision, short_vocab_for
+from specserve.startup.model_plan import ModelPlan
+from specserve_kernels.persistent_batch import Capacity
+
+logger = logging.getLogger(__name__)
+
+
+class _HiddenStatePlan(DrafterPlan):
+    def __init__(self, model_config: ModelConfig, hidden_width: int, config: EngineConfig, target: ModelPlan) -> None:
+        """`hidden_width` is that of the row that it keeps for each of the target's tokens."""
+        self._model_config, self._hidden_width, self._target = model_config, hidden_width, target
+        self._precision = drafter_precision(config, target)
+        self._bytes_per_weight = 1 if self._precision.layers else self._precision.dtype.itemsize
+
+    def kv_bytes_per_token(self, on_gpu: bool = False) -> int:
+        dtype = self._precision.dtype
+        hidden = self._hidden_width * (dtype.itemsize if on_gpu else 4)  # a CPU holds all activations in FP32
+        return hidden + sum(spec.bytes_per_token for spec in self._model_config.cache_specs(dtype))
+
+    def _lender(self, target: LoadedModel) -> LoadedModel:
+        """The target with its whole embedding and head, which under tensor parallelism are loaded once more."""
+        if target.tp_group.size == 1:
+            return target
+        return replace(target, decoder=self._target.checkpoint.loader(target.backend, self._precision).load_ends())
+
+    def _log_weights(self, model: LoadedModel) -> None:
+        logger.info("Weights of %s, with those that it shares: %s", self.label, size_text(model.decoder.nbytes))
+
+
+class HeadPlan(_HiddenStatePlan):
+    def __init__(self, name: str, folder: Path, head: HeadConfig, config: EngineConfig, target: ModelPlan) -> None:
+        super().__init__(head.model_config, head.model_config.hidden_size, config, target)
+        self.label, self.block_size = f"the {head.kind} head {name}", head.block_size
+        self.head_shapes = ModelShapes(head.model_config, self._precision, self._precision.dtype)
+        self._head, self._folder = head, folder
+        self._tensors = None if config.has_dummy_weights else TensorReader(folder)
+
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
+        config = self._model_config
+        aux_width = len(self._head.aux_layers) * self._target.checkpoint.model_config.hidden_size
+        tables = (config.vocab_size + self._head.draft_vocab_size + aux_width) * config.hidden_size
+        buffers = activation_bytes(config, max_num_tokens, max_num_logits) + 8 * max_num_tokens * aux_width
+        return (config.layer_parameters + tables) * self._bytes_per_weight + buffers
+
+    def load(self, target: LoadedModel) -> MakeRunners:
+        tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
+        head = HeadLoader(tensors, self._head, self._lender(target), self._precision).load_head()
+        self._log_weights(head.model)
+
+        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
+            runner = TargetRunner(target, limits, capacity, head.fusion)
+            assert runner.model_runner.hidden_states
+            kind = Eagle3Runner if head.config.kind == "eagle3" else DFlashRunner
+            return Runners(runner, kind(head, limits, runner.state, runner.model_runner.hidden_states))
+
+        return make_runners
+
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
+        if isinstance(runner, DFlashRunner):
+            return BlockDrafter("dflash", number, runner, cost, limits)
+        return TreeDrafter("eagle3", number, runner, cost, limits)
+
+
+class MtpPlan(_HiddenStatePlan):
+    label, ships_with_target = "its MTP layer", True
+
+    def __init__(self, config: EngineConfig, target: ModelPlan) -> None:
+        checkpoint = target.checkpoint
+        if (names := stored_mtp(checkpoint)) is None:
+            why = "lacks the tensors of its MTP layer" if announced_mtp(checkpoint) else "has no MTP layer"
+            raise ConfigError(f"spec_method is mtp, but {checkpoint.name} {why}; leave the method out")
+        super().__init__(mtp_config(checkpoint), checkpoint.model_config.hidden_size, config, target)
+        self._names, self._short_vocab = names, short_vocab_for(self._model_config, checkpoint)
+
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
+        config, hidden = self._model_config, self._model_config.hidden_size
+        short_head = len(self._short_vocab.tokens) * hidden if self._short_vocab else 0
+        own_tables = config.vocab_parameters if self._target.ranks > 1 else 0
+        weights = config.layer_parameters + 2 * hidden * hidden + short_head + own_tables
+        buffers = activation_bytes(config, max_num_tokens, 3 * max_num_logits // 2) + 20 * max_num_tokens * hidden
+        return weights * self._bytes_per_weight + buffers
+
+    def load(self, target: LoadedModel) -> MakeRunners:
+        precision = replace(self._precision, short_vocab=self._short_vocab.tokens if self._short_vocab else ())
+        mtp = MtpLoader(self._target.checkpoint, target.backend, precision).load_mtp(self._names, self._lender(target))
+        self._log_weights(mtp.model)
+
+        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
+            runner = TargetRunner(target, limits, capacity, mtp.fusion, finishes_all=True)
+            assert runner.model_runner.hidden_states
+            return Runners(runner, MtpRunner(mtp, limits, runner.state, runner.model_runner.hidden_states))
+
+        return make_runners
+
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
+        return TreeDrafter("mtp", number, runner, cost, limits, self._short_vocab)
