@@ -60,6 +60,7 @@ class ModelDrafter(ABC):
         self._demand = np.ones(limits.max_num_seqs)
         self._idle_steps, self._has_newcomers = 0, False
         self._timing: Stopwatch | None = None
+        self._discount = 0.0  # seconds by which a pass of this step is cheaper than `cost` says
 
     def update(self, update: BatchUpdate) -> None:
         for request in update.new_requests:
@@ -202,7 +203,7 @@ class ModelDrafter(ABC):
         """The entries that together gain the most from a pass, the best first, and its price for each of them."""
         order, each = np.argsort(-gains), self._tokens_per_entry
         keys = np.cumsum(contexts[order])
-        seconds = self.cost.matmuls(each * np.arange(1.0, len(order) + 1))
+        seconds = self.cost.matmuls(each * np.arange(1.0, len(order) + 1)) - self._discount
         seconds += keys * (self.cost.per_key + each * self.cost.per_pair)
         profits = np.cumsum(gains[order]) - seconds
         best = int(profits.argmax())

@@ -19,7 +19,7 @@ class ShortVocab:
     """A BPE tokenizer numbers its merges by frequency, so the commoner tokens are the lower ids."""
 
     common: int
-    added: frozenset[int]  # such as the end tokens
+    added: frozenset[int]  # common ones with higher ids, such as the end tokens
     saving: float  # the share of the model's pass
 
     @classmethod

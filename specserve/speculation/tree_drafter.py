@@ -1,4 +1,4 @@
-"""Drafters that grow a tree pass by pass: a small model, the target's own 4-bit copy, or an EAGLE-3 head."""
+"""Drafters that grow a tree pass by pass: a small model, the target's own 4-bit copy, an EAGLE-3 head or MTP."""
 
 from functools import partial
 from itertools import compress
@@ -68,6 +68,16 @@ class TreeDrafter(ModelDrafter):
         if self._rare:
             self._rare.note(step.rows, output.sampled["token"], output.results["num_sampled"])
 
+    def _plan(
+        self, step: SchedulerOutput, budget: DraftBudget, corrections: Floats, rivals: Floats
+    ) -> ModelRound | None:
+        """Most of an MTP layer's pass is its head, so the whole head's price would rule out guesses that pay."""
+        self._discount = 0.0
+        if self._rare and not (step.has_constraints or budget.is_fixed_length):
+            loss = float(self._rare.rates[step.rows[: step.num_decodes]] @ budget.token_values)
+            self._discount = max(0.0, self._rare.saving * self.cost.floor - loss)
+        return super()._plan(step, budget, corrections, rivals)
+
     def _net_gains(self, gains: Floats, pass_price: float) -> Floats:
         return np.maximum(gains - pass_price, 0)
 
@@ -80,7 +90,8 @@ class TreeDrafter(ModelDrafter):
             budget.entries["least_gain"][entries] = np.maximum(price / budget.token_values[entries], _LEAST_GAIN)
             if self.runner.backend.is_async:
                 keys = float(contexts.sum())
-                num_passes = max(1, int((gains.sum(axis=0) > self.cost.seconds(Load(count, keys, keys))).sum()))
+                seconds = self.cost.seconds(Load(count, keys, keys)) - self._discount
+                num_passes = max(1, int((gains.sum(axis=0) > seconds).sum()))
         budget.header["width"] = width
         inputs.max_nodes += int(budget.header["num_ranks"][0]) * (1 + (num_passes - 1) * width)
         return num_passes
@@ -134,7 +145,7 @@ class TreeDrafter(ModelDrafter):
         contexts = budget.contexts.tolist()
         load = Load(sum(num_nodes), sum(compress(contexts, num_nodes)), sum(map(mul, contexts, num_nodes)))
         gains = self.runner.state.trees.on_host["gain"][: step.num_decodes].tolist()
-        return bool(sum(map(mul, gains, budget.token_values.tolist())) > self.cost.seconds(load))
+        return bool(sum(map(mul, gains, budget.token_values.tolist())) > self.cost.seconds(load) - self._discount)
 
     def _first_short_pass(self, step: SchedulerOutput, budget: DraftBudget, planned: ModelRound) -> int | None:
         """From where on the short head saves more than the guesses are worth that it would miss."""

@@ -3,6 +3,7 @@
 It cannot change the output, so it runs as cheaply as still guesses well.
 """
 
+import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -81,7 +82,9 @@ def drafter_precision(config: EngineConfig, target: ModelPlan) -> Precision:
 
 def short_vocab_for(drafter: ModelConfig, target: Checkpoint) -> ShortVocab | None:
     head_share = drafter.vocab_size * drafter.hidden_size / drafter.active_parameters
-    return ShortVocab.of(target.num_tokens, target.tokenizer.added_tokens, head_share)
+    # SentencePiece numbers single characters last, and punctuation and digits are among the commonest tokens.
+    characters = target.tokenizer.transformers.convert_tokens_to_ids([*string.printable, "▁"])
+    return ShortVocab.of(target.num_tokens, [*target.tokenizer.added_tokens, *filter(None, characters)], head_share)
 
 
 def _refuse_recurrent_drafter(checkpoint: Checkpoint) -> None:

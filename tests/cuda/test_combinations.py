@@ -6,13 +6,13 @@ import pytest
 
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
-from tests.support.combinations import DRAFTERS, FEATURE_SETS, Combinations
+from tests.support.combinations import ALL_PAIRS, DRAFTERS, FEATURE_SETS, Combinations
 
 # The interpreter needs ten minutes for all pairs. By default each drafter and each set appears once.
 if ON_GPU or os.environ.get("SPECSERVE_ALL_COMBINATIONS") == "1":
-    PAIRS = [(drafter, features) for features in FEATURE_SETS for drafter in DRAFTERS]
+    PAIRS = ALL_PAIRS
 else:
-    PAIRS = list(zip(DRAFTERS, FEATURE_SETS, strict=True))
+    PAIRS = [*zip(DRAFTERS, FEATURE_SETS, strict=True), ("mtp", "swap")]
 
 
 @pytest.fixture(scope="module")

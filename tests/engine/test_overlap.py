@@ -3,7 +3,7 @@
 import pytest
 
 from specserve import StructuredOutputsParams
-from tests.support.combinations import DRAFTERS, FEATURE_SETS, Combinations
+from tests.support.combinations import ALL_PAIRS, DRAFTERS, Combinations
 from tests.support.engines import Oracle, Rig, visible
 from tests.support.overlapping import OverlappingBackend
 from tests.support.schedules import check_random_schedules
@@ -27,8 +27,7 @@ def combinations(tmp_path_factory, tiny_heads):
     return Combinations(tmp_path_factory.mktemp("combinations"), tiny_heads, lambda: None, OverlappingBackend)
 
 
-@pytest.mark.parametrize("features", FEATURE_SETS)
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize(("drafter", "features"), ALL_PAIRS)
 def test_every_drafter_is_exact_with_every_set_of_cache_features(combinations, drafter, features):
     combinations.check(drafter, features)
 

@@ -10,11 +10,12 @@ from specserve.config.engine import EngineConfig
 from specserve.startup import drafter_choice
 from specserve.startup.head_plans import MtpPlan
 from specserve.startup.model_plan import ModelPlan
-from tests.support.engines import Rig, visible
+from tests.support.engines import FixedCost, Rig, visible
 from tests.support.guesses import guesses_in_the_engine
 from tests.support.mtp import load_reference, reference_logits, save_with_mtp
 from tests.support.schedules import OWN_MTP, check_random_schedules
-from tests.support.tiny_models import edit_tensors, linked_copy
+from tests.support.shrunk import split_experts
+from tests.support.tiny_models import edit_json, edit_tensors, linked_copy
 
 MODELS = ["qwen3.5", "qwen3.5-moe"]
 EACH_MODEL = pytest.mark.parametrize("name", MODELS)
@@ -79,6 +80,24 @@ def test_it_drafts_with_these_settings(folders, settings):
     assert drafts_with_mtp(Rig(folders["qwen3.5-moe"], **settings))
 
 
+@pytest.mark.parametrize("modules", [("model.",), ("model.", "mtp.", "lm_head")])
+def test_a_quantized_checkpoint_may_hold_it_quantized_or_not(folders, tmp_path, modules):
+    def to_fp8(tensors):
+        split_experts(tensors)
+        for name in [name for name in tensors if name.startswith(modules) and "visual" not in name]:
+            if name.endswith(("_proj.weight", "mtp.fc.weight", "lm_head.weight")):
+                scale = tensors[name].float().abs().max() / 448
+                tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+
+    folder = linked_copy(folders["qwen3.5-moe"], tmp_path)
+    edit_tensors(folder, to_fp8)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    rig, original = Rig(folder), first_logits(Rig(folders["qwen3.5-moe"]), is_short=True)
+    kept = original.isfinite()
+    assert (first_logits(rig, is_short=True) - original)[kept].abs().mean() < 0.15 * original[kept].std()
+    assert drafts_with_mtp(rig)
+
+
 @pytest.mark.parametrize("settings", [{"spec_method": "none"}, {"spec_method": "ngram"}, {"spec_tokens": 0}])
 def test_it_can_be_turned_off(folders, settings):
     assert Rig(folders["qwen3.5"], **settings).engine.speculator.model is None
@@ -92,6 +111,15 @@ def test_it_shares_the_targets_tables_and_has_a_short_head(folders):
     whole, short, kept = first_logits(rig), first_logits(rig, is_short=True), own.short_head.tokens.tolist()
     assert short[0].isfinite().nonzero().flatten().tolist() == kept
     assert short[:, kept].equal(whole[:, kept])
+
+
+@pytest.mark.parametrize(("token", "drafts"), [(50, True), (200, False)])
+def test_a_pass_that_pays_only_with_the_short_head_runs_while_the_tokens_are_common(folders, token, drafts):
+    rig = Rig(folders["qwen3.5"], spec_method="mtp").with_free_tokens()
+    drafter = rig.engine.speculator.model
+    drafter.cost, drafter._rare.saving = FixedCost(1.0, 1e-5), 0.9  # with the whole head, it is as slow as the target
+    rig.one([token] * 48, logit_bias={token: 100}, max_tokens=10)
+    assert bool(rig.stats().accepted_tokens) == drafts
 
 
 def test_the_memory_estimate_covers_its_weights_and_its_cache(folders):

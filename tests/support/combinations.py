@@ -1,16 +1,21 @@
 """One short run that is sure to use a given drafter and given features of the KV cache, all at once."""
 
 from dataclasses import replace
+from functools import cache, partial
 from itertools import combinations
 
 from specserve import StructuredOutputsParams
 from specserve.engine.messages import join_updates
 from tests.support.engines import Rig, SecondThoughts, preempt, visible
 from tests.support.families import save_family
+from tests.support.mtp import save_with_mtp
 
 DRAFTERS = ["lookup", "prediction", "grammar", "custom", "draft_model", "self", "eagle3", "dflash"]
 _FEATURES = ("window", "compression", "swap")
 FEATURE_SETS = ["+".join(chosen) or "plain" for count in range(4) for chosen in combinations(_FEATURES, count)]
+# A model's own drafter needs that model, and none with an MTP layer has a sliding window.
+ALL_PAIRS = [(drafter, features) for features in FEATURE_SETS for drafter in DRAFTERS]
+ALL_PAIRS += [("mtp", features) for features in FEATURE_SETS if "window" not in features]
 
 # The prompt is longer than the budget by a stride, so its KV is compressed. It repeats, so lookup finds guesses.
 _BUDGET, _PROMPT = 32, [20, 21, 22, 23, 24] * 10
@@ -28,10 +33,16 @@ def save_models(folder):
     }
 
 
+def _save_mtp_model(folder, is_compressed):
+    """Recurrent layers cannot be compressed."""
+    kinds = ["full_attention" if is_compressed else "linear_attention", "full_attention"]
+    return str(save_with_mtp(folder / f"mtp-{is_compressed}", "qwen3.5", num_hidden_layers=2, layer_types=kinds))
+
+
 def _drafter_settings(drafter, model, heads):
     if folder := {"draft_model": model, "eagle3": heads[0], "dflash": heads[1]}.get(drafter):
         return {"spec_model": folder, "speculative_config": {"num_speculative_tokens": 3}}
-    method = {"self": "self", "custom": "none"}.get(drafter, "ngram")
+    method = {"self": "self", "custom": "none", "mtp": "mtp"}.get(drafter, "ngram")
     return {"spec_method": method, "speculative_config": {"num_speculative_tokens": 3}}
 
 
@@ -47,6 +58,7 @@ class Combinations:
 
     def __init__(self, folder, heads, make_plain_backend, make_backend):
         self.models, self.heads = save_models(folder), heads
+        self._mtp_model = cache(partial(_save_mtp_model, folder))
         self.make_plain_backend, self.make_backend = make_plain_backend, make_backend
         self._expected = {}
 
@@ -59,6 +71,8 @@ class Combinations:
 
     def check(self, drafter, features):
         model, reply = self.models["window" in features], _reply_settings(drafter)
+        if drafter == "mtp":
+            model = self._mtp_model("compression" in features)
         settings = _SMALL | ({"kv_compression": "snapkv", "kv_budget": _BUDGET} if "compression" in features else {})
         expected = self.expected(model, settings, reply)
 
