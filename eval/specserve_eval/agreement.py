@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specserve.llm import LLM
 from specserve.sampling_params import SamplingParams
@@ -17,7 +17,10 @@ def logprob_gaps(llm: LLM, reference: str, tokens: Sequence[int]) -> torch.Tenso
     scored = zip(tokens, output.prompt_logprobs or (), strict=True)
     ours = torch.tensor([logprobs[token].logprob for token, logprobs in scored if logprobs is not None])
 
-    model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32)
+    is_causal_lm = type(AutoConfig.from_pretrained(reference)) in MODEL_FOR_CAUSAL_LM_MAPPING  # Mistral 3 is none
+    model = (AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText).from_pretrained(
+        reference, dtype=torch.float32
+    )
     ids = torch.tensor(tokens)
     with torch.no_grad():
         theirs = -torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")

@@ -67,6 +67,8 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
     }
     if config.hf_overrides:
         parts["hf_overrides"] = json.dumps(config.hf_overrides, sort_keys=True)
+    if checkpoint.model_config.rope.is_longer:
+        parts["rope"] = "long factors"
     if config.kv_compression:
         parts["kv_compression"] = f"{config.kv_compression} to {config.kv_budget} tokens"
     backend = f"{kernels.device} {kernels.instruction_set}"

@@ -10,7 +10,7 @@ constexpr int TASK_COLUMNS = 16384;  // so that the threads share a row of logit
 
 INLINE F32 apply(Function function, F32 x) {
   switch (function) {
-    case SIGMOID: return 1.0f / (1.0f + exp(-x));
+    case SIGMOID: return sigmoid(x);
     case SILU: return silu(x);
     case GELU: return gelu(x);
     case TANH: return 1.0f - 2.0f / (1.0f + exp(2.0f * x));

@@ -69,6 +69,8 @@ struct KvCache {
   const float* scales;  // [2, heads]: a stored key, then value, times this is the real one; null for 1
   // For a latent cache, the width of a key; a query is then as wide as a key and a value, and meets both. Otherwise 0.
   int32_t rope_dim;
+  int32_t row_heads;     // that a row of qkv has keys and values for: all, or 0 where the cache is borrowed
+  int32_t block_stride;  // in elements
 
   int key_dim() const { return rope_dim ? rope_dim : head_dim; }
   int query_dim() const { return rope_dim + head_dim; }
@@ -103,6 +105,7 @@ struct SelectOp {
 struct PlaceOp {
   Activations x;
   Norm norm;
+  int32_t stretch;         // columns that the norm takes together
   const int32_t* rows;     // [x.count]: the row of `out` for each; null for the same
   const int32_t* columns;  // [x.width]: the column of `out` for each; null for a run from `first_column`
   int32_t first_column;
@@ -156,6 +159,10 @@ struct RouteOp {
   Routes routes;  // out
   int32_t normalizes;
   float scale;
+  // The fields of Routing in specserve_kernels/ops.py.
+  int32_t is_sigmoid, groups, top_groups, summed_per_group;
+  const float* rank_bias;      // [experts], or null
+  const float* expert_scales;  // [experts], or null
 };
 
 struct ExpertLinearOp {
@@ -188,6 +195,8 @@ struct RopeOp {
   const float* table;  // [positions, 2 * angles]: cosines, then sines
   int32_t angles;
   int32_t distance;  // between the two dimensions that an angle turns
+  const float* query_scales;  // by position / scale_period, or null
+  int32_t scale_period;
   Norm query_norm;
   Norm key_norm;
   Norm value_norm;
@@ -200,6 +209,7 @@ struct AttentionOp {
   Activations out;
   int32_t sees_later_rows;  // of its own sequence
   float scale;              // of the scores
+  const float* sinks;       // [query heads], or null
 };
 
 // For a batch of one sequence. Weights are summed as integers, so neither chunks nor threads can change a total.

@@ -27,6 +27,7 @@ struct Query {
   int begin, end;  // the visible positions
   int branch_depth;  // so many of the last positions are stored elsewhere, as `ancestors` says
   const int32_t* ancestors;
+  const float* sink = nullptr;
 
   int first_gathered() const { return end - branch_depth; }
   int stored(int position) const { return first_gathered() - 1 + ancestors[position - first_gathered()]; }
@@ -157,13 +158,14 @@ class HeadAttention {
     }
   }
 
-  // Turns scores into unnormalized weights and returns their sum.
+  // Turns scores into unnormalized weights and returns their sum, with the weight of a sink.
   float softmax(const Query& query) const {
     const int first = query.begin / LANES * LANES, length = round_up(query.end, LANES) - first;
     float* scores = query.scores + first;
     std::fill(scores, query.scores + query.begin, -INFINITE);
     std::fill(query.scores + query.end, scores + length, -INFINITE);
-    return exponentiate(scores, length, row_max(scores, length), scale_, scores);
+    const float best = row_max(scores, length), sum = exponentiate(scores, length, best, scale_, scores);
+    return query.sink ? sum + exp(splat(*query.sink - best * scale_))[0] : sum;
   }
 
   // Adds the weighted values of [begin, end) to the sums, in stretches that stay in L1 across the dimensions.
@@ -249,6 +251,7 @@ void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scrat
     const int begin = first_visible(op.cache, metadata.places[row]);
     const int end = metadata.places[op.sees_later_rows ? span.first_token + span.num_known - 1 : row] + 1;
     queries[q] = {vector, nullptr, nullptr, begin, end, metadata.branch_depths[row], metadata.ancestors + row * metadata.max_depth};
+    if (op.sinks) queries[q].sink = op.sinks + head;
     outputs[q] = op.out.data + row * op.out.width + head * head_dim;
     longest = std::max(longest, queries[q].stored_end());
   }
@@ -265,7 +268,7 @@ void run_task(const AttentionOp& op, const Task& task, int group, Scratch& scrat
 template <class Element>
 void weigh_part(const WeighKeysOp& op, int kv_head, int part, int parts, Scratch& scratch) {
   const KvCache& cache = op.cache;
-  const int group = (op.qkv.width / cache.heads - cache.key_dim() - cache.head_dim) / cache.query_dim();
+  const int group = (op.qkv.width - cache.row_heads * (cache.key_dim() + cache.head_dim)) / cache.query_dim() / cache.heads;
   const int count = *op.qkv.count * group, end = op.metadata.places[*op.qkv.count - 1] + 1;
   const int score_floats = floats_for_scores(end);
   int64_t* totals = scratch.take<int64_t>(end + MAX_QUERIES * score_floats / 2);

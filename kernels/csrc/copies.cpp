@@ -18,7 +18,7 @@ void specserve_place(Runtime* runtime, const void* arguments) {
     const float* x = op.x.data + size_t(row) * width;
     if (op.norm.weight) {
       float* normalized = runtime->own[thread].take<float>(round_up(width, LANES));
-      rms_norm(x, op.norm.weight, op.norm.eps, width, normalized);
+      for (int i = 0; i < width; i += op.stretch) rms_norm(x + i, op.norm.weight, op.norm.eps, op.stretch, normalized + i);
       x = normalized;
     }
     float* out = op.out.data + size_t(op.rows ? op.rows[row] : row) * op.out.width;

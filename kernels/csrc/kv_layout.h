@@ -11,8 +11,8 @@ struct HeadCache {
       : block_size(cache.block_size),
         head_dim(cache.head_dim),
         key_dim(cache.key_dim()),
-        block_stride(size_t(cache.heads) * block_size * (key_dim + head_dim)),
-        base(reinterpret_cast<Stored*>(cache.data) + head * (block_stride / cache.heads)),
+        block_stride(cache.block_stride),
+        base(reinterpret_cast<Stored*>(cache.data) + size_t(head) * block_size * (key_dim + head_dim)),
         key_scale(cache.scales ? cache.scales[head] : 1),
         value_scale(cache.scales ? cache.scales[cache.heads + head] : 1) {}
 

@@ -32,12 +32,16 @@ void rope_row(const RopeOp& op, int row) {
   const int block = op.metadata.slots[row] / op.cache.block_size, offset = op.metadata.slots[row] % op.cache.block_size;
   const float* angles = op.table + size_t(op.metadata.positions[row]) * 2 * op.angles;
   float* queries = op.qkv.data + size_t(row) * op.qkv.width;
-  float* values = queries + op.qkv.width - op.cache.heads * head_dim;
-  float* keys = values - op.cache.heads * key_dim;
+  float* values = queries + op.qkv.width - op.cache.row_heads * head_dim;
+  float* keys = values - op.cache.row_heads * key_dim;
 
   for (float* query = queries; query < keys; query += op.cache.query_dim())
     norm_and_rotate(op, query, op.query_norm, angles);
-  for (int head = 0; head < op.cache.heads; head++) {
+  if (op.query_scales) {
+    const float scale = op.query_scales[op.metadata.positions[row] / op.scale_period];
+    for (float* element = queries; element < keys; element++) *element *= scale;
+  }
+  for (int head = 0; head < op.cache.row_heads; head++) {
     const HeadCache<Element> cache(op.cache, head);
     float *key = keys + head * key_dim, *value = values + head * head_dim;
     norm_and_rotate(op, key, op.key_norm, angles);

@@ -42,6 +42,8 @@ INLINE F32 log(F32 x) {
   return madd(exponent, splat(LN2_HIGH), madd(exponent, splat(LN2_LOW), fraction));
 }
 
+INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
+
 INLINE F32 silu(F32 x) { return x / (1.0f + exp(-x)); }
 
 // The form with tanh, which is a sigmoid of twice the argument.

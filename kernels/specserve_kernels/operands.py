@@ -3,7 +3,7 @@
 import torch
 
 from specserve_kernels.buffers import Activations, Index
-from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Rope, Routes
+from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Rope, Routes, Routing
 
 
 def expect(what: str, actual: object, expected: object) -> None:
@@ -23,6 +23,25 @@ def expect_floats(what: str, tensor: torch.Tensor, width: int, device: torch.dev
         (tensor.shape[-1], tensor.dtype, tensor.is_contiguous(), tensor.device),
         (width, torch.float32, True, device),
     )
+
+
+def expect_routing(routing: Routing, routes: Routes, device: torch.device) -> None:
+    size, rest = divmod(routes.experts, routing.groups)
+    fits = routing.top_groups <= routing.groups and routes.top_k <= size * routing.top_groups
+    if rest or not fits or routing.summed_per_group not in (1, min(2, size)):
+        raise ValueError(f"cannot take {routes.top_k} of {routes.experts} experts by {routing}")
+    if routing.rank_bias is not None:
+        expect("whether biased experts are ranked by a sigmoid", routing.is_sigmoid, True)
+        expect_floats("the experts' bias", routing.rank_bias, routes.experts, device)
+    if routing.expert_scales is not None:
+        expect_floats("the experts' scales", routing.expert_scales, routes.experts, device)
+
+
+def expect_stretches(norm: Norm, x: Activations) -> int:
+    """Returns the width of the stretches of `x` that the norm takes."""
+    width = len(norm.weight)
+    expect_floats("a norm", norm.weight, x.width if x.width % width else width, x.data.device)
+    return width
 
 
 def expect_place(
@@ -74,6 +93,10 @@ def expect_activate(
 
 def expect_rope(rope: Rope, spec: CacheSpec, device: torch.device) -> None:
     expect_floats("the rope table", rope.table, 2 * rope.angles, device)
+    if rope.query_scales is not None:
+        expect_floats("the queries' scales", rope.query_scales, len(rope.query_scales), device)
+        if len(rope.query_scales) * rope.scale_period < len(rope.table):
+            raise ValueError("the queries' scales end before the rope table")
     if not rope.angles <= rope.distance <= spec.key_dim // 2:
         raise ValueError(
             f"the rope table's {rope.angles} angles, {rope.distance} apart, exceed a key of {spec.key_dim}"

@@ -9,7 +9,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -57,6 +57,21 @@ class Routes:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How experts are ranked and weighed. An expert's weight is its softmax, or its sigmoid."""
+
+    is_sigmoid: bool = False
+    groups: int = 1  # equal runs of experts
+    top_groups: int = 1  # only the experts of so many are considered
+    summed_per_group: int = 1  # a group is ranked by its best expert, or by the sum of its best two
+    rank_bias: torch.Tensor | None = None  # [experts], FP32: added to a sigmoid for ranking only
+    expert_scales: torch.Tensor | None = None  # [experts], FP32: multiplies a share in the end
+
+
+BY_SOFTMAX = Routing()
+
+
+@dataclass(frozen=True)
 class Norm:
     """An RMS norm."""
 
@@ -73,6 +88,8 @@ class Rope:
     key_norm: Norm | None = None
     value_norm: Norm | None = None
     stated_distance: int | None = None
+    query_scales: torch.Tensor | None = None  # FP32: a query is multiplied by that of its position // `scale_period`
+    scale_period: int = 1
 
     @property
     def angles(self) -> int:
@@ -109,6 +126,8 @@ class CacheSpec:
     # A latent cache has keys of only this width. A query is then a key and a value wide, and meets both.
     rope_dim: int = 0
     stated_scale: float | None = None
+    # The layer only reads the cache of another. Its row of `qkv` then holds just the queries.
+    is_borrowed: bool = False
 
     @property
     def key_dim(self) -> int:
@@ -124,9 +143,14 @@ class CacheSpec:
         return self.stated_scale or self.head_dim**-0.5
 
     @property
+    def row_heads(self) -> int:
+        """The KV heads that the layer itself computes."""
+        return 0 if self.is_borrowed else self.heads
+
+    @property
     def width(self) -> int:
         """Of a token's keys and values. A row of `qkv` is the queries, then the keys, then the values."""
-        return self.heads * (self.key_dim + self.head_dim)
+        return self.row_heads * (self.key_dim + self.head_dim)
 
     @property
     def bytes_per_token(self) -> int:
@@ -145,7 +169,7 @@ class KvCache:
 
     spec: CacheSpec
     block_size: int
-    data: torch.Tensor  # [blocks, ...]
+    data: torch.Tensor  # [blocks, ...]; a block is dense, but may lie apart from the next
     scales: torch.Tensor  # [2, heads], FP32: a stored key, then value, times this is the real one
 
 
@@ -254,6 +278,16 @@ class Backend(ABC):
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         """Its scales start at 1, and may be set until the first step."""
 
+    def kv_memory(self, width: int, dtype: torch.dtype, num_blocks: int, block_size: int) -> torch.Tensor:
+        """[blocks, block_size * width]: blocks that the caches of several layers divide between them."""
+        return self.kv_cache(CacheSpec(1, width // 2, dtype), num_blocks, block_size).data.flatten(1)
+
+    def kv_cache_within(self, memory: torch.Tensor, first: int, spec: CacheSpec, block_size: int) -> KvCache:
+        """A cache that takes a part of each block of `kv_memory`, after `first` values for each token."""
+        alone = self.kv_cache(spec, 1, block_size)
+        own = memory.narrow(1, first * block_size, alone.data.numel())
+        return replace(alone, data=own.unflatten(1, alone.data.shape[1:]))
+
     @abstractmethod
     def kv_views(self, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
         """The stored keys and values, each as [blocks, heads, block size, width]."""
@@ -293,7 +327,7 @@ class Backend(ABC):
     ) -> None:
         """out[rows, columns] = norm(x). `columns` is the first of a run, or all of them as int32 on the device.
 
-        Only a run can `accumulate`.
+        Only a run can `accumulate`. A norm that is narrower than `x` takes each stretch of its width by itself.
         """
 
     @abstractmethod
@@ -329,8 +363,13 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
-        """Takes the likeliest experts, the lowest on a tie. Shares are `scale` times the softmax over them, or all."""
+    def route(
+        self, logits: Activations, routes: Routes, normalizes: bool, scale: float, routing: Routing = BY_SOFTMAX
+    ) -> None:
+        """Takes the best experts, the lowest on a tie.
+
+        Their shares are their weights, which add up to 1 if it `normalizes`, times `scale`.
+        """
 
     @abstractmethod
     def expert_linear(
@@ -359,8 +398,17 @@ class Backend(ABC):
         """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
 
     @abstractmethod
-    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+    def attention(
+        self,
+        qkv: Activations,
+        metadata: AttentionMetadata,
+        cache: KvCache,
+        out: Activations,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
         """All keys and values come from the cache, this step's too.
+
+        `sinks` has a score for each query head, in FP32. It joins the softmax as that of a key whose value is 0.
 
         A node off a tree's trunk takes its ancestors in their logical places, so its bits are those of plain decoding.
         """
@@ -369,5 +417,5 @@ class Backend(ABC):
     def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
         """Adds the attention that each key gets from a batch of one span to `totals`: [KV heads, slots], int64.
 
-        Integer sums have no order, so it does not matter how the rows are cut into batches.
+        Integer sums have no order, so it does not matter how the rows are cut into batches. Sinks are left out.
         """

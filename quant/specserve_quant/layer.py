@@ -9,7 +9,7 @@ import torch
 from specserve.checkpoint.tensors import TensorReader
 from specserve.distributed.tp_group import TPGroup
 from specserve.models.config import ModelConfig
-from specserve.models.layer_shape import MlpNames
+from specserve.models.layer_shape import SHARED, MlpNames
 from specserve.models.layers.attention import KvMixer
 from specserve.models.layers.mixer import LayerCache
 from specserve.models.layers.mla import MLA
@@ -91,7 +91,10 @@ class CalibrationLayer:
 
     def activate(self, names: MlpNames, stream: torch.Tensor) -> torch.Tensor:
         """The input of the down-projection of the dense MLP, or of one expert."""
-        mlp = self._layer.mlp if isinstance(self._layer.mlp, DenseMLP) else load_mlps(self._loader, [names])[0]
+        mlp = self._layer.mlp
+        if isinstance(mlp, MoE):
+            config = mlp.config.shared if names == SHARED and mlp.config.shared else mlp.config.expert
+            (mlp,) = load_mlps(self._loader, {names: config})
         return self._run(mlp.activate, stream)
 
     def add_mlp_output(self, activated: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:

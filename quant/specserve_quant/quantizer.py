@@ -11,8 +11,7 @@ from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import QuantizationError
 from specserve.models.config import ModelConfig
-from specserve.models.layer_shape import KEY, QUERY, VALUE
-from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_QKV, HEAD, Naming
+from specserve.models.naming import EMBEDDING, FINAL_NORM, FUSED_PARTS, HEAD, Naming
 from specserve_kernels.quantized import FLOAT8
 from specserve_quant.layer import CalibrationLayer
 from specserve_quant.layer_pass import LayerPass, Streams
@@ -158,8 +157,8 @@ class Quantizer:
 
     def _stored(self, result: LayerResult) -> Iterator[tuple[str, torch.Tensor]]:
         job = self._job
-        if job.naming.fuses_qkv:
-            _fuse_qkv(result)
+        for name in job.naming.fused:
+            _fuse(result, name)
         yield from result.plain.items()
         for name, matrix in result.matrices.items():
             assert job.scheme
@@ -171,15 +170,14 @@ class Quantizer:
                 yield f"self_attn.{kind}_scale", torch.tensor([max(peak, 1e-6) / torch.finfo(FLOAT8).max])
 
 
-def _fuse_qkv(result: LayerResult) -> None:
+def _fuse(result: LayerResult, fused: str) -> None:
+    names = FUSED_PARTS[fused]
     for kind in ("weight", "bias"):
-        if f"{QUERY}.{kind}" in result.plain:
-            result.plain[f"{FUSED_QKV}.{kind}"] = torch.cat(
-                [result.plain.pop(f"{name}.{kind}").cpu() for name in (QUERY, KEY, VALUE)]
-            )
-    if QUERY in result.matrices:
-        parts = [result.matrices.pop(name) for name in (QUERY, KEY, VALUE)]
+        if f"{names[0]}.{kind}" in result.plain:
+            result.plain[f"{fused}.{kind}"] = torch.cat([result.plain.pop(f"{name}.{kind}").cpu() for name in names])
+    if names[0] in result.matrices:
+        parts = [result.matrices.pop(name) for name in names]
         codes, scales, zeros = map(
             torch.cat, zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
         )
-        result.matrices[FUSED_QKV] = replace(parts[0], codes=codes, scales=scales, zeros=zeros)
+        result.matrices[fused] = replace(parts[0], codes=codes, scales=scales, zeros=zeros)

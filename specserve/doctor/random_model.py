@@ -58,6 +58,9 @@ class _RepeatedMatrices(Format):
     def stated_scheme(self, layer: str) -> Scheme | None:
         return self._format_of(layer).scheme
 
+    def stacked_matrices(self, tensors: TensorReader, name: str, count: int, outputs: int, inputs: int) -> list[Matrix]:
+        return [self._quantized(tensors, name, outputs, inputs)] * count
+
     def _format_of(self, layer: str) -> WeightFormat:
         is_plain = ".layers." not in layer or layer.endswith((parts.ROUTER, parts.SHARED_GATE, BETAS, STEPS))
         return self._shapes.plain_format if is_plain else self._shapes.format_of(layer)

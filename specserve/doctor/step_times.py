@@ -115,7 +115,10 @@ class StepTimer:
 
     def _layers_cost(self, config: ModelConfig, passes: Sequence[Sequence[Span]]) -> _Cost:
         decoder, dtype = self._model.decoder, self._shapes.precision.dtype
-        bytes_each = (decoder.nbytes - decoder.embedding.nbytes) / self._model.model_config.layer_parameters
+        tables = decoder.embedding.nbytes + (
+            decoder.per_layer_embedding.table.nbytes if decoder.per_layer_embedding else 0
+        )
+        bytes_each = (decoder.nbytes - tables) / self._model.model_config.layer_parameters
         weights_peak = self._peak(self._shapes.format_of(f"model.layers.0.{parts.OUTPUT}"))
         attention_peak = self._peak(WeightFormat(torch.float32 if isinstance(self._backend, CpuBackend) else dtype))
         size, arithmetic = 0.0, 0.0
@@ -128,7 +131,7 @@ class StepTimer:
                 size += bytes_each * (parameters - routed * idle**tokens)
                 arithmetic += 2 * tokens * (parameters - routed * idle) / weights_peak
         for mixer in config.attention_layers.values():
-            spec = mixer.cache_spec(self._shapes.kv_dtype, 1)
+            spec = replace(mixer.cache_spec(self._shapes.kv_dtype, 1), is_borrowed=False)
             window = spec.window or config.rope.max_positions
             for span in (span for spans in passes for span in spans):
                 end = span.start + span.num_tokens

@@ -6,7 +6,7 @@ bits in a prefill, in any chunk of it, when it is decoded beside others, and as 
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -24,7 +24,7 @@ Piece = tuple[int, int]  # of the tokens after the context: the first, and how m
 
 _MOST_TOKENS, _MOST_NON_CAUSAL_TOKENS = 2048, 160
 _LONGEST_REFERENCE_PIECE = 72  # a GPU takes a shorter one as it takes decoding
-_TREE_DEPTH = 3
+_TREE_DEPTH, _SCALE_PERIOD = 3, 7
 _SPARE_SLOTS = 2 * _TREE_DEPTH
 
 
@@ -36,6 +36,10 @@ class AttentionShape:
     qk_norm_eps: float | None = None
     value_norm_eps: float | None = None
     angles: int | None = None  # of the rope; by default it turns all of a key
+    distance: int | None = None  # between the dimensions that an angle turns
+    scales_queries: bool = False
+    has_sinks: bool = False
+    block_width: int | None = None  # values for each token of a block, if other layers share it
 
     def __str__(self) -> str:
         spec = self.spec
@@ -43,6 +47,11 @@ class AttentionShape:
             f"latent with {spec.rope_dim} rotary": spec.rope_dim,
             f"window {spec.window}": spec.window,
             f"{self.angles} rope angles": self.angles not in (None, spec.key_dim // 2),
+            f"rotated {self.distance} apart": self.distance,
+            "scaled queries": self.scales_queries,
+            "sinks": self.has_sinks,
+            "borrowed cache": spec.is_borrowed,
+            f"blocks {self.block_width} wide": self.block_width,
             "QK norm": self.qk_norm_eps is not None,
             "not causal": not spec.is_causal,
         }
@@ -81,15 +90,23 @@ class _Sequence:
         angles = 7 * torch.rand(context + length, shape.angles or spec.key_dim // 2, generator=generator).numpy()
         table = torch.from_numpy(np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).to(device)
         query_norm, key_norm = (norm(spec.key_dim, shape.qk_norm_eps) for _ in range(2))
-        self.rope = Rope(table, query_norm, key_norm, norm(spec.head_dim, shape.value_norm_eps))
+        self.rope = Rope(table, query_norm, key_norm, norm(spec.head_dim, shape.value_norm_eps), shape.distance)
+        if shape.scales_queries:
+            scales = torch.rand(len(table) // _SCALE_PERIOD + 1, generator=generator) + 0.5
+            self.rope = replace(self.rope, query_scales=scales.to(device), scale_period=_SCALE_PERIOD)
+        self.sinks = (4 + torch.randn(shape.heads, generator=generator)).to(device) if shape.has_sinks else None
 
         self.cache = backend.kv_cache(spec, num_blocks, capacity.block_size)
+        if shape.block_width:
+            memory = backend.kv_memory(shape.block_width, spec.dtype, num_blocks, capacity.block_size)
+            self.cache = backend.kv_cache_within(memory, 0, spec, capacity.block_size)
         if spec.dtype.itemsize == 1:
             self.cache.scales.copy_(torch.linspace(0.5, 1.5, 2 * spec.heads).view(2, -1))
         is_unwritten = self._blocks.argsort() >= context // capacity.block_size
         for view in backend.kv_views(self.cache):
             entries = torch.randn(view.shape, generator=generator)
-            entries[is_unwritten] = torch.nan
+            if not spec.is_borrowed:  # which its owner has filled
+                entries[is_unwritten] = torch.nan
             view.copy_(entries.to(spec.dtype))
 
     def slots(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -136,7 +153,7 @@ class _Sequence:
         ops.rope_and_cache(self.qkv, self.rope, self.batch.groups[0], self.cache)
 
     def attend(self, ops: Backend) -> None:
-        ops.attention(self.qkv, self.batch.groups[0], self.cache, self.out)
+        ops.attention(self.qkv, self.batch.groups[0], self.cache, self.out, self.sinks)
 
     def weigh_keys(self, ops: Backend, totals: torch.Tensor) -> None:
         ops.weigh_keys(self.qkv, self.batch.groups[0], self.cache, totals)
@@ -216,7 +233,7 @@ def _check_attention(shape: AttentionShape, context: int, harness: Harness) -> f
         for kind, pieces in (("prefilled", [(length - count, count)]), ("decoded", decodes)):
             tokens, actual = attended(pieces, run)
             require_same_bits(actual, prefilled[tokens], f"a {kind} token's bits change {where}")
-    if harness.capacity.max_depth:
+    if harness.capacity.max_depth and not shape.spec.is_borrowed:  # no owner caches the branches here
         _check_trees(harness, own, prefilled, launchers.recorded)
     return max(errors)
 

@@ -1,5 +1,6 @@
 """Checks of the ops that move activations: `select`, and `place` in each of its forms."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -33,6 +34,7 @@ def _check_select(width: int, harness: Harness) -> float:
 def _check_place(width: int, harness: Harness) -> float:
     def prepare(backend: Backend, index: Index) -> Launch:
         norm = Norm((torch.rand(width, generator=seeded()) + 0.5).to(backend.device), 1e-6)
+        narrow_norm = Norm(norm.weight[: width // math.gcd(width, 4)], norm.eps)
         columns = torch.randperm(width + _SPARE_COLUMNS, generator=seeded())[:width].int().to(backend.device)
         scattered, gathered = (backend.activations(index, width) for _ in range(2))
 
@@ -41,6 +43,7 @@ def _check_place(width: int, harness: Harness) -> float:
             ops.select(scattered, index, gathered)
             ops.place(gathered, out, columns)
             ops.place(gathered, out, _SPARE_COLUMNS, norm=norm, accumulate=True)
+            ops.place(gathered, out, norm=narrow_norm, accumulate=True)
 
         return launch
 

@@ -24,20 +24,24 @@ from specserve.kernel_checks.matmuls import (
 )
 from specserve.kernel_checks.recurrent import recurrent_check
 from specserve.kernel_checks.rounds import rounds_check
+from specserve.kernel_checks.routing import ranking_check
 from specserve.kernel_checks.sampler import sampler_check
 from specserve.kernel_checks.weights import WeightFormat
 from specserve.models import layer_shape as parts
 from specserve.models.config import ModelConfig
-from specserve.models.layer_shape import LayerShape, MlpNames, MoEConfig
+from specserve.models.layer_shape import LayerShape, MLPConfig, MlpNames, MoEConfig
+from specserve.models.layers import per_layer_inputs
 from specserve.models.layers.attention import AttentionConfig
 from specserve.models.layers.gated_delta import GatedDeltaConfig
 from specserve.models.layers.mla import MLAConfig
+from specserve.models.layers.normed_moe import EXPERT_SCALES
 from specserve.models.naming import HEAD
 from specserve.models.precision import Precision
 from specserve.models.sharding import can_shard_inputs
+from specserve.runner.kv_layout import lay_out, paged_windows
 from specserve_kernels.chunks import CHUNK
 from specserve_kernels.errors import KernelError
-from specserve_kernels.ops import CacheSpec
+from specserve_kernels.ops import BY_SOFTMAX, CacheSpec, Routing
 from specserve_kernels.persistent_batch import Capacity
 from specserve_kernels.recurrent_ops import StateSpec
 
@@ -88,6 +92,12 @@ class ModelShapes:
             *activation_checks(dtype),
         ]
 
+        if width := len(config.layers) * config.per_layer_size:
+            checks += [
+                embedding_check(self.plain_format, own_vocab, width, 1.5),
+                linear_check("per-layer projection", MatmulShape(self.plain_format, hidden, width, FP32, FP32)),
+            ]
+
         shapes = self.attention_shapes()
         for shape in shapes:
             beyond_window = -(-(shape.spec.window or 0) // 32) * 32 if (shape.spec.window or 0) <= 4096 else 0
@@ -95,21 +105,38 @@ class ModelShapes:
         checks.append(key_weights_check(shapes[0], SHORT_CONTEXT))
         if not shapes[0].spec.rope_dim:  # as in a DFlash head for this model
             head_spec = replace(shapes[0].spec, dtype=dtype, window=None, is_causal=False)
-            checks.append(attention_check(replace(shapes[0], spec=head_spec), SHORT_CONTEXT))
+            checks.append(
+                attention_check(replace(shapes[0], spec=head_spec, has_sinks=False, block_width=None), SHORT_CONTEXT)
+            )
         checks += [sampler_check(config.vocab_size), sampler_check(config.vocab_size, is_draft=True, uses_masks=False)]
         return distinct([*checks, rounds_check(_ROUNDS)])
 
     def attention_shapes(self) -> list[AttentionShape]:
         config, shapes = self.config, []
         specs = config.cache_specs(self.kv_dtype, self.ranks)
-        for (number, mixer), spec in zip(config.attention_layers.items(), specs, strict=True):
-            norms, angles = config.layers[number].norms, len((mixer.rope or config.rope).frequencies)
+        slabs, places = lay_out(specs, is_paged=paged_windows(config, self.ranks) is not None)
+        for (number, mixer), spec, place in zip(config.attention_layers.items(), specs, places, strict=True):
+            norms, rope = config.layers[number].norms, mixer.rope or config.rope
             qk_eps, value_eps = (
                 norms[name].eps if name in norms else None for name in (parts.QUERY_NORM, parts.LATENT_NORM)
             )
-            shapes.append(
-                AttentionShape(spec, mixer.heads // self.ranks, self.precision.dtype, qk_eps, value_eps, angles)
+            shape = AttentionShape(
+                spec,
+                mixer.heads // self.ranks,
+                self.precision.dtype,
+                qk_eps,
+                value_eps,
+                len(rope.frequencies),
+                rope.distance,
             )
+            if slabs[place.slab] > spec.heads * (spec.key_dim + spec.head_dim):
+                shape = replace(shape, block_width=slabs[place.slab])
+            if isinstance(mixer, AttentionConfig):
+                scales_queries = mixer.query_scaling is not None
+                shape = replace(
+                    shape, value_norm_eps=mixer.value_norm_eps, scales_queries=scales_queries, has_sinks=mixer.has_sinks
+                )
+            shapes.append(shape)
         return list(dict.fromkeys(shapes))
 
     def recurrent_checks(self) -> list[Check]:
@@ -121,7 +148,9 @@ class ModelShapes:
         config, dtype, checks = self.config, self.precision.dtype, []
         for number, layer in enumerate(config.layers):
             if moe := layer.experts:
-                gate_up, down = self._mlp(number, layer, moe.names[0])
+                gate_up, down = self._mlp(number, layer, moe.names[0], moe.expert)
+                if moe.routing != BY_SOFTMAX or EXPERT_SCALES in layer.tensors:
+                    checks.append(ranking_check(moe, EXPERT_SCALES in layer.tensors))
                 checks += [
                     routing_check(moe, down.outputs, dtype, accumulates=self.ranks == 1),
                     experts_check("gate and up", gate_up, moe, takes_pairs=False),
@@ -136,7 +165,9 @@ class ModelShapes:
 
     def _dense_checks(self, number: int, layer: LayerShape) -> Iterator[Check]:
         if isinstance(mixer := layer.mixer, AttentionConfig):
-            qkv = self._reader(number, layer, mixer.readers)
+            # A value is as wide as a key, and may be a copy of it.
+            names = [parts.QUERY] if mixer.borrows_kv else [parts.QUERY, parts.KEY, parts.KEY]
+            qkv = self._reader(number, layer, names)
             gates = mixer.heads * mixer.head_dim // self.ranks if mixer.has_gate else 0
             yield linear_check("qkv", replace(qkv, outputs=qkv.outputs - gates))
             if gates:
@@ -155,15 +186,22 @@ class ModelShapes:
                 shape = self._reader(number, layer, [parts.QUERY_UP])
                 yield linear_check("queries", replace(shape, in_dtype=self.precision.dtype, norm_eps=low_norm.eps))
         yield linear_check("attention output", self._writer(number, layer, mixer.output))
-        if layer.mlp:
-            gate_up, down = self._mlp(number, layer, layer.mlp)
+        if layer.mlp and layer.dense:
+            gate_up, down = self._mlp(number, layer, layer.mlp, layer.dense)
             yield linear_check("gate and up", gate_up)
             yield linear_check("down", down)
+        if size := self.config.per_layer_size:
+            form, hidden = self.format_of(f"model.layers.{number}.{per_layer_inputs.GATE}"), layer.hidden_size
+            yield linear_check("per-layer gates", MatmulShape(form, hidden, size, FP32, form.dtype))
+            yield linear_check("per-layer output", MatmulShape(form, size, hidden, form.dtype, FP32))
 
-    def _mlp(self, number: int, layer: LayerShape, names: MlpNames) -> tuple[MatmulShape, MatmulShape]:
-        gate_up = replace(
-            self._reader(number, layer, [names.gate]), gated=True, gelu=bool(layer.dense and layer.dense.gelu)
-        )
+    def _mlp(
+        self, number: int, layer: LayerShape, names: MlpNames, config: MLPConfig
+    ) -> tuple[MatmulShape, MatmulShape]:
+        if config.activation:
+            gate_up = self._reader(number, layer, names[:2])
+        else:
+            gate_up = replace(self._reader(number, layer, [names.gate]), gated=True, gelu=config.gelu)
         return gate_up, self._writer(number, layer, names.down)
 
     def _reader(self, number: int, layer: LayerShape, names: Sequence[str]) -> MatmulShape:
@@ -176,7 +214,7 @@ class ModelShapes:
     def _writer(self, number: int, layer: LayerShape, name: str) -> MatmulShape:
         """A matrix whose result is added to the residual stream."""
         (inputs, outputs, has_bias), form = layer.matrices[name], self.format_of(f"model.layers.{number}.{name}")
-        adds = name == parts.SHARED.down or (self.ranks == 1 and parts.MLP_OUTPUT_NORM not in layer.norms)
+        adds = parts.MLP_OUTPUT_NORM not in layer.norms and (name == parts.SHARED.down or self.ranks == 1)
         if can_shard_inputs(torch.empty(0, inputs), form.scheme, self.ranks) and not form.is_shuffled:
             inputs //= self.ranks
         else:
@@ -215,6 +253,8 @@ def uncommon_checks(dtype: torch.dtype) -> list[Check]:
     """Small ones of the kernels that Llama does not launch, such as those of MoE, sliding windows and MLA."""
     form, size = WeightFormat(dtype), _SMALL_MOE.size
     gate_up = MatmulShape(form, _SMALL_WIDTH, size, FP32, dtype, norm_eps=1e-6, gated=True)
+    sliding = AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, qk_norm_eps=1e-6)
+    borrower = AttentionShape(CacheSpec(1, 32, dtype, is_borrowed=True), 2, dtype)
     latent = CacheSpec(1, 64, dtype, rope_dim=16, stated_scale=0.1)
     return [
         routing_check(_SMALL_MOE, _SMALL_WIDTH, dtype, accumulates=True),
@@ -223,7 +263,9 @@ def uncommon_checks(dtype: torch.dtype) -> list[Check]:
         scatter_check(MoEConfig(count=70, top_k=9, size=120)),
         per_head_check("values", MatmulShape(form, 64, 32, dtype, dtype), heads=4),
         *activation_checks(dtype),
-        attention_check(AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, 1e-6, angles=12), SHORT_CONTEXT),
+        ranking_check(replace(_SMALL_MOE, count=24, top_k=4, routing=Routing(True, 6, 3, 2)), scales_experts=True),
+        attention_check(replace(sliding, angles=12, has_sinks=True, block_width=384), SHORT_CONTEXT),
+        attention_check(replace(borrower, angles=4, distance=16, scales_queries=True), SHORT_CONTEXT),
         attention_check(AttentionShape(latent, 4, dtype, value_norm_eps=1e-6), SHORT_CONTEXT),
     ]
 

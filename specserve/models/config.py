@@ -25,6 +25,8 @@ class ModelConfig:
     dtype: torch.dtype | None  # as the config states it
     norm_offset: float = 0.0  # a norm multiplies by this plus its stored weight
     embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    per_layer_size: int = 0  # of the embedding that each layer has for a token
     non_causal_layers: frozenset[int] = frozenset()
     namings: tuple[Naming, ...] = (Naming(),)  # that its files may follow
 
@@ -68,7 +70,12 @@ class ModelConfig:
 
     @property
     def vocab_parameters(self) -> int:
-        return (2 - self.tied_head) * self.vocab_size * self.hidden_size
+        return (2 - self.tied_head) * self.vocab_size * self.hidden_size + self.per_layer_parameters
+
+    @property
+    def per_layer_parameters(self) -> int:
+        """Of the per-layer embeddings: their table and their projection."""
+        return (self.vocab_size + self.hidden_size) * len(self.layers) * self.per_layer_size
 
     @property
     def input_widths(self) -> list[int]:
@@ -80,6 +87,12 @@ class ModelConfig:
         """The numbers of ranks that can share it."""
         sizes = (size for size in range(1, self.hidden_size + 1) if self.hidden_size % size == 0)
         return [size for size in sizes if all(layer.can_shard(size) for layer in self.layers)]
+
+    def for_context(self, length: int | None) -> "ModelConfig":
+        """The model that serves a context of this length, which the user has stated or not."""
+        if length and length > self.rope.max_positions and self.rope.longer:
+            return replace(self, rope=self.rope.longer)
+        return self
 
     def rope_tables(self, positions: int, device: torch.device | str) -> list[torch.Tensor]:
         """For each of `attention_layers`. Those with the same rope share one."""

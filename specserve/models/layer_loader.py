@@ -6,12 +6,23 @@ from typing import TypedDict
 
 import torch
 
+from specserve.checkpoint.formats.base import read_scales
 from specserve.checkpoint.formats.kv_scales import read_kv_scales
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError
 from specserve.models.decoder import DecoderLayer
-from specserve.models.layer_shape import ATTENTION_NORM, ATTENTION_OUTPUT_NORM, EXPERTS, LayerShape
-from specserve.models.layers.mlp import load_feed_forward
+from specserve.models.layer_shape import (
+    ATTENTION_NORM,
+    ATTENTION_OUTPUT_NORM,
+    DENSE,
+    EXPERTS,
+    LAYER_SCALAR,
+    LayerShape,
+    MoEConfig,
+)
+from specserve.models.layers import per_layer_inputs
+from specserve.models.layers.mlp import DenseMLP, MoE, load_mlps, load_moe
+from specserve.models.layers.normed_moe import NormedMoEConfig, load_normed_moe
 from specserve.models.matrix_loader import MatrixLoader
 from specserve.models.projection import Projection
 from specserve.models.sharding import can_shard_inputs, shard_inputs
@@ -31,7 +42,7 @@ class LayerLoader(MatrixLoader):
     def __init__(self, model: MatrixLoader, prefix: str, shape: LayerShape) -> None:
         super().__init__(*model.sources)
         self.prefix, self.shape = prefix, shape
-        self._stacked = StackedExperts(self._tensors, self._naming(f"{prefix}.{EXPERTS}"), shape)
+        self._stacked = StackedExperts(self._tensors, self._layout, self._naming(f"{prefix}.{EXPERTS}"), shape)
 
     @property
     def tp_group(self) -> TPGroup:
@@ -46,7 +57,13 @@ class LayerLoader(MatrixLoader):
         return {name: self._norm(f"{self.prefix}.{name}", *norm) for name, norm in self.shape.norms.items()}
 
     def load(self) -> DecoderLayer:
-        return DecoderLayer(self.shape.mixer.load(self), load_feed_forward(self))
+        shape = self.shape
+        return DecoderLayer(
+            shape.mixer.load(self),
+            self._load_feed_forward(),
+            per_layer_inputs.PerLayerInput.load(self) if per_layer_inputs.GATE in shape.matrices else None,
+            float(self.tensor(LAYER_SCALAR)) if LAYER_SCALAR in shape.tensors else 1.0,
+        )
 
     def mixer_ends(self) -> MixerEnds:
         """What every `TokenMixer` has."""
@@ -61,8 +78,8 @@ class LayerLoader(MatrixLoader):
 
     def tensor(self, name: str) -> torch.Tensor:
         """One of the shape's `tensors`, whole, in FP32 on the device."""
-        stored = self._tensors.read(self._naming(f"{self.prefix}.{name}"), *self.shape.tensors[name])
-        return stored.to(self.device, torch.float32)
+        stored = read_scales(self._tensors, self._naming(f"{self.prefix}.{name}"), *self.shape.tensors[name])
+        return stored.to(self.device).contiguous()
 
     def projection(self, name: str) -> Projection:
         """One of the shape's `matrices` or `routers`, whole and as it is stored."""
@@ -116,6 +133,15 @@ class LayerLoader(MatrixLoader):
         except ValueError as error:
             name = self._naming(self.prefix)
             raise CheckpointError(f"cannot use {name} in {self._tensors.folder}: {error}") from error
+
+    def _load_feed_forward(self) -> DenseMLP | MoE:
+        match config := self.shape.feed_forward:
+            case NormedMoEConfig():
+                return load_normed_moe(self, config)
+            case MoEConfig():
+                return load_moe(self, config)
+            case _:
+                return load_mlps(self, {DENSE: config})[0]
 
     def _own_inputs(self, whole: Projection) -> Projection:
         """The ranks' results are summed, so only the first has the bias."""

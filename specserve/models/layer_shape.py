@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from specserve.distributed.tp_group import TPGroup
+from specserve_kernels.ops import BY_SOFTMAX, Activation, Routing
 
 if TYPE_CHECKING:
     from specserve.models.layer_loader import LayerLoader
@@ -19,6 +20,9 @@ ATTENTION_OUTPUT_NORM, MLP_OUTPUT_NORM = "attention_output_norm", "mlp_output_no
 LATENT_DOWN, LATENT_NORM, LATENT_UP = "self_attn.kv_a_proj_with_mqa", "self_attn.kv_a_layernorm", "self_attn.kv_b_proj"
 QUERY_DOWN, LOW_QUERY_NORM, QUERY_UP = "self_attn.q_a_proj", "self_attn.q_a_layernorm", "self_attn.q_b_proj"
 ROUTER, EXPERTS, SHARED_GATE = "mlp.gate", "mlp.experts", "mlp.shared_expert_gate"
+RANK_BIAS = "mlp.gate.e_score_correction_bias"
+SINKS = "self_attn.sinks"
+LAYER_SCALAR = "layer_scalar"  # that multiplies the residual stream after the layer
 
 
 class MlpNames(NamedTuple):
@@ -91,6 +95,7 @@ class MLPConfig:
     size: int
     has_bias: bool = False
     gelu: bool = False  # in place of SiLU
+    activation: Activation | None = None  # if the gate is no matmul's own, but an op after it
 
     def parts(self, hidden_size: int, names: MlpNames = DENSE) -> Parts:
         rising, down = (
@@ -109,6 +114,15 @@ class MoEConfig:
     normalizes: bool = True  # whether the chosen experts' shares add up to 1
     scale: float = 1.0
     gates_shared: bool = False  # whether a sigmoid of the token scales the shared expert
+    routing: Routing = BY_SOFTMAX  # without its tensors; one by sigmoid has a `RANK_BIAS`
+    has_bias: bool = False  # the router and the experts
+    activation: Activation | None = None  # the experts', unless it is SiLU
+    # Whether its files stack the experts transposed, with the outputs of gate and up in turns.
+    is_interleaved: bool = False
+
+    @property
+    def expert(self) -> MLPConfig:
+        return MLPConfig(self.size, self.has_bias, activation=self.activation)
 
     @property
     def names(self) -> list[MlpNames]:
@@ -117,11 +131,12 @@ class MoEConfig:
     def parts(self, hidden_size: int) -> Parts:
         matrices: dict[str, MatrixShape] = {}
         for names in self.names:
-            matrices |= MLPConfig(self.size).parts(hidden_size, names).matrices
-        routers = {ROUTER: MatrixShape(hidden_size, self.count, False)}
+            matrices |= self.expert.parts(hidden_size, names).matrices
+        routers = {ROUTER: MatrixShape(hidden_size, self.count, self.has_bias)}
         if self.gates_shared:
             routers[SHARED_GATE] = MatrixShape(hidden_size, 1, False)
-        routed = Parts(matrices=matrices, routers=routers)
+        tensors = {RANK_BIAS: (self.count,)} if self.routing.is_sigmoid else {}
+        routed = Parts(matrices=matrices, routers=routers, tensors=tensors)
         return routed | self.shared.parts(hidden_size, SHARED) if self.shared else routed
 
 
@@ -141,12 +156,16 @@ class LayerShape(Parts):
         mixer: MixerConfig,
         feed_forward: MLPConfig | MoEConfig,
         has_output_norms: bool = False,
+        further: Parts | None = None,
     ) -> "LayerShape":
+        """`further` are the parts of what follows the MLP: a per-layer input, or a `LAYER_SCALAR`."""
         on_stream = [ATTENTION_NORM, MLP_NORM]
         if has_output_norms:
             on_stream += [ATTENTION_OUTPUT_NORM, MLP_OUTPUT_NORM]
         norms = Parts(norms=dict.fromkeys(on_stream, NormShape(hidden_size, norm_eps)))
         parts = mixer.parts(hidden_size, norm_eps) | feed_forward.parts(hidden_size) | norms
+        if further:
+            parts |= further
         return cls(hidden_size, mixer, feed_forward, **vars(parts))
 
     @property

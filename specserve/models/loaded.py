@@ -17,7 +17,7 @@ class LoadedModel:
     decoder: Decoder
     backend: Backend
     kv_dtype: torch.dtype
-    kv_scales: torch.Tensor | None = None  # [layers, 2, KV heads], for an FP8 cache
+    kv_scales: list[torch.Tensor] | None = None  # for each layer of an FP8 cache: [2, KV heads]
     is_drafter: bool = False
     tp_group: TPGroup = field(default_factory=TPGroup)
     windows: Windows | None = None  # if its sliding layers form KV cache groups of their own

@@ -12,6 +12,7 @@ from specserve.config.limits import size_text
 from specserve.models.decoder import Decoder, DecoderLayer, Head
 from specserve.models.layer_loader import LayerLoader
 from specserve.models.layer_shape import LayerShape
+from specserve.models.layers import per_layer_inputs
 from specserve.models.matrix_loader import MatrixLoader
 from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
@@ -54,8 +55,20 @@ class WeightLoader(MatrixLoader):
         if len(short_vocab) and isinstance(stored, torch.Tensor):
             short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
         final_norm = self._norm(FINAL_NORM, model_config.hidden_size)
+        per_layer = self._per_layer_embedding() if model_config.per_layer_size else None
         tensors.close()
-        return Decoder(embedding, [], final_norm, Head(head), self._precision.dtype, short_head)
+        return Decoder(embedding, [], final_norm, Head(head), self._precision.dtype, short_head, per_layer)
+
+    def _per_layer_embedding(self) -> per_layer_inputs.PerLayerEmbedding:
+        config, name = self._model_config, self._naming(per_layer_inputs.TABLE)
+        width = len(config.layers) * config.per_layer_size
+        table = self._own_tokens(self._tensors.read(f"{name}.weight", config.vocab_size, width))
+        projection = self._matrix(per_layer_inputs.PROJECTION, width, config.hidden_size)
+        return per_layer_inputs.PerLayerEmbedding.of(
+            self._pack({name: table}, self._precision.vocab),
+            self._pack({self._naming(per_layer_inputs.PROJECTION): projection}, None),
+            self._norm(per_layer_inputs.PROJECTION_NORM, config.per_layer_size),
+        )
 
     def _own_tokens(self, table: Matrix) -> Matrix:
         """All ranks' shares are equally long, so the last may end in rows of zeros."""

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 from specserve.checkpoint.tensors import TensorReader
-from specserve.models.layer_shape import KEY, QUERY, VALUE, LayerShape
+from specserve.models.layer_shape import DENSE, KEY, QUERY, VALUE, LayerShape
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
-FUSED_QKV = "self_attn.qkv_proj"
+FUSED_QKV, FUSED_GATE_UP = "self_attn.qkv_proj", "mlp.gate_up_proj"
+FUSED_PARTS = {FUSED_QKV: (QUERY, KEY, VALUE), FUSED_GATE_UP: (DENSE.gate, DENSE.up)}
 
 
 @dataclass(frozen=True)
 class Naming:
     replacements: tuple[tuple[str, str], ...] = ()  # (ours, theirs), applied in order
-    fuses_qkv: bool = False
+    fused: tuple[str, ...] = ()  # those of `FUSED_PARTS` that are stored in place of their parts
     foreign: tuple[str, ...] = ()  # the prefixes of parts that are not run, such as an image encoder
 
     def __call__(self, ours: str) -> str:
@@ -22,12 +23,11 @@ class Naming:
 
     def holder(self, shape: LayerShape, name: str) -> tuple[str, int, slice]:
         """The stored matrix that holds one of a layer's: our name for it, its outputs, and which of them."""
-        own, parts = shape.matrix(name).outputs, (QUERY, KEY, VALUE)
-        if not (self.fuses_qkv and name in parts):
-            return name, own, slice(0, own)
-        sizes = [shape.matrices[part].outputs for part in parts]
+        holder = next((fused for fused in self.fused if name in FUSED_PARTS[fused]), name)
+        parts = FUSED_PARTS.get(holder, (name,))
+        sizes = [shape.matrix(part).outputs for part in parts]
         first = sum(sizes[: parts.index(name)])
-        return FUSED_QKV, sum(sizes), slice(first, first + own)
+        return holder, sum(sizes), slice(first, first + shape.matrix(name).outputs)
 
     def foreign_in(self, tensors: TensorReader) -> list[str]:
         return [name for name in tensors if name.startswith(self.foreign)]

@@ -15,6 +15,9 @@ class RopeSpec:
     frequencies: torch.Tensor  # one for each pair of dimensions that is rotated
     amplitude: float
     max_positions: int
+    distance: int | None = None  # between the two dimensions of a pair, unless they are the halves of those rotated
+    longer: "RopeSpec | None" = None  # that takes its place, at all positions, if a longer context is asked for
+    is_longer: bool = False
 
     def table(self, positions: int) -> torch.Tensor:
         """[positions, rotated dimensions]: cosines, then sines."""
@@ -27,14 +30,26 @@ class RopeSpec:
         return torch.from_numpy(np.concatenate(waves, axis=1))
 
 
-def read_rope(config: Any, head_dim: int, layer_type: str | None = None, can_be_partial: bool = False) -> RopeSpec:
-    """`can_be_partial` says whether the family's own code can rotate only the first dimensions of a head."""
+NO_ROPE = RopeSpec(torch.zeros(1), 1.0, 0)  # for a layer: it turns one pair by 0, which changes no bit
+
+
+def read_rope(
+    config: Any,
+    head_dim: int,
+    layer_type: str | None = None,
+    can_be_partial: bool = False,
+    further_types: tuple[str, ...] = (),
+) -> RopeSpec:
+    """`can_be_partial` says whether the family's own code can rotate only the first dimensions of a head.
+
+    `further_types` are those of "longrope" and "proportional" that the family takes beside `ROPE_TYPES`.
+    """
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type")
-    if kind not in ROPE_TYPES:
-        raise ValueError(f"the rope type {kind!r} is not supported; supported: {', '.join(ROPE_TYPES)}")
+    if kind not in (supported := ROPE_TYPES + further_types):
+        raise ValueError(f"the rope type {kind!r} is not supported; supported: {', '.join(supported)}")
     share = parameters.get("partial_rotary_factor") or 1
-    if share != 1 and not can_be_partial:
+    if share != 1 and not (can_be_partial or kind == "proportional"):
         raise ValueError("partial_rotary_factor is not supported")
     if head_dim % 2:
         raise ValueError(f"head_dim must be even, got {head_dim}")
@@ -45,6 +60,8 @@ def read_rope(config: Any, head_dim: int, layer_type: str | None = None, can_be_
     positions = config.max_position_embeddings
     if kind == "default":
         return RopeSpec(1 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2) / rotated), 1.0, positions)
+    if kind == "longrope":
+        return _long_rope(config, parameters["original_max_position_embeddings"])
     # Dynamic scaling is not extended: past the trained length it re-rotates the whole past at every token,
     # so a cached key would depend on how the prompt was chunked.
     if kind == "linear":
@@ -52,4 +69,18 @@ def read_rope(config: Any, head_dim: int, layer_type: str | None = None, can_be_
     elif kind == "yarn" and parameters.get("factor"):
         positions = max(positions, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    if kind == "proportional":  # it pairs the two halves of a whole head, and gives the last pairs the frequency 0
+        return RopeSpec(frequencies[: rotated // 2].float(), amplitude, positions, head_dim // 2)
     return RopeSpec(frequencies.float(), amplitude, positions)
+
+
+def _long_rope(config: Any, short_length: int) -> RopeSpec:
+    """transformers turns to the long factors, for the whole past too, once a sequence outgrows `short_length`.
+
+    A cached key would then depend on how the prompt was chunked. So one engine uses only one set of factors.
+    """
+    length = config.max_position_embeddings
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=length)
+    longer = RopeSpec(frequencies, amplitude, length, is_longer=True)
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS["longrope"](config)
+    return RopeSpec(frequencies, amplitude, min(length, short_length), longer=longer if length > short_length else None)

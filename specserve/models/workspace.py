@@ -65,20 +65,29 @@ class Workspace:
         addend = self.linear("addend", x, weight, dtype=torch.float32)
         if output_norm is None:
             self._join(addend, stream, accumulate=True)
-            return
-        whole = addend
-        if self._tp_group.size > 1:  # the norm of a sum is not the sum of the norms
-            whole = self.activations("whole addend", stream.width, torch.float32)
-            self._join(addend, whole, accumulate=False)
-        self.ops.place(whole, stream, norm=output_norm, accumulate=True)
+        else:  # the norm of a sum is not the sum of the norms
+            self.ops.place(self.whole(addend, stream.width), stream, norm=output_norm, accumulate=True)
+
+    def whole(self, addend: Activations, width: int) -> Activations:
+        """The ranks' results, joined."""
+        if self._tp_group.size == 1:
+            return addend
+        self._join(addend, out := self.activations("whole addend", width, torch.float32), accumulate=False)
+        return out
+
+    def mix(self, results: Activations, routes: Routes) -> Activations:
+        """This rank's sum of the experts' results."""
+        self.ops.mix(results, routes, out := self.activations("addend", results.width // routes.top_k, torch.float32))
+        return out
 
     def add_moe(
         self, results: Activations, routes: Routes, shared: tuple[Activations, Weight] | None, stream: Activations
     ) -> None:
         """`shared` is the shared expert's down projection after its input. One collective serves all experts."""
         is_alone = self._tp_group.size == 1
-        out = stream if is_alone else self.activations("addend", results.width // routes.top_k, torch.float32)
-        self.ops.mix(results, routes, out, accumulate=is_alone)
+        if is_alone:
+            self.ops.mix(results, routes, stream, accumulate=True)
+        out = stream if is_alone else self.mix(results, routes)
         if shared:
             self.ops.linear(*shared, out, accumulate=True)
         if not is_alone:

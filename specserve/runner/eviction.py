@@ -42,11 +42,16 @@ class Evictor:
 
     def __init__(self, runner: ModelRunner, compression: Compression) -> None:
         self._runner, self._compression, pool = runner, compression, runner.pool
-        self._layers = [layer for layer, group in enumerate(pool.groups) if group == 0]
-        size = (len(self._layers), pool.caches[0].spec.heads, runner.max_positions)
-        self._totals = torch.empty(size, dtype=torch.int64, device=runner.backend.device)
-        by_layer = dict(zip(self._layers, self._totals, strict=True))
-        self._measure = runner.capture_forward([by_layer.get(layer) for layer in range(len(pool.caches))])
+        self._layers = [layer for layer in pool.own_layers if pool.groups[layer] == 0]
+        self._heads = heads = [pool.caches[layer].spec.heads for layer in self._layers]
+        self._totals = torch.empty(sum(heads), runner.max_positions, dtype=torch.int64, device=runner.backend.device)
+        # The attention of a layer that borrows a cache counts towards its owner's keys.
+        by_layer = dict(zip(self._layers, self._totals.split(heads), strict=True))
+        numbers = runner.model.model_config.attention_layers
+        by_number = {number: by_layer.get(owner) for number, owner in zip(numbers, pool.owners, strict=True)}
+        self._measure = runner.capture_forward(
+            [by_number.get(number) for number in range(len(runner.model.decoder.layers))]
+        )
         self._sums: dict[int, torch.Tensor] = {}  # of each request, on the host
 
     def measure(self, op: MeasureAttention) -> None:
@@ -67,23 +72,25 @@ class Evictor:
         budget, sums, kept_sums = compression.budget, self._sums.pop(op.key, None), []
         slots = pool.slots(op.old_blocks, torch.arange(length, device=device))
         targets = pool.slots(op.new_blocks, torch.arange(budget, device=device))
+        by_layer = None if sums is None else sums.split(self._heads)
         for number, layer in enumerate(self._layers):
             spec = pool.caches[layer].spec
             if spec.window and spec.window <= budget:  # it then loses nothing
                 kept = torch.arange(length - budget, length, device=device)[None]
-            elif sums is None:
+            elif by_layer is None:
                 kept = first_and_latest(length, budget, device)
             else:
-                kept = choose(self._from_all_ranks(layer, sums[number].to(device)), compression)
+                kept = choose(self._from_all_ranks(layer, by_layer[number].to(device)), compression)
             pool.copy_layer(layer, slots[kept], targets)
-            if sums is not None and compression.accumulates:
-                kept_sums.append(sums[number].gather(1, kept.cpu().expand(spec.heads, -1)))
+            if by_layer is not None and compression.accumulates:
+                kept_sums.append(by_layer[number].gather(1, kept.cpu().expand(spec.heads, -1)))
         if kept_sums:
-            self._sums[op.key] = torch.stack(kept_sums)
+            self._sums[op.key] = torch.cat(kept_sums)
 
     def _from_all_ranks(self, layer: int, sums: torch.Tensor) -> torch.Tensor:
         """Ranks that hold the same KV head have each seen only their own queries."""
-        tp_group, heads = self._runner.model.tp_group, self._runner.model.model_config.attention_layers[layer].kv_heads
+        model = self._runner.model
+        tp_group, heads = model.tp_group, list(model.model_config.attention_layers.values())[layer].kv_heads
         if heads >= tp_group.size:
             return sums
         by_head = tp_group.collectives.stack(sums.contiguous()).view(heads, -1, sums.shape[1]).sum(dim=1)

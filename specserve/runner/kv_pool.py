@@ -1,53 +1,35 @@
-"""A model's KV memory: which of it each layer uses, and its way to the host and back.
-
-A block holds its tokens for as many layers as attend to everything. Where most layers have a sliding window, those are
-cut into groups of that many, and each group takes blocks of its own from the same pool.
-"""
+"""A model's KV memory, laid out as `kv_layout.py` says, and its way to the host and back."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from specserve.config.limits import Limits, Windows
-from specserve.models.config import ModelConfig
+from specserve.config.limits import Limits
 from specserve.models.loaded import LoadedModel
+from specserve.runner.kv_layout import lay_out, owner_of
+from specserve_kernels.ops import KvCache
 from specserve_kernels.recurrent_ops import StateCache
-
-
-def paged_windows(model_config: ModelConfig) -> Windows | None:
-    """None where too few layers would gain, or none keeps the whole sequence and so the block's identity."""
-    full, sliding = model_config.windows.count(None), [window for window in model_config.windows if window]
-    return Windows(max(sliding), -(-len(sliding) // full)) if 0 < full <= len(sliding) else None
-
-
-def _places(model: LoadedModel) -> list[tuple[int, int]]:
-    """For each attention layer: its group, and its place within that group's blocks."""
-    windows = [mixer.window for mixer in model.model_config.attention_layers.values()]
-    if model.windows is None:
-        return [(0, layer) for layer in range(len(windows))]
-    order = sorted(range(len(windows)), key=lambda layer: windows[layer] is not None)
-    return [divmod(order.index(layer), windows.count(None)) for layer in range(len(windows))]
 
 
 class KvPool:
     def __init__(self, model: LoadedModel, limits: Limits) -> None:
         self._backend, self._block_size = model.backend, limits.block_size
         self.null_block = limits.num_blocks  # no request gets it, so a pass that is only timed can write there
-        specs, places = model.model_config.cache_specs(model.kv_dtype, model.tp_group.size), _places(model)
-        memory = {
-            place: model.backend.kv_cache(spec, limits.num_blocks + 1, limits.block_size)
-            for spec, (group, place) in zip(specs, places, strict=True)
-            if group == 0
-        }
-        self.groups = [group for group, _ in places]
-        self.caches = [
-            replace(memory[place], spec=spec, scales=memory[place].scales.clone())
-            for spec, (_, place) in zip(specs, places, strict=True)
-        ]
-        if model.kv_scales is not None:
-            for cache, scales in zip(self.caches, model.kv_scales, strict=True):
-                cache.scales.copy_(scales)
+        specs = model.model_config.cache_specs(model.kv_dtype, model.tp_group.size)
+        widths, places = lay_out(specs, is_paged=model.windows is not None)
+        backend, size = model.backend, limits.block_size
+        slabs = [backend.kv_memory(width, model.kv_dtype, limits.num_blocks + 1, size) for width in widths]
+        self.groups = [place.group for place in places]
+        self.owners = [owner_of(specs, layer) for layer in range(len(specs))]
+        self.caches: list[KvCache] = []
+        for layer, (spec, place) in enumerate(zip(specs, places, strict=True)):
+            if spec.is_borrowed:
+                self.caches.append(replace(self.caches[self.owners[layer]], spec=spec))
+                continue
+            self.caches.append(backend.kv_cache_within(slabs[place.slab], place.first, spec, size))
+            if model.kv_scales is not None:
+                self.caches[layer].scales.copy_(model.kv_scales[layer])
         self.spare_state_slot = limits.num_states  # likewise
         self.states: StateCache | None = None
         if state_spec := model.model_config.state_spec(model.tp_group.size):
@@ -55,8 +37,13 @@ class KvPool:
             self.states = model.backend.recurrent_ops.state_cache(state_spec, model.decoder.dtype, *sizes)
         self._by_block: list[torch.Tensor] = []
         self._saved: dict[int, list[torch.Tensor]] = {}
-        for cache in memory.values():
-            self.swap_along(cache.data)
+        for slab in slabs:
+            self.swap_along(slab)
+
+    @property
+    def own_layers(self) -> list[int]:
+        """Those of `caches` that are not borrowed."""
+        return sorted(set(self.owners))
 
     @property
     def block_bytes(self) -> int:
@@ -77,6 +64,8 @@ class KvPool:
     def copy_layer(self, layer: int, sources: torch.Tensor, targets: torch.Tensor) -> None:
         """Copies slots, which may overlap: `sources` as [KV heads or 1, n] to `targets` as [n]."""
         cache, size = self.caches[layer], self._block_size
+        if cache.spec.is_borrowed:  # its owner's copy moves it
+            return
         heads = torch.arange(cache.spec.heads, device=sources.device)[:, None]
         for view in self._backend.kv_views(cache):
             bits = view.view(torch.uint8) if view.itemsize == 1 else view  # torch cannot index FP8

@@ -19,6 +19,7 @@ from specserve.runner.hidden_states import HiddenStateCache
 from specserve.runner.kv_pool import KvPool
 from specserve_kernels.batch import Batch, Span
 from specserve_kernels.buffers import Activations
+from specserve_kernels.ops import Activation
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.sampling import SamplingRule
 
@@ -32,7 +33,7 @@ def activation_bytes(config: ModelConfig, max_num_tokens: int, max_num_logits: i
     # Layers of the same widths share their buffers.
     attention = {3 * mixer.heads * spec.query_dim + spec.width for mixer, spec in mixers}
     mlp = {3 * layer.dense.size for layer in config.layers if layer.dense}
-    token = 2 * config.hidden_size + sum(attention) + sum(mlp)
+    token = 2 * config.hidden_size + sum(attention) + sum(mlp) + 3 * len(config.layers) * config.per_layer_size
     if recurrent := config.state_spec():
         token += sum(recurrent.input_widths) + 2 * recurrent.output_width
     if experts := config.experts:
@@ -220,14 +221,22 @@ class ModelRunner:
         if head.tokens is not None:  # under their own ids, where they meet the target's noise and penalties
             logits.data.fill_(-torch.inf)
 
+        cap = self.model.model_config.logit_cap
+
+        def score(hidden: Activations, out: Activations) -> Activations:
+            backend.linear(hidden, head.weight, out, norm)
+            if cap:
+                backend.activate(out, Activation("tanh", cap, 1 / cap), out)
+            return out
+
         def run() -> None:
             backend.step_ops.next_outputs(batch, outputs)
             hidden = space.select("hidden", stream)
             if tp_group.size > 1:
-                tp_group.collectives.all_gather(space.linear("shard", hidden, head.weight, norm), logits)
+                tp_group.collectives.all_gather(score(hidden, space.activations("shard", head.weight.outputs)), logits)
             elif head.tokens is not None:
-                backend.place(space.linear("short", hidden, head.weight, norm), logits, head.tokens)
+                backend.place(score(hidden, space.activations("short", head.weight.outputs)), logits, head.tokens)
             else:
-                backend.linear(hidden, head.weight, logits, norm)
+                score(hidden, logits)
 
         return run, logits

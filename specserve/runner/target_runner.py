@@ -173,8 +173,8 @@ class TargetRunner(Replicated):
         pool, hidden_states = self.model_runner.pool, self.model_runner.hidden_states
 
         def move() -> None:
-            for cache, group in zip(pool.caches, pool.groups, strict=True):
-                backend.copy_slots(cache, *moves[group])
+            for layer in pool.own_layers:
+                backend.copy_slots(pool.caches[layer], *moves[pool.groups[layer]])
             if hidden_states:
                 hidden_states.copy_slots(*moves[0])
             if pool.states:

@@ -23,12 +23,12 @@ class Fp8Cache:
     model: LoadedModel
     text: Sequence[int]
 
-    def calibrate(self) -> tuple[torch.Tensor, float]:
-        """Scales as [layers, 2, KV heads], the checkpoint's where it has them, and the mean KL from an FP32 cache."""
+    def calibrate(self) -> tuple[list[torch.Tensor], float]:
+        """Each layer's scales, the checkpoint's where it has them, and the mean KL from an FP32 cache."""
         model, dtype = self.model, self.model.kv_dtype
         exact, expected = self._run(torch.float32, None)
-        peaks = torch.stack([model.backend.kv_peaks(cache) for cache in exact.pool.caches])
-        scales = (_HEADROOM * peaks.clamp(min=1e-6) / torch.finfo(dtype).max).log2().ceil().exp2()
+        peaks = [model.backend.kv_peaks(cache) for cache in exact.pool.caches]
+        scales = [(_HEADROOM * own.clamp(min=1e-6) / torch.finfo(dtype).max).log2().ceil().exp2() for own in peaks]
         for index, number in enumerate(model.model_config.attention_layers):
             layer = model.decoder.layers[number]
             if layer.mixer.kv_scales is not None and dtype == torch.float8_e4m3fn:
@@ -36,7 +36,7 @@ class Fp8Cache:
         _, actual = self._run(dtype, scales)
         return scales, float((expected.exp() * (expected - actual)).sum(dim=1).mean())
 
-    def _run(self, dtype: torch.dtype, scales: torch.Tensor | None) -> tuple[ModelRunner, torch.Tensor]:
+    def _run(self, dtype: torch.dtype, scales: list[torch.Tensor] | None) -> tuple[ModelRunner, torch.Tensor]:
         tokens = self.text[: min(PROBE_TOKENS, self.model.model_config.rope.max_positions)]
         limits = Limits(len(tokens), 1, len(tokens), _BLOCK_SIZE, -(-len(tokens) // _BLOCK_SIZE))
         state = PersistentBatch(self.model.backend, batch_capacity(limits, self.model.model_config.vocab_size))

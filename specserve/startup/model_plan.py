@@ -1,5 +1,6 @@
 """How a model will be held in memory, decided before its weights are read."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from specserve.kernel_checks.suites import ModelShapes
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.loaded import LoadedModel
 from specserve.models.precision import Precision
-from specserve.runner.kv_pool import paged_windows
+from specserve.runner.kv_layout import paged_windows
 from specserve.runner.model_runner import activation_bytes
 from specserve.startup.fp8_cache import Fp8Cache
 from specserve_kernels.ops import Backend
@@ -95,6 +96,8 @@ class ModelPlan:
 
     @classmethod
     def for_checkpoint(cls, checkpoint: Checkpoint, config: EngineConfig) -> Self:
+        checkpoint = copy.copy(checkpoint)
+        checkpoint.model_config = checkpoint.model_config.for_context(config.max_model_len)
         dtype, ranks = checkpoint.dtype(config.dtype), config.tensor_parallel_size
         scheme = scheme_at_load(config.quantization, checkpoint)
         cache = config.kv_cache_dtype
@@ -102,7 +105,7 @@ class ModelPlan:
             cache = "fp8_e4m3"
         kv_dtype = dtype if cache == "auto" else _KV_TYPES.get(cache) or getattr(torch, cache)
         precision = Precision(dtype, scheme, round_activations=config.quantize_activations)
-        windows = paged_windows(checkpoint.model_config)
+        windows = paged_windows(checkpoint.model_config, ranks)
         if windows and config.kv_budget and config.kv_budget < windows.tokens:
             windows = None  # compression then bounds the sliding layers more tightly than their window does
         return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows)
@@ -165,7 +168,7 @@ class ModelPlan:
         )
         return replace(model, kv_scales=self._fp8_scales(model)) if self.kv_dtype.itemsize == 1 else model
 
-    def _fp8_scales(self, model: LoadedModel) -> torch.Tensor:
+    def _fp8_scales(self, model: LoadedModel) -> list[torch.Tensor]:
         checkpoint = self.checkpoint
         text = checkpoint.tokenizer.encode(sample_text.read().held_out[0], add_special_tokens=True)
         tokens = [token for token in text if token < checkpoint.num_tokens]

@@ -26,8 +26,11 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
 
     # Attention starts from its bytes and its multiplications beside those of the weights.
     weights, all_weights = config.active_parameters, config.layer_parameters + config.vocab_size * config.hidden_size
+    all_weights += config.per_layer_parameters
     read_bytes = model_runner.weight_bytes * weights / all_weights
-    cost.per_key = cost.floor * sum(cache.spec.bytes_per_token for cache in caches) / read_bytes
+    cost.per_key = (
+        cost.floor * sum(caches[owner].spec.bytes_per_token for owner in model_runner.pool.owners) / read_bytes
+    )
     mixers = zip(config.attention_layers.values(), config.cache_specs(runner.model.kv_dtype), strict=True)
     cost.per_pair = cost.per_token * 2 * sum(mixer.heads * spec.head_dim for mixer, spec in mixers) / weights
     return cost

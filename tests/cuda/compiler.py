@@ -24,7 +24,7 @@ from specserve_kernels.cuda.compile_worker import compile_for
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.matmul import Matmul
 from specserve_kernels.cuda.tiles import candidate_tiles
-from specserve_kernels.ops import Activation, CacheSpec, Norm, Rope
+from specserve_kernels.ops import Activation, CacheSpec, Norm, Rope, Routing
 from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.quantized import FLOAT8, Fp4Matrix, QuantizedMatrix
 from specserve_kernels.step_ops import DrafterPass, Lookup
@@ -175,6 +175,8 @@ def compile_other_families(backend, extent):
         backend.expert_linear(stream, backend.stack([weight] * 128), routes, activated)
     backend.route(backend.activations(index, 128), routes, True, 1.0)
     backend.activate(results, Activation("silu", 0.6, 1.7, 7.0, 1.0), activated, results, 768, pairs=8)
+    per_expert = torch.empty(128, device=META)
+    backend.route(backend.activations(index, 128), routes, True, 2.5, Routing(True, 8, 4, 2, per_expert, per_expert))
     backend.mix(results, routes, stream, accumulate=True)
     clusters, scores = backend.routes(index, 2048, 32), backend.activations(index, 32 * 128)  # Gemma 4's assistant
     backend.route(backend.activations(index, 2048), clusters, True, 1.0)
@@ -183,6 +185,7 @@ def compile_other_families(backend, extent):
     )
 
     batch = make_batch(backend)
+    compile_newer_attention(backend, batch)
     for spec in (CacheSpec(4, 256, torch.bfloat16, 1024), CacheSpec(1, 512, torch.bfloat16, rope_dim=64)):
         cache = backend.kv_cache(spec, 2, 16)
         qkv = backend.activations(batch.tokens, 16 * spec.query_dim + spec.width, torch.bfloat16)
@@ -196,6 +199,22 @@ def compile_other_families(backend, extent):
         cache,
     )
     backend.weigh_keys(qkv, batch.groups[0], cache, backend.gpu.zeros(1, 32, dtype=torch.int64))
+
+
+def compile_newer_attention(backend, batch):
+    """Gemma 4's wide heads with their partial rope, and gpt-oss's sinks."""
+    norm, scales = Norm(torch.empty(512, device=META), 1e-6), torch.empty(64, device=META)
+    for spec, heads, sinks in (
+        (CacheSpec(2, 512, FLOAT8, is_borrowed=True), 16, None),
+        (CacheSpec(8, 64, torch.bfloat16, 128), 64, scales),
+        (CacheSpec(2, 512, torch.bfloat16), 16, None),
+    ):
+        cache = backend.kv_cache(spec, 2, 16)
+        qkv = backend.activations(batch.tokens, heads * spec.head_dim + spec.width, torch.bfloat16)
+        out = backend.activations(batch.tokens, heads * spec.head_dim, torch.bfloat16)
+        backend.attention(qkv, batch.groups[0], cache, out, sinks)
+    rope = Rope(torch.empty(32, 128, device=META), norm, norm, norm, 256, scales)
+    backend.rope_and_cache(qkv, rope, batch.groups[0], cache)
 
 
 def main(architecture, extent="some"):

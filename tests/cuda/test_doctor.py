@@ -157,7 +157,7 @@ def test_a_wrong_moe_kernel_stops_the_start(start_with_self_test, deepseek, monk
 
 @pytest.mark.slow
 def test_a_dflash_heads_wrong_attention_stops_the_start(start_with_self_test, tiny, tiny_heads, monkeypatch):
-    spoil_after(monkeypatch, CudaBackend, "attention", lambda qkv, metadata, cache, out: out.data.mul_(1.1))
+    spoil_after(monkeypatch, CudaBackend, "attention", lambda qkv, metadata, cache, out, *_: out.data.mul_(1.1))
     with pytest.raises(ConfigError, match=r"not causal: attention differs from torch"):
         start_with_self_test(tiny, spec_model=tiny_heads[1])
 

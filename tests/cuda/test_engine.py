@@ -51,7 +51,7 @@ def test_other_families_agree_with_transformers(tmp_path, name, shape):
     assert gap_from_transformers(rig, tmp_path, 200 if ON_GPU else 20) < 0.05
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3", "gemma4-moe", "gemma4-small", "gpt-oss"])
 @pytest.mark.slow
 def test_shrunk_configs_agree_with_transformers(tmp_path, name):
     rig = Rig(

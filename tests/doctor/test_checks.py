@@ -1,5 +1,7 @@
 """A fault in any op must fail a check."""
 
+import re
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from specserve_kernels.ops import Backend
 from specserve_kernels.step_ops import StepOps
 from tests.support.families import save_family
 from tests.support.faults import plant, slightly_large
+from tests.support.shrunk import CONFIGS, save_shrunk
 
 
 def run_checks(prefix):
@@ -43,11 +46,13 @@ FAULTS = {
     "select": ("select", lambda x, rows, out: out.live.copy_(x.live)),
     "place": ("place", lambda x, out, *_: out.live.mul_(1.001)),
     "linear": ("matmul", lambda x, weight, out, *_: out.live[:, -1].zero_()),
+    "activate": ("activate", lambda x, activation, out, *_: out.live.mul_(1.001)),
+    "scatter_pairs": ("scattering", lambda x, routes, columns, out: out.live.mul_(1.001)),
     "route": ("MoE", lambda logits, routes, *_: routes.shares.mul_(1.001)),
     "expert_linear": ("MoE", lambda x, weights, routes, out, *_: slightly_large(x, weights, out)),
     "mix": ("MoE", lambda x, routes, out, *_: out.live.mul_(1.001)),
     "rope_and_cache": ("rope", lambda qkv, *_: qkv.live[:, 3].neg_()),
-    "attention": ("rope", lambda qkv, metadata, cache, out: out.live.mul_(1.001)),
+    "attention": ("rope", lambda qkv, metadata, cache, out, *_: out.live.mul_(1.001)),
     "copy_slots": ("rope", lambda cache, sources, targets: cache.data.neg_()),
     "weigh_keys": ("key weights", lambda qkv, metadata, cache, totals: totals[:, 5].zero_()),
     "sample": ("sampler", bump_choices),
@@ -78,9 +83,13 @@ def test_a_wrong_op_is_caught(op, monkeypatch):
         run_checks(prefix)
 
 
-@pytest.mark.parametrize(("family", "ranks", "quantization"), [("deepseek", 2, None), ("mixtral", 4, "rtn")])
+@pytest.mark.parametrize(
+    ("family", "ranks", "quantization"),
+    [("deepseek", 2, None), ("mixtral", 4, "rtn"), ("gemma4-small", 1, None), ("gpt-oss", 2, None)],
+)
 def test_a_ranks_matrices_are_all_checked_in_their_own_shapes(family, ranks, quantization, tmp_path, monkeypatch):
-    config = EngineConfig(str(save_family(tmp_path, family)), quantization=quantization, tensor_parallel_size=ranks)
+    folder = (save_shrunk if family in CONFIGS else save_family)(tmp_path, family)
+    config = EngineConfig(str(folder), quantization=quantization, tensor_parallel_size=ranks)
     plan, backend, shapes, pack = ModelPlan.for_target(config), CpuBackend(1), set(), CpuBackend.pack
 
     def noting(self, *arguments, **keywords):
@@ -92,7 +101,9 @@ def test_a_ranks_matrices_are_all_checked_in_their_own_shapes(family, ranks, qua
     plan.checkpoint.load_weights(backend, plan.precision, tp_group=TPGroup(0, ranks))
     loaded = shapes.copy()
     shapes.clear()
-    checks = [check for check in plan.shapes.all_checks(has_fast_fp32=True) if "matmul" in check.name]
+    checks = [
+        check for check in plan.shapes.all_checks(has_fast_fp32=True) if re.search("matmul|embedding", check.name)
+    ]
     suites.run_all(checks, Harness(backend, suites.SMALL_CAPACITY))
     assert shapes == loaded
 
@@ -122,7 +133,7 @@ def test_a_write_past_the_last_token_is_caught(monkeypatch):
     ],
 )
 def test_attention_whose_bits_depend_on_the_batch_is_caught(is_hit, message, monkeypatch):
-    def spoil(qkv, metadata, cache, out):
+    def spoil(qkv, metadata, cache, out, *_):
         if is_hit(metadata.batch):
             flip_a_bit(out, len(out.index) - 1)
 

@@ -42,7 +42,7 @@ def copy(tiny, tmp_path):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
-        ({"intermediate_size": 128}, r"gate_proj.weight .* shape \[136, 64\]"),
+        ({"intermediate_size": 128}, r"down_proj.weight .* shape \[64, 136\]"),
         ({"num_hidden_layers": 1}, "does not account for, such as model.layers.1"),
         ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
     ],

@@ -182,7 +182,7 @@ def test_its_tokens_are_those_of_tiktoken(folders, tmp_path, monkeypatch, saved)
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("deepseek", {"topk_method": "group_limited_greedy"}, "topk_method"),
+        ("deepseek", {"topk_method": "noaux_tc"}, "topk_method"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("mixtral", {"num_experts_per_tok": 5}, "5, of 4 experts"),
         ("qwen", {"rotary_pct": 0.25}, "rotary_pct"),

@@ -4,16 +4,21 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from specserve import LLM
 from specserve.errors import CheckpointError
 from specserve.models.families import parse_model_config
+from specserve_eval.agreement import logprob_gaps
 from tests.engine.test_ranks import PROMPT, REPLY
 from tests.engine.test_ranks import logprobs as reply_logprobs
 from tests.models.test_agreement import gaps
 from tests.support.engines import Rig
+from tests.support.families import FAMILIES
 from tests.support.schedules import check_random_schedules
-from tests.support.shrunk import CONFIGS, save_shrunk, shrunk_config, split_experts
-from tests.support.tiny_models import edit_tensors, linked_copy
+from tests.support.shrunk import CONFIGS, as_mxfp4, save_shrunk, shrunk_config, split_experts
+from tests.support.tiny_models import edit_json, edit_tensors, linked_copy, save_tiny_model
 from tests.support.variants import logprobs
 
 EACH_CONFIG = pytest.mark.parametrize("name", CONFIGS)
@@ -27,6 +32,59 @@ def folders(tmp_path_factory):
 @EACH_CONFIG
 def test_logprobs_agree_with_transformers_far_past_the_window(folders, name):
     assert gaps(folders[name], 200, dtype="float32", max_num_batched_tokens=48).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("deepseek-v3", {"rope_interleave": False, "q_lora_rank": None, "norm_topk_prob": False}),
+        ("gemma4-moe", {"enable_moe_block": False, "num_kv_shared_layers": 0}),
+        ("gemma4-moe", {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_key_value_heads": 4}),
+        ("ministral3", {"model_type": "mistral", "rope_parameters": {"rope_type": "default", "rope_theta": 1e9}}),
+        ("phi4-mini", {"partial_rotary_factor": 1.0, "rope_scaling": None, "sliding_window": 21}),
+    ],
+)
+def test_their_other_settings_agree_too(tmp_path, name, changes):
+    assert gaps(save_shrunk(tmp_path, name, **changes), 60, dtype="float32").max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("ministral", {"head_dim": 16, "sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("gemma4_unified_text", {"head_dim": 16, "global_head_dim": 32, "sliding_window": 9, "spread": 0.1}),
+        (
+            "deepseek_v2",
+            FAMILIES["deepseek"][1] | {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 1},
+        ),
+    ],
+)
+def test_their_relatives_agree_too(tmp_path, family, settings):
+    assert gaps(save_tiny_model(tmp_path, family, **settings), 60, dtype="float32").max() < 1e-3
+
+
+def test_long_rope_takes_its_long_factors_only_if_a_long_context_is_asked_for(folders):
+    assert Rig(folders["phi4-mini"]).engine.info.limits.max_model_len == 512
+    assert gaps(folders["phi4-mini"], 600, dtype="float32", max_model_len=700, max_num_batched_tokens=48).max() < 1e-3
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts_packed_and_agrees_with_their_values(folders, tmp_path):
+    packed, plain = (linked_copy(folders["gpt-oss"], tmp_path / name) for name in ("packed", "plain"))
+    edit_tensors(packed, as_mxfp4)
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    stored = load_file(packed / "model.safetensors")
+
+    def decompress(tensors):
+        for name in (name for name in tensors if f"{name}_blocks" in stored):
+            tensors[name] = convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"])
+
+    edit_tensors(plain, decompress)
+    llm = LLM(str(packed), dtype="float32", quantize_activations=False)
+    assert logprob_gaps(llm, str(plain), PROMPT).max() < 1e-3
+    packed_bytes, plain_bytes = (
+        Rig(one).engine.runner.model.decoder.layers[0].mlp.down.nbytes for one in (packed, plain)
+    )
+    assert packed_bytes < 0.4 * plain_bytes
 
 
 @EACH_CONFIG
@@ -55,7 +113,7 @@ def test_a_config_alone_starts_with_dummy_weights(tmp_path, name):
     assert reply_logprobs(reply).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3", "gemma4-moe", "gemma4-small", "gpt-oss", "phi4-mini"])
 @pytest.mark.slow
 def test_two_ranks_agree_with_one(folders, name):
     alone, shared = (
@@ -65,7 +123,7 @@ def test_two_ranks_agree_with_one(folders, name):
     assert (reply_logprobs(shared) - reply_logprobs(alone)).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe"])
 def test_a_text_only_checkpoint_with_single_experts_gives_the_same_bits(folders, tmp_path, name):
     def take_out_the_text_model(tensors):
         split_experts(tensors)
@@ -85,6 +143,13 @@ def test_a_text_only_checkpoint_with_single_experts_gives_the_same_bits(folders,
     [
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3.5", {"head_dim": 12}, "partial_rotary_factor"),
+        ("deepseek-v3", {"n_group": 5}, "n_group 5"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("gemma4-small", {"num_kv_shared_layers": 5}, "no keys and values to share"),
+        ("gemma4-small", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4-small", {"vocab_size_per_layer_input": 64}, "vocab_size_per_layer_input"),
+        ("gemma4-moe", {"top_k_experts": None}, "top_k_experts"),
+        ("ministral3", {"model_type": "mistral4"}, "mistral4"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(tmp_path, name, changes, words):

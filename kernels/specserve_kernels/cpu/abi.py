@@ -54,7 +54,7 @@ KvCache = _struct(
     head_dim=c_int32,
     window=c_int32,
     scales=c_void_p,
-    rope_dim=c_int32,
+    **_integers("rope_dim row_heads block_stride"),
 )
 Routes = _struct("Routes", choices=c_void_p, shares=c_void_p, experts=c_int32, top_k=c_int32)
 
@@ -67,6 +67,7 @@ PlaceOp = _struct(
     "PlaceOp",
     x=Activations,
     norm=Norm,
+    stretch=c_int32,
     rows=c_void_p,
     columns=c_void_p,
     first_column=c_int32,
@@ -91,7 +92,15 @@ ActivateOp = _struct(
     **_integers("first_factor pairs function"),
     **dict.fromkeys(("scale", "input_scale", "limit", "factor_offset"), c_float),
 )
-RouteOp = _struct("RouteOp", logits=Activations, routes=Routes, normalizes=c_int32, scale=c_float)
+RouteOp = _struct(
+    "RouteOp",
+    logits=Activations,
+    routes=Routes,
+    normalizes=c_int32,
+    scale=c_float,
+    **_integers("is_sigmoid groups top_groups summed_per_group"),
+    **_pointers("rank_bias expert_scales"),
+)
 ExpertLinearOp = _struct("ExpertLinearOp", x=Activations, norm=Norm, weights=c_void_p, routes=Routes, out=Activations)
 MixOp = _struct("MixOp", x=Activations, routes=Routes, out=Activations, accumulates=c_int32)
 ScatterPairsOp = _struct(
@@ -104,6 +113,8 @@ RopeOp = _struct(
     cache=KvCache,
     table=c_void_p,
     **_integers("angles distance"),
+    query_scales=c_void_p,
+    scale_period=c_int32,
     query_norm=Norm,
     key_norm=Norm,
     value_norm=Norm,
@@ -116,6 +127,7 @@ AttentionOp = _struct(
     out=Activations,
     sees_later_rows=c_int32,
     scale=c_float,
+    sinks=c_void_p,
 )
 WeighKeysOp = _struct(
     "WeighKeysOp",

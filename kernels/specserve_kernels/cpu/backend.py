@@ -23,11 +23,25 @@ from specserve_kernels.operands import (
     expect_pairs,
     expect_place,
     expect_rope,
+    expect_routing,
     expect_rows,
     expect_scatter,
+    expect_stretches,
     expect_totals,
 )
-from specserve_kernels.ops import Activation, Backend, CacheSpec, ExpertWeights, KvCache, Norm, Rope, Routes, Weight
+from specserve_kernels.ops import (
+    BY_SOFTMAX,
+    Activation,
+    Backend,
+    CacheSpec,
+    ExpertWeights,
+    KvCache,
+    Norm,
+    Rope,
+    Routes,
+    Routing,
+    Weight,
+)
 from specserve_kernels.quantized import Matrix
 
 _WIDEST_VECTOR_BYTES = 64
@@ -47,6 +61,10 @@ def _floats(what: str, tensor: torch.Tensor, width: int) -> int:
     return tensor.data_ptr()
 
 
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
 def _norm(norm: Norm | None, width: int) -> Structure:
     return abi.Norm() if norm is None else abi.Norm(_floats("a norm", norm.weight, width), norm.eps)
 
@@ -55,7 +73,9 @@ def _cache(cache: KvCache) -> Structure:
     spec = cache.spec
     element, scales = abi.ELEMENT_TYPES[spec.dtype], _floats("the cache's scales", cache.scales, spec.heads)
     sizes = cache.block_size, spec.heads, spec.head_dim, spec.window or 0
-    return abi.KvCache(cache.data.data_ptr(), element, *sizes, scales, spec.rope_dim)
+    return abi.KvCache(
+        cache.data.data_ptr(), element, *sizes, scales, spec.rope_dim, spec.row_heads, cache.data.stride(0)
+    )
 
 
 def _routes(routes: Routes) -> Structure:
@@ -110,7 +130,7 @@ class CpuBackend(Backend):
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         if block_size.bit_count() != 1:
             raise ValueError(f"the block size must be a power of two, got {block_size}")
-        size = num_blocks * block_size * spec.bytes_per_token
+        size = num_blocks * block_size * spec.heads * (spec.key_dim + spec.head_dim) * spec.dtype.itemsize
         data = memory.allocate(size + _WIDEST_VECTOR_BYTES)[:size]
         return KvCache(spec, block_size, data.view(spec.dtype).view(num_blocks, -1), torch.ones(2, spec.heads))
 
@@ -159,9 +179,10 @@ class CpuBackend(Backend):
         accumulate: bool = False,
     ) -> None:
         expect_place(x, out, columns, rows, accumulate)
+        stretch = expect_stretches(norm, x) if norm else x.width
         arguments = abi.PlaceOp(
             _rows(x, x.width, x.index),
-            _norm(norm, x.width),
+            *(_norm(norm, stretch), stretch),
             None if rows is None else rows.values.data_ptr(),
             *((None, columns) if isinstance(columns, int) else (columns.data_ptr(), 0)),
             _rows(out, out.width, out.index),
@@ -218,9 +239,16 @@ class CpuBackend(Backend):
         )
         self._submit(Op("activate", arguments, (x, out, factors)))
 
-    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
-        arguments = abi.RouteOp(_rows(logits, routes.experts, routes.index), _routes(routes), normalizes, scale)
-        self._submit(Op("route", arguments, (logits, routes)))
+    def route(
+        self, logits: Activations, routes: Routes, normalizes: bool, scale: float, routing: Routing = BY_SOFTMAX
+    ) -> None:
+        expect_routing(routing, routes, self.device)
+        arguments = abi.RouteOp(
+            *(_rows(logits, routes.experts, routes.index), _routes(routes), normalizes, scale),
+            *(routing.is_sigmoid, routing.groups, routing.top_groups, routing.summed_per_group),
+            *(_address(routing.rank_bias), _address(routing.expert_scales)),
+        )
+        self._submit(Op("route", arguments, (logits, routes, routing)))
 
     def expert_linear(
         self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
@@ -255,18 +283,29 @@ class CpuBackend(Backend):
         arguments = abi.RopeOp(
             _rows(qkv, qkv.width, metadata.batch.tokens),
             *_paging(metadata, cache),
-            *(rope.table.data_ptr(), rope.angles, rope.distance),
+            *(rope.table.data_ptr(), rope.angles, rope.distance, _address(rope.query_scales), rope.scale_period),
             _norm(rope.query_norm, spec.key_dim),
             _norm(rope.key_norm, spec.key_dim),
             _norm(rope.value_norm, spec.head_dim),
         )
         self._submit(Op("rope", arguments, (qkv, rope, metadata, cache)))
 
-    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
-        spec, source = cache.spec, _rows(qkv, qkv.width, metadata.batch.tokens)
-        result = _rows(out, spec.query_heads(qkv.width) * spec.head_dim, metadata.batch.tokens)
-        arguments = abi.AttentionOp(source, *_paging(metadata, cache), result, not spec.is_causal, spec.scale)
-        self._submit(Op("attention", arguments, (qkv, metadata, cache, out)))
+    def attention(
+        self,
+        qkv: Activations,
+        metadata: AttentionMetadata,
+        cache: KvCache,
+        out: Activations,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        spec, heads = cache.spec, cache.spec.query_heads(qkv.width)
+        arguments = abi.AttentionOp(
+            _rows(qkv, qkv.width, metadata.batch.tokens),
+            *_paging(metadata, cache),
+            _rows(out, heads * spec.head_dim, metadata.batch.tokens),
+            *(not spec.is_causal, spec.scale, None if sinks is None else _floats("the sinks", sinks, heads)),
+        )
+        self._submit(Op("attention", arguments, (qkv, metadata, cache, out, sinks)))
 
     def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
         spec, source = cache.spec, _rows(qkv, qkv.width, metadata.batch.tokens)

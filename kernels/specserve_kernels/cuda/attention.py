@@ -28,6 +28,8 @@ def _constants(qkv: torch.Tensor, cache: KvCache) -> dict[str, Any]:
     return {
         "HEADS": spec.query_heads(qkv.shape[1]),
         "KV_HEADS": spec.heads,
+        "ROW_KV_HEADS": spec.row_heads,
+        "STRIDE": cache.data.stride(0),
         "DIM": spec.head_dim,
         "ROPE_DIM": spec.rope_dim,
         "PAGE": cache.block_size,
@@ -43,7 +45,7 @@ def _scoring_constants(gpu: CudaDevice, qkv: torch.Tensor, cache: KvCache) -> di
         "NATIVE_FP8": gpu.has_fp8,
         "OPERANDS": _TRITON_TYPES[operand_type(spec, qkv.dtype)],
         "SCALE": spec.scale,
-        "KEYS": keys_in_a_tile(spec),
+        "KEYS": keys_in_a_tile(spec, operand_type(spec, qkv.dtype)),
         "BLOCK_ROPE": padded(spec.rope_dim),
     }
 
@@ -60,18 +62,20 @@ def rope_and_cache(
     spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm, rope.value_norm)
     gpu.launch(
         rows_code.rope_and_cache,
-        (max_num_tokens, 2),
+        (max_num_tokens, 1 if spec.is_borrowed else 2),
         *(
             index,
             metadata.batch.positions,
             metadata.slots.values,
             qkv,
             rope.table,
+            rope.query_scales,
             *(norm and norm.weight for norm in norms),
         ),
         *(_stored(cache), cache.scales),
         **constants,
         EPS=next((norm.eps for norm in norms if norm), 0.0),
+        SCALE_PERIOD=rope.scale_period,
         ANGLES=rope.angles,
         DISTANCE=rope.distance,
         LIMIT=torch.finfo(spec.dtype).max,
@@ -88,6 +92,7 @@ def copy_slots(gpu: CudaDevice, cache: KvCache, sources: torch.Tensor, targets: 
         (gpu.processors,),
         *(sources, targets, _stored(cache)),
         HEADS=spec.heads,
+        STRIDE=cache.data.stride(0),
         PAGE=cache.block_size,
         KEY_DIM=spec.key_dim,
         DIM=spec.head_dim,
@@ -130,6 +135,7 @@ def attend(
     metadata: AttentionMetadata,
     cache: KvCache,
     out: torch.Tensor,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Either the wide jobs or the narrow ones."""
     spec, constants, batch = cache.spec, _scoring_constants(gpu, qkv, cache), metadata.batch
@@ -144,7 +150,7 @@ def attend(
         attention_code.attention,
         (spec.heads, workers),
         *(jobs.wide if is_wide else jobs.narrow, metadata.block_table, metadata.places),
-        *(batch.branch_depths, batch.ancestors, qkv, _stored(cache), cache.scales, out, partials, counters),
+        *(batch.branch_depths, batch.ancestors, qkv, _stored(cache), cache.scales, sinks, out, partials, counters),
         metadata.block_table.shape[1],
         **constants,
         IS_CAUSAL=spec.is_causal,

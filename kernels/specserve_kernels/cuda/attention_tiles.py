@@ -23,8 +23,11 @@ def padded(width: int) -> int:
     return max(16, int(triton.next_power_of_2(width)))
 
 
-def keys_in_a_tile(spec: CacheSpec) -> int:
-    return KEYS if spec.head_dim <= 128 else KEYS // 2  # or wide heads would not fit in shared memory
+def keys_in_a_tile(spec: CacheSpec, operands: torch.dtype) -> int:
+    """Fewer of wide heads, or they would not fit in shared memory."""
+    if spec.key_dim > 256 and operands == torch.float32:
+        return KEYS // 4
+    return KEYS if spec.head_dim <= 128 else KEYS // 2
 
 
 def operand_type(spec: CacheSpec, query_type: torch.dtype) -> torch.dtype:
@@ -34,7 +37,7 @@ def operand_type(spec: CacheSpec, query_type: torch.dtype) -> torch.dtype:
 def candidate_tiles(gpu: CudaDevice, spec: CacheSpec, query_type: torch.dtype, is_wide: bool) -> list[AttentionTile]:
     """The first is the default."""
     operands, block_dim = operand_type(spec, query_type), padded(spec.head_dim)
-    rope_width, keys = padded(spec.rope_dim) if spec.rope_dim else 0, keys_in_a_tile(spec)
+    rope_width, keys = padded(spec.rope_dim) if spec.rope_dim else 0, keys_in_a_tile(spec, operands)
     entries = keys * (block_dim + (rope_width or block_dim))
     converted = entries * operands.itemsize * (operands != spec.dtype or spec.rope_dim > 0)
     # Widening FP8 takes registers too, and the compiler's code for sm_120 needs more of them.
@@ -56,6 +59,8 @@ def candidate_tiles(gpu: CudaDevice, spec: CacheSpec, query_type: torch.dtype, i
 
 def _most_queries(gpu: CudaDevice, spec: CacheSpec, operands: torch.dtype) -> int:
     block_dim = padded(spec.head_dim)
+    if block_dim > 256 and spec.dtype != operands:  # converting such wide keys leaves no registers for more
+        return NARROW_QUERIES
     is_small = operands == torch.float32 or block_dim > 128
     most_outputs = 128 * (128 if gpu.has_async_mma else 64)  # that fit in a program's registers
     return max(NARROW_QUERIES, min(32 if is_small else 128, most_outputs // max(128, block_dim)))

@@ -47,6 +47,7 @@ class AttentionTrial(Trial[AttentionTile]):
         traits = {
             f"window {spec.window}": spec.window,
             f"latent with {spec.rope_dim} rotary": spec.rope_dim,
+            "borrowed cache": spec.is_borrowed,
             f"scale {spec.scale:g}": spec.stated_scale,
             f"trees of depth {self._max_depth}": self._max_depth and not is_wide,
         }

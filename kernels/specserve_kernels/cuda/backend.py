@@ -35,11 +35,14 @@ from specserve_kernels.operands import (
     expect_pairs,
     expect_place,
     expect_rope,
+    expect_routing,
     expect_rows,
     expect_scatter,
+    expect_stretches,
     expect_totals,
 )
 from specserve_kernels.ops import (
+    BY_SOFTMAX,
     Activation,
     Backend,
     CacheSpec,
@@ -49,6 +52,7 @@ from specserve_kernels.ops import (
     Norm,
     Rope,
     Routes,
+    Routing,
     Stopwatch,
     Weight,
 )
@@ -204,16 +208,16 @@ class CudaBackend(Backend):
         accumulate: bool = False,
     ) -> None:
         expect_place(x, out, columns, rows, accumulate)
-        if norm:
-            expect_floats("a norm", norm.weight, x.width, self.device)
-        (index, size), block = self._sized(x.index), row_block(x.width if norm else min(x.width, _WIDEST_PLACE))
+        stretch = expect_stretches(norm, x) if norm else min(x.width, _WIDEST_PLACE)
+        (index, size), block = self._sized(x.index), row_block(stretch)
         self.gpu.launch(
             rows_code.place,
-            (size, -(-x.width // block["BLOCK"])),
+            (size, -(-x.width // stretch)),
             *(index, x.data, norm and norm.weight, None if rows is None else self._sized(rows)[0]),
             *(None if isinstance(columns, int) else columns, out.data),
             EPS=norm.eps if norm else 0.0,
             OUT_WIDTH=out.width,
+            STRETCH=stretch,
             ADDS=accumulate,
             FIRST_COLUMN=columns if isinstance(columns, int) else 0,
             **block | {"WIDTH": x.width},
@@ -253,23 +257,24 @@ class CudaBackend(Backend):
         self.gpu.launch(
             rows_code.activate,
             (size, pairs, -(-run // block["BLOCK"])),
-            *(index, x.data, factors and factors.data, out.data),
+            *(index, x.data, factors and factors.data, out.data, activation.scale, first_factor),
             X_WIDTH=x.width,
             FACTORS_WIDTH=factors.width if factors else 0,
-            FIRST_FACTOR=first_factor,
             PAIRS=pairs,
             FUNCTION=activation.function,
-            SCALE=activation.scale,
             INPUT_SCALE=activation.input_scale,
             LIMIT=activation.limit if math.isfinite(activation.limit) else None,
             FACTOR_OFFSET=activation.factor_offset,
             **block | {"WIDTH": run},
         )
 
-    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
+    def route(
+        self, logits: Activations, routes: Routes, normalizes: bool, scale: float, routing: Routing = BY_SOFTMAX
+    ) -> None:
         assert isinstance(routes, DeviceRoutes)
         expect_rows(logits, routes.experts, routes.index)
-        experts.route(self.gpu, *self._sized(routes.index), logits.data, routes, normalizes, scale)
+        expect_routing(routing, routes, self.device)
+        experts.route(self.gpu, *self._sized(routes.index), logits.data, routes, normalizes, scale, routing)
 
     def expert_linear(
         self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
@@ -303,11 +308,20 @@ class CudaBackend(Backend):
                 expect_floats("a norm", norm.weight, width, self.device)
         attention.rope_and_cache(self.gpu, *self._sized(metadata.batch.tokens), qkv.data, rope, metadata, cache)
 
-    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+    def attention(
+        self,
+        qkv: Activations,
+        metadata: AttentionMetadata,
+        cache: KvCache,
+        out: Activations,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
         expect("the cache's block size", cache.block_size, metadata.block_size)
         expect_rows(qkv, qkv.width, metadata.batch.tokens)
         expect_rows(out, cache.spec.query_heads(qkv.width) * cache.spec.head_dim, metadata.batch.tokens)
         spec, size = cache.spec, self._sized(metadata.batch.tokens)[1]
+        if sinks is not None:
+            expect_floats("the sinks", sinks, spec.query_heads(qkv.width), self.device)
 
         def choose_tile(is_wide: bool) -> AttentionTile:
             if self.tuner and spec.is_causal:  # only drafters are not, and they change no reply
@@ -317,7 +331,7 @@ class CudaBackend(Backend):
         tiles = [choose_tile(False), choose_tile(True)] if size > MOST_TOKENS_ALL_NARROW else [choose_tile(False)]
         jobs = self.step_ops.attention_jobs(metadata, spec.query_heads(qkv.width), spec.heads, tiles[-1].queries, size)
         for tile, is_wide in zip(tiles, (False, True), strict=False):
-            attention.attend(self.gpu, tile, is_wide, jobs, size, qkv.data, metadata, cache, out.data)
+            attention.attend(self.gpu, tile, is_wide, jobs, size, qkv.data, metadata, cache, out.data, sinks)
 
     def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
         expect_rows(qkv, qkv.width, metadata.batch.tokens)

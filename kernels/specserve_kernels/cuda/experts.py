@@ -11,7 +11,7 @@ from specserve_kernels.cuda.device_code import routing as routing_code
 from specserve_kernels.cuda.linear import prepare_inputs
 from specserve_kernels.cuda.packing import LOW_NIBBLES, DeviceExperts
 from specserve_kernels.cuda.tiles import default_tile
-from specserve_kernels.ops import Norm, Routes
+from specserve_kernels.ops import Norm, Routes, Routing
 
 _PAIRS_AT_ONCE = 1024
 _COLUMNS_AT_ONCE = 512
@@ -31,15 +31,20 @@ def route(
     routes: DeviceRoutes,
     normalizes: bool,
     scale: float,
+    routing: Routing,
 ) -> None:
     gpu.launch(
         routing_code.route,
         (max_num_tokens,),
-        *(index, logits, routes.choices, routes.shares),
+        *(index, logits, routing.rank_bias, routing.expert_scales, routes.choices, routes.shares),
         EXPERTS=routes.experts,
         TOP_K=routes.top_k,
         NORMALIZES=normalizes,
         SCALE=scale,
+        IS_SIGMOID=routing.is_sigmoid,
+        GROUPS=routing.groups,
+        TOP_GROUPS=routing.top_groups,
+        SUMMED=routing.summed_per_group,
         BLOCK=triton.next_power_of_2(routes.experts),
         BLOCK_K=triton.next_power_of_2(routes.top_k),
         num_warps=1,

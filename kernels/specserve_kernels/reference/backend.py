@@ -9,6 +9,7 @@ import torch
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import (
+    BY_SOFTMAX,
     WHOLE_WEIGHT,
     Activation,
     Backend,
@@ -18,6 +19,7 @@ from specserve_kernels.ops import (
     Norm,
     Rope,
     Routes,
+    Routing,
     Weight,
 )
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
@@ -74,12 +76,21 @@ def _multiply(x: torch.Tensor, weight: Weight, gelu: bool = False) -> torch.Tens
 
 
 def normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-    return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+    if norm is None:
+        return x
+    x = x.unflatten(-1, (-1, len(norm.weight)))
+    return (x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight).flatten(-2)
+
+
+def _best(values: torch.Tensor, count: int) -> torch.Tensor:
+    """For each row, their places. The lowest wins a tie."""
+    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def split_heads(qkv: Activations, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
     """Views of the queries, keys and values, each [rows, heads, width]."""
-    shapes = (spec.query_heads(qkv.width), spec.query_dim), (spec.heads, spec.key_dim), (spec.heads, spec.head_dim)
+    heads = spec.row_heads
+    shapes = (spec.query_heads(qkv.width), spec.query_dim), (heads, spec.key_dim), (heads, spec.head_dim)
     parts = qkv.live.split([heads * width for heads, width in shapes], dim=1)
     return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
 
@@ -92,6 +103,8 @@ def rotate(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tenso
         heads.copy_(normalize(heads, norm))
         low, high = heads.narrow(-1, 0, rope.angles), heads.narrow(-1, rope.distance, rope.angles)
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+    if rope.query_scales is not None:
+        queries *= rope.query_scales[positions // rope.scale_period, None, None]
     return keys, normalize(values, rope.value_norm)
 
 
@@ -109,7 +122,7 @@ def _runs(metadata: AttentionMetadata) -> Iterator[tuple[int, slice, torch.Tenso
 
 
 def _attend(
-    qkv: Activations, metadata: AttentionMetadata, cache: KvCache
+    qkv: Activations, metadata: AttentionMetadata, cache: KvCache, sinks: torch.Tensor | None = None
 ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
     """For each run: its tokens, their weights as [heads, tokens, keys], and the values as [keys, heads, head_dim]."""
     spec = cache.spec
@@ -126,7 +139,10 @@ def _attend(
         last_seen = places if spec.is_causal else places[-1]
         visible = (context <= last_seen) & (context > places - (spec.window or len(context)))
         scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * spec.scale
-        yield tokens, scores.masked_fill(~visible, -torch.inf).softmax(dim=-1), values
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:2], 1)], dim=2)
+        yield tokens, scores.softmax(dim=-1)[..., : len(context)], values
 
 
 class ReferenceBackend(Backend):
@@ -189,8 +205,8 @@ class ReferenceBackend(Backend):
         out.data.index_put_((targets[:, None].long(), listed.long()), normalize(x.live, norm), accumulate)
 
     def copy_slots(self, cache: KvCache, sources: Index, targets: Index) -> None:
-        slots = cache.data.flatten(0, 1)
-        slots[targets.live] = slots[sources.live]
+        size = cache.block_size
+        cache.data[targets.live // size, targets.live % size] = cache.data[sources.live // size, sources.live % size]
 
     def linear(
         self,
@@ -221,11 +237,23 @@ class ReferenceBackend(Backend):
             result = result * (own.clamp(-limit, limit) + activation.factor_offset)
         out.live.unflatten(1, (pairs, run)).copy_(result)
 
-    def route(self, logits: Activations, routes: Routes, normalizes: bool, scale: float) -> None:
-        ranked, rows = logits.live.softmax(dim=1).sort(descending=True, stable=True), len(logits.index)
-        shares = ranked.values[:, : routes.top_k]
-        routes.choices[:rows] = ranked.indices[:, : routes.top_k]
-        routes.shares[:rows] = scale * (shares / shares.sum(dim=1, keepdim=True) if normalizes else shares)
+    def route(
+        self, logits: Activations, routes: Routes, normalizes: bool, scale: float, routing: Routing = BY_SOFTMAX
+    ) -> None:
+        weights = logits.live.sigmoid() if routing.is_sigmoid else logits.live.softmax(dim=1)
+        ranks = weights if routing.rank_bias is None else weights + routing.rank_bias
+        grouped = ranks.unflatten(1, (routing.groups, -1))
+        group_ranks = grouped.topk(routing.summed_per_group).values.sum(dim=2)
+        is_shut = torch.ones_like(group_ranks, dtype=torch.bool).scatter(
+            1, _best(group_ranks, routing.top_groups), False
+        )
+        choices = _best(grouped.masked_fill(is_shut[..., None], -torch.inf).flatten(1), routes.top_k)
+        shares = weights.gather(1, choices)
+        shares = scale * (shares / (shares.sum(dim=1, keepdim=True) + 1e-20) if normalizes else shares)
+        routes.choices[: len(choices)] = choices
+        routes.shares[: len(choices)] = (
+            shares if routing.expert_scales is None else shares * routing.expert_scales[choices]
+        )
 
     def expert_linear(
         self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
@@ -252,12 +280,22 @@ class ReferenceBackend(Backend):
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         rows, spec = len(qkv.index), cache.spec
         keys, values = rotate(qkv, rope, spec, metadata.batch.positions[:rows])
+        if spec.is_borrowed:
+            return
         limit, (key_scales, value_scales) = torch.finfo(spec.dtype).max, cache.scales[..., None]
         entries = torch.cat([keys / key_scales, values / value_scales], dim=2)
-        cache.data.flatten(0, 1)[metadata.slots.values[:rows]] = entries.clamp(-limit, limit).to(spec.dtype)
+        slots, size = metadata.slots.values[:rows], cache.block_size
+        cache.data[slots // size, slots % size] = entries.clamp(-limit, limit).to(spec.dtype)
 
-    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
-        for rows, weights, values in _attend(qkv, metadata, cache):
+    def attention(
+        self,
+        qkv: Activations,
+        metadata: AttentionMetadata,
+        cache: KvCache,
+        out: Activations,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        for rows, weights, values in _attend(qkv, metadata, cache, sinks):
             out.data[rows] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
     def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:

@@ -76,9 +76,18 @@ class WindowBackend(ReferenceBackend):
 
     def rope_and_cache(self, qkv: Activations, rope: Rope, metadata: AttentionMetadata, cache: KvCache) -> None:
         positions = torch.arange(len(qkv.index), device=self.device) % metadata.block_size
-        torch.cat(rotate(qkv, rope, cache.spec, positions), dim=2, out=cache.data.flatten(0, 1))
+        entries = rotate(qkv, rope, cache.spec, positions)
+        if not cache.spec.is_borrowed:
+            torch.cat(entries, dim=2, out=cache.data.flatten(0, 1))
 
-    def attention(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, out: Activations) -> None:
+    def attention(
+        self,
+        qkv: Activations,
+        metadata: AttentionMetadata,
+        cache: KvCache,
+        out: Activations,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
         spec, length = cache.spec, metadata.block_size
         # Each is [windows, heads, positions, width].
         queries = split_heads(qkv, spec)[0].unflatten(0, (-1, length)).transpose(1, 2)
@@ -86,8 +95,12 @@ class WindowBackend(ReferenceBackend):
         if spec.rope_dim:
             keys = torch.cat([keys, values], dim=3)
         mask = None
-        if spec.window and spec.window < length:
-            mask = torch.ones(length, length, dtype=torch.bool, device=self.device).tril().triu(1 - spec.window)
+        if (window := spec.window or length) < length or sinks is not None:
+            mask = torch.ones(length, length, dtype=torch.bool, device=self.device).tril().triu(1 - window)
+            if sinks is not None:  # one more key and value of zeros, whose score the mask supplies
+                keys, values = (functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
+                hidden = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+                mask = torch.cat([hidden, sinks[:, None, None].expand(-1, length, 1)], dim=2)
         attended = functional.scaled_dot_product_attention(
             queries, keys, values, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=True
         )

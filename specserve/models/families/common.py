@@ -6,8 +6,9 @@ from typing import Any
 
 from specserve.checkpoint.folder import transformers_config
 from specserve.models.config import ModelConfig
-from specserve.models.layer_shape import LayerShape, MixerConfig, MLPConfig, MoEConfig
+from specserve.models.layer_shape import LayerShape, MixerConfig, MLPConfig, MoEConfig, Parts
 from specserve.models.layers.attention import AttentionConfig
+from specserve.models.naming import Naming
 from specserve.models.rope import RopeSpec, read_rope
 
 Stated = dict[str, Any]
@@ -36,7 +37,7 @@ def checked_config(stated: Stated) -> Any:
     return transformers_config(stated)
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
+def read_windows(config: Any) -> tuple[int | None, ...]:
     window = getattr(config, "sliding_window", None) if hasattr(type(config), "sliding_window") else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     for kind in kinds:
@@ -60,7 +61,7 @@ def attention(config: Any, **particular: Any) -> AttentionConfig:
 
 def attention_layers(config: Any, **particular: Any) -> list[AttentionConfig]:
     """The same for each layer, with its sliding window."""
-    return [attention(config, window=window, **particular) for window in _windows(config)]
+    return [attention(config, window=window, **particular) for window in read_windows(config)]
 
 
 def attention_biases(config: Any) -> dict[str, Any]:
@@ -73,6 +74,7 @@ def llama_like(
     feed_forward: FeedForward | Sequence[FeedForward] | None = None,
     rope: RopeSpec | None = None,
     has_output_norms: bool = False,
+    further: Parts | None = None,
     **particular: Any,
 ) -> ModelConfig:
     """`feed_forward` is that of all layers or of each, and by default Llama's. `particular` sets further fields."""
@@ -87,7 +89,8 @@ def llama_like(
             )
     kinds = list(zip(mixers, feed_forwards, strict=True))
     shapes = {
-        kind: LayerShape.of(config.hidden_size, config.rms_norm_eps, *kind, has_output_norms) for kind in set(kinds)
+        kind: LayerShape.of(config.hidden_size, config.rms_norm_eps, *kind, has_output_norms, further)
+        for kind in set(kinds)
     }
     return ModelConfig(
         vocab_size=config.vocab_size,
@@ -112,11 +115,14 @@ def text_config(stated: Stated, model_type: str) -> Stated:
 def with_multimodal_names(model_config: ModelConfig, encoders: Sequence[str]) -> ModelConfig:
     """transformers has stored the text model under two prefixes, and under none. `encoders` are the other modules."""
     (naming,) = model_config.namings
-    foreign = (*naming.foreign, *(f"{prefix}{module}" for prefix in ("", "model.") for module in encoders))
+    others = [f"{prefix}{module}" for prefix in ("", "model.") for module in encoders]
     prefixes = [
         (("model.", "language_model.model."), ("lm_head", "language_model.lm_head")),
         (("model.", "model.language_model."),),
         (),
     ]
-    namings = (replace(naming, replacements=(*naming.replacements, *own), foreign=foreign) for own in prefixes)
+    namings = (
+        Naming((*naming.replacements, *own), naming.fused, (*map(Naming(own), naming.foreign), *others))
+        for own in prefixes
+    )
     return replace(model_config, namings=tuple(namings))

@@ -18,6 +18,12 @@ from specserve.models.families.common import (
 from specserve.models.naming import Naming
 from specserve.models.rope import read_rope
 
+NORM_NAMES = (
+    (parts.MLP_NORM, "pre_feedforward_layernorm"),
+    (parts.ATTENTION_OUTPUT_NORM, "post_attention_layernorm"),
+    (parts.MLP_OUTPUT_NORM, "post_feedforward_layernorm"),
+)
+
 
 def describe(stated: Stated) -> ModelConfig:
     require_supported(stated, "hidden_activation", "gelu_pytorch_tanh")
@@ -26,11 +32,6 @@ def describe(stated: Stated) -> ModelConfig:
         require_supported(stated, name)
     config = checked_config(stated)
     full, sliding = (read_rope(config, config.head_dim, kind) for kind in ("full_attention", "sliding_attention"))
-    renamed = (
-        (parts.MLP_NORM, "pre_feedforward_layernorm"),
-        (parts.ATTENTION_OUTPUT_NORM, "post_attention_layernorm"),
-        (parts.MLP_OUTPUT_NORM, "post_feedforward_layernorm"),
-    )
     mixers = attention_layers(
         config, **attention_biases(config), qk_norm=True, score_scale=config.query_pre_attn_scalar**-0.5
     )
@@ -42,7 +43,7 @@ def describe(stated: Stated) -> ModelConfig:
         has_output_norms=True,
         norm_offset=1.0,
         embedding_scale=math.sqrt(config.hidden_size),
-        namings=(Naming(renamed),),
+        namings=(Naming(NORM_NAMES),),
     )
 
 

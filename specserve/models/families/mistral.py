@@ -1,4 +1,4 @@
-"""Mistral: Llama without biases, and with an optional sliding window."""
+"""Mistral and Ministral: Llama without biases, and with an optional sliding window."""
 
 from specserve.models.config import ModelConfig
 from specserve.models.families.common import Stated, attention_layers, checked_config, llama_like

@@ -46,5 +46,5 @@ def describe(stated: Stated) -> ModelConfig:
     return replace(
         model_config,
         dtype=next((dtype for flag, dtype in flags.items() if stated.get(flag)), model_config.dtype),
-        namings=(Naming((*renamed.items(),), fuses_qkv=True),),
+        namings=(Naming((*renamed.items(),), fused=(FUSED_QKV,)),),
     )

@@ -1,8 +1,8 @@
 """Attention over the KV cache: multi-head, grouped-query (GQA) or sliding-window."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from specserve.models.layer_shape import (
     OUTPUT,
     QUERY,
     QUERY_NORM,
+    SINKS,
     VALUE,
     MatrixShape,
     MixerConfig,
@@ -43,10 +44,17 @@ class KvMixerConfig(MixerConfig):
     score_scale: float | None = None
     qkv_bias: bool = False
     output_bias: bool = False
+    # It computes no keys or values. It attends to those of the last layer before it that does, and has its window.
+    borrows_kv: bool = False
 
     def cache_spec(self, dtype: torch.dtype, ranks: int) -> CacheSpec:
         return CacheSpec(
-            max(1, self.kv_heads // ranks), self.head_dim, dtype, self.window, stated_scale=self.score_scale
+            max(1, self.kv_heads // ranks),
+            self.head_dim,
+            dtype,
+            self.window,
+            stated_scale=self.score_scale,
+            is_borrowed=self.borrows_kv,
         )
 
     def can_shard(self, ranks: int) -> bool:
@@ -59,6 +67,8 @@ class KvMixerConfig(MixerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class KvMixer(TokenMixer[LayerCache]):
+    sinks: torch.Tensor | None = None  # [query heads]
+
     @abstractmethod
     def project_and_cache(self, space: Workspace, x: Activations, norm: Norm | None, cache: LayerCache) -> Activations:
         """Caches the keys and values, and returns a row of qkv with the rotated queries."""
@@ -70,26 +80,40 @@ class KvMixer(TokenMixer[LayerCache]):
         if totals is not None:
             space.ops.weigh_keys(qkv, cache.metadata, cache.cache, totals)
         attended = space.activations("attended", spec.query_heads(qkv.width) * spec.head_dim)
-        space.ops.attention(qkv, cache.metadata, cache.cache, attended)
+        space.ops.attention(qkv, cache.metadata, cache.cache, attended, self.sinks)
         return attended
+
+
+class QueryScaling(NamedTuple):
+    """A query is multiplied by the factor of its position // period."""
+
+    period: int
+    factors: tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig(KvMixerConfig):
     qk_norm: bool = False
+    value_norm_eps: float | None = None  # if values have a norm, which has no weight
+    values_are_keys: bool = False  # before the norms and the rotation
     has_gate: bool = False  # on its output; each head of the query matrix is then a query and a gate
+    has_sinks: bool = False
+    query_scaling: QueryScaling | None = None
 
     @property
     def readers(self) -> list[str]:
-        return [QUERY, KEY, VALUE]
+        if self.borrows_kv:
+            return [QUERY]
+        return [QUERY, KEY] if self.values_are_keys else [QUERY, KEY, VALUE]
 
     def parts(self, hidden_size: int, norm_eps: float) -> Parts:
         heads = {QUERY: self.heads * (2 if self.has_gate else 1), KEY: self.kv_heads, VALUE: self.kv_heads}
         matrices = {name: MatrixShape(hidden_size, heads[name] * self.head_dim, self.qkv_bias) for name in self.readers}
-        norms = [QUERY_NORM, KEY_NORM] if self.qk_norm else []
+        norms = [QUERY_NORM] if self.borrows_kv else [QUERY_NORM, KEY_NORM]
         return Parts(
             matrices=matrices | {OUTPUT: self._output_shape(hidden_size)},
-            norms=dict.fromkeys(norms, NormShape(self.head_dim, norm_eps)),
+            norms=dict.fromkeys(norms, NormShape(self.head_dim, norm_eps)) if self.qk_norm else {},
+            tensors={SINKS: (self.heads,)} if self.has_sinks else {},
         )
 
     def own_outputs(self, tp_group: TPGroup, name: str, outputs: int) -> slice:
@@ -101,28 +125,36 @@ class AttentionConfig(KvMixerConfig):
             rows = torch.arange(shards[QUERY].matrix.shape[0]).view(-1, 2, self.head_dim)
             gate = loader.pack({QUERY: shards[QUERY].rows(rows[:, 1].flatten())})
             shards[QUERY] = shards[QUERY].rows(rows[:, 0].flatten())
+        if KEY in shards and self.values_are_keys:  # a second copy is under 1% of a model, and needs no other kernel
+            shards[VALUE] = shards[KEY]
         return Attention(
             **loader.mixer_ends(),
             kv_scales=loader.kv_scales(self.kv_heads),
+            sinks=loader.tensor(SINKS)[loader.tp_group.share(self.heads)] if self.has_sinks else None,
             qkv=loader.pack(shards),
-            query_norm=loader.norms.get(QUERY_NORM),
-            key_norm=loader.norms.get(KEY_NORM),
+            rope=self._rope(loader),
             gate=gate,
         )
+
+    def _rope(self, loader: "LayerLoader") -> Rope:
+        rope = Rope(torch.empty(0), loader.norms.get(QUERY_NORM), loader.norms.get(KEY_NORM))
+        if self.value_norm_eps is not None:
+            rope = replace(rope, value_norm=Norm(torch.ones(self.head_dim, device=loader.device), self.value_norm_eps))
+        if self.query_scaling:
+            period, factors = self.query_scaling
+            rope = replace(rope, query_scales=torch.tensor(factors, device=loader.device), scale_period=period)
+        return replace(rope, stated_distance=self.rope.distance if self.rope else None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(KvMixer):
     qkv: Weight
-    query_norm: Norm | None
-    key_norm: Norm | None
+    rope: Rope  # but for its table, whose length is the runner's
     gate: Weight | None
 
     def project_and_cache(self, space: Workspace, x: Activations, norm: Norm | None, cache: LayerCache) -> Activations:
         qkv = space.linear("qkv", x, self.qkv, norm)
-        space.ops.rope_and_cache(
-            qkv, Rope(cache.rope_table, self.query_norm, self.key_norm), cache.metadata, cache.cache
-        )
+        space.ops.rope_and_cache(qkv, replace(self.rope, table=cache.rope_table), cache.metadata, cache.cache)
         return qkv
 
     def mix(

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA), rewritten so that it runs on the compressed cache.
 
 A head's key is `up @ latent`, so its score is also `(up^T @ query) . latent`, and its output is `up @` the mix of the
-latents. The files rotate neighbouring dimensions, and the kernels the two halves, so both are reordered on the way.
+latents. Most files rotate neighbouring dimensions, and the kernels the two halves, so both are reordered on the way.
 """
 
 from dataclasses import dataclass, replace
@@ -44,6 +44,7 @@ class MLAConfig(KvMixerConfig):
     rope_dim: int
     plain_dim: int  # the rest of a head's query and key
     query_rank: int | None
+    rotates_neighbours: bool = True  # otherwise the files rotate the two halves, as the kernels do
 
     @property
     def readers(self) -> list[str]:
@@ -91,7 +92,8 @@ class MLAConfig(KvMixerConfig):
 
     def _rope_order(self) -> torch.Tensor:
         """For each rotated dimension of the kernels, that of the files."""
-        return torch.arange(self.rope_dim).view(-1, 2).T.flatten()
+        order = torch.arange(self.rope_dim)
+        return order.view(-1, 2).T.flatten() if self.rotates_neighbours else order
 
     def _absorb(self, up: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """For each head: the matrix from its query to the cache's, and that from a mix of latents to its output."""

@@ -64,13 +64,13 @@ def _queries(
 @triton.jit
 def _scores(
     queries, rotated, positions, cache, blocks, seen, stored, end_key, sharpness, value_sharpness,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ):  # fmt: skip
     """For the keys at `seen`, which lie at `stored`: the scores, in powers of two, and the values."""
     KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
     block = tl.load(blocks + stored // PAGE, mask=seen < end_key, other=0).to(tl.int64)
-    pages = cache + (block * KV_HEADS + tl.program_id(0)) * (PAGE * (KEY_DIM + DIM))
+    pages = cache + block * STRIDE + tl.program_id(0) * (PAGE * (KEY_DIM + DIM))
     keys = _tile(pages, stored, seen < end_key, rotated, PAGE, KEY_DIM, MANTISSA, NATIVE_FP8)
     values = _tile(pages + PAGE * KEY_DIM, stored, seen < end_key, queries, PAGE, DIM, MANTISSA, NATIVE_FP8)
     scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee") * sharpness
@@ -121,7 +121,7 @@ def _begin_tile(first, first_key, best, mass, mixed, own_best, own_mass, own_mix
 def _attend(
     queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_sharpness,
     rows, first_row, end_row, end_shared, places, branch_depths, ancestors,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, KEYS: tl.constexpr,
     SEGMENT: tl.constexpr, MAX_DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -132,7 +132,7 @@ def _attend(
         seen = first + tl.arange(0, KEYS)
         scores, values = _scores(
             queries, rotated, positions, cache, blocks, seen, seen, end_key, sharpness, value_sharpness,
-            KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
+            STRIDE, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
         )  # fmt: skip
         # Here no dot is in flight. A branch beside one would make Hopper wait after each of its instructions.
         best, mass, mixed, own_best = _begin_tile(
@@ -152,7 +152,7 @@ def _attend(
                 stored = root + tl.load(ancestors + row * MAX_DEPTH + seen - root - 1, is_gathered, seen - root)
                 scores, values = _scores(
                     queries, rotated, positions, cache, blocks, seen, stored, own_end, sharpness, value_sharpness,
-                    KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
+                    STRIDE, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8,
                 )  # fmt: skip
                 scores = tl.where(rows == row, scores, -float("inf"))
                 own_best, own_mass, own_mixed = _take_tile(own_best, own_mass, own_mixed, scores, values)
@@ -181,24 +181,25 @@ def _fold_partials(meeting, parts, inside, queries, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _prefetch_keys(cache, blocks, first_key, end_key, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr):
+def _prefetch_keys(cache, blocks, first_key, end_key, STRIDE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr):
     """The first pages of a job. Those that the kernel before still writes to stay coherent, being in the L2 cache."""
     numbers = first_key // PAGE + tl.arange(0, 256)
     is_wanted = numbers * PAGE < tl.minimum(end_key, first_key + 128)
     block = tl.load(blocks + numbers, mask=is_wanted, other=0).to(tl.int64)
     BYTES: tl.constexpr = PAGE * WIDTH * cache.dtype.element_ty.primitive_bitwidth // 8
     if BYTES % 16 == 0:
-        prefetch(cache + (block * KV_HEADS + tl.program_id(0)) * (PAGE * WIDTH), is_wanted, BYTES)
+        prefetch(cache + block * STRIDE + tl.program_id(0) * (PAGE * WIDTH), is_wanted, BYTES)
 
 
 @triton.jit(do_not_specialize=["max_blocks"])
 def attention(
-    jobs, block_table, places, branch_depths, ancestors, qkv, cache, scales, out, partials, counters, max_blocks,
+    jobs, block_table, places, branch_depths, ancestors, qkv, cache, scales, sinks, out, partials, counters,
+    max_blocks,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr,
     SCALE: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr, MAX_DEPTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    ROW_KV_HEADS: tl.constexpr, STRIDE: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (KV heads, workers). A query is one of the heads of a row that share this KV head.
 
@@ -232,17 +233,18 @@ def attention(
             depths = tl.load(branch_depths + live_rows)
             end_shared = tl.min(tl.where(depths > 0, (positions + 1 - depths) // KEYS * KEYS, end_key))
         if OVERLAPS and partials is not None and number == tl.program_id(1):
-            _prefetch_keys(cache, blocks, first_key, end_key, KV_HEADS, PAGE, DIM + (ROPE_DIM if ROPE_DIM else DIM))
+            _prefetch_keys(cache, blocks, first_key, end_key, STRIDE, PAGE, DIM + (ROPE_DIM if ROPE_DIM else DIM))
         wait_for_inputs(OVERLAPS)
 
+        is_live = own[:, None] < end_query
         queries, rotated = _queries(
-            qkv, rows, heads, own[:, None] < end_query, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
+            qkv, rows, heads, is_live, HEADS, ROW_KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
         )
         best, mass, mixed = _attend(
             queries, rotated, positions, cache, blocks, first_key, end_key, sharpness, value_scale * (LOG2_E * SCALE),
             rows, first_row + first_query // GROUP, first_row + tl.cdiv(end_query, GROUP), end_shared,
             places, branch_depths, ancestors,
-            KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS, SEGMENT, MAX_DEPTH,
+            STRIDE, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS, SEGMENT, MAX_DEPTH,
         )  # fmt: skip
 
         is_whole = parts == 1
@@ -258,6 +260,8 @@ def attention(
                 if is_whole:
                     best, mass, mixed = _fold_partials(meeting, parts, inside, queries, KV_HEADS * SIZE)
         if is_whole:
+            if sinks is not None:
+                mass += tl.exp2(tl.load(sinks + kv_head * GROUP + own % GROUP) * LOG2_E - best)
             factor = value_scale / tl.maximum(mass, 1e-30)
             tl.store(out + (rows * HEADS + heads) * DIM + columns, mixed * factor[:, None], mask=inside)
     if tl.program_id(1) == 0:
@@ -270,7 +274,7 @@ def weigh_keys(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, MANTISSA: tl.constexpr, NATIVE_FP8: tl.constexpr, OPERANDS: tl.constexpr,
     SCALE: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_ROPE: tl.constexpr,
-    CAPACITY: tl.constexpr, WHOLE: tl.constexpr,
+    ROW_KV_HEADS: tl.constexpr, STRIDE: tl.constexpr, CAPACITY: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     """The grid is (KV heads, tiles of queries), for one span. The first sweep finds each query's total."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -282,7 +286,7 @@ def weigh_keys(
         end_key = tl.load(start) + (tl.minimum(first_query + QUERIES, count) - 1) // GROUP + 1
         rows, heads = (own // GROUP).to(tl.int64)[:, None], (kv_head * GROUP + own % GROUP)[:, None]
         queries, rotated = _queries(
-            qkv, rows, heads, is_live, HEADS, KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
+            qkv, rows, heads, is_live, HEADS, ROW_KV_HEADS, DIM, ROPE_DIM, OPERANDS, BLOCK_DIM, BLOCK_ROPE
         )
         sharpness = tl.load(scales + kv_head) * (LOG2_E * SCALE)
         value_sharpness = tl.load(scales + KV_HEADS + kv_head) * (LOG2_E * SCALE)
@@ -292,7 +296,7 @@ def weigh_keys(
                 seen = first + tl.arange(0, KEYS)
                 scores, _ = _scores(
                     queries, rotated, positions, cache, blocks, seen, seen, end_key, sharpness, value_sharpness,
-                    KV_HEADS, DIM, ROPE_DIM, PAGE, WINDOW, True, MANTISSA, NATIVE_FP8,
+                    STRIDE, DIM, ROPE_DIM, PAGE, WINDOW, True, MANTISSA, NATIVE_FP8,
                 )  # fmt: skip
                 if sweep == 0:
                     better = tl.maximum(best, tl.max(scores, axis=1))

@@ -5,26 +5,58 @@ import triton.language as tl
 
 
 @triton.jit
+def _first_best(ranks, numbers):
+    return tl.min(tl.where(ranks == tl.max(ranks), numbers, numbers.shape[0]))
+
+
+@triton.jit
+def _shut_groups(
+    ranks, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SUMMED: tl.constexpr
+):
+    """Gives the experts of all but the best groups the lowest rank."""
+    groups, group_ranks = experts // SIZE, tl.full(ranks.shape, -float("inf"), tl.float32)  # each expert's
+    for group in range(GROUPS):
+        own = tl.where(groups == group, ranks, -float("inf"))
+        total = tl.max(own)
+        if SUMMED == 2:
+            total += tl.max(tl.where(experts == _first_best(own, experts), -float("inf"), own))
+        group_ranks = tl.where(groups == group, total, group_ranks)
+    for _ in range(TOP_GROUPS):
+        group_ranks = tl.where(groups == _first_best(group_ranks, experts) // SIZE, -float("inf"), group_ranks)
+    return tl.where(group_ranks == -float("inf"), ranks, -float("inf"))
+
+
+@triton.jit
 def route(
-    index, logits, choices, shares,
+    index, logits, rank_bias, expert_scales, choices, shares,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZES: tl.constexpr, SCALE: tl.constexpr,
+    IS_SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SUMMED: tl.constexpr,
     BLOCK: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
         experts, places = tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
         scores = tl.load(logits + row * EXPERTS + experts, mask=experts < EXPERTS, other=-float("inf"))
-        weights = tl.exp(scores - tl.max(scores))
-        total = tl.sum(weights)
-        weights = tl.where(experts < EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)
+        weights = tl.sigmoid(scores) if IS_SIGMOID else tl.exp(scores - tl.max(scores))
+        total = 1.0 if IS_SIGMOID else tl.sum(weights)
+        weights = tl.where(weights == weights, weights, 0.0)
+        ranks = weights
+        if rank_bias is not None:
+            ranks += tl.load(rank_bias + experts, mask=experts < EXPERTS, other=0.0)
+        ranks = tl.where((experts < EXPERTS) & (ranks == ranks), ranks, -float("inf"))
+        if TOP_GROUPS < GROUPS:
+            ranks = _shut_groups(ranks, experts, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, SUMMED)
         chosen, own = tl.zeros((BLOCK_K,), tl.int32), tl.zeros((BLOCK_K,), tl.float32)
         for place in tl.static_range(TOP_K):
-            best = tl.max(weights)
-            expert = tl.min(tl.where(weights == best, experts, BLOCK))
-            chosen, own = tl.where(places == place, expert, chosen), tl.where(places == place, best, own)
-            weights = tl.where(experts == expert, -1.0, weights)
+            expert = _first_best(ranks, experts)
+            weight = tl.max(ranks if rank_bias is None else tl.where(experts == expert, weights, 0.0))
+            chosen, own = tl.where(places == place, expert, chosen), tl.where(places == place, weight, own)
+            ranks = tl.where(experts == expert, -float("inf"), ranks)
+        own *= SCALE / (tl.sum(own) + 1e-20 if NORMALIZES else total)  # sigmoids can all be 0
+        if expert_scales is not None:
+            own *= tl.load(expert_scales + chosen)
         tl.store(choices + row * TOP_K + places, chosen, mask=places < TOP_K)
-        tl.store(shares + row * TOP_K + places, own * (SCALE / (tl.sum(own) if NORMALIZES else total)), places < TOP_K)
+        tl.store(shares + row * TOP_K + places, own, mask=places < TOP_K)
 
 
 @triton.jit

@@ -44,17 +44,18 @@ def select(index, x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def place(
     index, x, norm, rows, columns, out,
     EPS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, FIRST_COLUMN: tl.constexpr, BLOCK: tl.constexpr,
-    ADDS: tl.constexpr,
+    STRETCH: tl.constexpr, ADDS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (rows, blocks of columns). With a norm, one block holds the row."""
+    """The grid is (rows, stretches of columns). A norm takes one stretch."""
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
-        own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        inside = own < WIDTH
+        lanes = tl.arange(0, BLOCK)
+        own = tl.program_id(1) * STRETCH + lanes
+        inside = (lanes < STRETCH) & (own < WIDTH)
         values = tl.load(x + row * WIDTH + own, mask=inside, other=0.0).to(tl.float32)
         if norm is not None:
-            values *= tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + EPS)
-            values *= tl.load(norm + own, mask=inside, other=0.0)
+            values *= tl.rsqrt(tl.sum(values * values) * (1.0 / STRETCH) + EPS)
+            values *= tl.load(norm + lanes, mask=inside, other=0.0)
         target = row if rows is None else tl.load(rows + 1 + row).to(tl.int64)
         targets = FIRST_COLUMN + own if columns is None else tl.load(columns + own, mask=inside, other=0)
         if ADDS:
@@ -64,12 +65,15 @@ def place(
 
 @triton.jit
 def activate(
-    index, x, factors, out,
-    X_WIDTH: tl.constexpr, FACTORS_WIDTH: tl.constexpr, FIRST_FACTOR: tl.constexpr, PAIRS: tl.constexpr,
-    FUNCTION: tl.constexpr, SCALE: tl.constexpr, INPUT_SCALE: tl.constexpr, LIMIT: tl.constexpr,
+    index, x, factors, out, scale, first_factor,
+    X_WIDTH: tl.constexpr, FACTORS_WIDTH: tl.constexpr, PAIRS: tl.constexpr,
+    FUNCTION: tl.constexpr, INPUT_SCALE: tl.constexpr, LIMIT: tl.constexpr,
     FACTOR_OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (rows, pairs, blocks of columns). WIDTH is that of one pair's result."""
+    """The grid is (rows, pairs, blocks of columns). WIDTH is that of one pair's result.
+
+    `scale` and `first_factor` differ from layer to layer, so they are no constants.
+    """
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(index):
         pair, columns = row * PAIRS + tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
@@ -85,9 +89,9 @@ def activate(
             values = 2 * tl.sigmoid(2 * values) - 1
         elif FUNCTION != "identity":
             values = gated_activation(values, FUNCTION == "gelu")
-        values *= SCALE
+        values *= scale
         if factors is not None:
-            own = factors + pair * (FACTORS_WIDTH // PAIRS) + FIRST_FACTOR
+            own = factors + pair * (FACTORS_WIDTH // PAIRS) + first_factor
             factor = tl.load(own + columns, mask=inside, other=0.0).to(tl.float32)
             if LIMIT is not None:
                 factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor))
@@ -99,26 +103,26 @@ def activate(
 @triton.jit
 def _copy_entries(
     pages, source, target,
-    HEADS: tl.constexpr, HEAD_STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    HEADS: tl.constexpr, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     heads, columns = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     inside, entries = (heads < HEADS) & (columns < DIM), pages + heads * HEAD_STRIDE + columns
-    values = tl.load(entries + source // PAGE * (HEADS * HEAD_STRIDE) + source % PAGE * DIM, mask=inside)
-    tl.store(entries + target // PAGE * (HEADS * HEAD_STRIDE) + target % PAGE * DIM, values, mask=inside)
+    values = tl.load(entries + source // PAGE * STRIDE + source % PAGE * DIM, mask=inside)
+    tl.store(entries + target // PAGE * STRIDE + target % PAGE * DIM, values, mask=inside)
 
 
 @triton.jit
 def copy_slots(
     sources, targets, cache,
-    HEADS: tl.constexpr, PAGE: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
+    HEADS: tl.constexpr, STRIDE: tl.constexpr, PAGE: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    STRIDE: tl.constexpr = PAGE * (KEY_DIM + DIM)
+    HEAD: tl.constexpr = PAGE * (KEY_DIM + DIM)
     for pair in range(tl.program_id(0), tl.load(sources), tl.num_programs(0)):
         source, target = tl.load(sources + 1 + pair).to(tl.int64), tl.load(targets + 1 + pair).to(tl.int64)
-        _copy_entries(cache, source, target, HEADS, STRIDE, PAGE, KEY_DIM, BLOCK_HEADS, BLOCK_DIM)
-        _copy_entries(cache + PAGE * KEY_DIM, source, target, HEADS, STRIDE, PAGE, DIM, BLOCK_HEADS, BLOCK_DIM)
+        _copy_entries(cache, source, target, HEADS, STRIDE, HEAD, PAGE, KEY_DIM, BLOCK_HEADS, BLOCK_DIM)
+        _copy_entries(cache + PAGE * KEY_DIM, source, target, HEADS, STRIDE, HEAD, PAGE, DIM, BLOCK_HEADS, BLOCK_DIM)
 
 
 @triton.jit
@@ -177,13 +181,13 @@ def _rotate(heads, inside, cos, sin, norm, columns, lows, highs, EPS: tl.constex
 
 @triton.jit
 def rope_and_cache(
-    index, positions, slots, qkv, table, query_norm, key_norm, value_norm, cache, scales,
+    index, positions, slots, qkv, table, query_scales, query_norm, key_norm, value_norm, cache, scales,
     EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
     ANGLES: tl.constexpr, DISTANCE: tl.constexpr, PAGE: tl.constexpr, LIMIT: tl.constexpr, MANTISSA: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    ROW_KV_HEADS: tl.constexpr, STRIDE: tl.constexpr, SCALE_PERIOD: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """For each block and KV head, the cache has PAGE keys, then PAGE values."""
+    """For each block and KV head, the cache has PAGE keys, then PAGE values. Blocks lie STRIDE apart."""
     KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else DIM
     HALF: tl.constexpr = KEY_DIM // 2
     QUERIES: tl.constexpr = HEADS * (ROPE_DIM + DIM)
@@ -198,7 +202,7 @@ def rope_and_cache(
             highs = tl.where(columns < DISTANCE, DISTANCE + columns, highs)
         angles = table + tl.load(positions + row).to(tl.int64) * (2 * ANGLES) + columns
         cos, sin = tl.load(angles, columns < ANGLES, 1.0), tl.load(angles + ANGLES, columns < ANGLES, 0.0)
-        own = qkv + row * (QUERIES + KV_HEADS * (KEY_DIM + DIM))
+        own = qkv + row * (QUERIES + ROW_KV_HEADS * (KEY_DIM + DIM))
         heads, slot = tl.arange(0, BLOCK_KV_HEADS)[:, None], tl.load(slots + row).to(tl.int64)
         key_scale = tl.load(scales + heads, mask=heads < KV_HEADS, other=1.0)
         value_scale = tl.load(scales + KV_HEADS + heads, mask=heads < KV_HEADS, other=1.0)
@@ -207,6 +211,9 @@ def rope_and_cache(
             query_heads = tl.arange(0, BLOCK_HEADS)[:, None]
             queries, is_query = own + query_heads * (ROPE_DIM + DIM), (query_heads < HEADS) & (columns < HALF)
             query_low, query_high = _rotate(queries, is_query, cos, sin, query_norm, columns, lows, highs, EPS, HALF)
+            if query_scales is not None:
+                factor = tl.load(query_scales + tl.load(positions + row) // SCALE_PERIOD)
+                query_low, query_high = query_low * factor, query_high * factor
             tl.debug_barrier()  # in a small tile several warps read an element that one of them writes
             tl.store(queries + lows, query_low, mask=is_query)
             tl.store(queries + highs, query_high, mask=is_query)
@@ -214,7 +221,7 @@ def rope_and_cache(
             inside, dims = (heads < KV_HEADS) & (columns < HALF), tl.arange(0, BLOCK_DIM)[None, :]
             is_value = (heads < KV_HEADS) & (dims < DIM)
             values = tl.load(own + QUERIES + KV_HEADS * KEY_DIM + heads * DIM + dims, is_value, 0.0).to(tl.float32)
-            pages = cache + (slot // PAGE * KV_HEADS + heads) * (PAGE * (KEY_DIM + DIM))
+            pages = cache + slot // PAGE * STRIDE + heads * (PAGE * (KEY_DIM + DIM))
             keys, stored_keys = own + QUERIES + heads * KEY_DIM, pages + slot % PAGE * KEY_DIM
             low, high = _rotate(keys, inside, cos, sin, key_norm, columns, lows, highs, EPS, HALF)
             tl.store(stored_keys + lows, _cache_entry(low, key_scale, LIMIT, MANTISSA), mask=inside)
