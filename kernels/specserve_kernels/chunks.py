@@ -18,5 +18,5 @@ def base_after(last_known: int, prompt_length: int) -> int:
 
 
 def ring_size(conv_width: int, max_depth: int) -> int:
-    """From the convolution's reach before the base, to the last slot of a draft tree."""
+    """From the convolution's reach before the base, to the last slot of a draft tree. A prompt has no drafts."""
     return conv_width - 1 + CHUNK + max(PROMPT_LAG, 2 * max_depth)
