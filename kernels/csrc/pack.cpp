@@ -28,7 +28,7 @@ void pack_fp4_panel(const PackOp& op, const Layout<Format>& layout, int panel) {
       uint8_t* header = op.weight.data + layout.offset(panel, block);
       const int first = block * K_BLOCK, count = layout.inputs_in(block);
       for (int group = 0; group < count / Format::GROUP; group++)
-        header[group * PANEL + column] = op.zeros[row][first / Format::GROUP + group];
+        header[group * PANEL + column] = Format::stored_scale(op.zeros[row][first / Format::GROUP + group]);
       // As `put` would, but for the four codes of a lane at once.
       const uint8_t* source = static_cast<const uint8_t*>(op.sources[row]) + first / 2;
       uint8_t* lane = header + layout.header_bytes + column % LANES * sizeof(uint32_t);

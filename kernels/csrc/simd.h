@@ -341,3 +341,14 @@ INLINE I32 dot_bytes(I32 a, I32 b, I32 sum) {
 }
 
 #endif
+
+// `dot_bytes` from a sum of zero.
+INLINE I32 multiply_bytes(I32 a, I32Factor b) {
+#if (defined(ISA_AVX2) || defined(ISA_AVX512)) && !defined(ISA_VNNI) && !defined(EMULATED_INTRINSICS)
+  I32 products;
+  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
+  return products;
+#else
+  return dot_bytes(a, b, fresh_sum());
+#endif
+}

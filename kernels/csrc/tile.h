@@ -45,6 +45,22 @@ struct Tile {
   bool is_alone;  // on one stream of weights, so that the later block follows this one
 };
 
+template <class Format>
+INLINE void fetch_turn(const uint8_t* prefetch, size_t stride) {
+  __builtin_prefetch(prefetch, 0, 2);
+  // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
+  if (stride > CACHE_LINE)
+    UNROLL for (int at = CACHE_LINE; at < Tile<Format>::TURN_BYTES + Format::QUANTIZED; at += CACHE_LINE)
+      __builtin_prefetch(prefetch + at, 0, 2);
+}
+
+template <Source SOURCE, class Format, class Operand>
+INLINE void read_step(const uint8_t* steps, Operand* kept, int step, Operand& a, Operand& b) {
+  if constexpr (SOURCE == KEPT) a = kept[2 * step], b = kept[2 * step + 1];
+  else Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
+  if constexpr (SOURCE == PACKED_AND_KEPT) kept[2 * step] = a, kept[2 * step + 1] = b;
+}
+
 // Adds the products of the inputs [first, end) to the sums.
 template <Source SOURCE, class Format, int ROWS>
 INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned end, typename Format::Sum (&sums)[2][ROWS]) {
@@ -61,11 +77,7 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
   constexpr int STEP_BYTES = Shape::TURN_BYTES / Shape::TURN_STEPS;
   do {
     if (!(FETCHES_NEAR && tile.is_alone)) {
-      __builtin_prefetch(prefetch, 0, 2);
-      // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
-      if (prefetch_stride > CACHE_LINE)
-        UNROLL for (int at = CACHE_LINE; at < Shape::TURN_BYTES + Format::QUANTIZED; at += CACHE_LINE)
-          __builtin_prefetch(prefetch + at, 0, 2);
+      fetch_turn<Format>(prefetch, prefetch_stride);
       prefetch += prefetch_stride;
     }
     UNROLL for (int word = 0; word < TURN_WORDS; word += LINE_WORDS) __builtin_prefetch(next_words + word);
@@ -75,9 +87,7 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
         UNROLL for (int at = round_up(step * STEP_BYTES, CACHE_LINE); at < (step + 1) * STEP_BYTES; at += CACHE_LINE)
           __builtin_prefetch(steps + NEAR_FETCH_BYTES + at);
       typename Format::Operand a, b;
-      if constexpr (SOURCE == KEPT) a = kept[2 * step], b = kept[2 * step + 1];
-      else Format::read(reinterpret_cast<const typename Format::Stored*>(steps), step, a, b);
-      if constexpr (SOURCE == PACKED_AND_KEPT) kept[2 * step] = a, kept[2 * step + 1] = b;
+      read_step<SOURCE, Format>(steps, kept, step, a, b);
       UNROLL for (int row = 0; row < ROWS; row++) {
         const auto word = factor(words[row * Shape::ROW_WORDS + step]);
         sums[0][row] = Format::dot(a, word, sums[0][row]);
@@ -118,6 +128,44 @@ INLINE void sum_segment(const Tile<Format>& tile, const Segment* segments, int f
   }
 }
 
+// For groups of one turn. The group's weights wait in registers while the rows pass over them one by one, so that
+// scaling a row's sums needs no register that other rows hold.
+template <Source SOURCE, class Format, int ROWS>
+INLINE void multiply_short_groups(const Tile<Format>& tile) {
+  using Shape = Tile<Format>;
+  constexpr int STEPS = Shape::TURN_STEPS;
+  static_assert(Format::GROUP == Shape::TURN_INPUTS);
+  const uint8_t *steps = tile.steps, *scales = tile.header, *prefetch = tile.prefetch;
+  const Segment* segments = tile.segments;
+  I32* kept = tile.kept;
+  const auto* next_words = tile.words + ROWS * Shape::ROW_WORDS;
+  for (const auto *words = tile.words, *last = words + tile.inputs / Format::K_STEP; words < last; words += STEPS) {
+    fetch_turn<Format>(prefetch, tile.prefetch_stride);
+    if constexpr (ROWS > TILE_ROWS / 2 + 1) {  // shorter tiles mean few rows, whose activations stay in L1
+      UNROLL for (int at = 0; at < ROWS * STEPS; at += CACHE_LINE / sizeof *words) __builtin_prefetch(next_words + at);
+      UNROLL for (int at = 0; at < ROWS; at += CACHE_LINE / sizeof *segments) __builtin_prefetch(segments + ROWS + at);
+    }
+    I32 weights[STEPS][2];
+    UNROLL for (int step = 0; step < STEPS; step++) read_step<SOURCE, Format>(steps, kept, step, weights[step][0], weights[step][1]);
+    const F32 scale[2] = {Format::read_scales(scales), Format::read_scales(scales + LANES)};
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      I32 sums[2];
+      UNROLL for (int step = 0; step < STEPS; step++) {
+        const auto word = factor(words[row * Shape::ROW_WORDS + step]);
+        UNROLL for (int half = 0; half < 2; half++)
+          sums[half] = step ? Format::dot(weights[step][half], word, sums[half]) : multiply_bytes(weights[step][half], word);
+      }
+      const Segment segment = segments[row];
+      UNROLL for (int half = 0; half < 2; half++) {
+        float* place = tile.sums + row * PANEL + half * LANES;
+        store(place, madd(Format::scaled_total(sums[half], segment), scale[half], load<F32>(place)));
+      }
+    }
+    steps += Shape::TURN_BYTES, scales += PANEL, prefetch += tile.prefetch_stride;
+    segments += tile.segment_stride, kept += 2 * STEPS, next_words += ROWS * STEPS;
+  }
+}
+
 template <class Format, int ROWS, Source SOURCE>
 void multiply_tile(const Tile<Format>& given) {
   const Tile<Format> tile = given;  // or every store would force its fields to be read again
@@ -132,6 +180,7 @@ void multiply_tile(const Tile<Format>& given) {
       UNROLL for (int half = 0; half < 2; half++) store(place(half, row), sums[half][row]);
   } else if constexpr (Format::IS_FP4) {
     if (tile.first_block) UNROLL for (int at = 0; at < ROWS * PANEL; at += LANES) store(tile.sums + at, F32{});
+    if constexpr (Format::HAS_SHORT_GROUPS) return multiply_short_groups<SOURCE, Format, ROWS>(tile);
     const Segment* segments = tile.segments;
     const uint8_t* scales = tile.header;
     for (int first = 0; first < tile.inputs; first += Format::GROUP, segments += tile.segment_stride, scales += PANEL) {
