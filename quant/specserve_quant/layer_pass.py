@@ -6,23 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from specserve.models import layer_shape as parts
-from specserve.models.layer_shape import ATTENTION_NORM, MLP_NORM, OUTPUT, VALUE
-from specserve.models.layers.mla import MLAConfig
+from specserve.models.layer_shape import ATTENTION_NORM, MLP_NORM
+from specserve.models.layers import per_layer_inputs
 from specserve_quant.expert_pass import quantize_experts
 from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.hessian import Hessian, hessian_of
 from specserve_quant.methods.solver import aim_at_original
-
-# Activations rest in host memory, and visit the device a batch at a time.
-Batches = list[torch.Tensor]
-
-
-@dataclass
-class Streams:
-    """The residual stream between two layers. The last batch is the held-out text, and the others calibrate."""
-
-    quantized: Batches
-    original: Batches  # of the held-out batch alone, unless the method corrects drift
+from specserve_quant.streams import Batches, Stream, Streams
 
 
 @dataclass(frozen=True)
@@ -30,9 +20,15 @@ class _Output:
     """A matrix that adds to the residual stream."""
 
     name: str
-    source: str | None  # the matrix whose outputs its inputs are proportional to
     norm: str  # of its outputs, if the layer has such a norm
     add: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # from its inputs and the stream to the new stream
+
+
+@dataclass(frozen=True)
+class _Mixing:
+    output_inputs: Batches
+    lent_kv: dict[int, Batches]  # for the layers after this one
+    kv_peaks: list[torch.Tensor]  # of each channel of the keys, and of the values; empty for a recurrent layer
 
 
 class LayerPass:
@@ -40,39 +36,58 @@ class LayerPass:
         self._ledger, self._layer, self._method = ledger, ledger.layer, ledger.method
         self._device, self._tokens = ledger.layer.device, 0
 
-    def run(self, streams: Streams) -> tuple[LayerResult, Streams]:
+    def run(self, tokens: Batches, streams: Streams) -> tuple[LayerResult, Streams]:
         layer, result = self._layer, self._ledger.result
-        self._tokens = sum(batch.shape[:2].numel() for batch in streams.quantized[:-1])
-        midway = self._map(layer.after_attention, streams.original)
-        wanted = self._map(layer.after_mlp, midway)
-        stream = self._mlp(self._attention(streams, midway), midway, wanted)
+        self._tokens = sum(batch.numel() for batch in tokens[:-1])
+        # The original goes first, since the layer's weights are overwritten as they are quantized.
+        midway = self._after_mixer(streams.original)
+        after_mlp = self._map(layer.after_mlp, midway.residual)
+        wanted = self._map(layer.finish, tokens[-len(after_mlp) :], after_mlp)
+
+        mixed = self._mixer(streams, midway.residual)
+        stream = self._finish(tokens, self._mlp(mixed.residual, midway.residual, after_mlp))
         # By token, or the few whose activations are a hundred times larger would be all that it shows.
         errors = (stream[-1] - wanted[-1]).norm(dim=-1) / wanted[-1].norm(dim=-1).clamp(min=1e-30)
         result.error = float(errors.mean())
-        return result, Streams(stream, wanted)
+        return result, Streams(Stream(stream, mixed.lent_kv), Stream(wanted, midway.lent_kv))
 
-    def _attention(self, streams: Streams, wanted: Batches) -> Batches:
+    def _mix(self, stream: Stream) -> _Mixing:
         layer, peaks = self._layer, []
-        latent = layer.shape.mixer if isinstance(layer.shape.mixer, MLAConfig) else None
+        lent: Batches = []
 
-        def attend(stream: torch.Tensor) -> torch.Tensor:
-            output_inputs, keys, values = layer.attend(stream)
-            peaks.append([heads.abs().amax(dim=(0, 2)).flatten() for heads in (keys, values)])
+        def mix(residual: torch.Tensor, borrowed: torch.Tensor | None = None) -> torch.Tensor:
+            output_inputs, cache = layer.mix(residual, borrowed)
+            if cache:
+                peaks.append(layer.kv_peaks(cache))
+                lent.extend([cache.data.cpu()] if layer.lends_kv else [])
             return output_inputs
 
-        before = streams.quantized
-        self._through_norm(ATTENTION_NORM, layer.shape.attention_readers, before, streams.original)
-        if latent:
-            self._solve_alone(parts.LATENT_UP, parts.LATENT_NORM, self._map(layer.latent, before))
-        if latent and latent.query_rank:
-            self._solve_alone(parts.QUERY_UP, parts.LOW_QUERY_NORM, self._map(layer.low_query, before))
-        source = None if latent else VALUE
-        output = _Output(OUTPUT, source, parts.ATTENTION_OUTPUT_NORM, layer.add_attention_output)
-        stream = self._into_stream(output, self._map(attend, before), before, wanted)
-        keys, values = (torch.stack(kind).amax(dim=0) for kind in zip(*peaks, strict=True))
-        values = values / self._ledger.folded.get(source or parts.LATENT_NORM, 1.0)
-        self._ledger.result.kv_peaks = float(keys.max()), float(values.max())
-        return stream
+        borrowed = [] if layer.kv_lender is None else [stream.lent_kv[layer.kv_lender]]
+        output_inputs = self._map(mix, stream.residual, *borrowed)
+        return _Mixing(
+            output_inputs,
+            stream.lent_kv | ({layer.index: lent} if lent else {}),
+            [torch.stack(kind).amax(dim=0) for kind in zip(*peaks, strict=True)],
+        )
+
+    def _after_mixer(self, stream: Stream) -> Stream:
+        mixing = self._mix(stream)
+        return Stream(self._map(self._layer.add_mixer_output, mixing.output_inputs, stream.residual), mixing.lent_kv)
+
+    def _mixer(self, streams: Streams, wanted: Batches) -> Stream:
+        layer, shape, before = self._layer, self._layer.shape, streams.quantized.residual
+        readers = [name for name in shape.mixer.readers if name in shape.matrices]
+        self._through_norm(ATTENTION_NORM, readers, before, streams.original.residual)
+        for name, inputs_of in layer.inner_inputs().items():
+            self._solve_alone(name, self._map(inputs_of, before))
+        mixing = self._mix(streams.quantized)
+        output = _Output(shape.mixer.output, parts.ATTENTION_OUTPUT_NORM, layer.add_mixer_output)
+        stream = self._into_stream(output, mixing.output_inputs, before, wanted)
+        if mixing.kv_peaks:
+            (keys, values), folded = mixing.kv_peaks, self._ledger.folded
+            values = values / folded.get(parts.VALUE, folded.get(parts.LATENT_NORM, 1.0))
+            self._ledger.result.kv_peaks = float(keys.max()), float(values.max())
+        return Stream(stream, mixing.lent_kv)
 
     def _mlp(self, stream: Batches, original: Batches, wanted: Batches) -> Batches:
         layer = self._layer
@@ -81,8 +96,15 @@ class LayerPass:
             return self._map(layer.after_mlp, stream)
         names = parts.DENSE
         self._through_norm(MLP_NORM, names[:2], stream, original)
-        output = _Output(names.down, names.up, parts.MLP_OUTPUT_NORM, layer.add_mlp_output)
+        output = _Output(names.down, parts.MLP_OUTPUT_NORM, layer.add_mlp_output)
         return self._into_stream(output, self._map(lambda x: layer.activate(names, x), stream), stream, wanted)
+
+    def _finish(self, tokens: Batches, stream: Batches) -> Batches:
+        layer = self._layer
+        if per_layer_inputs.GATE in layer.shape.matrices:
+            self._solve_alone(per_layer_inputs.GATE, stream)
+            self._solve_alone(per_layer_inputs.OUTPUT, self._map(layer.gate_per_layer_input, tokens, stream))
+        return self._map(layer.finish, tokens, stream)
 
     def _map(self, function: Callable[..., torch.Tensor], *streams: Batches) -> Batches:
         return [function(*(x.to(self._device) for x in batch)).cpu() for batch in zip(*streams, strict=True)]
@@ -95,9 +117,9 @@ class LayerPass:
     def _hessian(self, inputs: Batches) -> torch.Tensor:
         return hessian_of(x for (x,) in self._calibration(inputs))
 
-    def _solve_alone(self, name: str, source: str | None, inputs: Batches) -> None:
+    def _solve_alone(self, name: str, inputs: Batches) -> None:
         if self._method.is_calibrated:
-            self._ledger.solve([name], source, self._layer.weight(name), self._hessian(inputs), self._tokens)
+            self._ledger.solve([name], self._layer.weight(name), self._hessian(inputs), self._tokens)
         else:
             self._ledger.round([name])
 
@@ -114,11 +136,11 @@ class LayerPass:
                 actual, wanted = (self._layer.normalize(norm, x) for x in batch)
                 drift.addmm_((wanted - actual).T, actual)
             weight = aim_at_original(weight, moments, weight @ drift, self._tokens)
-        self._ledger.solve(names, norm, weight, moments, self._tokens)
+        self._ledger.solve(names, weight, moments, self._tokens)
 
     def _into_stream(self, output: _Output, inputs: Batches, stream: Batches, wanted: Batches) -> Batches:
         """Quantizes a matrix that adds to the stream, and returns the new stream."""
-        layer, name, source = self._layer, output.name, output.source
+        layer, name = self._layer, output.name
         # Behind a norm of its own, the stream is not linear in it.
         if self._method.is_calibrated and output.norm not in layer.shape.norms:
             weight = layer.weight(name)
@@ -134,7 +156,7 @@ class LayerPass:
             moments = hessian.total()
             if self._method.corrects_drift:
                 weight = aim_at_original(weight, moments, drift, self._tokens)
-            self._ledger.solve([name], source, weight, moments, self._tokens)
+            self._ledger.solve([name], weight, moments, self._tokens)
         else:
-            self._solve_alone(name, source, inputs)
+            self._solve_alone(name, inputs)
         return self._map(output.add, inputs, stream)

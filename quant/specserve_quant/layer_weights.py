@@ -45,13 +45,19 @@ class WorkingCopyLoader(LayerLoader):
     def __init__(self, tensors: TensorReader, model: ModelConfig, naming: Naming, index: int, backend: Backend) -> None:
         super().__init__(_model_loader(tensors, model, naming, backend), layer_prefix(index), model.layers[index])
         self.stored = read_layer(tensors, model, naming, index)
-        self.copies = {name: one.to(backend.device, torch.float32, copy=True) for name, one in self.stored.items()}
+        self.copies = {
+            name: one.to(backend.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+            for name, one in self.stored.items()
+        }
         for name in self.shape.norms:
             self.copies[f"{name}.weight"].add_(model.norm_offset)
 
     def _norm(self, name: str, width: int, eps: float | None = None) -> Norm:
         weight = self.copies[f"{name.removeprefix(f'{self.prefix}.')}.weight"]
         return Norm(weight, self._model_config.norm_eps if eps is None else eps)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return self.copies[name]
 
     def projection(self, name: str) -> Projection:
         return Projection(self.copies[f"{name}.weight"], self.copies.get(f"{name}.bias"))

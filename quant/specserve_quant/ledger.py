@@ -9,18 +9,17 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
-from specserve.models.layer_shape import VALUE
-from specserve.models.layers.attention import AttentionConfig
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.layer import CalibrationLayer
 from specserve_quant.methods.solver import Method, Solver, fitting_damping
+from specserve_quant.scale_sources import ScaleSource
 
 
 @dataclass
 class LayerResult:
     plain: dict[str, torch.Tensor]  # by the tensor's name within the layer, in its stored type
     matrices: dict[str, QuantizedMatrix] = field(default_factory=dict)
-    kv_peaks: tuple[float, float] = (0.0, 0.0)
+    kv_peaks: tuple[float, float] | None = None  # a recurrent layer has none
     raised_damping: float | None = None  # the most that a singular Hessian needed
     error: float = 0.0  # of the layer's output on the held-out text, relative to the original's
 
@@ -39,34 +38,25 @@ class Ledger:
             assert self._scheme
             self._keep(name, round_to_nearest(self.layer.weight(name), self._scheme), 1.0)
 
-    def solve(
-        self, names: Sequence[str], source: str | None, weight: torch.Tensor, hessian: torch.Tensor, tokens: int
-    ) -> None:
-        """The inputs are proportional to the outputs of `source`. If that is scaled already, its scales are taken."""
+    def solve(self, names: Sequence[str], weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> None:
+        """Matrices with the same inputs. If the source of those is scaled already, its scales are taken."""
         assert self._scheme
         rows, solver = [len(self.layer.weight(name)) for name in names], self._solver(weight, hessian, tokens)
         scales: torch.Tensor | float = 1.0
-        if self.method.scales_inputs and source:
-            sources = self._sources(source)
-            if source not in self.folded:
-                self.folded[source] = self._fold(source, solver.search_scales(sources, rows))
-            scales = self.folded[source][sources]
+        if self.method.scales_inputs and (source := self.layer.scale_sources.get(names[0])):
+            outputs = self._outputs(source)
+            if source.name not in self.folded:
+                self._fold(source, solver.search_scales(outputs, rows))
+            scales = self.folded[source.name][outputs]
             solver.rescale(scales)
         matrix = solver.solve()
         parts = (tensor.split(rows) for tensor in (matrix.codes, matrix.scales, matrix.zeros))
         for name, *part in zip(names, *parts, strict=True):
             self._keep(name, self._scheme.matrix(*part), scales)
 
-    def scale_for(
-        self, source: str, sample: torch.Tensor, hessian: torch.Tensor, tokens: int, plain_readers: Sequence[str]
-    ) -> None:
+    def scale_for(self, source: ScaleSource, sample: torch.Tensor, hessian: torch.Tensor, tokens: int) -> None:
         """Settles the scales of a norm that many matrices read, by a sample of their rows."""
-        found = self._solver(sample, hessian, tokens).search_scales(self._sources(source), [len(sample)])
-        self.folded[source] = scales = self._fold(source, found)
-        for reader in plain_readers:
-            weight, name = self.layer.weight(reader), f"{reader}.weight"
-            self.result.plain[name] = (weight * scales).to(self.result.plain[name].dtype)
-            self.layer.set_weight(reader, self.result.plain[name] / scales)
+        self._fold(source, self._solver(sample, hessian, tokens).search_scales(self._outputs(source), [len(sample)]))
 
     def _solver(self, weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> Solver:
         assert self._scheme
@@ -81,28 +71,31 @@ class Ledger:
         self.result.matrices[name] = matrix
         del self.result.plain[f"{name}.weight"]
 
-    def _sources(self, source: str) -> torch.Tensor:
-        """For each input of the next matrix, the output of `source` that it is proportional to."""
-        weight, shape = self.layer.weight(source), self.layer.shape
-        outputs = torch.arange(len(weight), device=weight.device)
-        if source != VALUE:
-            return outputs
-        assert isinstance(shape.mixer, AttentionConfig)
-        group = shape.mixer.heads // shape.mixer.kv_heads
-        return outputs.view(-1, shape.mixer.head_dim).repeat_interleave(group, dim=0).flatten()
+    def _outputs(self, source: ScaleSource) -> torch.Tensor:
+        outputs = torch.arange(len(self.layer.weight(source.name))) if source.outputs is None else source.outputs
+        return outputs.to(self.layer.device)
 
-    def _fold(self, source: str, scales: torch.Tensor) -> torch.Tensor:
-        """Divides the stored outputs of `source` by `scales`. Returns the scales that rounding left in effect."""
-        plain, matrices = self.result.plain, self.result.matrices
-        if source not in matrices:
-            before, offset = self.layer.weight(source), self.layer.norm_offset
-            after = plain[f"{source}.weight"] = (before / scales - offset).to(plain[f"{source}.weight"].dtype)
-            effective = before / (after.float() + offset)
-            return effective.where(effective.isfinite() & (effective > 0), scales)
+    def _fold(self, source: ScaleSource, wanted: torch.Tensor) -> None:
+        """Divides the stored outputs of `source` by the scales, and makes up for that in its plain readers."""
+        layer, plain = self.layer, self.result.plain
+        divide = self._divide_matrix if source.name in self.result.matrices else self._divide_norm
+        self.folded[source.name] = scales = divide(source.name, wanted)
+        for reader in source.plain_readers:
+            name = f"{reader}.weight"
+            plain[name] = (layer.weight(reader) * scales).to(plain[name].dtype)
+            layer.set_weight(reader, plain[name] / scales)
+
+    def _divide_norm(self, norm: str, scales: torch.Tensor) -> torch.Tensor:
+        """Returns the scales that rounding left in effect."""
+        plain, before, offset = self.result.plain, self.layer.weight(norm), self.layer.offset(norm)
+        after = plain[f"{norm}.weight"] = (before / scales - offset).to(plain[f"{norm}.weight"].dtype)
+        effective = before / (after.float() + offset)
+        return effective.where(effective.isfinite() & (effective > 0), scales)
+
+    def _divide_matrix(self, name: str, scales: torch.Tensor) -> torch.Tensor:
         assert self._scheme
-        matrices[source] = replace(
-            matrices[source], scales=self._scheme.storable(matrices[source].scales / scales[:, None])
-        )
-        if (bias := f"{source}.bias") in plain:
-            plain[bias] = (self.layer.bias(source) / scales).to(plain[bias].dtype)
+        plain, matrix = self.result.plain, self.result.matrices[name]
+        self.result.matrices[name] = replace(matrix, scales=self._scheme.storable(matrix.scales / scales[:, None]))
+        if (bias := f"{name}.bias") in plain:
+            plain[bias] = (self.layer.bias(name) / scales).to(plain[bias].dtype)
         return scales

@@ -33,6 +33,11 @@ class DecoderLayer:
         """All that follows `mixer.mix`. From here on, no token needs another. `inputs` are the per-layer ones."""
         self.mixer.add_output(space, self.mixer.output_inputs(space, mixed), stream)
         self.mlp.forward(space, stream)
+        self.after_mlp(space, stream, inputs, number)
+
+    def after_mlp(
+        self, space: Workspace, stream: Activations, inputs: Activations | None = None, number: int = 0
+    ) -> None:
         if self.per_layer_input:
             assert inputs
             self.per_layer_input.forward(space, stream, inputs, number)

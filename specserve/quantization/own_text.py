@@ -17,6 +17,7 @@ from specserve.process.logs import without_start_up_log
 from specserve.quantization.calibration import cut_windows
 from specserve.sampling_params import SamplingParams
 from specserve_kernels.cuda.device import CudaDevice
+from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _REPLY_TOKENS = 256
 _REPLIES_AT_ONCE = 32
 _LARGEST_CACHE = 2 << 30
 _SPARE_MEMORY = 1 << 30
+_FEWEST_STATES = 4
 
 
 def write_calibration(
@@ -31,32 +33,45 @@ def write_calibration(
 ) -> tuple[torch.Tensor, str]:
     """The windows, and where their text came from."""
     model_config = checkpoint.model_config
-    token_bytes = sum(spec.bytes_per_token for spec in model_config.cache_specs(checkpoint.dtype()))
-    cache = min(_LARGEST_CACHE, _REPLIES_AT_ONCE * 2 * _REPLY_TOKENS * token_bytes)
-    needed = (
-        model_config.layer_parameters
-        + model_config.vocab_parameters * checkpoint.dtype().itemsize
-        + cache
-        + _SPARE_MEMORY
-    )
-    if needed > _free_memory(device):
+    weights = model_config.layer_parameters + model_config.vocab_parameters * checkpoint.dtype().itemsize
+    room = _free_memory(device) - weights - _SPARE_MEMORY
+    cache = _cache_bytes(checkpoint, room)
+    if cache > room:
         logger.warning(
             "The model needs %s to write its calibration text, so a little bundled text stands in. "
             "A file of your own (--calibration) will give a better result.",
-            size_text(needed),
+            size_text(weights + cache + _SPARE_MEMORY),
         )
         return cut_windows(_bundled(checkpoint), checkpoint, num_samples, seq_len, "the bundled text"), "bundled text"
 
     logger.info("The model is writing %d tokens of calibration text", num_samples * seq_len)
     with without_start_up_log():
         llm = LLM(
-            str(checkpoint.folder), quantization="int8", kv_cache_memory_bytes=cache, spec_method="none", device=device
+            str(checkpoint.folder),
+            quantization="int8",
+            kv_cache_memory_bytes=cache,
+            max_num_seqs=_REPLIES_AT_ONCE,
+            spec_method="none",
+            device=device,
         )
     documents = _written(llm, checkpoint, num_samples * seq_len, seed)
     windows = cut_windows(documents, checkpoint, num_samples, seq_len, "the model")
     del llm, documents
     gc.collect()  # the engine's memory is needed for the layers
     return windows, "written by the model"
+
+
+def _cache_bytes(checkpoint: Checkpoint, room: int) -> int:
+    """Recurrent states are large, so fewer replies are written at once where those of all do not fit."""
+    model_config, dtype = checkpoint.model_config, checkpoint.dtype()
+    token_bytes = sum(spec.bytes_per_token for spec in model_config.cache_specs(dtype))
+    kv = min(_LARGEST_CACHE, _REPLIES_AT_ONCE * 2 * _REPLY_TOKENS * token_bytes)
+    if not (spec := model_config.state_spec()):
+        return kv
+    state = len(model_config.recurrent_layers) * ReferenceRecurrentOps().layer_bytes(spec, dtype, 0)
+    # The engine keeps one state for itself, and gives the states at most three quarters of the cache.
+    ample = (1 + _REPLIES_AT_ONCE) * state * 4 // 3
+    return kv + max(_FEWEST_STATES * state, min(ample, room - kv))
 
 
 def _free_memory(device: str) -> int:

@@ -18,11 +18,16 @@ _DEFAULT_TOKENS = {"cpu": 32 * 512, "cuda": 128 * 1024}
 _DEFAULT_LENGTH = {"cpu": 512, "cuda": 1024}
 
 
-def complete(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
+def require_unquantized(checkpoint: Checkpoint) -> None:
+    """Some models are published only in quantized form, so there may be no original to start from."""
     if checkpoint.format:
         raise ConfigError(
-            f"{checkpoint.name} is quantized already ({checkpoint.format.names[0]}); start from the original"
+            f"{checkpoint.name} is quantized already ({checkpoint.format.names[0]}); serve it as it is, "
+            "or quantize a BF16 or FP16 checkpoint of the same model"
         )
+
+
+def complete(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     has_gpu = recipe.device != "cpu" and torch.cuda.is_available()
     if recipe.device == "cuda" and not has_gpu:
         raise ConfigError("device is cuda, but torch sees no GPU")

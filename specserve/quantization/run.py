@@ -25,6 +25,7 @@ from specserve.quantization.record import RECORD_FILE, RECORD_VERSION, QuantizeR
 from specserve_quant import export
 from specserve_quant.methods.solver import METHODS
 from specserve_quant.quantizer import Job, LayerReport, Quantizer
+from specserve_quant.source_model import SourceModel
 from specserve_quant.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ def quantize(
 ) -> QuantizeResult:
     """Quantizes a hub id or a folder into the folder `out`. The settings are the flags of `specserve quantize`."""
     asked = Recipe.read(None if recipe is None else text("recipe", recipe), settings)
-    folder, checkpoint = Path(text("out", out)).expanduser(), Checkpoint(text("model", model), revision)
+    folder = Path(text("out", out)).expanduser()
+    checkpoint = Checkpoint(text("model", model), revision, vet=plan.require_unquantized)
     if folder.exists() and folder.samefile(checkpoint.folder):
         raise ConfigError("out is the model's own folder; choose another")
     chosen = plan.complete(asked, checkpoint)
@@ -78,7 +80,7 @@ def quantize(
             "Quantizing %s by %s on %s: format %s, group size %d, %d x %d calibration tokens",
             *(checkpoint.name, chosen.method, chosen.device, chosen.format, chosen.group_size, *tokens.shape),
         )
-        reports = _run_layers(quantizer, workspace, tokens, held_out, len(checkpoint.model_config.windows), use_tqdm)
+        reports = _run_layers(quantizer, workspace, tokens, held_out, len(checkpoint.model_config.layers), use_tqdm)
 
         workspace.clear_staging()
         result = QuantizeResult(
@@ -114,12 +116,8 @@ def quantize(
 
 
 def _job(recipe: Recipe, checkpoint: Checkpoint, positions: int) -> Job:
-    model_config = checkpoint.model_config
     return Job(
-        tensors=checkpoint.tensors,
-        model=model_config,
-        naming=checkpoint.naming,
-        rope_tables=model_config.rope_tables(positions, recipe.device),
+        source=SourceModel(checkpoint.tensors, checkpoint.model_config, checkpoint.naming, positions, recipe.device),
         method=METHODS[recipe.method],
         scheme=plan.scheme_of(recipe, checkpoint),
         format=str(recipe.format),

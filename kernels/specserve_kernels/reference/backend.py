@@ -23,6 +23,7 @@ from specserve_kernels.ops import (
     Weight,
 )
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_kernels.recurrent_ops import RecurrentOps
 from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
 from specserve_kernels.reference.step_ops import ReferenceStepOps
 
@@ -148,7 +149,7 @@ def _attend(
 class ReferenceBackend(Backend):
     name = "reference"
     step_ops = ReferenceStepOps()
-    recurrent_ops = ReferenceRecurrentOps()
+    recurrent_ops: RecurrentOps = ReferenceRecurrentOps()
 
     def pack(
         self,

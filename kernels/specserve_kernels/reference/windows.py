@@ -11,6 +11,7 @@ from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import CacheSpec, KvCache, Norm, Rope, Routes, Weight
 from specserve_kernels.reference.backend import DenseWeight, ReferenceBackend, normalize, rotate, split_heads
+from specserve_kernels.reference.recurrent_windows import WindowRecurrentOps
 
 
 class WholeWindows(AttentionMetadata):
@@ -24,6 +25,7 @@ class WindowBackend(ReferenceBackend):
     """`pack` does not copy an FP32 matrix, so the ops see what is later written to it."""
 
     name = "windows"
+    recurrent_ops = WindowRecurrentOps()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

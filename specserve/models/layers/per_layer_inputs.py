@@ -65,8 +65,11 @@ class PerLayerInput:
         gate, output = (loader.pack({name: loader.projection(name)}) for name in (GATE, OUTPUT))
         return cls(gate, output, loader.norms[OUTPUT_NORM])
 
-    def forward(self, space: Workspace, stream: Activations, inputs: Activations, number: int) -> None:
+    def activate(self, space: Workspace, stream: Activations, inputs: Activations, number: int) -> Activations:
         gated = space.linear("per-layer gates", stream, self.gate)
         space.ops.activate(gated, Activation("gelu"), gated, inputs, number * gated.width)
-        addend = space.linear("addend", gated, self.output, dtype=torch.float32)
+        return gated
+
+    def forward(self, space: Workspace, stream: Activations, inputs: Activations, number: int) -> None:
+        addend = space.linear("addend", self.activate(space, stream, inputs, number), self.output, dtype=torch.float32)
         space.ops.place(addend, stream, norm=self.output_norm, accumulate=True)
