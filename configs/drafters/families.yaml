@@ -49,3 +49,5 @@ families:
     - {width: 2816, layers: 30, drafter: RedHatAI/gemma-4-26B-A4B-it-speculator.eagle3}
     - {width: 5376, layers: 60, drafter: google/gemma-4-31B-it-assistant}
     - {width: 5376, layers: 60, drafter: RedHatAI/gemma-4-31B-it-speculator.eagle3}
+  gemma4_unified:
+    - {vocab-sizes: [262144], from-billions: 10, drafter: google/gemma-4-12B-it-assistant}

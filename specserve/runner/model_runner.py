@@ -88,6 +88,7 @@ class ForwardPass:
 
 class ModelRunner:
     cache_spec = DraftCacheSpec()  # if it drafts
+    stays_at_root = False  # as `Batch` explains it
 
     def __init__(
         self,
@@ -105,7 +106,9 @@ class ModelRunner:
         self.weight_bytes = decoder.nbytes  # on this rank
         self.max_positions = min(limits.max_model_len, model.model_config.rope.max_positions)
         self.pool = pool or KvPool(model, limits)
-        self.batch = batch = Batch(state, limits.max_num_batched_tokens, self.cache_spec.lag, mask_token)
+        self.batch = batch = Batch(
+            state, limits.max_num_batched_tokens, self.cache_spec.lag, mask_token, self.stays_at_root
+        )
         self.hidden_states = HiddenStateCache(fusion, batch, limits) if fusion else None
         if self.hidden_states:
             self.pool.swap_along(self.hidden_states.rows.data)

@@ -12,7 +12,6 @@ from specserve.runner.hidden_states import HiddenStateCache
 from specserve.runner.kv_pool import KvPool
 from specserve.runner.model_runner import ForwardPass, ModelRunner
 from specserve_kernels.buffers import Activations
-from specserve_kernels.persistent_batch import PersistentBatch
 
 
 def _forward(mtp: LoadedMtp, target: HiddenStateCache, forward: ForwardPass) -> None:
@@ -39,16 +38,10 @@ def _forward(mtp: LoadedMtp, target: HiddenStateCache, forward: ForwardPass) -> 
 class MtpRunner(ModelRunner):
     cache_spec = DraftCacheSpec(lag=1, keeps_guesses=False)
 
-    def __init__(
-        self,
-        mtp: LoadedMtp,
-        limits: Limits,
-        state: PersistentBatch,
-        target: HiddenStateCache,
-        pool: KvPool | None = None,
-    ) -> None:
-        self._mtp, self._target = mtp, target
-        super().__init__(mtp.model, limits, state, pool=pool)
+    def __init__(self, mtp: LoadedMtp, limits: Limits, target: ModelRunner, pool: KvPool | None = None) -> None:
+        assert target.hidden_states
+        self._mtp, self._hidden_states = mtp, target.hidden_states
+        super().__init__(mtp.model, limits, target.state, pool=pool)
 
     def _forward_ops(self) -> Callable[[], None]:
-        return partial(_forward, self._mtp, self._target, self._pass)
+        return partial(_forward, self._mtp, self._hidden_states, self._pass)

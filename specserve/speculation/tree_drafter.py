@@ -158,7 +158,7 @@ class TreeDrafter(ModelDrafter):
         return next((number for number in range(planned.num_passes) if loss * usual**number < saving), None)
 
 
-class SelfDrafter(TreeDrafter):
-    """It attends to the target's own KV, so it never reads a prompt. The target overwrites what it adds there."""
+class SharedKvDrafter(TreeDrafter):
+    """It attends to the target's own KV, so it never reads a prompt. The target overwrites whatever it adds there."""
 
     reads_prompts = False

@@ -16,10 +16,11 @@ from specserve.checkpoint.folder import locate, read_config_json
 from specserve.checkpoint.tensors import TensorReader
 from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError, ConfigError
-from specserve.models.heads.config import KINDS, head_kind, read_head_config
+from specserve.models.heads.assistant import read_assistant_config
+from specserve.models.heads.config import ASSISTANT, KINDS, head_kind, read_head_config
 from specserve.models.heads.mtp import announced_mtp, stored_mtp
 from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, SelfPlan
-from specserve.startup.head_plans import HeadPlan, MtpPlan
+from specserve.startup.head_plans import AssistantPlan, HeadPlan, MtpPlan
 from specserve.startup.known_drafters import known_drafters
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
@@ -30,8 +31,7 @@ T = TypeVar("T")
 
 # How long the start waits for the hub: for one drafter's config and tokenizer, and for all downloads together.
 ANSWER_SECONDS, DOWNLOAD_SECONDS = 15, 120
-# Where memory bounds the context, any drafter shortens it. Only the target's own is worth that, and only so far.
-_LEAST_CONTEXT_KEPT = 0.5
+_AMPLE_CONTEXT = 32768
 
 
 def plan_named_drafter(config: EngineConfig, target: ModelPlan) -> DrafterPlan | None:
@@ -55,13 +55,24 @@ def _plan_from_files(
     if method in KINDS and kind not in (None, method):
         raise ConfigError(f"spec_method is {method}, but {name} is a head of the kind {kind}")
     kind = kind or (method if method in KINDS else None)
-    if method == "mtp":
+    if method == "mtp" and kind != ASSISTANT:
         raise ConfigError(f"spec_method is mtp, but {name} is neither the target nor a Gemma 4 assistant")
     if kind is None:
         return DraftModelPlan(name, source, revision, config, target)
-    head = read_head_config(folder, kind, target.checkpoint.model_config)
-    folder = locate(source, revision, weights=not config.has_dummy_weights, download_dir=config.download_dir)
-    return HeadPlan(name, folder, head, config, target)
+
+    with_weights = partial(
+        locate, source, revision, weights=not config.has_dummy_weights, download_dir=config.download_dir
+    )
+    if kind != ASSISTANT:
+        head = read_head_config(folder, kind, target.checkpoint.model_config)
+        return HeadPlan(name, with_weights(), head, config, target)
+    if target.ranks > 1:
+        raise ConfigError(
+            "an assistant reads all of the target's KV heads, which tensor_parallel_size spreads over the ranks; "
+            "use an EAGLE-3 head instead"
+        )
+    assistant = read_assistant_config(folder, target.checkpoint.model_config)
+    return AssistantPlan(name, with_weights(), assistant, config, target)
 
 
 class DrafterChoice:
@@ -114,7 +125,7 @@ class DrafterChoice:
             try:
                 plan = make_plan()
                 shorter = self._budget.with_drafter(plan).estimate().max_model_len
-                if shorter < context * (_LEAST_CONTEXT_KEPT if plan.ships_with_target else 1):
+                if shorter < _least_context(plan, context):
                     raise ConfigError(
                         f"it would cut the context to {shorter} tokens; to allow that, ask for it by name"
                     )
@@ -157,6 +168,11 @@ class DrafterChoice:
             raise CheckpointError(f"it has not arrived after {seconds:.0f} s; a later start will use it if it does")
         self._hub_seconds_left -= time.monotonic() - started
         return result.result()
+
+
+def _least_context(plan: DrafterPlan, without_it: int) -> int:
+    """Where memory bounds the context, any drafter shortens it. Only the target's own is worth that, within limits."""
+    return min(without_it // 2, _AMPLE_CONTEXT) if plan.ships_with_target else without_it
 
 
 def _downloaded(name: str, download_dir: str | None) -> Path | None:

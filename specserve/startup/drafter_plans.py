@@ -27,7 +27,7 @@ from specserve.runner.target_runner import TargetRunner
 from specserve.speculation.costs import StepCost
 from specserve.speculation.model_drafter import ModelDrafter
 from specserve.speculation.short_vocab import ShortVocab
-from specserve.speculation.tree_drafter import SelfDrafter, TreeDrafter
+from specserve.speculation.tree_drafter import SharedKvDrafter, TreeDrafter
 from specserve.startup.model_plan import ModelPlan, scheme_at_load
 from specserve_kernels.persistent_batch import Capacity
 
@@ -148,4 +148,4 @@ class SelfPlan(DrafterPlan):
         return partial(_beside, target, replace(target, decoder=decoder, is_drafter=True), True)
 
     def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
-        return (SelfDrafter if self._shares_kv else TreeDrafter)("self", number, runner, cost, limits)
+        return (SharedKvDrafter if self._shares_kv else TreeDrafter)("self", number, runner, cost, limits)

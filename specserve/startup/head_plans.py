@@ -1,9 +1,10 @@
-"""The plans of the drafters that read the target's hidden states: draft heads and MTP layers.
+"""The plans of the drafters that read the target's hidden states: draft heads, MTP layers and assistants.
 
 With tensor parallelism, the first rank holds all of one.
 """
 
 import logging
+from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from specserve.config.limits import Limits, size_text
 from specserve.errors import ConfigError
 from specserve.kernel_checks.suites import ModelShapes
 from specserve.models.config import ModelConfig
+from specserve.models.heads.assistant import AssistantConfig, AssistantLoader
 from specserve.models.heads.config import HeadConfig
-from specserve.models.heads.mtp import MtpLoader, announced_mtp, mtp_config, stored_mtp
+from specserve.models.heads.mtp import LoadedMtp, MtpLoader, announced_mtp, mtp_config, stored_mtp
 from specserve.models.heads.weights import HeadLoader
 from specserve.models.loaded import LoadedModel
+from specserve.models.precision import Precision
+from specserve.runner.assistant import AssistantRunner
 from specserve.runner.dflash import DFlashRunner
 from specserve.runner.eagle3 import Eagle3Runner
 from specserve.runner.model_runner import ModelRunner, activation_bytes
@@ -26,7 +30,7 @@ from specserve.runner.target_runner import TargetRunner
 from specserve.speculation.block_drafter import BlockDrafter
 from specserve.speculation.costs import StepCost
 from specserve.speculation.model_drafter import ModelDrafter
-from specserve.speculation.tree_drafter import TreeDrafter
+from specserve.speculation.tree_drafter import SharedKvDrafter, TreeDrafter
 from specserve.startup.drafter_plans import DrafterPlan, MakeRunners, Runners, drafter_precision, short_vocab_for
 from specserve.startup.model_plan import ModelPlan
 from specserve_kernels.persistent_batch import Capacity
@@ -90,36 +94,89 @@ class HeadPlan(_HiddenStatePlan):
         return TreeDrafter("eagle3", number, runner, cost, limits)
 
 
-class MtpPlan(_HiddenStatePlan):
-    label, ships_with_target = "its MTP layer", True
+class _MtpPlanBase(_HiddenStatePlan):
+    ships_with_target = True
+
+    def __init__(
+        self, model_config: ModelConfig, config: EngineConfig, target: ModelPlan, may_be_short: bool = True
+    ) -> None:
+        super().__init__(model_config, target.checkpoint.model_config.hidden_size, config, target)
+        self._short_vocab = short_vocab_for(model_config, target.checkpoint) if may_be_short else None
+        self._short_tokens = self._short_vocab.tokens if self._short_vocab else []
+
+    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
+        config = self._model_config
+        projection_and_short_head = (2 * self._hidden_width + len(self._short_tokens)) * config.hidden_size
+        weights = config.layer_parameters + projection_and_short_head + self._further_parameters()
+        inputs = 4 * max_num_tokens * 5 * self._hidden_width  # both halves, the two joined, and rows that are moved
+        return (
+            weights * self._bytes_per_weight
+            + activation_bytes(config, max_num_tokens, 3 * max_num_logits // 2)
+            + inputs
+        )
+
+    def load(self, target: LoadedModel) -> MakeRunners:
+        mtp = self._load(target, replace(self._precision, short_vocab=self._short_tokens))
+        self._log_weights(mtp.model)
+
+        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
+            runner = TargetRunner(target, limits, capacity, mtp.fusion, finishes_all=True)
+            return Runners(runner, self._runner(mtp, limits, runner.model_runner))
+
+        return make_runners
+
+    @abstractmethod
+    def _further_parameters(self) -> int: ...
+
+    @abstractmethod
+    def _load(self, target: LoadedModel, precision: Precision) -> LoadedMtp: ...
+
+    @abstractmethod
+    def _runner(self, mtp: LoadedMtp, limits: Limits, target: ModelRunner) -> ModelRunner: ...
+
+
+class MtpPlan(_MtpPlanBase):
+    label = "its MTP layer"
 
     def __init__(self, config: EngineConfig, target: ModelPlan) -> None:
         checkpoint = target.checkpoint
         if (names := stored_mtp(checkpoint)) is None:
             why = "lacks the tensors of its MTP layer" if announced_mtp(checkpoint) else "has no MTP layer"
             raise ConfigError(f"spec_method is mtp, but {checkpoint.name} {why}; leave the method out")
-        super().__init__(mtp_config(checkpoint), checkpoint.model_config.hidden_size, config, target)
-        self._names, self._short_vocab = names, short_vocab_for(self._model_config, checkpoint)
-
-    def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
-        config, hidden = self._model_config, self._model_config.hidden_size
-        short_head = len(self._short_vocab.tokens) * hidden if self._short_vocab else 0
-        own_tables = config.vocab_parameters if self._target.ranks > 1 else 0
-        weights = config.layer_parameters + 2 * hidden * hidden + short_head + own_tables
-        buffers = activation_bytes(config, max_num_tokens, 3 * max_num_logits // 2) + 20 * max_num_tokens * hidden
-        return weights * self._bytes_per_weight + buffers
-
-    def load(self, target: LoadedModel) -> MakeRunners:
-        precision = replace(self._precision, short_vocab=self._short_vocab.tokens if self._short_vocab else ())
-        mtp = MtpLoader(self._target.checkpoint, target.backend, precision).load_mtp(self._names, self._lender(target))
-        self._log_weights(mtp.model)
-
-        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
-            runner = TargetRunner(target, limits, capacity, mtp.fusion, finishes_all=True)
-            assert runner.model_runner.hidden_states
-            return Runners(runner, MtpRunner(mtp, limits, runner.state, runner.model_runner.hidden_states))
-
-        return make_runners
+        super().__init__(mtp_config(checkpoint), config, target)
+        self._names = names
 
     def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
         return TreeDrafter("mtp", number, runner, cost, limits, self._short_vocab)
+
+    def _further_parameters(self) -> int:
+        return self._model_config.vocab_parameters if self._target.ranks > 1 else 0
+
+    def _load(self, target: LoadedModel, precision: Precision) -> LoadedMtp:
+        return MtpLoader(self._target.checkpoint, target.backend, precision).load_mtp(self._names, self._lender(target))
+
+    def _runner(self, mtp: LoadedMtp, limits: Limits, target: ModelRunner) -> ModelRunner:
+        return MtpRunner(mtp, limits, target)
+
+
+class AssistantPlan(_MtpPlanBase):
+    def __init__(
+        self, name: str, folder: Path, assistant: AssistantConfig, config: EngineConfig, target: ModelPlan
+    ) -> None:
+        super().__init__(assistant.model_config, config, target, may_be_short=not assistant.num_clusters)
+        self.label, self._assistant, self._folder = f"the assistant {name}", assistant, folder
+        self._tensors = None if config.has_dummy_weights else TensorReader(folder)
+
+    def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
+        return SharedKvDrafter("mtp", number, runner, cost, limits, self._short_vocab)
+
+    def _further_parameters(self) -> int:
+        """Its head and its output projection."""
+        return (self._model_config.vocab_size + self._hidden_width) * self._model_config.hidden_size
+
+    def _load(self, target: LoadedModel, precision: Precision) -> LoadedMtp:
+        tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
+        return AssistantLoader(tensors, self._assistant, target, precision).load_assistant()
+
+    def _runner(self, mtp: LoadedMtp, limits: Limits, target: ModelRunner) -> ModelRunner:
+        return AssistantRunner(mtp, self._assistant.kv_sources, limits, target)

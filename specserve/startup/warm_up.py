@@ -1,6 +1,7 @@
 """Warms a model up, and times it for a first estimate of what its passes cost."""
 
 from collections import Counter
+from dataclasses import replace
 
 from specserve.runner.model_runner import ModelRunner
 from specserve.runner.target_runner import TargetRunner
@@ -16,7 +17,7 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
     many_seconds, many = min(timed(runner.backend.compute_bound_tokens) for _ in range(2))
     cost = StepCost(min(timed(1)[0] for _ in range(2)), 0.0)
     model_runner = runner.model_runner if isinstance(runner, TargetRunner) else runner
-    config, caches = runner.model.model_config, model_runner.pool.caches
+    config = runner.model.model_config
     windows = Counter(window for window in config.windows if window)
     cost.windows = tuple((window, count / len(config.windows)) for window, count in windows.items())
     if experts := config.experts:
@@ -28,9 +29,8 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
     weights, all_weights = config.active_parameters, config.layer_parameters + config.vocab_size * config.hidden_size
     all_weights += config.per_layer_parameters
     read_bytes = model_runner.weight_bytes * weights / all_weights
-    cost.per_key = (
-        cost.floor * sum(caches[owner].spec.bytes_per_token for owner in model_runner.pool.owners) / read_bytes
-    )
-    mixers = zip(config.attention_layers.values(), config.cache_specs(runner.model.kv_dtype), strict=True)
+    specs = config.cache_specs(runner.model.kv_dtype, runner.model.tp_group.size)
+    cost.per_key = cost.floor * sum(replace(spec, is_borrowed=False).bytes_per_token for spec in specs) / read_bytes
+    mixers = zip(config.attention_layers.values(), specs, strict=True)
     cost.per_pair = cost.per_token * 2 * sum(mixer.heads * spec.head_dim for mixer, spec in mixers) / weights
     return cost

@@ -12,7 +12,7 @@ from tests.support.combinations import ALL_PAIRS, DRAFTERS, FEATURE_SETS, Combin
 if ON_GPU or os.environ.get("SPECSERVE_ALL_COMBINATIONS") == "1":
     PAIRS = ALL_PAIRS
 else:
-    PAIRS = [*zip(DRAFTERS, FEATURE_SETS, strict=True), ("mtp", "swap")]
+    PAIRS = [*zip(DRAFTERS, FEATURE_SETS, strict=True), ("mtp", "swap"), ("assistant", "window")]
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,12 @@ from specserve.startup.model_plan import ModelPlan
 from tests.support.engines import FixedCost, Rig, visible
 from tests.support.guesses import guesses_in_the_engine
 from tests.support.mtp import load_reference, reference_logits, save_with_mtp
+from tests.support.overlapping import OverlappingBackend
 from tests.support.schedules import OWN_MTP, check_random_schedules
 from tests.support.shrunk import split_experts
 from tests.support.tiny_models import edit_json, edit_tensors, linked_copy
 
-MODELS = ["qwen3.5", "qwen3.5-moe"]
+MODELS = ["qwen3.5", "qwen3.5-moe", "deepseek-v3"]
 EACH_MODEL = pytest.mark.parametrize("name", MODELS)
 PROMPT, REPLY = list(range(30, 49)), {"max_tokens": 20, "ignore_eos": True, "logprobs": 1}
 
@@ -52,9 +53,11 @@ def test_logits_agree_with_transformers_at_every_depth(folders, name):
 @EACH_MODEL
 @pytest.mark.slow
 def test_replies_are_bit_identical_under_random_schedules(folders, name):
-    plain, first = {folders[name]: Rig(folders[name], spec_method="none", threads=1)}, 10 * MODELS.index(name)
-    seen = check_random_schedules(plain, [OWN_MTP] * 99, range(first, first + 4))
-    assert min(seen[event] for event in ("mtp", "accepted", "rejected")) > 0, seen
+    plain = {folders[name]: Rig(folders[name], spec_method="none", threads=1)}
+    drafters = [OWN_MTP] * 99  # so that the target hardly ever drafts for itself
+    seen = check_random_schedules(plain, drafters, [5, 7])
+    seen += check_random_schedules(plain, drafters, [3, 9], OverlappingBackend, tight=True)
+    assert min(seen[event] for event in ("mtp", "moved", "cached", "swapped")) > 0, seen
 
 
 @pytest.mark.slow

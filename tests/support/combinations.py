@@ -6,6 +6,7 @@ from itertools import combinations
 
 from specserve import StructuredOutputsParams
 from specserve.engine.messages import join_updates
+from tests.support.assistants import save_assistant
 from tests.support.engines import Rig, SecondThoughts, preempt, visible
 from tests.support.families import save_family
 from tests.support.mtp import save_with_mtp
@@ -13,8 +14,8 @@ from tests.support.mtp import save_with_mtp
 DRAFTERS = ["lookup", "prediction", "grammar", "custom", "draft_model", "self", "eagle3", "dflash"]
 _FEATURES = ("window", "compression", "swap")
 FEATURE_SETS = ["+".join(chosen) or "plain" for count in range(4) for chosen in combinations(_FEATURES, count)]
-# A model's own drafter needs that model, and none with an MTP layer has a sliding window.
-ALL_PAIRS = [(drafter, features) for features in FEATURE_SETS for drafter in DRAFTERS]
+# No model with an MTP layer has a sliding window.
+ALL_PAIRS = [(drafter, features) for features in FEATURE_SETS for drafter in [*DRAFTERS, "assistant"]]
 ALL_PAIRS += [("mtp", features) for features in FEATURE_SETS if "window" not in features]
 
 # The prompt is longer than the budget by a stride, so its KV is compressed. It repeats, so lookup finds guesses.
@@ -39,8 +40,18 @@ def _save_mtp_model(folder, is_compressed):
     return str(save_with_mtp(folder / f"mtp-{is_compressed}", "qwen3.5", num_hidden_layers=2, layer_types=kinds))
 
 
-def _drafter_settings(drafter, model, heads):
-    if folder := {"draft_model": model, "eagle3": heads[0], "dflash": heads[1]}.get(drafter):
+def _save_assistant_for(model, slides):
+    """With a clustered head. Any model with KV heads of this shape can be its target."""
+    kinds = ["sliding_attention"] * slides + ["full_attention"]
+    shape = {"head_dim": 32, "global_head_dim": 32, "num_global_key_value_heads": 2}
+    return str(save_assistant(f"{model}-assistant", "gemma4-moe", is_clustered=True, layer_types=kinds, **shape))
+
+
+def _drafter_settings(drafter, model, slides, heads):
+    folder = {"draft_model": model, "eagle3": heads[0], "dflash": heads[1]}.get(drafter)
+    if drafter == "assistant":
+        folder = _save_assistant_for(model, slides)
+    if folder:
         return {"spec_model": folder, "speculative_config": {"num_speculative_tokens": 3}}
     method = {"self": "self", "custom": "none", "mtp": "mtp"}.get(drafter, "ngram")
     return {"spec_method": method, "speculative_config": {"num_speculative_tokens": 3}}
@@ -78,7 +89,9 @@ class Combinations:
 
         custom = SecondThoughts()
         custom.script = expected.tokens
-        settings |= _drafter_settings(drafter, model, self.heads) | {"swap_space": 0.01 * ("swap" in features)}
+        settings |= _drafter_settings(drafter, model, "window" in features, self.heads) | {
+            "swap_space": 0.01 * ("swap" in features)
+        }
         rig = Rig(model, self.make_backend(), [custom] * (drafter == "custom"), **settings).with_free_tokens()
         kv_cache = rig.engine.scheduler.kv_cache
         if kv_cache.swap:
@@ -97,7 +110,7 @@ class Combinations:
         assert visible(join_updates([request], updates)[0][0]) == visible(expected)
         stats = rig.stats()
         assert overlapped
-        assert stats.drafted[drafter, 0]
+        assert stats.drafted["mtp" if drafter == "assistant" else drafter, 0]
         assert stats.preemptions == 1
         assert bool(stats.swapped_in_tokens) == ("swap" in features)
         assert bool(evicted) == ("compression" in features)

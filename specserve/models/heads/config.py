@@ -11,6 +11,7 @@ from specserve.models.config import ModelConfig
 from specserve.models.families import parse_model_config
 
 KINDS = ("eagle3", "dflash")
+ASSISTANT = "assistant"  # a kind with a module of its own
 MAX_BLOCK = 64
 _EAGLE3_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
@@ -36,6 +37,8 @@ def head_kind(stated: dict[str, Any]) -> str | None:
     """None for the config of an ordinary model. It may be a kind that is not supported."""
     if kind := stated.get("speculators_model_type"):
         return str(kind)
+    if stated.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
+        return ASSISTANT
     names = str(stated.get("architectures")).lower()
     named = next((kind for kind in ("dflash2", "dspark", "dflash", "eagle3", "eagle") if kind in names), None)
     return named or ("eagle3" if "draft_vocab_size" in stated else None)

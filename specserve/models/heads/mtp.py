@@ -18,6 +18,7 @@ from specserve.models.loader import WeightLoader
 from specserve.models.naming import EMBEDDING, HEAD
 from specserve.models.precision import Precision
 from specserve_kernels.ops import Backend, Norm, Weight
+from specserve_kernels.quantized import Matrix
 
 
 class MtpNames(NamedTuple):
@@ -69,7 +70,28 @@ def final_hidden_state(target: LoadedModel, dtype: torch.dtype) -> AuxHiddenFusi
     return AuxHiddenFusion([len(config.layers)], [target.decoder.final_norm], None, None, config.hidden_size, dtype)
 
 
-class MtpLoader(WeightLoader):
+class MtpLoaderBase(WeightLoader):
+    """What an MTP layer and an assistant load alike."""
+
+    def _projection(self, name: str, outputs: int, inputs: int) -> Weight:
+        return self._pack({name: self._matrix(name, outputs, inputs)}, self._precision.layers)
+
+    def _stored_head(self) -> Matrix:
+        config = self._model_config
+        has_own = any(name.startswith(f"{self._naming(HEAD)}.") for name in self._tensors)
+        return self._matrix(
+            EMBEDDING if config.tied_head and not has_own else HEAD, config.vocab_size, config.hidden_size
+        )
+
+    def _short_head(self) -> Head | None:
+        if not self._precision.short_vocab:
+            return None
+        tokens = torch.tensor(self._precision.short_vocab)
+        weight = self._pack({HEAD: self._stored_head()[tokens]}, self._precision.vocab)
+        return Head(weight, tokens.to(self._backend.device, torch.int32))
+
+
+class MtpLoader(MtpLoaderBase):
     def __init__(self, target: Checkpoint, backend: Backend, precision: Precision) -> None:
         tensors, layout, *_ = target.loader(backend, precision).sources
         super().__init__(tensors, layout, mtp_config(target), backend, precision, target.naming)
@@ -79,22 +101,12 @@ class MtpLoader(WeightLoader):
         layer, final_norm = self.load_layer(names.layer, config.layers[0]), self._norm(names.final_norm, hidden)
         shared = target.decoder
         decoder = Decoder(shared.embedding, [layer], final_norm, shared.head, dtype, self._short_head())
-        projection = {names.input_projection: self._matrix(names.input_projection, hidden, 2 * hidden)}
         mtp = LoadedMtp(
             model=LoadedModel(config, decoder, self._backend, dtype, is_drafter=True),
             fusion=final_hidden_state(target, dtype),
-            input_projection=self._pack(projection, self._precision.layers),
+            input_projection=self._projection(names.input_projection, hidden, 2 * hidden),
             embedding_norm=self._norm(names.embedding_norm, hidden),
             hidden_norm=self._norm(names.hidden_norm, hidden),
         )
         self._tensors.close()
         return mtp
-
-    def _short_head(self) -> Head | None:
-        config, tokens = self._model_config, torch.tensor(self._precision.short_vocab, dtype=torch.int32)
-        if not len(tokens):
-            return None
-        is_stored = any(name.startswith(f"{self._naming(HEAD)}.") for name in self._tensors)
-        name = EMBEDDING if config.tied_head and not is_stored else HEAD
-        rows = self._matrix(name, config.vocab_size, config.hidden_size)[tokens.long()]
-        return Head(self._pack({name: rows}, self._precision.vocab), tokens.to(self._backend.device))
