@@ -10,6 +10,8 @@ from specserve.chat.tool_formats import ToolFormat
 from specserve.errors import RequestError
 
 Message = dict[str, Any]
+# In quotes it is a key of a message, which is all that Phi-4-mini's template reads.
+_TOOLS_VARIABLE = re.compile(r"""(?<!['"])\btools\b(?!['"])""")
 
 
 def for_template(
@@ -21,7 +23,7 @@ def for_template(
     flat = [_flatten(message) for message in messages]
     if "tool_calls" not in template:
         flat = [_with_calls_as_text(message, style) for message in flat]
-    if tools and not re.search(r"\btools\b", template):
+    if tools and not _TOOLS_VARIABLE.search(template):
         if flat[0]["role"] != "system":
             flat.insert(0, {"role": "system", "content": ""})
         flat[0]["content"] = f"{flat[0]['content']}\n\n{_describe(tools, style)}".lstrip()

@@ -30,7 +30,7 @@ class ReplyForm:
 
     @property
     def markers(self) -> list[str]:
-        thinking = [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
+        thinking = self.reasoning.markers if self.reasoning else []
         return thinking + (self.style.markers if self.functions else [])
 
     def grammars(self, new_writer: Callable[[], GrammarWriter], param: str) -> list[str]:
@@ -53,7 +53,11 @@ class ReplyForm:
         answer = writer.rule(self._answer(writer, param))
         if self.reasoning is None:
             return writer.finish(answer)
-        thought = rf"{writer.up_to(self.reasoning.closer)} /\n\n?/?"
+        if headers := self.reasoning.answer_headers:
+            thought = f"{writer.up_to(self.reasoning.closer)} {writer.literal(self.reasoning.next_message)}"
+            answer = f"{writer.literal(headers[0])} {answer}"
+        else:
+            thought = rf"{writer.up_to(self.reasoning.closer)} /\n\n?/?"
         if self.reasoning.is_open:
             return writer.finish(f"{writer.literal(self.reasoning.opener)}? {thought} {answer}")
         return writer.finish(f"({writer.literal(self.reasoning.opener)} {thought})? {answer}")

@@ -60,8 +60,11 @@ class ReplyParser:
                 yield from self._skip()
                 yield from self._pass_on("reasoning", form.reasoning.closer)
                 yield from self._skip()
+                yield from self._take(form.reasoning.next_message)
             else:
                 self._at = 0
+            for header in form.reasoning.answer_headers:
+                yield from self._take(header)
         opener, start = style.opener if form.functions else "", self._at
         if form.functions and style.has_bare_calls and not (yield from self._calls(is_announced=False)):
             self._at = start

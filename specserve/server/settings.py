@@ -101,7 +101,8 @@ class ServerConfig:
         Setting(
             one_of(*REASONING_PARSERS),
             "NAME",
-            "The format of the model's reasoning: qwen3, deepseek_r1 or mistral. Without a parser, the reasoning "
+            "The format of the model's reasoning: qwen3, deepseek_r1, mistral, gemma4 or openai_gptoss. The last "
+            "two are found from the chat template. Otherwise, without a parser, the reasoning "
             "stays in the message's content.",
         ),
     ] = None

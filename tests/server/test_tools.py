@@ -1,11 +1,13 @@
 """Tool calls and reasoning, through OpenAI's client."""
 
 import json
+import re
 
 import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion
 
+from specserve.chat.messages import for_template
 from specserve.chat.tool_formats import tool_format
 from tests.support.engines import HI, Rig
 from tests.support.local_service import local_service
@@ -99,6 +101,32 @@ def test_a_schema_applies_after_the_reasoning(rig):
         assert both_ways(service, response_format=form) == [("Any {text.", '{"city": "Oslo"}', [], "stop")]
         assert allows(service, service.script)
         assert not allows(service, "Hm.</think>Oslo")
+
+
+GEMMA4 = "<|channel>thought\nHm.\n<channel|>"
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant", "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(("thought", "header"), [(GEMMA4, ""), (ANALYSIS, FINAL)], ids=["gemma4", "gpt-oss"])
+def test_reasoning_in_channels_is_found_from_the_template(tmp_path, thought, header):
+    tokenizer, answer = byte_level_tokenizer(), '{"city": "Oslo"}'
+    tokenizer.add_tokens(sorted(set(re.findall("<.*?>", thought))), special_tokens=True)
+    tokenizer.chat_template += f"{{# {thought} #}}"
+    with local_service(Rig(save_tiny_model(tmp_path, tokenizer=tokenizer))) as service:
+        for service.script, reasoning in ((thought + header + answer, "Hm."), (header + answer, None)):
+            for fields in (
+                {},
+                {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": CITY}}},
+            ):
+                assert both_ways(service, **fields) == [(reasoning, answer, [], "stop")]
+            assert allows(service, service.script)
+            assert not allows(service, service.script.replace("Oslo", "Bonn"))
+
+
+def test_tools_are_described_for_a_template_that_only_reads_them_from_a_message():
+    template = "{% for message in messages %}{{ message['tools'] if 'tools' in message }}{% endfor %}"
+    assert "weather" in for_template(HI, TOOLS, template, STYLES["hermes"])[0]["content"]
+    assert for_template(HI, TOOLS, template + "{{ tools }}", STYLES["hermes"]) == HI
 
 
 def test_a_call_and_its_result_reach_a_template_that_knows_no_tools(smol):

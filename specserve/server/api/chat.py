@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from specserve.chat.reasoning import REASONING_PARSERS
+from specserve.chat.reasoning import reasoning_format
 from specserve.chat.reply_form import ReplyForm
 from specserve.chat.reply_parser import ReplyParser, ReplyPart
 from specserve.engine.messages import Update
@@ -42,8 +42,8 @@ class ChatCall(Call):
     def __init__(self, body: ChatBody, context: Context) -> None:
         input_processor, (functions, must_call), text = context.input_processor, body.functions(), render(body, context)
         prompt = input_processor.encode(text, body.add_special_tokens, param="messages")
-        parser = context.config.reasoning_parser
-        reasoning = REASONING_PARSERS[parser].after(text) if parser else None
+        reasoning = reasoning_format(context.config.reasoning_parser, input_processor.tokenizer.template_text)
+        reasoning = reasoning.after(text) if reasoning else None
         super().__init__(
             body,
             context,
