@@ -1,6 +1,7 @@
 """Configs, draft heads' configs and tensor lists, none of which come with weights."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import torch
@@ -30,7 +31,8 @@ def check_config(folder):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stated).get_text_config())
     matrices = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
     routers = sum(router.inputs * router.outputs for layer in shape.layers for router in layer.routers.values())
-    ours = shape.layer_parameters + shape.vocab_parameters + routers
+    others = sum(math.prod(sizes) for layer in shape.layers for sizes in layer.tensors.values() if len(sizes) > 1)
+    ours = shape.layer_parameters + shape.vocab_parameters + routers + others
     assert ours == matrices, f"its matrices have {ours} parameters, and {matrices} in transformers"
     return f"{described}, with the {matrices / 1e9:.2f} billion parameters of transformers"
 

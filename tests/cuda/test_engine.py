@@ -1,5 +1,6 @@
 """The whole engine on the GPU's kernels."""
 
+import os
 import random
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tests.cuda.devices import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
 from tests.support.families import save_family
 from tests.support.schedules import check_random_schedules
-from tests.support.shrunk import save_shrunk
+from tests.support.shrunk import CONFIGS, save_shrunk
 from tests.support.tiny_models import save_tiny_model
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 20}
@@ -135,3 +136,30 @@ def test_replies_are_bit_identical_under_random_schedules(tiny, tiny_heads, tmp_
     other = str(save_tiny_model(tmp_path, seed=1))
     seen = check_random_schedules(plain, [other, *tiny_heads], range(16), lambda: gpu_backend(use_graphs=use_graphs))
     assert seen["accepted"] > 20
+
+
+class WrongFirstAtEveryDepth(SecondThoughts):
+    """So the right path leaves the trunk however many tokens a step that is still in flight will commit."""
+
+    def propose(self, drafts):
+        for draft in drafts:
+            parent = None
+            for token in self.script[len(draft.tokens) - draft.prompt_length :][:3]:
+                draft.add(token ^ 1, parent, 0.5)
+                if (parent := draft.add(token, parent, 0.45)) is None:
+                    break
+
+
+@pytest.mark.parametrize("name", CONFIGS if ON_GPU or os.environ.get("SPECSERVE_ALL_COMBINATIONS") else ["gpt-oss"])
+@pytest.mark.slow
+def test_chunks_batching_and_trees_change_no_bit_of_the_shrunk_configs(tmp_path, name):
+    model, reply = save_shrunk(tmp_path, name), {"max_tokens": 5, "logprobs": 1, "ignore_eos": True}
+    prompt, drafter = [*range(20, 32)], WrongFirstAtEveryDepth()
+    expected = Rig(model, gpu_backend(), spec_method="none", **SMALL).one(prompt, **reply)
+    drafter.script = expected.tokens
+    settings = SMALL | {"max_num_batched_tokens": 10, "block_size": 8, "spec_method": "none", "spec_tokens": 6}
+    fast = Rig(model, gpu_backend(), [drafter], **settings)
+    moved = fast.count_moves()
+    replies, _ = fast.run([fast.request(prompt, **reply), fast.request([5, 6], max_tokens=1)])
+    assert visible(replies[0]) == visible(expected)
+    assert moved
