@@ -168,9 +168,9 @@ static void check_attention(ElementType type) {
   const Span span{0, 0, rows, 0, 0, 0, 0, 0, 0, 0};
   const int32_t* places = positions.data();
   const AttentionMetadata batch{&header, &span, places, places, places, no_branches.data(), nullptr, blocks, 0, 3};
-  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr, 0};
-  run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), {}, {}, {}});
-  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}, 0, 1 / std::sqrt(float(dim))});
+  const KvCache cache{(uint8_t*)pool.data(), type, 8, 1, dim, 0, nullptr, 0, 1, 8 * 2 * dim};
+  run(specserve_rope, RopeOp{{qkv.data(), &rows, 3 * dim}, batch, cache, no_rotation.data(), dim / 2, dim / 2, nullptr, 1, {}, {}, {}});
+  run(specserve_attention, AttentionOp{{qkv.data(), &rows, 3 * dim}, batch, cache, {out.data(), &rows, dim}, 0, 1 / std::sqrt(float(dim)), nullptr});
   for (int i = 0; i < rows * dim; i++) {
     double total = 0, mixed = 0;
     for (int key = 0; key <= i / dim; key++) {
