@@ -132,7 +132,8 @@ class EngineConfig:
         Setting(
             checked_later,
             "MODEL",
-            "A small draft model with the same tokenizer, or a draft head. Default: chosen by the model's family.",
+            "A small draft model with the same tokenizer, a draft head or a Gemma 4 assistant. "
+            "Default: the model's own MTP layer, or one that is known for its family.",
         ),
     ] = None
     spec_tokens: Annotated[

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import CheckpointError
 from specserve.models.checkpoint import read_model_config
-from specserve.models.heads.config import head_kind, read_head_config
+from specserve.models.heads.assistant import read_assistant_config
+from specserve.models.heads.config import ASSISTANT, head_kind, read_head_config
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import FINAL_NORM
 from specserve.models.precision import Precision
@@ -42,7 +43,10 @@ def check_head(folder, root):
     source = _read(folder / "source.json")
     target_config = min(root.rglob(f"{source['target'].removeprefix('config.')}*/config.json"))
     _, target, _ = read_model_config(target_config.parent)
-    head = read_head_config(folder, head_kind(_read(folder / "config.json")), target)
+    kind = head_kind(_read(folder / "config.json"))
+    if kind == ASSISTANT:
+        return f"{kind}, reading the KV of the layers {read_assistant_config(folder, target).kv_sources}"
+    head = read_head_config(folder, kind, target)
     layers = head.aux_layers
     assert list(layers) == source["taps"], f"it reads the layers {layers}, and was trained on {source['taps']}"
     return f"{head.kind}, reading the layers {', '.join(map(str, layers))}"
