@@ -23,7 +23,7 @@ class Layers:
             torch.ones(spec.value_dim),
         ]
         self.weights = self.weights_on(backend.device)
-        capacity = Capacity(2, 1024, 64, vocab=1, block_size=16, max_blocks=64, max_depth=max_depth)
+        capacity = Capacity(16, 1024, 64, vocab=1, block_size=16, max_blocks=64, max_depth=max_depth)
         self.batch = Batch(PersistentBatch(backend, capacity), capacity.max_num_tokens)
         self.inputs = backend.activations(self.batch.tokens, sum(spec.input_widths), dtype)
         self.out = backend.activations(self.batch.tokens, spec.output_width, dtype)

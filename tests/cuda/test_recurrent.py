@@ -1,9 +1,11 @@
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
+from specserve import Drafter
 from specserve.bench.null_device import NullDevice
 from specserve.kernel_checks.harness import Harness
-from specserve.kernel_checks.recurrent import recurrent_check
+from specserve.kernel_checks.recurrent import _Piece, _Sequence, recurrent_check
 from specserve_kernels.cuda.backend import CudaBackend
 from specserve_kernels.cuda.device_code import gated_delta_jobs as jobs_code
 from specserve_kernels.errors import KernelError
@@ -12,13 +14,15 @@ from specserve_kernels.recurrent_ops import StateSpec
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
 from tests.cuda.recurrent_layers import PUBLISHED, Layers
+from tests.support.engines import Rig, visible
+from tests.support.shrunk import save_shrunk
 
 ONE_HEAD = StateSpec(1, 1, 16, 16, 4)
 # The heads, their type, the depth of a tree, and the length of the sequence.
 SHAPES = {
-    "grouped": (StateSpec(2, 4, 16, 16, 4), torch.bfloat16, 5, 36),
+    "grouped": (StateSpec(2, 4, 16, 16, 4), torch.bfloat16, 5, 24),
     "trees across chunks, and the widest convolution": (StateSpec(1, 1, 16, 16, 8), torch.float32, 64, 100),
-    "no convolution and no drafts": (StateSpec(1, 1, 32, 16, 1), torch.float16, 0, 36),
+    "no convolution and no drafts": (StateSpec(1, 1, 32, 16, 1), torch.float16, 0, 20),
 }
 
 
@@ -33,7 +37,7 @@ def harness(max_depth, backend=None):
 @pytest.mark.slow
 def test_gated_delta_matches_the_plain_recurrence_and_keeps_its_bits(spec, dtype, max_depth, length):
     for seed in range(8 if ON_GPU else 1):
-        assert recurrent_check(spec, dtype, length, seed).run(harness(max_depth)) < 0.5
+        assert recurrent_check(spec, dtype, 300 if ON_GPU else length, seed).run(harness(max_depth)) < 0.5
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it is too large to interpret")
@@ -45,20 +49,57 @@ def test_the_published_heads_keep_their_bits(max_depth):
 @pytest.mark.parametrize(
     "spec", [StateSpec(1, 5, 256, 32, 2), StateSpec(1, 1, 64, 256, 3), StateSpec(1, 3, 128, 128, 4)]
 )
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.008)])
 def test_wide_heads_go_on_from_a_stored_state(spec, dtype, tolerance):
     layers = Layers(gpu_backend(), spec, dtype)
     rows = layers.random_rows(19)
     assert layers.error(rows, torch.cat([layers.run(rows[:17]), layers.run(rows[17:], 17)])) < tolerance
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.008)])
 def test_a_repeated_key_that_is_never_forgotten_stays_accurate(dtype, tolerance):
     """This is the triangular solve's hardest case: every entry below the diagonal is nearly 1."""
     layers = Layers(gpu_backend(), ONE_HEAD, dtype)
     rows = layers.random_rows(40)
     rows[:, : 2 * ONE_HEAD.key_dim], rows[:, -2] = rows[0, ONE_HEAD.key_dim : 2 * ONE_HEAD.key_dim].repeat(2), 6
     assert layers.error(rows, layers.run(rows)) < tolerance
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e5])
+def test_bf16_values_far_from_one_fit_the_fp16_products(factor):
+    layers = Layers(gpu_backend(), ONE_HEAD, torch.bfloat16)
+    rows = layers.random_rows(20)
+    rows[:, 2 * ONE_HEAD.key_dim : ONE_HEAD.conv_channels] *= factor
+    assert layers.error(rows, layers.run(rows)) < 0.008
+
+
+def test_a_full_tree_may_follow_a_prompt_in_the_same_span():
+    """The base then lags furthest, so the ring is full. The right path starts at the last branch."""
+    tester = harness(8)
+    sequence = _Sequence(tester, ONE_HEAD, torch.bfloat16, 48)
+    run = tester.capture(sequence.step, sequence.batch.tokens).recorded
+    sequence.begin(0, 48)
+    _, expected = sequence.run([_Piece(0, 0, 48)], run)
+    nodes = [(0, False), (1, False), (0, False), (0, True), (4, False), (4, True), (6, True), (7, True)]
+    sequence.begin(0, 40)
+    for piece in _Piece(0, 0, 40, nodes), _Piece(0, 44, 4):
+        positions, actual = sequence.run([piece], run)
+        assert torch.equal(actual, expected[positions])
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU chooses the order itself")
+def test_the_order_of_the_programs_changes_no_bit(monkeypatch):
+    def outputs_and_slots():
+        layers = Layers(gpu_backend(), StateSpec(1, 2, 16, 128, 4), torch.bfloat16)
+        rows = layers.random_rows(64)  # the second step reads the ring, and wraps around it
+        return layers.run(rows[:20]), layers.run(rows[20:], 20), layers.cache.data
+
+    def start_from_the_last(self, *indices):
+        self.grid_idx = tuple(size - 1 - index for size, index in zip(self.grid_dim, indices, strict=True))
+
+    expected = outputs_and_slots()
+    monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", start_from_the_last)
+    assert all(map(torch.equal, outputs_and_slots(), expected))
 
 
 def test_later_layers_take_three_launches_and_the_first_layers_jobs():
@@ -111,9 +152,39 @@ def _never_restore_the_state(backend):
     backend.gpu.launch = faulty_launch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plant", [_leave_accepted_nodes, _never_restore_the_state])
 def test_the_check_finds_a_planted_fault(plant):
     backend = gpu_backend()
     plant(backend)
     with pytest.raises(KernelError, match="bits change"):
         recurrent_check(ONE_HEAD, torch.bfloat16, 40).run(harness(8, backend))
+
+
+class RunnerUp(Drafter):
+    """At each depth its first guess is wrong, and its second follows `script`."""
+
+    def propose(self, drafts):
+        for draft in drafts:
+            guess = None
+            for token in self.script[len(draft.tokens) - draft.prompt_length :][:3]:
+                draft.add(token ^ 1, guess, 0.5)
+                if not (guess := draft.add(token, guess, 0.4)):
+                    break
+
+
+@pytest.mark.usefixtures("untimed_start")
+@pytest.mark.slow
+def test_a_hybrid_models_reply_keeps_its_bits_with_graphs_trees_and_a_snapshot(tmp_path):
+    model = save_shrunk(tmp_path, "qwen3.5", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    settings = {"max_model_len": 64, "max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 20, "block_size": 8}
+    plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", max_num_batched_tokens=32, **settings)
+    prompt, reply = [*range(20, 49)], {"max_tokens": 6, "logprobs": 1, "ignore_eos": True}
+    expected, second = plain.one(prompt, **reply), RunnerUp()
+    second.script, cap = expected.tokens, {"num_speculative_tokens": 7}
+    fast = Rig(model, gpu_backend(), [second], speculative_config=cap, max_num_batched_tokens=16, **settings)
+    moved = fast.with_free_tokens().count_moves()
+    for _ in range(2):
+        assert visible(fast.one(prompt, **reply)) == visible(expected)
+    assert moved
+    assert fast.stats().cached_prompt_tokens

@@ -1,7 +1,7 @@
 """Launches the kernels of recurrent layers.
 
 A layer's part of a slot is a line for the base, the FP32 state, and the ring. The ring holds only raw inputs, and each
-step computes their chunk again: on tensor cores that costs less than reading the state does.
+step computes their chunk again. A tile of the tensor cores has room for the whole chunk anyway, and slots stay small.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import triton
 from specserve_kernels.batch import Batch
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.chunks import CHUNK, PROMPT_LAG
-from specserve_kernels.cuda.device import CudaDevice
+from specserve_kernels.cuda.device import HOPPER, CudaDevice
 from specserve_kernels.cuda.device_code import gated_delta as delta_code
 from specserve_kernels.cuda.device_code import gated_delta_jobs as jobs_code
 from specserve_kernels.cuda.step_ops import CudaStepOps
@@ -24,6 +24,7 @@ _LINE = 128  # bytes
 _PROGRAMS_PER_PROCESSOR = 8  # more than fit at once, which evens out their loads
 _CHUNKS_AT_ONCE = 32  # in listing
 _WARPS = 4
+_PREPARING_REGISTERS = 168  # so three programs fit on a multiprocessor
 _WARP_COLUMNS = 16  # the rows of a tensor core's tile
 _STATE_BLOCK = 8192  # entries that a program holds in registers, twice over
 _OUTPUT_BLOCK = 2048
@@ -42,6 +43,17 @@ def _ring_width(spec: StateSpec) -> int:
 
 def _ring_start(spec: StateSpec) -> int:
     return _LINE + 4 * spec.output_width * spec.key_dim
+
+
+def _scan_tile(gpu: CudaDevice, spec: StateSpec, dtype: torch.dtype) -> dict[str, int]:
+    """It also fixes the order of a state's entries, so it never changes on one GPU."""
+    if dtype == torch.float32:
+        return {"COLUMNS": _WARP_COLUMNS, "num_warps": _WARPS, "num_stages": 1}
+    # With four warps, sm_100 would send each of these small products through its tensor memory.
+    warps = 2 if gpu.has_async_mma and gpu.architecture > HOPPER else _WARPS
+    columns = min(spec.value_dim, warps * _WARP_COLUMNS, _STATE_BLOCK // spec.key_dim)
+    # A job's record numbers are loaded four jobs ahead, and its records two.
+    return {"COLUMNS": columns, "num_warps": warps, "num_stages": 5}
 
 
 class _Slots(NamedTuple):
@@ -93,10 +105,10 @@ class CudaRecurrentOps(RecurrentOps):
         gpu, spec, slots, size = self._gpu, cache.spec, _Slots.of(cache, layer), self._launch_size(batch.tokens)
         jobs = self._listed_jobs(batch, cache, slots)
         record_width = spec.conv_channels + spec.value_heads * 2 * CHUNK
-        records = gpu.scratch("delta records", jobs.num_records * record_width, cache.dtype)
+        operands = torch.float32 if cache.dtype == torch.float32 else torch.float16
+        records = gpu.scratch("delta records", jobs.num_records * record_width, operands)
         log_decays = gpu.scratch("log decays", jobs.num_records * spec.value_heads, torch.float32)
         heads = {"KEY_HEADS": spec.key_heads, "HEADS": spec.value_heads, "KEY_DIM": spec.key_dim, "DIM": spec.value_dim}
-        is_fp32 = cache.dtype == torch.float32
 
         gpu.launch(
             delta_code.prepare_chunks,
@@ -106,21 +118,19 @@ class CudaRecurrentOps(RecurrentOps):
             **heads,
             CONV_WIDTH=spec.conv_width,
             RING_WIDTH=_ring_width(spec),
-            HEADS_AT_ONCE=_WARPS,
-            PRECISION="ieee" if is_fp32 else "tf32x3",
+            BLOCK_GROUP=max(_WARPS, triton.next_power_of_2(spec.value_heads // spec.key_heads)),
             num_warps=_WARPS,
             num_stages=1,
+            maxnreg=_PREPARING_REGISTERS,
         )
-        columns = min(spec.value_dim, _WARP_COLUMNS * (1 if is_fp32 else _WARPS), _STATE_BLOCK // spec.key_dim)
+        tile = _scan_tile(gpu, spec, cache.dtype)
         gpu.launch(
             delta_code.scan_chunks,
-            self._grid(spec.output_width // columns, min(size, batch.state.capacity.num_requests)),
+            self._grid(spec.output_width // tile["COLUMNS"], min(size, batch.state.capacity.num_requests)),
             *(batch.header.data, jobs.scans, jobs.jobs, records, log_decays, slots.states, slots.bases, out.data),
             *(slots.states.stride(0), batch.max_num_tokens),
             **heads,
-            COLUMNS=columns,
-            num_warps=_WARPS,
-            num_stages=1 if is_fp32 else 5,
+            **tile,
         )
         block_heads = min(triton.next_power_of_2(spec.value_heads), _OUTPUT_BLOCK // spec.value_dim)
         blocks = triton.cdiv(spec.value_heads, block_heads)

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from specserve_kernels import recurrent_ops
+from specserve_kernels.cuda.device_code.attention import LOG2_E
 from specserve_kernels.cuda.device_code.gated_delta_jobs import (
     CHUNK,
     COMMITS,
@@ -41,11 +42,31 @@ from specserve_kernels.cuda.device_code.gated_delta_jobs import (
     SCAN_SLOT,
     SCAN_WORDS,
 )
-from specserve_kernels.cuda.device_code.numbers import activate
-from specserve_kernels.cuda.device_code.overlap import let_next_start, wait_for_inputs
+from specserve_kernels.cuda.device_code.overlap import let_next_start, prefetch, wait_for_inputs
 from specserve_kernels.cuda.device_code.records import BATCH, CONSTANTS, NODE, SPAN, TREE
 
 L2_NORM_EPS = tl.constexpr(recurrent_ops.L2_NORM_EPS)
+# BF16 layers multiply in FP16 too, which has three more bits. Only V, and S, U and O with it, can exceed 1, so they are
+# held this many times smaller. They then have room up to a million, and lose far less than the norm's epsilon.
+HEADROOM = tl.constexpr(16.0)
+
+
+@triton.jit
+def _times(left, right, total=None):
+    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+
+
+@triton.jit
+def _exp(x):
+    """Unlike `tl.exp`, it spends no instructions on subnormal results."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def _sigmoid(x):
+    """The root is one instruction, where a division is five."""
+    root = tl.rsqrt(1.0 + _exp(-x))
+    return root * root
 
 
 @triton.jit
@@ -64,9 +85,10 @@ def _convolve(taps, weights, channels, CHANNELS: tl.constexpr):
     for back in tl.static_range(len(taps)):
         numbers, starts = taps[back]
         entries = tl.load(starts[:, None] + channels[None, :], mask=numbers[:, None] != NO_RECORD, other=0.0)
-        weight = tl.load(weights + (len(taps) - 1 - back) * CHANNELS + channels)
-        total = tl.fma(entries.to(tl.float32), tl.broadcast_to(weight[None, :], total.shape), total)
-    return activate(total, False)
+        # Each thread loads its own weights. One row of them would go through shared memory, with a wait for each tap.
+        weight = tl.load(tl.broadcast_to(weights + (len(taps) - 1 - back) * CHANNELS + channels[None, :], total.shape))
+        total = tl.fma(entries.to(tl.float32), weight, total)
+    return total * _sigmoid(total)
 
 
 @triton.jit
@@ -77,13 +99,13 @@ def _unit_length(x):
 @triton.jit
 def _softplus(x):
     """A head may multiply a small result by a hundred, so the quotient undoes the rounding of 1 + small."""
-    small = tl.exp(-tl.abs(x))
+    small = _exp(-tl.abs(x))
     rounded = 1.0 + small
     return tl.maximum(x, 0.0) + tl.where(rounded == 1.0, small, tl.log(rounded) * (small / (rounded - 1.0)))
 
 
 @triton.jit
-def _invert(lower, PRECISION: tl.constexpr):
+def _invert(lower, OPERANDS: tl.constexpr):
     """The inverse of I + `lower` for each head, by diagonal blocks that double in size.
 
     A series of powers would take as many products, and cancel badly where keys repeat.
@@ -91,19 +113,19 @@ def _invert(lower, PRECISION: tl.constexpr):
     rows, columns = tl.arange(0, CHUNK)[None, :, None], tl.arange(0, CHUNK)[None, None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
     for level in tl.static_range(1, 4):
-        between_blocks = tl.where((rows ^ columns) >> level == 1, -lower, 0.0)
-        left = tl.dot(inverse, between_blocks, input_precision=PRECISION)
-        inverse = tl.dot(left, inverse, inverse, input_precision=PRECISION)
+        between_blocks = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(OPERANDS)
+        inverse = _times(_times(inverse, between_blocks), inverse.to(OPERANDS), inverse)
     return inverse
 
 
 @triton.jit
-def _triangles(key_products, query_products, betas, log_decays, PRECISION: tl.constexpr):
+def _triangles(queries, keys, betas, log_decays):
     """T and P for several heads, whose `betas` and `log_decays` are [heads, rows]."""
     rows, columns = tl.arange(0, CHUNK)[None, :, None], tl.arange(0, CHUNK)[None, None, :]
-    decays = tl.exp(log_decays[:, :, None] - log_decays[:, None, :])
+    key_products, query_products = _times(keys, tl.trans(keys)), _times(queries, tl.trans(keys))
+    decays = _exp(log_decays[:, :, None] - log_decays[:, None, :])
     lower = tl.where(columns < rows, betas[:, :, None] * decays * key_products[None, :, :], 0.0)
-    solution = tl.where(columns <= rows, _invert(lower, PRECISION) * betas[:, None, :], 0.0)
+    solution = tl.where(columns <= rows, _invert(lower, keys.dtype) * betas[:, None, :], 0.0)
     return solution, tl.where(columns <= rows, decays * query_products[None, :, :], 0.0)
 
 
@@ -111,7 +133,7 @@ def _triangles(key_products, query_products, betas, log_decays, PRECISION: tl.co
 def prepare_chunks(
     counts, jobs, inputs, rings, conv, decay_rates, step_biases, records, all_log_decays, ring_stride, max_num_tokens,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, CONV_WIDTH: tl.constexpr,
-    RING_WIDTH: tl.constexpr, HEADS_AT_ONCE: tl.constexpr, PRECISION: tl.constexpr, OVERLAPS: tl.constexpr,
+    RING_WIDTH: tl.constexpr, BLOCK_GROUP: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (twice the key heads, workers). The second half convolves the values, and the first does the rest."""
     let_next_start(OVERLAPS)
@@ -134,32 +156,31 @@ def prepare_chunks(
         if tl.program_id(0) >= KEY_HEADS:
             for member in tl.static_range(GROUP):
                 columns = FIRST_VALUE + (key_head * GROUP + member) * DIM + tl.arange(0, DIM)
-                tl.store(own + columns[None, :], _convolve(taps, conv, columns, CHANNELS), mask=is_own[:, None])
+                values = _convolve(taps, conv, columns, CHANNELS) * (1.0 / HEADROOM)
+                tl.store(own + columns[None, :], values, mask=is_own[:, None])
         else:
+            members = tl.arange(0, BLOCK_GROUP)[:, None]
+            heads, is_head = key_head * GROUP + members, members < GROUP
+            is_loaded, is_stored = is_head & (numbers != NO_RECORD)[None, :], is_head & is_own[None, :]
+            # A ring's rows lack the output gates.
+            first_betas = (starts + tl.where(numbers < max_num_tokens, CHANNELS + HEADS * DIM, CHANNELS))[None, :]
+            betas = _sigmoid(tl.load(first_betas + heads, is_loaded, 0.0).to(tl.float32))
+            steps = tl.load(first_betas + HEADS + heads, is_loaded, 0.0).to(tl.float32)
+            rates, biases = tl.load(decay_rates + heads, is_head, 0.0), tl.load(step_biases + heads, is_head, 0.0)
+
             query_columns = key_head * KEY_DIM + tl.arange(0, KEY_DIM)
             key_columns = KEY_HEADS * KEY_DIM + query_columns
             queries = _unit_length(_convolve(taps, conv, query_columns, CHANNELS)).to(records.dtype.element_ty)
             keys = _unit_length(_convolve(taps, conv, key_columns, CHANNELS)).to(records.dtype.element_ty)
             tl.store(own + query_columns[None, :], queries, mask=(is_own & (numbers < max_num_tokens))[:, None])
             tl.store(own + key_columns[None, :], keys, mask=is_own[:, None])
-            key_products = tl.dot(keys, tl.trans(keys), input_precision="ieee")
-            query_products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
 
-            # A ring's rows lack the output gates.
-            first_betas = (starts + tl.where(numbers < max_num_tokens, CHANNELS + HEADS * DIM, CHANNELS))[None, :]
-            for first in tl.range(0, GROUP, HEADS_AT_ONCE, num_stages=1):
-                members = first + tl.arange(0, HEADS_AT_ONCE)[:, None]
-                heads, is_head = key_head * GROUP + members, members < GROUP
-                is_loaded, is_stored = is_head & (numbers != NO_RECORD)[None, :], is_head & is_own[None, :]
-                betas = tl.sigmoid(tl.load(first_betas + heads, is_loaded, 0.0).to(tl.float32))
-                steps = tl.load(first_betas + HEADS + heads, is_loaded, 0.0).to(tl.float32)
-                steps = _softplus(steps + tl.load(step_biases + heads, is_head, 0.0))
-                log_decays = tl.cumsum(-tl.load(decay_rates + heads, is_head, 0.0) * steps, axis=1)
-                solution, weights = _triangles(key_products, query_products, betas, log_decays, PRECISION)
-                entries = own[None, :, :] + CHANNELS + heads[:, :, None] * (2 * CHUNK) + lanes[None, None, :]
-                tl.store(entries, solution, mask=is_stored[:, :, None])
-                tl.store(entries + CHUNK, weights, mask=is_stored[:, :, None])
-                tl.store(all_log_decays + numbers[None, :] * HEADS + heads, log_decays, mask=is_stored)
+            log_decays = tl.cumsum(-rates * _softplus(steps + biases), axis=1)
+            solution, weights = _triangles(queries, keys, betas, log_decays)
+            entries = own[None, :, :] + CHANNELS + heads[:, :, None] * (2 * CHUNK) + lanes[None, None, :]
+            tl.store(entries, solution, mask=is_stored[:, :, None])
+            tl.store(entries + CHUNK, weights, mask=is_stored[:, :, None])
+            tl.store(all_log_decays + numbers[None, :] * HEADS + heads, log_decays, mask=is_stored)
     if tl.program_id(1) == 0:
         wait_for_inputs(OVERLAPS)
 
@@ -178,18 +199,13 @@ def _as_stored(tile):
     return tl.reshape(tl.permute(by_entry, (3, 0, 2, 4, 1, 5)), (tile.shape[0] * tile.shape[1],))
 
 
-@triton.jit
-def _times(left, right, total=None):
-    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-
-
 @triton.jit(do_not_specialize=["max_num_tokens"])
 def scan_chunks(
     header, scans, jobs, records, all_log_decays, states, bases, out, state_stride, max_num_tokens,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (blocks of value columns, workers). Outputs still lack the norm and the queries' scale.
+    """The grid is (blocks of value columns, workers). Outputs still lack their scale and the norm.
 
     It computes with the transposes of S, U and O. Each product is then the left operand of the next, and so stays in
     the registers of the warp that has its columns.
@@ -201,17 +217,23 @@ def scan_chunks(
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     query_columns = (head // (HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM))[None, :]
     solution_columns = (CHANNELS + head * (2 * CHUNK) + lanes)[None, :]
+    own_states = states + tl.program_id(0) * (COLUMNS * KEY_DIM)
+    identity = tl.where(lanes[:, None] == lanes[None, :], 1.0, 0.0).to(records.dtype.element_ty)
     num_spans = tl.load(header + BATCH.num_spans)
     for from_last in range(tl.program_id(1), num_spans, tl.num_programs(1)):  # prefills come last, and take longest
         scan = scans + (num_spans - 1 - from_last) * SCAN_WORDS
         first_job, end_job = tl.load(scan + SCAN_FIRST_JOB), tl.load(scan + SCAN_END_JOB)
         slot = tl.load(scan + SCAN_SLOT).to(tl.int64) * state_stride
-        stored = states + (slot + tl.program_id(0) * (COLUMNS * KEY_DIM)) + tl.arange(0, COLUMNS * KEY_DIM)
+        stored = own_states + slot + tl.arange(0, COLUMNS * KEY_DIM)
         # An earlier pass wrote the state, so it can arrive while the kernels before this one still run.
         state = _as_tile(tl.load(stored, (tl.load(scan + SCAN_BASE) > 0) & (first_job < end_job), 0.0), COLUMNS)
         saved = state
         wait_for_inputs(OVERLAPS)
         tl.store(bases + slot, tl.load(scan + SCAN_NEW_BASE), mask=(tl.program_id(0) == 0) & (first_job < end_job))
+        if OVERLAPS and from_last + tl.num_programs(1) < num_spans:
+            next_slot = tl.load(scan - tl.num_programs(1) * SCAN_WORDS + SCAN_SLOT).to(tl.int64) * state_stride
+            threads = tl.arange(0, 128)
+            prefetch(own_states + next_slot + 0 * threads, threads == 0, 4 * COLUMNS * KEY_DIM)
 
         for number in range(first_job, end_job):
             job = jobs + number * JOB_WORDS
@@ -228,14 +250,15 @@ def scan_chunks(
 
             state = tl.where(flags & RESTORES != 0, saved, state)
             saved = tl.where(flags & SAVES != 0, state, saved)
-            decays, rounded = tl.exp(log_decays)[None, :], state.to(keys.dtype)
-            errors = tl.trans(values).to(tl.float32) - _times(rounded, tl.trans(keys)) * decays
+            decays, rounded = _exp(log_decays)[None, :], state.to(keys.dtype)
+            # The compiler loads 16-bit tiles ahead only for a product, so the values are multiplied by the identity.
+            errors = _times(tl.trans(values), identity, _times(rounded, tl.trans(keys)) * -decays)
             updates = _times(errors, tl.trans(solution))
             mixed = _times(updates, tl.trans(weights), _times(rounded, tl.trans(queries)) * decays)
             tl.store(out + numbers.to(tl.int64)[:, None] * (HEADS * DIM) + columns[None, :], tl.trans(mixed), is_output)
             # After a chunk that is not full this state means nothing, and no job goes on from it.
             whole = tl.sum(tl.where(lanes == CHUNK - 1, log_decays, 0.0))
-            state = _times(updates * tl.exp(whole - log_decays)[None, :], keys, state * tl.exp(whole))
+            state = _times(updates * _exp(whole - log_decays)[None, :], keys, state * _exp(whole))
             if flags & COMMITS:
                 tl.store(stored, _as_stored(state))
     if tl.program_id(1) == 0:
@@ -261,13 +284,13 @@ def finish_tokens(
         wait_for_inputs(OVERLAPS)
 
         entries = out + (token * HEADS + heads) * DIM + dims
-        mixed = tl.load(entries, heads < HEADS, 0.0).to(tl.float32) * SCALE
+        mixed = tl.load(entries, heads < HEADS, 0.0).to(tl.float32) * (SCALE * HEADROOM)
         gates = tl.load(own + CHANNELS + heads * DIM + dims, heads < HEADS, 0.0).to(tl.float32)
         kept_channels = tl.load(own + channels, keeps_channel)
         kept_scalars = tl.load(own + CHANNELS + HEADS * DIM + scalars, keeps_scalar)
         factor = tl.rsqrt(tl.sum(mixed * mixed, axis=1) * (1.0 / DIM) + EPS)[:, None]
         tl.debug_barrier()  # in a small block several threads load an entry, and one of them overwrites it
-        tl.store(entries, mixed * factor * weight * activate(gates, False), mask=heads < HEADS)
+        tl.store(entries, mixed * factor * weight * gates * _sigmoid(gates), mask=heads < HEADS)
         kept = rings + slot.to(tl.int64) * ring_stride + row * RING_WIDTH
         tl.store(kept + channels, kept_channels, mask=keeps_channel)
         tl.store(kept + CHANNELS + scalars, kept_scalars, mask=keeps_scalar)

@@ -1,8 +1,8 @@
 """Programmatic dependent launch: from sm_90 on, a layer's kernel starts while the one before it still runs.
 
-A kernel that takes OVERLAPS writes only activations and KV. It may read weights and the batch's layout at once, and
-must call `wait_for_inputs` before it touches anything else. The kernel after it relies on that wait too, so at least
-one program has to make it, even in an empty batch.
+A kernel that takes OVERLAPS writes only activations, KV and recurrent state. It may read weights, the batch's layout
+and its own layer's stored state at once, and must call `wait_for_inputs` before it touches anything else. The kernel
+after it relies on that wait too, so at least one program has to make it, even in an empty batch.
 """
 
 import triton
