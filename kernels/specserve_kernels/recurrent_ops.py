@@ -108,15 +108,15 @@ class RecurrentOps(ABC):
         A span works in the slot that `batch.state.state_slots` names for its request. At position 0 it starts afresh,
         whatever the slot holds. Otherwise the slot's base is at most the span's start, and the ring reaches it.
         The op moves the base to `base_after`, unless it is there or beyond already, and leaves the span's inputs in the
-        ring: a position's at `position % ring_size`, and a node's as if at the root's position plus the node's slot.
-        A node follows its ancestors alone. A span without known tokens changes nothing.
+        ring. A node follows its ancestors alone, and a span whose known tokens are of its prompt has no nodes.
+        A span without known tokens changes nothing. Each pass must run all layers, on inputs of the cache's dtype.
 
         A pass that is only timed may start anywhere in any slot. Its results mean nothing, but it must end in time.
         """
 
     @abstractmethod
     def move_accepted(self, batch: Batch, cache: StateCache) -> None:
-        """After `StepOps.accept`: in every layer, copies the accepted nodes off the trunk to their ring positions."""
+        """After each `StepOps.accept` of a step with nodes: in every layer, moves the accepted ones into place."""
 
 
 def expect_delta_operands(
