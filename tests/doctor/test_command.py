@@ -100,6 +100,7 @@ FP8_WEIGHTS = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8
         ),
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "fp8 in bfloat16, groups of 32"),
         ({"quant_method": "compressed-tensors", "config_groups": {"all": FP8_WEIGHTS}}, "fp8 in bfloat16"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4 in bfloat16, groups of 16"),
     ],
 )
 def test_it_follows_a_quantized_checkpoint(stated, expected, tmp_path):

@@ -99,8 +99,15 @@ def test_the_older_spellings_of_awq(copy):
     assert_same_weights(dequantized(folder), expected)
 
 
-@pytest.mark.parametrize("block", [None, [48, 32]])
-def test_quant_method_fp8(copy, block):
+@pytest.mark.parametrize(
+    ("block", "weight_scale", "input_scale"),
+    [
+        (None, "weight_scale", "input_scale"),
+        (None, "weight_scale_inv", "activation_scale"),
+        ([48, 32], "weight_scale_inv", "input_scale"),
+    ],
+)
+def test_quant_method_fp8(copy, block, weight_scale, input_scale):
     folder, expected = copy(FP8), {}
 
     def restate(tensors):
@@ -109,8 +116,8 @@ def test_quant_method_fp8(copy, block):
             del tensors[f"{layer}.weight_scale"]
             rows, columns = block or codes.shape
             scales = (1 + torch.rand(-(-len(codes) // rows), codes.shape[1] // columns)) / 2000
-            tensors[f"{layer}.weight_scale{'_inv' * bool(block)}"] = scales if block else scales[0, 0]
-            tensors[f"{layer}.input_scale"] = torch.tensor(1.0)
+            tensors[f"{layer}.{weight_scale}"] = scales if block else scales[0, 0]
+            tensors[f"{layer}.{input_scale}"] = torch.tensor(1.0)
             expected[layer] = codes * torch.kron(scales, torch.ones(rows, columns))[: len(codes)]
 
     edit_tensors(folder, restate)

@@ -24,6 +24,8 @@ from specserve.checkpoint.tensors import TensorReader
 from specserve.models.sharding import can_shard_inputs, shard_inputs
 from specserve_kernels.quantized import FLOAT8
 from tests.quant.test_formats import DOWN, assert_same_weights, change
+from tests.support.engines import Rig
+from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import edit_tensors, linked_copy
 from tests.support.variants import TOKENS, dequantized, logprobs, matrices
 
@@ -88,6 +90,13 @@ def test_the_values_are_those_of_the_librarys_decompression(written, original, k
     exact, rounded = (logprobs(folder, dtype="float32", quantize_activations=rounds) for rounds in (False, True))
     torch.testing.assert_close(exact, expected, atol=1e-4, rtol=0)
     assert 1e-4 < (rounded - expected).abs().mean() < 0.02
+
+
+@pytest.mark.slow
+def test_replies_are_bit_identical_under_random_schedules(written, original):
+    folder = str(written("mixed")[0])
+    seen = check_random_schedules({folder: Rig(folder, spec_method="none", threads=1)}, [str(original)], range(3))
+    assert min(seen[event] for event in ("accepted", "rejected", "cached")) > 0, seen
 
 
 def by_the_library(codes, scales, global_scale=None):

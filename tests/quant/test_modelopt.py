@@ -111,6 +111,12 @@ def test_mixed_precision_with_a_quantized_head_and_only_config_json(original, tm
         LLM(str(tmp_path), quantization="mxfp4")
 
 
+@pytest.mark.slow
+def test_two_ranks_share_fp4_matrices_and_an_fp4_head(original, tmp_path):
+    weights = write(original, tmp_path, lambda layer: "NVFP4", quant_algo="NVFP4")
+    assert_serves(tmp_path, original, weights, tensor_parallel_size=2)
+
+
 @pytest.mark.parametrize(
     ("in_config", "in_file", "expected"),
     [

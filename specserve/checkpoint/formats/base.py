@@ -15,7 +15,7 @@ from specserve_kernels.quantized import FLOAT8, GROUP_MULTIPLE, Matrix, Quantize
 
 WORDS = (torch.int32,)
 # Activations are scaled token by token here.
-_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
+_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale")
 # Tools leave these alone, whether or not their lists say so.
 _ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 Settings = Mapping[str, Any]
@@ -96,6 +96,11 @@ def read_block_scales(
     """A scale for each block of (outputs, inputs), as [outputs, groups]."""
     scales = read_scales(tensors, name, -(-outputs // block[0]), -(-inputs // block[1]))
     return scales[torch.arange(outputs) // block[0]]
+
+
+def fp8_scale_name(tensors: TensorReader, layer: str) -> str:
+    """Tools differ in the name. Despite it, `weight_scale_inv` multiplies like the other."""
+    return f"{layer}.weight_scale_inv" if f"{layer}.weight_scale_inv" in tensors else f"{layer}.weight_scale"
 
 
 def read_float8(tensors: TensorReader, layer: str, scales: torch.Tensor, inputs: int, group: int) -> QuantizedMatrix:

@@ -1,6 +1,14 @@
 """Checkpoints whose quant_method is fp8: one scale for a matrix, or one for each block of it."""
 
-from specserve.checkpoint.formats.base import Format, Settings, block_shape, read_block_scales, read_float8, setting
+from specserve.checkpoint.formats.base import (
+    Format,
+    Settings,
+    block_shape,
+    fp8_scale_name,
+    read_block_scales,
+    read_float8,
+    setting,
+)
 from specserve.checkpoint.formats.modules import skipped_with_head
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.tensors import TensorReader
@@ -22,7 +30,6 @@ class Fp8(Format):
         return Scheme(8, self._block[1] if self._block else None, is_float=True)
 
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> QuantizedMatrix:
-        # Despite its name, the scale of a block multiplies like any other.
-        name = f"{layer}.weight_scale_inv" if self._block else f"{layer}.weight_scale"
+        name = f"{layer}.weight_scale_inv" if self._block else fp8_scale_name(tensors, layer)
         block = self._block or (outputs, inputs)
         return read_float8(tensors, layer, read_block_scales(tensors, name, outputs, inputs, block), inputs, block[1])

@@ -4,7 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from specserve.checkpoint.formats.base import Format, Settings, read_block_scales, read_float8, read_scales, setting
+from specserve.checkpoint.formats.base import (
+    Format,
+    Settings,
+    fp8_scale_name,
+    read_block_scales,
+    read_float8,
+    read_scales,
+    setting,
+)
 from specserve.checkpoint.formats.fp4 import read_fp4, read_global_scale
 from specserve.checkpoint.formats.modules import ModuleList, spellings
 from specserve.checkpoint.scheme import MXFP4, NVFP4, Scheme
@@ -117,7 +125,7 @@ class ModelOpt(Format):
 
 def _fp8_scales(tensors: TensorReader, layer: str, outputs: int, inputs: int, block: tuple[int, int]) -> torch.Tensor:
     """[outputs, groups]"""
-    name = f"{layer}.weight_scale_inv" if f"{layer}.weight_scale_inv" in tensors else f"{layer}.weight_scale"
+    name = fp8_scale_name(tensors, layer)
     rows, groups = -(-outputs // block[0]), -(-inputs // block[1])
     match tensors.view(name).ndim:
         case 1 if groups == 1:
