@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.layer_shape import OUTPUT, VALUE
 from specserve_quant.layer import CalibrationLayer
+from specserve_quant.layer_weights import WorkingCopyLoader
 from specserve_quant.scale_sources import scale_sources
 from specserve_quant.source_model import SourceModel
 from tests.support.families import FAMILIES, save_family
@@ -52,12 +53,12 @@ def without_expert(name):
 
 
 def logprobs(source, layers):
-    stream, caches = source.embed(TOKENS), {}
+    stream, caches = source.embed(TOKENS).to(source.ops.device), {}
     for layer in layers:
         given, borrowed = stream.clone(), None if layer.kv_lender is None else caches[layer.kv_lender].data
         output_inputs, caches[layer.index] = layer.mix(given, borrowed)
         result = layer.finish(TOKENS, layer.after_mlp(layer.add_mixer_output(output_inputs, given)))
-        assert torch.equal(given, stream)
+        assert stream.is_meta or torch.equal(given, stream)
         stream = result
     return source.logprobs(stream.flatten(0, 1))
 
@@ -86,6 +87,15 @@ def test_a_layer_computes_with_the_weights_that_were_last_set(source_of, family)
             for name in alike:
                 layer.set_weight(name, layer.stored[f"{name}.weight"])
     assert torch.equal(logprobs(source, layers), original)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4-small"])
+def test_no_stage_mixes_the_host_with_another_device(source_of, family, monkeypatch):
+    """The meta device stands in for a GPU. It has no values, so the layer's scalar stays on the host."""
+    tensor, on_host = WorkingCopyLoader.tensor, source_of(family)
+    monkeypatch.setattr(WorkingCopyLoader, "tensor", lambda self, name: 0.5 if "scalar" in name else tensor(self, name))
+    source = SourceModel(on_host.tensors, on_host.config, on_host.naming, LENGTH, "meta")
+    assert logprobs(source, layers_of(source)).is_meta
 
 
 @EACH_FAMILY

@@ -185,7 +185,7 @@ class ReferenceBackend(Backend):
 
     def embed(self, table: Weight, tokens: Index, out: Activations, first_token: int = 0, scale: float = 1.0) -> None:
         assert isinstance(table, DenseWeight)
-        own = tokens.live - first_token
+        own = tokens.live.to(self.device) - first_token
         nearest = own.clamp(0, table.outputs - 1)
         out.live.copy_(table.parts[0].matrix[nearest] * (scale * (own == nearest))[:, None])
 
