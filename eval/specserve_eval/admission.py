@@ -141,6 +141,7 @@ def _eval_command(config: EngineConfig, plan: ModelPlan, record: str | None, run
     ):
         if (value := getattr(config, name)) not in (None, "auto"):
             command += [f"--{name.replace('_', '-')}", str(value)]
+    command += ["--max-model-len", str(config.max_model_len)] if plan.checkpoint.model_config.rope.is_longer else []
     command += ["--hf-overrides", json.dumps(config.hf_overrides)] if config.hf_overrides else []
     command += ["--tensor-parallel-size", str(plan.ranks)] if plan.ranks > 1 else []
     command += [] if config.quantize_activations else ["--no-quantize-activations"]

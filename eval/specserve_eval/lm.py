@@ -37,8 +37,9 @@ Pair = tuple[tuple[str, str], list[int], list[int]]  # context and continuation 
 
 
 def render_chat(tokenizer: Tokenizer, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-    return tokenizer.render_chat(
-        messages, {}, add_generation_prompt=add_generation_prompt, continue_final_message=not add_generation_prompt
+    """Two models must get the same prompts, even if midnight passes between their turns."""
+    return tokenizer.render_chat_repeatably(
+        messages, add_generation_prompt=add_generation_prompt, continue_final_message=not add_generation_prompt
     )
 
 

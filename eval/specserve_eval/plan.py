@@ -47,6 +47,11 @@ class Plan:
             raise GateError(
                 f"max_model_len {context} is too short to judge a kv_budget of {budget}; give at least twice that"
             )
+        for subject in subjects:
+            rope = subject.plan.checkpoint.model_config.rope
+            # All are scored with one context, and that would choose another rope than the one that is to be judged.
+            if (rope.longer or rope.is_longer) and subject.config.max_model_len != first.config.max_model_len:
+                raise GateError(f"the rope of {subject.name} depends on max_model_len, so give all models the same")
         specs = [*settings.tasks, *settings.optional_tasks]
         # Short items cannot show what a lossy cache forgets.
         has_lossy_cache = budget or any(subject.plan.kv_dtype.itemsize == 1 for subject in subjects)

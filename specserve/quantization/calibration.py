@@ -70,7 +70,7 @@ def _tokens(record: Any, place: str, checkpoint: Checkpoint, most_characters: in
     match record:
         case {"messages": [_, *_] as messages} | {"conversations": [_, *_] as messages} | ([_, *_] as messages):
             try:
-                text = tokenizer.render_chat([_message(message, place) for message in messages], {})
+                text = tokenizer.render_chat_repeatably([_message(message, place) for message in messages])
             except RequestError as error:
                 raise ConfigError(f"{place}: {error}") from error
             is_plain = False

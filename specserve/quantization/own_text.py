@@ -86,7 +86,7 @@ def _prompts(checkpoint: Checkpoint) -> list[list[int]]:
 
     def asked(request: str) -> list[int]:
         try:
-            text = tokenizer.render_chat([{"role": "user", "content": request}], {}, add_generation_prompt=True)
+            text = tokenizer.render_chat_repeatably([{"role": "user", "content": request}], add_generation_prompt=True)
         except RequestError:  # no chat model
             return tokenizer.encode(f"{request}\n\n", add_special_tokens=True)
         return tokenizer.encode(text, add_special_tokens=False)

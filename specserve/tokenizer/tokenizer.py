@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from functools import cache, partial
 from typing import Any
 
@@ -20,6 +21,8 @@ from specserve.tokenizer import files as tokenizer_files
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")  # as a template asks for it, with the format
+_FIXED_DATE = date(2026, 1, 15)
 
 
 def _load(source: TokenizerSource) -> Any:
@@ -144,6 +147,13 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything for a conversation that it does not expect
             raise RequestError(f"the model's chat template refuses these messages: {error}", "messages") from error
         return text
+
+    def render_chat_repeatably(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """Gives the same text on any day. Some templates, such as gpt-oss's, write the date into the prompt."""
+        template = self.templates.get("default") if isinstance(self.templates, dict) else self.templates
+        if template:
+            options["chat_template"] = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
+        return self.render_chat(messages, {}, **options)
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
