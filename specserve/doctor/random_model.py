@@ -79,7 +79,7 @@ class _RepeatedTensors(RandomTensors):
         self._matrices = matrices
 
     def read(self, name: str, *shape: int, types: Collection[torch.dtype] = FLOAT_TYPES) -> torch.Tensor:
-        if len(shape) != 2:
+        if len(shape) != 2 or name.endswith("_bias"):  # the biases of stacked experts
             return super().read(name, *shape, types=types)
         embedding = self._matrices.matrix(self, name, *shape)
         assert isinstance(embedding, torch.Tensor)

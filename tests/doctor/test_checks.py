@@ -1,5 +1,6 @@
 """A fault in any op must fail a check."""
 
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from specserve.config.engine import EngineConfig
 from specserve.distributed.tp_group import TPGroup
+from specserve.doctor.random_model import ConfigOnly, load_random, some_layers
 from specserve.kernel_checks import suites
 from specserve.kernel_checks.harness import Harness
 from specserve.startup.model_plan import ModelPlan
@@ -16,7 +18,7 @@ from specserve_kernels.ops import Backend
 from specserve_kernels.step_ops import StepOps
 from tests.support.families import save_family
 from tests.support.faults import plant, slightly_large
-from tests.support.shrunk import CONFIGS, save_shrunk
+from tests.support.shrunk import CONFIGS, save_shrunk, shrunk_config
 
 
 def run_checks(prefix):
@@ -161,3 +163,12 @@ def test_a_sampler_that_ignores_a_parameter_is_caught(field, neutral, monkeypatc
     monkeypatch.setattr(type(backend.step_ops), "sample", ignoring)
     with pytest.raises(KernelError, match="torch"):
         run_checks("sampler and logprobs")
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_doctor_builds_random_layers_of_each_kind_from_a_config_alone(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(shrunk_config(name)))
+    config = EngineConfig(str(tmp_path), quantization="int8")
+    shapes = ModelPlan.for_checkpoint(checkpoint := ConfigOnly(config), config).shapes
+    model = load_random(checkpoint, shapes, some_layers(shapes.config, most_parameters=0), CpuBackend(1))
+    assert len(model.decoder.layers) == len({(layer.mixer, layer.feed_forward) for layer in shapes.config.layers})
