@@ -12,12 +12,15 @@ from specserve import LLM, CheckpointError, SamplingParams
 from specserve.bench import memory_table, step_table
 from specserve.checkpoint.dummy import RandomMatrices
 from specserve.cli import app
+from specserve.config.engine import EngineConfig
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.families import read_model_config
 from specserve.models.precision import Precision
+from specserve.startup.model_plan import ModelPlan
 from specserve_kernels.cpu.backend import CpuBackend
 from specserve_kernels.quantized import Fp4Matrix, QuantizedMatrix
 from tests.support.engines import HI, Rig
+from tests.support.families import save_family
 from tests.support.servers import MODEL_NAME, running_server
 from tests.support.tiny_models import edit_json
 from tests.support.variants import logprobs
@@ -97,6 +100,16 @@ def test_a_quantized_config_gives_weights_in_its_format(shape, monkeypatch, conf
     checkpoint, precision = Checkpoint(shape, is_dummy=True), Precision(torch.bfloat16)
     loaded = checkpoint.load_weights(CpuBackend(1), precision)
     assert checkpoint.weight_bytes(precision) == pytest.approx(loaded.nbytes, rel=0.05)
+
+
+def test_a_config_lists_modules_by_its_own_familys_names(tmp_path):
+    layers = {"model.layers.0.block_sparse_moe.experts": {"quant_algo": "NVFP4"}}
+    stated = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_json(save_family(tmp_path, "mixtral") / "config.json", quantization_config=stated)
+    plan = ModelPlan.for_target(EngineConfig(str(tmp_path), load_format="dummy"))
+    first, second = plan.load(CpuBackend(1)).decoder.layers
+    assert first.mlp.gate_up.nbytes < second.mlp.gate_up.nbytes / 2
+    assert any("nvfp4" in check.name for check in plan.shapes.expert_checks())
 
 
 @pytest.mark.parametrize("rate", [0, 0.3, 0.8, 1])

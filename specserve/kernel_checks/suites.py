@@ -70,7 +70,8 @@ class ModelShapes:
         dtype, rounds = self.precision.dtype, self.precision.round_activations
         if self.layout is None:
             return WeightFormat(dtype, self.precision.layers, round_activations=rounds)
-        return WeightFormat(dtype, self.layout.expected_scheme(layer), self.layout.is_shuffled(layer), rounds)
+        stored = self.config.namings[0](layer)
+        return WeightFormat(dtype, self.layout.expected_scheme(stored), self.layout.is_shuffled(stored), rounds)
 
     def all_checks(self, has_fast_fp32: bool) -> list[Check]:
         config, dtype = self.config, self.precision.dtype

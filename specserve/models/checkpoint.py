@@ -64,7 +64,8 @@ class Checkpoint:
             else TensorReader(self.folder, pinned.weights if pinned else None)
         )
         found = (naming for naming in self.model_config.namings if f"{naming(FINAL_NORM)}.weight" in self.tensors)
-        self.naming = Naming() if is_dummy else next(found, self.model_config.namings[0])
+        # A quantization config lists modules by the family's own names, so random weights need those too.
+        self.naming = Naming() if is_dummy and not self.format else next(found, self.model_config.namings[0])
 
     def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
         name, is_dummy, overrides = self.name, self.is_dummy, self._overrides
@@ -111,7 +112,8 @@ class Checkpoint:
         sizes = {} if config.tied_head else {HEAD: table}
         for number, layer in enumerate(config.layers):
             sizes |= {f"model.layers.{number}.{name}": one.inputs * one.outputs for name, one in layer.matrices.items()}
-        matrices = sum(size * _bytes_each(layout.expected_scheme(name), dtype) for name, size in sizes.items())
+        schemes = {name: layout.expected_scheme(self.naming(name)) for name in sizes}
+        matrices = sum(size * _bytes_each(schemes[name], dtype) for name, size in sizes.items())
         return int(matrices + table * dtype.itemsize)
 
     def load_weights(

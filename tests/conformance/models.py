@@ -30,7 +30,8 @@ def check_config(folder):
         return f"{described}; transformers has no such model"
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stated).get_text_config())
-    matrices = sum(one.numel() for name, one in model.named_parameters() if one.ndim > 1 and "conv1d" not in name)
+    # Stacked experts give their biases two dimensions.
+    matrices = sum(one.numel() for name, one in model.named_parameters() if one.ndim > 1 and not name.endswith("bias"))
     routers = sum(router.inputs * router.outputs for layer in shape.layers for router in layer.routers.values())
     others = sum(math.prod(sizes) for layer in shape.layers for sizes in layer.tensors.values() if len(sizes) > 1)
     ours = shape.layer_parameters + shape.vocab_parameters + routers + others
