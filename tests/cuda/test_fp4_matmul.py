@@ -5,10 +5,16 @@ from specserve.checkpoint.scheme import MXFP4
 from specserve_kernels.cuda.packing import unpack
 from specserve_kernels.cuda.tiles import count_splits
 from tests.cuda.devices import gpu_backend
+from tests.cuda.test_engine import SMALL
 from tests.cuda.test_matmul import EACH_TYPE, assert_matches_the_reference
 from tests.cuda.test_tuner import tuned_backend
 from tests.kernels.buffers import assert_same_bits, linear
 from tests.kernels.fp4 import EACH_FP4, check_experts, every_code_and_scale, random_fp4
+from tests.quant.test_fp4 import logprobs_in_transformers
+from tests.quant.test_modelopt import write
+from tests.support.engines import Rig
+from tests.support.tiny_models import save_tiny_model
+from tests.support.variants import TOKENS
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +72,13 @@ def test_it_passes_the_tuners_self_test(scheme):
 def test_weights_stay_packed(scheme):
     weight = gpu_backend().pack([random_fp4(128, 4096, scheme)], torch.bfloat16)
     assert weight.nbytes * 8 / (128 * 4096) == pytest.approx(4 + 8 / scheme.group_size, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("untimed_start")
+def test_the_engine_serves_an_fp4_checkpoint_with_an_fp4_head(tmp_path):
+    original, folder = save_tiny_model(tmp_path / "original", intermediate_size=96), tmp_path / "fp4"
+    expected = logprobs_in_transformers(original, write(original, folder, lambda layer: "NVFP4", quant_algo="NVFP4"))
+    rig = Rig(folder, gpu_backend(), dtype="float32", **SMALL)
+    _, *scores = rig.one(TOKENS[:20], max_tokens=0, prompt_logprobs=0).prompt_scores
+    torch.testing.assert_close(torch.tensor([score.logprob for score in scores]), expected[:19], atol=1e-3, rtol=0)
