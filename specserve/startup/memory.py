@@ -29,6 +29,7 @@ class MemoryBudget:
         self._drafter: DrafterPlan | None = None
         self._positions = target.checkpoint.model_config.rope.max_positions
         self._state_bytes = self._num_ranks * target.state_bytes(backend, config.speculation.max_tokens)
+        self._longer_rope = target.checkpoint.model_config.rope.longer
         self._defaults = GPU_DEFAULTS if memory else CPU_DEFAULTS
         if memory is None:
             self._allowed, self._source = host.available_memory(), "are free"
@@ -85,6 +86,10 @@ class MemoryBudget:
         if limits.num_states:
             sizes = size_text((limits.num_states + 1) * self._state_bytes), limits.num_states
             logger.info("Recurrent state: %s for %d running requests and snapshots", *sizes)
+        if (longer := self._longer_rope) and not self._config.max_model_len:
+            logger.info(
+                "With its long RoPE factors, this model takes a max_model_len of up to %d", longer.max_positions
+            )
         if limits.max_model_len < self._positions and not self._config.max_model_len:
             logger.warning(
                 "The KV cache limits the context to %d of the model's %d tokens", limits.max_model_len, self._positions
