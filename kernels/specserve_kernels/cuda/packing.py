@@ -105,8 +105,13 @@ def _round_up(count: int, multiple: int) -> int:
 
 def _plain(parts: Sequence[torch.Tensor], dtype: torch.dtype, gated: bool, device: torch.device) -> DeviceMatrix:
     inputs = _round_up(parts[0].shape[1], _INPUT_MULTIPLE)
-    codes = _stack([part.to(device, dtype) for part in parts], gated, inputs)
-    return DeviceMatrix("plain", sum(map(len, parts)), gated, (len(codes), inputs), codes, inputs)
+    rows = sum(map(len, parts))
+    if len(parts) == 1 and not gated:  # a table may be a third of the model, so the GPU holds no second copy of it
+        codes = torch.zeros(_round_up(rows, WIDEST_TILE), inputs, dtype=dtype, device=device)
+        codes[:rows, : parts[0].shape[1]] = parts[0]
+    else:
+        codes = _stack([part.to(device, dtype) for part in parts], gated, inputs)
+    return DeviceMatrix("plain", rows, gated, (len(codes), inputs), codes, inputs)
 
 
 def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
