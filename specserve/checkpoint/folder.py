@@ -49,7 +49,16 @@ def locate(
         folder = _download(model, revision, [pattern], download_dir)
         if any(folder.glob(pattern)):
             break
+    # An index may also list a file that fits no pattern, such as mtp.safetensors beside model-00001.safetensors.
+    if weights and (missing := [name for name in indexed_files(folder) if not (folder / name).exists()]):
+        folder = _download(model, revision, missing, download_dir)
     return folder
+
+
+def indexed_files(folder: Path, weights: str = "model.safetensors") -> list[str]:
+    """The files that the index of these weights lists, if there is one."""
+    index = folder / f"{weights}.index.json"
+    return sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else []
 
 
 def _download(model: str, revision: str | None, patterns: list[str], download_dir: str | None) -> Path:

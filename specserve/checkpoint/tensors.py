@@ -20,7 +20,7 @@ from specserve.checkpoint.digests import (
     content_digest,
     digest_safetensors,
 )
-from specserve.checkpoint.folder import read_json
+from specserve.checkpoint.folder import indexed_files
 from specserve.errors import CheckpointError
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -79,10 +79,12 @@ def _digest_file(path: Path) -> tuple[str, dict[str, TensorDigest]]:
 
 def _weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        whole, listed = folder / name, [folder / shard for shard in indexed_files(folder, name)]
+        if whole.exists():
+            # llm-compressor puts an MTP layer into a file beside it. An index that does not list it is a stale one.
+            return [path for path in listed if path.exists()] if whole in listed else [whole]
+        if listed:
+            return listed
     if len(others := list(folder.glob("*.safetensors"))) == 1 and "-of-" not in others[0].name:
         return others  # auto-gptq names the file after its settings
     raise CheckpointError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
@@ -125,6 +127,9 @@ class TensorReader:
 
     def dtype(self, name: str) -> torch.dtype:
         return self._mapped(name).dtype
+
+    def nbytes(self, name: str) -> int:
+        return self._mapped(name).nbytes
 
     def view(self, name: str) -> torch.Tensor:
         """It may be a view of the file. Do not write to it."""

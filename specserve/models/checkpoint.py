@@ -73,7 +73,7 @@ class Checkpoint:
         with unchanged_files(folder, CONFIG_FILES, pinned.config_files if pinned else None) as self.config_digests:
             self.config, self.model_config, self.format = read_model_config(folder, overrides)
             self.generation_config = read_generation_config(folder)
-        eos_sources = (overrides.config, self.generation_config, self.config)
+        eos_sources = (overrides.config, self.generation_config, self.config, self.config.get("text_config") or {})
         if overrides.tokenizer not in (None, name):
             folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
         stand_in_size = self.model_config.vocab_size if is_dummy else None
@@ -101,7 +101,8 @@ class Checkpoint:
         if self.format and self.is_dummy:
             return self._stated_bytes(self.format, precision.dtype)
         if self.format:
-            return sum(path.stat().st_size for path in self.tensors.files)
+            not_loaded = sum(map(self.tensors.nbytes, self.naming.foreign_in(self.tensors)))
+            return sum(path.stat().st_size for path in self.tensors.files) - not_loaded
         layers = self.model_config.layer_parameters * _bytes_each(precision.layers, precision.dtype)
         tables = self.model_config.vocab_parameters + len(precision.short_vocab) * self.model_config.hidden_size
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
@@ -114,7 +115,7 @@ class Checkpoint:
             sizes |= {f"model.layers.{number}.{name}": one.inputs * one.outputs for name, one in layer.matrices.items()}
         schemes = {name: layout.expected_scheme(self.naming(name)) for name in sizes}
         matrices = sum(size * _bytes_each(schemes[name], dtype) for name, size in sizes.items())
-        return int(matrices + table * dtype.itemsize)
+        return int(matrices + (table + config.per_layer_parameters) * dtype.itemsize)
 
     def load_weights(
         self, backend: Backend, precision: Precision, workers: int = 1, tp_group: TPGroup | None = None

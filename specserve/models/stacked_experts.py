@@ -22,7 +22,7 @@ class StackedExperts:
             return False
         if self._experts.is_interleaved:
             return f"{self._module}.0.down_proj.bias" not in self._tensors
-        return f"{self._module}.gate_up_proj" in self._tensors
+        return any(f"{self._module}.gate_up_proj{suffix}" in self._tensors for suffix in ("", "_packed"))
 
     def projection(self, name: str) -> Projection:
         expert, kind = name.removeprefix(f"{EXPERTS}.").split(".")

@@ -6,8 +6,11 @@ import shutil
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from safetensors.torch import load_file, save_file
 
 from specserve import LLM, CheckpointError, SamplingParams, StructuredOutputsParams, quantize
+from specserve.checkpoint.sources import Overrides
+from specserve.checkpoint.tensors import TensorReader
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads.config import read_head_config
 from specserve.quantization.calibration import _tokens
@@ -144,6 +147,35 @@ def test_a_cache_that_another_program_filled_works_offline(copy, tmp_path, monke
         snapshot_download("org/model", cache_dir=tmp_path / "hub", ignore_patterns="params.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert Rig("org/model", download_dir=str(tmp_path / "hub")).one(HI).tokens == Rig(copy).one(HI).tokens
+
+
+def save_indexed(folder, first, second):
+    """In two files, of which the second has only the final norm. Returns the names of all tensors."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    files = dict.fromkeys(tensors, first) | {"model.norm.weight": second}
+    for file in (first, second):
+        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return set(tensors)
+
+
+@pytest.mark.parametrize(
+    "files", [("model.safetensors", "model_mtp.safetensors"), ("model-00001-of-00001.safetensors", "mtp.safetensors")]
+)
+def test_every_file_that_the_index_lists_is_downloaded_and_read(copy, files, tmp_path, monkeypatch):
+    names = save_indexed(copy, *files)
+    with local_hub(copy, monkeypatch):
+        assert set(Checkpoint("org/model", overrides=Overrides(download_dir=str(tmp_path / "hub"))).tensors) == names
+
+
+def test_a_whole_file_beats_a_stale_index_and_needs_none_of_the_others(tiny, copy):
+    names = save_indexed(copy, "model.safetensors", "model_visual.safetensors")
+    (copy / "model_visual.safetensors").unlink()
+    assert set(TensorReader(copy)) == names - {"model.norm.weight"}
+    save_indexed(stale := linked_copy(tiny, copy / "stale"), "a.safetensors", "b.safetensors")
+    shutil.copy(copy / "model.safetensors", stale)
+    assert TensorReader(stale).files == [stale / "model.safetensors"]
 
 
 def test_an_unsupported_modelopt_checkpoint_is_refused_before_its_weights_are_downloaded(copy, tmp_path, monkeypatch):

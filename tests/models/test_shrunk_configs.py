@@ -8,8 +8,12 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specserve import LLM
+from specserve.checkpoint.formats import WRITERS
+from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.errors import CheckpointError
+from specserve.models.checkpoint import Checkpoint
 from specserve.models.families import parse_model_config
+from specserve.models.precision import Precision
 from specserve_eval.agreement import logprob_gaps
 from tests.engine.test_ranks import PROMPT, REPLY
 from tests.engine.test_ranks import logprobs as reply_logprobs
@@ -138,10 +142,60 @@ def test_a_text_only_checkpoint_with_single_experts_gives_the_same_bits(folders,
     assert torch.equal(logprobs(folder), logprobs(folders[name]))
 
 
+def test_packed_experts_give_the_same_bits_stacked_as_one_by_one(folders, tmp_path):
+    scheme, writer = Scheme(4, 16, scale_dtype=torch.bfloat16), WRITERS["compressed-tensors"]
+    stacked, single = (linked_copy(folders["gemma4-moe"], tmp_path / name) for name in ("stacked", "single"))
+
+    def packed(matrix):
+        return writer.tensors(round_to_nearest(matrix, scheme), scheme)
+
+    def pack_stacks(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            experts = [*map(packed, tensors.pop(name))]
+            for kind in ("packed", "scale"):
+                tensors[f"{name}_{kind}"] = torch.stack([expert[f"weight_{kind}"] for expert in experts])
+
+    def pack_each(tensors):
+        split_experts(tensors)
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors |= {name.removesuffix("weight") + kind: part for kind, part in packed(tensors.pop(name)).items()}
+
+    for folder, edit in [(stacked, pack_stacks), (single, pack_each)]:
+        edit_tensors(folder, edit)
+        edit_json(folder / "config.json", quantization_config=writer.config(scheme))
+    assert torch.equal(logprobs(stacked), logprobs(single))
+
+    edit_json(stacked / "config.json", quantization_config=writer.config(Scheme(4, 16, symmetric=False)))
+    with pytest.raises(CheckpointError, match="only for symmetric integers"):
+        Rig(stacked)
+
+
+def test_an_image_encoder_may_be_nested_in_the_text_model(folders, tmp_path):
+    def nest(tensors):
+        for name in [name for name in tensors if name.startswith("model.visual.")]:
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+
+    edit_tensors(linked_copy(folders["qwen3.5"], tmp_path), nest)
+    assert torch.equal(logprobs(tmp_path), logprobs(folders["qwen3.5"]))
+
+
+def test_the_memory_plan_of_a_quantized_model_leaves_out_its_image_encoder(folders, tmp_path):
+    edit_json(linked_copy(folders["qwen3.5"], tmp_path) / "config.json", quantization_config={"quant_method": "fp8"})
+    before = Checkpoint(str(tmp_path)).weight_bytes(Precision(torch.bfloat16))
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"model.visual.large": torch.zeros(1 << 18)}))
+    assert Checkpoint(str(tmp_path)).weight_bytes(Precision(torch.bfloat16)) == pytest.approx(before, abs=1000)
+
+
+def test_the_end_token_may_be_stated_for_the_text_model_alone(folders, tmp_path):
+    edit_json(linked_copy(folders["qwen3.5"], tmp_path) / "config.json", **shrunk_config("qwen3.5", eos_token_id=77))
+    assert 77 in Checkpoint(str(tmp_path)).eos_tokens()
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3.5", {"head_dim": 12}, "partial_rotary_factor"),
         ("deepseek-v3", {"n_group": 5}, "n_group 5"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func"),

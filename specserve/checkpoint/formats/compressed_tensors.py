@@ -1,6 +1,7 @@
 """compressed-tensors: packed integers of 4 or 8 bits, plain int8, FP8, FP4, and the scheme of an FP8 KV cache."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from specserve.checkpoint.formats.base import (
     read_block_scales,
     read_float8,
     read_order,
+    read_scales,
     setting,
 )
 from specserve.checkpoint.formats.fp4 import read_fp4, read_global_scale
@@ -122,6 +124,23 @@ class CompressedTensors(Format):
     def is_shuffled(self, layer: str) -> bool:
         weights = self._weights_of(layer)
         return weights is not None and weights.is_shuffled
+
+    def stacked_matrices(
+        self, tensors: TensorReader, name: str, count: int, outputs: int, inputs: int
+    ) -> Sequence[Matrix] | None:
+        if f"{name}_packed" not in tensors:
+            return None
+        weights = self._weights_of(name)
+        if not (weights and weights.is_packed and weights.symmetric and weights.block[0] == 1) or weights.is_float:
+            raise tensors.fault(f"{name}_packed", "stacks experts, which is supported only for symmetric integers")
+        bits, group = weights.bits, weights.block[1] or inputs
+        packed = tensors.read(f"{name}_packed", count, outputs, words.words_for(inputs, bits), types=WORDS)
+        scales = read_scales(tensors, f"{name}_scale", count, outputs, -(-inputs // group))
+        zeros = _zeros(tensors, f"{name}_zero_point", weights, scales[0].shape, 1)
+        return [
+            QuantizedMatrix(words.unpack(own, bits, inputs), own_scales, zeros, bits, group)
+            for own, own_scales in zip(packed, scales, strict=True)
+        ]
 
     def _quantized(self, tensors: TensorReader, layer: str, outputs: int, inputs: int) -> Matrix:
         weights = self._weights_of(layer)

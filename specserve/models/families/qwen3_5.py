@@ -25,6 +25,7 @@ _NAMING = Naming((("mlp.shared_experts.", "mlp.shared_expert."),), foreign=("mtp
 def describe(stated: Stated) -> ModelConfig:
     """Text gives all three axes of the multimodal rope the same position, which makes it the plain rope."""
     require_supported(stated, "attn_output_gate", True)
+    require_supported(stated, "output_gate_type", "swish", "silu")  # of the recurrent layers
     require_supported(stated, "mlp_only_layers", [])
     config = checked_config(stated)
     if "full_attention" not in config.layer_types:
@@ -37,7 +38,8 @@ def describe(stated: Stated) -> ModelConfig:
         norm_offset=1.0,
         namings=(_NAMING,),
     )
-    return with_multimodal_names(model_config, ["visual"])
+    # Some releases of transformers save a fine-tuned model's image encoder under its text model.
+    return with_multimodal_names(model_config, ["visual", "language_model.visual"])
 
 
 def describe_multimodal(stated: Stated) -> ModelConfig:
