@@ -186,6 +186,13 @@ def test_the_memory_plan_of_a_quantized_model_leaves_out_its_image_encoder(folde
     assert Checkpoint(str(tmp_path)).weight_bytes(Precision(torch.bfloat16)) == pytest.approx(before, abs=1000)
 
 
+def test_the_memory_plan_of_random_quantized_weights_has_the_per_layer_embeddings(tmp_path):
+    stated = shrunk_config("gemma4-small", vocab_size=8192, vocab_size_per_layer_input=8192)
+    (tmp_path / "config.json").write_text(json.dumps(stated | {"quantization_config": {"quant_method": "fp8"}}))
+    planned = Checkpoint(str(tmp_path), is_dummy=True).weight_bytes(Precision(torch.bfloat16))
+    assert planned == pytest.approx(Rig(tmp_path, load_format="dummy").engine.runner.model.decoder.nbytes, rel=0.1)
+
+
 def test_the_end_token_may_be_stated_for_the_text_model_alone(folders, tmp_path):
     edit_json(linked_copy(folders["qwen3.5"], tmp_path) / "config.json", **shrunk_config("qwen3.5", eos_token_id=77))
     assert 77 in Checkpoint(str(tmp_path)).eos_tokens()
