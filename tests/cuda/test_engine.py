@@ -13,12 +13,13 @@ from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
 from tests.support.engines import Rig, SecondThoughts, visible
 from tests.support.families import save_family
-from tests.support.schedules import check_random_schedules
+from tests.support.schedules import USUAL, Workload, check_random_schedules
 from tests.support.shrunk import CONFIGS, save_shrunk
 from tests.support.tiny_models import save_tiny_model
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 1 << 20}
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
+ALL_CONFIGS = ON_GPU or os.environ.get("SPECSERVE_ALL_COMBINATIONS")
 pytestmark = pytest.mark.usefixtures("untimed_start")
 
 
@@ -138,6 +139,16 @@ def test_replies_are_bit_identical_under_random_schedules(tiny, tiny_heads, tmp_
     assert seen["accepted"] > 20
 
 
+@pytest.mark.skipif(not ALL_CONFIGS, reason="the interpreter takes minutes for each")
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_shrunk_config_is_bit_identical_under_random_schedules(tiny, tmp_path, name):
+    model, first = str(save_shrunk(tmp_path, name)), 2 * list(CONFIGS).index(name)
+    plain = {model: Rig(model, gpu_backend(), spec_method="none", **SMALL | {"max_model_len": 128})}
+    workload = USUAL if ON_GPU else Workload(requests=3, longest_prompt=36, longest_reply=10)
+    seen = check_random_schedules(plain, [tiny], range(first, first + 2), gpu_backend, workload=workload)
+    assert seen["accepted"] + seen["rejected"], seen
+
+
 class WrongFirstAtEveryDepth(SecondThoughts):
     """So the right path leaves the trunk however many tokens a step that is still in flight will commit."""
 
@@ -150,7 +161,7 @@ class WrongFirstAtEveryDepth(SecondThoughts):
                     break
 
 
-@pytest.mark.parametrize("name", CONFIGS if ON_GPU or os.environ.get("SPECSERVE_ALL_COMBINATIONS") else ["gpt-oss"])
+@pytest.mark.parametrize("name", CONFIGS if ALL_CONFIGS else ["gpt-oss"])
 @pytest.mark.slow
 def test_chunks_batching_and_trees_change_no_bit_of_the_shrunk_configs(tmp_path, name):
     model, reply = save_shrunk(tmp_path, name), {"max_tokens": 5, "logprobs": 1, "ignore_eos": True}

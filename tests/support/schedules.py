@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from specserve import Drafter, StructuredOutputsParams
 from specserve.config.engine import EngineConfig
@@ -25,6 +26,15 @@ CONSTRAINTS = [
 ]
 
 
+class Workload(NamedTuple):
+    requests: int = 10
+    longest_prompt: int = 70
+    longest_reply: int = 45
+
+
+USUAL = Workload()
+
+
 class Vandal(Drafter):
     """Proposes trees of any shape and any tokens, end tokens too. The true reply often hides on a minor branch."""
 
@@ -44,11 +54,12 @@ class Vandal(Drafter):
                 guesses.append(guess)
 
 
-def random_request(rng, rig, stems):
+def random_request(rng, rig, stems, workload=USUAL):
     def sometimes(**settings):
         return {name: value for name, value in settings.items() if rng.random() < 0.25}
 
-    prompt = rng.choice(stems)[: rng.randint(1, 70)] + [rng.randrange(290) for _ in range(rng.choice([0, 0, 3]))]
+    prompt = rng.choice(stems)[: rng.randint(1, workload.longest_prompt)]
+    prompt += [rng.randrange(290) for _ in range(rng.choice([0, 0, 3]))]
     params = sometimes(
         n=rng.randint(2, 3),
         top_k=rng.choice([2, 40]),
@@ -65,7 +76,7 @@ def random_request(rng, rig, stems):
         max_spec_tokens=rng.choice([0, 2, 9]),
         **rng.choice(CONSTRAINTS),
     )
-    max_tokens = rng.randint(0, 45)
+    max_tokens = rng.randint(0, workload.longest_reply)
     params |= sometimes(min_tokens=rng.randint(0, max_tokens))
     temperature = rng.choice([0, 0, 0.6, 1.2])
     return rig.request(
@@ -133,7 +144,7 @@ def _preempt_one(rng, rig):
     scheduler._must_drain = rng.random() < 0.5
 
 
-def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, tight=False, **settings):
+def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, tight=False, workload=USUAL, **settings):
     """`models` maps each folder to a plain engine for it. Returns how often each kind of event occurred.
 
     `tight` asks for a small pool with swap space, many requests at once, and preemptions at random.
@@ -147,7 +158,10 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, t
         moved = rig.count_moves()
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
         plain = models[model]  # its input processor has tried the grammars already
-        requests = [replace(random_request(rng, plain, stems), priority=rng.randint(-1, 1)) for _ in range(10)]
+        requests = [
+            replace(random_request(rng, plain, stems, workload), priority=rng.randint(-1, 1))
+            for _ in range(workload.requests)
+        ]
         requests += [replace(request, id=f"{request.id}-again", priority=0) for request in requests[:2]]  # cache hits
         expected = {}
         for number, request in enumerate(requests):
