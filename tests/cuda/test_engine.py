@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from specserve import quantize
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
-from tests.support.engines import Rig, SecondThoughts, visible
+from tests.support.engines import Rig, SecondThoughts, WrongFirstAtEveryDepth, visible
 from tests.support.families import save_family
 from tests.support.schedules import USUAL, Workload, check_random_schedules
 from tests.support.shrunk import CONFIGS, save_shrunk
@@ -147,18 +147,6 @@ def test_each_shrunk_config_is_bit_identical_under_random_schedules(tiny, tmp_pa
     workload = USUAL if ON_GPU else Workload(requests=3, longest_prompt=36, longest_reply=10)
     seen = check_random_schedules(plain, [tiny], range(first, first + 2), gpu_backend, workload=workload)
     assert seen["accepted"] + seen["rejected"], seen
-
-
-class WrongFirstAtEveryDepth(SecondThoughts):
-    """So the right path leaves the trunk however many tokens a step that is still in flight will commit."""
-
-    def propose(self, drafts):
-        for draft in drafts:
-            parent = None
-            for token in self.script[len(draft.tokens) - draft.prompt_length :][:3]:
-                draft.add(token ^ 1, parent, 0.5)
-                if (parent := draft.add(token, parent, 0.45)) is None:
-                    break
 
 
 @pytest.mark.parametrize("name", CONFIGS if ALL_CONFIGS else ["gpt-oss"])

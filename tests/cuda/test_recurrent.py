@@ -2,7 +2,6 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from specserve import Drafter
 from specserve.bench.null_device import NullDevice
 from specserve.kernel_checks.harness import Harness
 from specserve.kernel_checks.recurrent import _Piece, _Sequence, recurrent_check
@@ -14,7 +13,7 @@ from specserve_kernels.recurrent_ops import StateSpec
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
 from tests.cuda.recurrent_layers import PUBLISHED, Layers
-from tests.support.engines import Rig, visible
+from tests.support.engines import Rig, WrongFirstAtEveryDepth, visible
 from tests.support.shrunk import save_shrunk
 
 ONE_HEAD = StateSpec(1, 1, 16, 16, 4)
@@ -161,18 +160,6 @@ def test_the_check_finds_a_planted_fault(plant):
         recurrent_check(ONE_HEAD, torch.bfloat16, 40).run(harness(8, backend))
 
 
-class RunnerUp(Drafter):
-    """At each depth its first guess is wrong, and its second follows `script`."""
-
-    def propose(self, drafts):
-        for draft in drafts:
-            guess = None
-            for token in self.script[len(draft.tokens) - draft.prompt_length :][:3]:
-                draft.add(token ^ 1, guess, 0.5)
-                if not (guess := draft.add(token, guess, 0.4)):
-                    break
-
-
 @pytest.mark.usefixtures("untimed_start")
 @pytest.mark.slow
 def test_a_hybrid_models_reply_keeps_its_bits_with_graphs_trees_and_a_snapshot(tmp_path):
@@ -180,7 +167,7 @@ def test_a_hybrid_models_reply_keeps_its_bits_with_graphs_trees_and_a_snapshot(t
     settings = {"max_model_len": 64, "max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 20, "block_size": 8}
     plain = Rig(model, gpu_backend(use_graphs=False), spec_method="none", max_num_batched_tokens=32, **settings)
     prompt, reply = [*range(20, 49)], {"max_tokens": 6, "logprobs": 1, "ignore_eos": True}
-    expected, second = plain.one(prompt, **reply), RunnerUp()
+    expected, second = plain.one(prompt, **reply), WrongFirstAtEveryDepth()
     second.script, cap = expected.tokens, {"num_speculative_tokens": 7}
     fast = Rig(model, gpu_backend(), [second], speculative_config=cap, max_num_batched_tokens=16, **settings)
     moved = fast.with_free_tokens().count_moves()

@@ -179,3 +179,15 @@ class SecondThoughts(Drafter):
                 draft.add(truth[0] ^ 1, confidence=0.45)
                 if guess := draft.add(truth[0], confidence=0.2):
                     draft.add(truth[1], guess, 0.9)
+
+
+class WrongFirstAtEveryDepth(SecondThoughts):
+    """So the right path leaves the trunk however many tokens a step that is still in flight will commit."""
+
+    def propose(self, drafts):
+        for draft in drafts:
+            parent = None
+            for token in self.script[len(draft.tokens) - draft.prompt_length :][:3]:
+                draft.add(token ^ 1, parent, 0.5)
+                if (parent := draft.add(token, parent, 0.45)) is None:
+                    break
