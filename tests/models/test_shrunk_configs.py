@@ -91,6 +91,11 @@ def test_gpt_oss_keeps_its_mxfp4_experts_packed_and_agrees_with_their_values(fol
     assert packed_bytes < 0.4 * plain_bytes
 
 
+def test_gemma_4_without_experts_or_per_layer_embeddings_agrees_too(tmp_path):
+    dense = save_shrunk(tmp_path, "gemma4-moe", enable_moe_block=False)
+    assert gaps(dense, 200, dtype="float32", max_num_batched_tokens=48).max() < 1e-3
+
+
 @EACH_CONFIG
 @pytest.mark.slow
 def test_replies_are_bit_identical_under_random_schedules(folders, tiny, tiny_heads, name):
