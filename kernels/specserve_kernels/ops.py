@@ -153,6 +153,11 @@ class CacheSpec:
         return self.row_heads * (self.key_dim + self.head_dim)
 
     @property
+    def attended_width(self) -> int:
+        """The same in the cache that the layer attends to, be it its own or borrowed."""
+        return self.heads * (self.key_dim + self.head_dim)
+
+    @property
     def bytes_per_token(self) -> int:
         return self.width * self.dtype.itemsize
 

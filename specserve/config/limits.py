@@ -165,8 +165,9 @@ def fit_limits(
     needed = sequence_bytes if config.max_model_len else limits.peak_blocks(1) * block_bytes
     if pool < needed + _LEAST_STATES * state_bytes:
         what = f"max_model_len {length}" if config.max_model_len else "one block"
-        what += " with the recurrent layers' state" * (state_bytes > 0)
-        needed += _LEAST_STATES * state_bytes
+        if state_bytes:
+            what += " with the recurrent layers' state"
+            needed += _LEAST_STATES * state_bytes
         raise ConfigError(
             f"{what} needs {needed} bytes of KV cache, but there are {pool}; "
             "lower max_model_len, or raise kv_cache_memory_bytes or the memory limit"

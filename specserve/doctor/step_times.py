@@ -131,12 +131,12 @@ class StepTimer:
                 size += bytes_each * (parameters - routed * idle**tokens)
                 arithmetic += 2 * tokens * (parameters - routed * idle) / weights_peak
         for mixer in config.attention_layers.values():
-            spec = replace(mixer.cache_spec(self._shapes.kv_dtype, 1), is_borrowed=False)
+            spec = mixer.cache_spec(self._shapes.kv_dtype, 1)
             window = spec.window or config.rope.max_positions
             for span in (span for spans in passes for span in spans):
                 end = span.start + span.num_tokens
                 pairs = sum(min(seen, window) for seen in range(span.start + 1, end + 1))
-                size += min(end, window + span.num_tokens - 1) * spec.bytes_per_token
+                size += min(end, window + span.num_tokens - 1) * spec.attended_width * spec.dtype.itemsize
                 arithmetic += 2 * pairs * mixer.heads * (spec.query_dim + spec.head_dim) / attention_peak
         for state in (mixer.spec for mixer in config.recurrent_layers.values()):
             entries = state.key_dim * state.output_width  # in FP32; a token multiplies each by its key and its query

@@ -130,7 +130,7 @@ class ModelShapes:
                 len(rope.frequencies),
                 rope.distance,
             )
-            if slabs[place.slab] > spec.heads * (spec.key_dim + spec.head_dim):
+            if slabs[place.slab] > spec.attended_width:
                 shape = replace(shape, block_width=slabs[place.slab])
             if isinstance(mixer, AttentionConfig):
                 scales_queries = mixer.query_scaling is not None

@@ -8,7 +8,6 @@ class StatePool:
     """A slot is free, held by one request, or a snapshot. No request holds a snapshot: it goes on from a copy."""
 
     def __init__(self, num_slots: int) -> None:
-        self.num_slots = num_slots
         # A stack, so that memory once touched is reused before more is.
         self._free = list(reversed(range(num_slots)))
         self._snapshots: OrderedDict[int, list[bytes]] = OrderedDict()  # least recently used first
@@ -23,7 +22,7 @@ class StatePool:
             self._evict_oldest()
         return self._free.pop()
 
-    def release(self, slot: int, hashes: Sequence[bytes] = ()) -> None:
+    def release(self, slot: int, hashes: Sequence[bytes]) -> None:
         """The slot stays as a snapshot for those of these prefixes that have none."""
         self.touch(hashes)
         if new := [digest for digest in hashes if digest not in self._slot_of_hash]:

@@ -169,10 +169,6 @@ class LayerShape(Parts):
         return cls(hidden_size, mixer, feed_forward, **vars(parts))
 
     @property
-    def attention_readers(self) -> list[str]:
-        return self.mixer.readers
-
-    @property
     def experts(self) -> MoEConfig | None:
         return self.feed_forward if isinstance(self.feed_forward, MoEConfig) else None
 

@@ -3,28 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from specserve.config.limits import Limits
 from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.models.heads.weights import LoadedHead
+from specserve.runner.head_inputs import join_inputs
 from specserve.runner.hidden_states import HiddenStateCache
 from specserve.runner.model_runner import ForwardPass, ModelRunner
-from specserve_kernels.buffers import Activations
 from specserve_kernels.persistent_batch import PersistentBatch
 
 
 def _forward(head: LoadedHead, target: HiddenStateCache, forward: ForwardPass) -> None:
     ops, decoder, batch, space = head.model.backend, head.model.decoder, forward.batch, forward.tokens
     stream = forward.stream
-    embedded = space.activations("embedded", stream.width, torch.float32)
-    hidden = space.activations("hidden", stream.width, torch.float32)
-    joined = space.activations("joined", 2 * stream.width)
-    ops.step_ops.lay_out(batch)
-    ops.embed(decoder.embedding, batch.tokens, embedded)
-    ops.select(target.rows, batch.input_slots, Activations(hidden.data, batch.input_slots))
-    ops.place(embedded, joined, norm=head.embedding_norm)
-    ops.place(hidden, joined, stream.width, norm=head.feature_norm)
+    joined, hidden = join_inputs(forward, target, head.embedding_norm, head.feature_norm)
     ops.place(hidden, stream, norm=head.feature_norm if head.config.norm_before_residual else None)
     outputs = decoder.run_layers(space, forward.outputs, forward.caches, stream, joined)
     # Its output stands in for the hidden state that the target has not computed yet.

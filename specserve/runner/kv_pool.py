@@ -30,7 +30,7 @@ class KvPool:
             self.caches.append(backend.kv_cache_within(slabs[place.slab], place.first, spec, size))
             if model.kv_scales is not None:
                 self.caches[layer].scales.copy_(model.kv_scales[layer])
-        self.spare_state_slot = limits.num_states  # likewise
+        self.spare_state_slot = limits.num_states  # as the null block is
         self.states: StateCache | None = None
         if state_spec := model.model_config.state_spec(model.tp_group.size):
             sizes = limits.max_draft_tokens, limits.num_states + 1, len(model.model_config.recurrent_layers)

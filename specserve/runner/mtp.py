@@ -3,28 +3,20 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from specserve.config.limits import Limits
 from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.models.heads.mtp import LoadedMtp
+from specserve.runner.head_inputs import join_inputs
 from specserve.runner.hidden_states import HiddenStateCache
 from specserve.runner.kv_pool import KvPool
 from specserve.runner.model_runner import ForwardPass, ModelRunner
-from specserve_kernels.buffers import Activations
 
 
 def _forward(mtp: LoadedMtp, target: HiddenStateCache, forward: ForwardPass) -> None:
     ops, decoder, batch, space = mtp.model.backend, mtp.model.decoder, forward.batch, forward.tokens
-    width = target.rows.width
-    embedded = space.activations("embedded", width, torch.float32)
-    hidden = space.activations("hidden", width, torch.float32)
-    joined = space.activations("joined", 2 * width)
-    ops.step_ops.lay_out(batch)
-    space.embed(decoder.embedding, embedded, mtp.model.model_config.embedding_scale)
-    ops.select(target.rows, batch.input_slots, Activations(hidden.data, batch.input_slots))
-    ops.place(embedded, joined, norm=mtp.embedding_norm)
-    ops.place(hidden, joined, width, norm=mtp.hidden_norm)
+    joined, _ = join_inputs(
+        forward, target, mtp.embedding_norm, mtp.hidden_norm, mtp.model.model_config.embedding_scale
+    )
     ops.linear(joined, mtp.input_projection, forward.stream)
     outputs = decoder.run_layers(space, forward.outputs, forward.caches, forward.stream)
     # Its output stands in for the hidden state that the target has not computed yet.

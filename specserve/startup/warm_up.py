@@ -1,7 +1,6 @@
 """Warms a model up, and times it for a first estimate of what its passes cost."""
 
 from collections import Counter
-from dataclasses import replace
 
 from specserve.runner.model_runner import ModelRunner
 from specserve.runner.target_runner import TargetRunner
@@ -30,7 +29,7 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
     all_weights += config.per_layer_parameters
     read_bytes = model_runner.weight_bytes * weights / all_weights
     specs = config.cache_specs(runner.model.kv_dtype, runner.model.tp_group.size)
-    cost.per_key = cost.floor * sum(replace(spec, is_borrowed=False).bytes_per_token for spec in specs) / read_bytes
+    cost.per_key = cost.floor * sum(spec.attended_width * spec.dtype.itemsize for spec in specs) / read_bytes
     mixers = zip(config.attention_layers.values(), specs, strict=True)
     cost.per_pair = cost.per_token * 2 * sum(mixer.heads * spec.head_dim for mixer, spec in mixers) / weights
     return cost

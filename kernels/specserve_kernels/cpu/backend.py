@@ -130,7 +130,7 @@ class CpuBackend(Backend):
     def kv_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> KvCache:
         if block_size.bit_count() != 1:
             raise ValueError(f"the block size must be a power of two, got {block_size}")
-        size = num_blocks * block_size * spec.heads * (spec.key_dim + spec.head_dim) * spec.dtype.itemsize
+        size = num_blocks * block_size * spec.attended_width * spec.dtype.itemsize
         data = memory.allocate(size + _WIDEST_VECTOR_BYTES)[:size]
         return KvCache(spec, block_size, data.view(spec.dtype).view(num_blocks, -1), torch.ones(2, spec.heads))
 

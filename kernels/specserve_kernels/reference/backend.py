@@ -25,7 +25,7 @@ from specserve_kernels.ops import (
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.recurrent_ops import RecurrentOps
 from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
-from specserve_kernels.reference.step_ops import ReferenceStepOps
+from specserve_kernels.reference.step_ops import ReferenceStepOps, live_spans
 
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "identity": lambda x: x,
@@ -112,7 +112,7 @@ def rotate(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tenso
 def _runs(metadata: AttentionMetadata) -> Iterator[tuple[int, slice, torch.Tensor]]:
     """(request, tokens, the stored places of their keys): each span's known tokens, and then each of its nodes."""
     batch = metadata.batch
-    for span in batch.spans.on_host[: batch.header.on_host["num_spans"][0]]:
+    for span in live_spans(batch):
         first, end = int(span["first_token"]), int(span["first_token"] + span["num_known"])
         runs = [slice(first, end)] if end > first else []
         for tokens in runs + [slice(node, node + 1) for node in range(end, end + span["num_nodes"])]:

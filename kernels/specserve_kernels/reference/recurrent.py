@@ -1,7 +1,7 @@
 """The recurrent ops in plain torch: the delta rule, one token after the other."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
@@ -18,6 +18,7 @@ from specserve_kernels.recurrent_ops import (
     StateSpec,
     expect_delta_operands,
 )
+from specserve_kernels.reference.step_ops import live_spans
 
 
 class DeltaTerms(NamedTuple):
@@ -73,10 +74,6 @@ class _Slot:
         self.state, self.ring = state.view(spec.value_heads, spec.key_dim, -1), ring.view(cache.ring_size, -1)
 
 
-def _spans(batch: Batch) -> Any:
-    return batch.spans.on_host[: batch.header.on_host["num_spans"][0]]
-
-
 class ReferenceRecurrentOps(RecurrentOps):
     def layer_bytes(self, spec: StateSpec, dtype: torch.dtype, max_depth: int) -> int:
         ring = ring_size(spec.conv_width, max_depth) * sum(spec.input_widths)
@@ -87,7 +84,7 @@ class ReferenceRecurrentOps(RecurrentOps):
     ) -> None:
         expect_delta_operands(inputs, weights, batch, cache, layer, out)
         spec, size, reach = cache.spec, cache.ring_size, cache.spec.conv_width - 1
-        for span in _spans(batch)[_spans(batch)["num_known"] > 0]:
+        for span in live_spans(batch)[live_spans(batch)["num_known"] > 0]:
             start, count, first = int(span["start"]), int(span["num_known"]), int(span["first_token"])
             slot, root = _Slot(cache, int(batch.state.state_slots[span["request"]]), layer), start + count - 1
             if start == 0:
@@ -111,8 +108,11 @@ class ReferenceRecurrentOps(RecurrentOps):
 
     def move_accepted(self, batch: Batch, cache: StateCache) -> None:
         state, size = batch.state, cache.ring_size
-        for number in _spans(batch)["num_nodes"].nonzero()[0]:
-            span, nodes = _spans(batch)[number], state.nodes.on_host[number, : state.trees.on_host[number]["num_nodes"]]
+        for number in live_spans(batch)["num_nodes"].nonzero()[0]:
+            span, nodes = (
+                live_spans(batch)[number],
+                state.nodes.on_host[number, : state.trees.on_host[number]["num_nodes"]],
+            )
             root = span["start"] + span["num_known"] - 1
             for layer in range(cache.data.shape[1]):
                 ring = _Slot(cache, int(state.state_slots[span["request"]]), layer).ring

@@ -21,7 +21,7 @@ def _trees(state: PersistentBatch) -> list[DraftTree]:
     return [DraftTree(state, number) for number in range(_step(state)["num_drafting"])]
 
 
-def _spans(batch: Batch) -> Any:
+def live_spans(batch: Batch) -> Any:
     return batch.spans.on_host[: batch.header.on_host["num_spans"][0]]
 
 
@@ -78,7 +78,7 @@ class ReferenceStepOps(StepOps):
                 _write_span(batch, number)
 
     def add_guesses(self, batch: Batch, drafter: int, is_block: bool = False) -> None:
-        for tree, span in zip(_trees(batch.state), _spans(batch), strict=True):
+        for tree, span in zip(_trees(batch.state), live_spans(batch), strict=True):
             parent = 0
             for output in range(span["first_output"], span["first_output"] + span["num_outputs"] + span["num_nodes"]):
                 if not is_block:
@@ -143,9 +143,9 @@ class ReferenceStepOps(StepOps):
             outputs.append(len(tokens) - 1)
             output_slots.extend([_slot(state, 0, span, stored)] if lag else [])
 
-        wanted = _spans(batch)["num_nodes"]
+        wanted = live_spans(batch)["num_nodes"]
         most = max(cap for cap in range(records.MAX_DEPTH + 1) if np.minimum(wanted, cap).sum() <= nodes_left)
-        for number, span in enumerate(_spans(batch)):
+        for number, span in enumerate(live_spans(batch)):
             span["num_nodes"] = min(span["num_nodes"], max(most, 1), nodes_left)
             nodes_left -= span["num_nodes"]
             span["first_token"], span["first_output"] = len(tokens), len(outputs)
@@ -213,7 +213,7 @@ class ReferenceStepOps(StepOps):
 
     def accept(self, batch: Batch) -> None:
         state = batch.state
-        for number, span in enumerate(_spans(batch)):
+        for number, span in enumerate(live_spans(batch)):
             request, result = state.requests.on_host[span["request"]], state.results.on_host[number]
             state.results.on_host[number] = (span["num_known"], 0, 0, 0, span["first_output"])
             request["num_computed"] += span["num_known"]

@@ -64,10 +64,9 @@ def read_head_config(folder: Path, kind: str, target: ModelConfig) -> HeadConfig
             "draft_vocab_size", stated.get("draft_vocab_size") or model_config.vocab_size, 1, model_config.vocab_size
         )
         read = _eagle3 if kind == "eagle3" else _dflash
-        config = read(stated, HeadConfig(kind, model_config, (), vocab), len(target.windows))
+        config = read(stated, HeadConfig(kind, model_config, (), vocab), len(target.layers))
         aux_layers = (
-            integer("an auxiliary layer of the target", layer, 0, len(target.windows) - 1)
-            for layer in config.aux_layers
+            integer("an auxiliary layer of the target", layer, 0, len(target.layers) - 1) for layer in config.aux_layers
         )
         return replace(config, aux_layers=tuple(aux_layers))
     except (ConfigError, TypeError, AttributeError) as error:

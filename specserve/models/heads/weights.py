@@ -47,14 +47,12 @@ class HeadLoader(WeightLoader):
 
     def load_head(self) -> LoadedHead:
         config, hidden, dtype = self._config, self._model_config.hidden_size, self._precision.dtype
-        prefixes = [f"layers.{index}" for index in range(len(self._model_config.windows))]
+        prefixes = [f"layers.{index}" for index in range(len(self._model_config.layers))]
         if "midlayer.hidden_norm.weight" in self._tensors:
             prefixes[0] = "midlayer"
         is_eagle = config.kind == "eagle3"
         first, *others = self._model_config.layers
-        wider = {
-            name: first.matrices[name]._replace(inputs=hidden * (1 + is_eagle)) for name in first.attention_readers
-        }
+        wider = {name: first.matrices[name]._replace(inputs=hidden * (1 + is_eagle)) for name in first.mixer.readers}
         layers = [*map(self.load_layer, prefixes, [replace(first, matrices={**first.matrices, **wider}), *others])]
         feature_norm = self._norm(f"{prefixes[0]}.hidden_norm" if is_eagle else "hidden_norm", hidden)
         embedding_norm = layers[0].mixer.norm if is_eagle else None
