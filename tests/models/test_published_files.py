@@ -13,7 +13,7 @@ from specserve.checkpoint.sources import Overrides
 from specserve.checkpoint.tensors import TensorReader
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.heads.config import read_head_config
-from specserve.quantization.calibration import _tokens
+from specserve.quantization.calibration import read_calibration
 from specserve.tokenizer import long_texts
 from specserve.tokenizer.tokenizer import Tokenizer
 from tests.conformance.run import check_folder
@@ -214,7 +214,8 @@ def test_specforge_numbers_the_layers_by_their_outputs(tmp_path):
 def test_a_calibration_text_that_opens_with_a_bos_gets_no_second(tmp_path):
     checkpoint = Checkpoint(str(save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer())))
     for text in ("ab", "<s>ab"):
-        tokens = _tokens({"text": text}, "line 1", checkpoint, 100)
+        (tmp_path / "text.txt").write_text(text)
+        (tokens,) = read_calibration(str(tmp_path / "text.txt"), checkpoint, 1, 100).tolist()
         assert (tokens[0], tokens.count(1)) == (1, 1)
 
 
