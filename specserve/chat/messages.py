@@ -46,9 +46,7 @@ def _with_calls_as_text(message: Message, style: ToolFormat) -> Message:
     return message | {"content": f"{message['content']}\n{style.write(calls)}".lstrip()}
 
 
-def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("each message must be an object with a role", "messages")
+def content_text(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     if content is None and message["role"] == "assistant":
         content = ""
@@ -61,6 +59,13 @@ def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
         content = "\n".join(part[part["type"]] for part in content)
     if not isinstance(content, str):
         raise RequestError("a message's content must be a string or a list of text parts", "messages")
+    return content
+
+
+def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("each message must be an object with a role", "messages")
+    content = content_text(message)
     flat = {key: value for key, value in message.items() if value is not None}
     if calls := flat.pop("tool_calls", None):  # templates take even an empty list for a call
         flat["tool_calls"] = _parse_tool_calls(calls)

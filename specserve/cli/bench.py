@@ -30,7 +30,9 @@ def bench(
     workload: Annotated[
         list[str] | None, Option(help="chat, edit, load (default: all three), spec_bench or one of its categories.")
     ] = None,
-    prompts: Annotated[Path | None, Option(help="Your own prompts: .txt (one a line), .jsonl or .json.")] = None,
+    prompts: Annotated[
+        Path | None, Option(help="Your own prompts: .txt (one a line), .jsonl, .json, or a folder of recorded traffic.")
+    ] = None,
     data_dir: Annotated[Path | None, Option(help="Draw the workloads from Spec-Bench and HumanEval here.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Default: the workload's; 128 for --prompts.")] = None,
     concurrency: Annotated[

@@ -35,7 +35,10 @@ def compare(
     workload: Annotated[
         list[str] | None, Option(help="chat, edit or load. Repeatable. Default: chat and load.")
     ] = None,
-    prompts: Annotated[Path | None, Option(help="Time your own prompts: .txt (one a line), .jsonl or .json.")] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(help="Time your own prompts: .txt (one a line), .jsonl, .json, or a folder of recorded traffic."),
+    ] = None,
     rounds: Annotated[int, Option(help="How often each model is timed, in turns.")] = 3,
     hourly_price: Annotated[
         float | None, Option(help="The price of this machine per hour, to compute the cost per million tokens.")

@@ -16,6 +16,9 @@ def deploy(
         str | None, Option(envvar="RAY_ADDRESS", help="A Ray cluster to join, or auto. Default: start one on loopback.")
     ] = None,
     state: Annotated[Path | None, Option(help="Where rollouts are kept. Default: FILE.state.json.")] = None,
+    record_traffic: Annotated[
+        str | None, Option(metavar="DIR", help="Store a sample of users' prompts and replies in DIR/MODEL.")
+    ] = None,
 ) -> None:
     """Serve models on replicas behind one OpenAI endpoint, with autoscaling and gated rollouts."""
     with plain_failures():
@@ -27,7 +30,8 @@ def deploy(
         from specserve.deploy.state import StateFile
         from specserve.server.lifecycle import run_service
 
-        flags = {name: value for name, value in {"host": host, "port": port}.items() if value is not None}
+        given = {"host": host, "port": port, "record_traffic": record_traffic}
+        flags = {name: value for name, value in given.items() if value is not None}
         entries, config = read_deploy_file(file, flags)
         front = Front(entries, config, StateFile((state or Path(f"{file}.state.json")).expanduser()), address)
         run_service(front, admin_routes(front))

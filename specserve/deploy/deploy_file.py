@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from specserve.config.checks import choice, mapping, number, refuse_blank, text
 from specserve.config.engine import EngineConfig
@@ -19,6 +20,8 @@ _OF_THE_ENDPOINT = (
     *("host", "port", "api_key", "api_key_file", "public_metrics"),
     *("client_timeout", "shutdown_timeout", "log_format", "disable_log_stats"),
 )
+# All variants of a model are recorded in one sample.
+_OF_THE_RECORDING = ("record_traffic", "traffic_max_requests", "traffic_max_bytes")
 # A variant does not inherit these: they speak of other weights.
 _OF_THE_WEIGHTS = ("revision", "gate_record", "override_gate")
 
@@ -64,7 +67,7 @@ class ModelEntry:
         """Of the model itself, or of the variant with these changes, which the gate must pass."""
         settings = self.settings
         if changes is not None:
-            if shared := changes.keys() & {*_OF_THE_ENDPOINT, "served_model_name", "require_gate"}:
+            if shared := changes.keys() & {*_OF_THE_ENDPOINT, *_OF_THE_RECORDING, "served_model_name", "require_gate"}:
                 raise ConfigError(f"a variant cannot set {min(shared)}")
             inherited = {name: value for name, value in settings.items() if name not in _OF_THE_WEIGHTS}
             same = {"revision": settings.get("revision")} if "model" not in changes else {}
@@ -80,6 +83,14 @@ class ModelEntry:
             }
         paths["download_dir"] = engine.download_dir and str(Path(engine.download_dir).expanduser().absolute())
         return replace(engine, **paths), replace(server, gate_record=_absolute(server.gate_record))
+
+    def recording_config(self) -> ServerConfig:
+        """Each model has a folder of its own inside the given one, since its drafter and calibration are its own."""
+        config = ServerConfig(**{name: self.settings[name] for name in _OF_THE_RECORDING if name in self.settings})
+        if config.record_traffic:
+            folder = re.sub(r"^\.", "%2E", quote(self.name, safe=""))  # neither hidden nor `..`
+            config.record_traffic = str(Path(config.record_traffic) / folder)
+        return config
 
     @property
     def names(self) -> list[str]:

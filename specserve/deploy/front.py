@@ -22,6 +22,7 @@ from specserve.deploy.variant import Variant
 from specserve.errors import ConfigError
 from specserve.server.http.gateway import Exchange
 from specserve.server.monitoring.metrics import GateStatus, Metrics
+from specserve.server.recording.recorder import Recorders
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service, still_loading
 from specserve.server.settings import ServerConfig
@@ -55,6 +56,7 @@ class Front(Service):
     ) -> None:
         super().__init__(config, [name for entry in entries for name in entry.names])
         self._entries, self._state, self._ray_address = entries, state, ray_address
+        self.recorders = Recorders({entry.name: entry.recording_config() for entry in entries})
         self._traffic: dict[str, Traffic] = {}
         self._pools: dict[str, Variant] = {}
         self._unrouted = Metrics(self.names[0], GateStatus(), "none")  # for requests that reach no variant

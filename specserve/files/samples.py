@@ -1,4 +1,4 @@
-"""Reads the chats and texts that users bring, from a file or a hub data set, into one form."""
+"""Reads the chats and texts that users bring, from a file, a hub data set or recorded traffic, into one form."""
 
 import contextlib
 import json
@@ -11,8 +11,7 @@ from typing import Any
 
 from specserve.errors import ConfigError
 from specserve.files.records import JSON_SUFFIXES, read_lines, read_message, read_records
-
-Json = dict[str, Any]
+from specserve.files.traffic import Json, read_requests
 
 _DATA_SET = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
 _FILE_SUFFIXES = (*JSON_SUFFIXES, ".txt", ".text", ".md", ".csv", ".tsv", ".parquet")
@@ -33,6 +32,8 @@ class Sample:
     completion: str | None = None
     is_raw_prompt: bool = False  # it is known to be meant for the model as it stands, without a chat template
     temperature: float | None = None  # that a recorded request was sampled with
+    # A recorded chat's last message as the model wrote it, with the markers of its reasoning and calls.
+    written_reply: str | None = None
 
     @property
     def text(self) -> str:
@@ -44,10 +45,13 @@ class SourceKind(Enum):
     LINES = auto()
     JSON = auto()
     DATA_SET = auto()
+    TRAFFIC = auto()
 
 
 def source_kind(source: str) -> SourceKind:
     path = Path(source).expanduser()
+    if path.is_dir():
+        return SourceKind.TRAFFIC
     if not path.exists() and path.suffix.lower() not in _FILE_SUFFIXES and _DATA_SET.fullmatch(source):
         return SourceKind.DATA_SET
     return SourceKind.JSON if path.suffix.lower() in JSON_SUFFIXES else SourceKind.LINES
@@ -56,6 +60,7 @@ def source_kind(source: str) -> SourceKind:
 def read_samples(source: str) -> Iterator[Sample]:
     """Leaves out blank texts. An entry is checked only when it is reached, and a data set may have no end."""
     path = Path(source).expanduser()
+    samples: Iterator[Sample]
     match source_kind(source):
         case SourceKind.LINES:
             samples = (Sample(place, prompt=line) for place, line in read_lines(path))
@@ -63,7 +68,40 @@ def read_samples(source: str) -> Iterator[Sample]:
             samples = (_sample(place, record) for place, record in _json_records(path))
         case SourceKind.DATA_SET:
             samples = (_sample(place, row) for place, row in _data_set_rows(source))
+        case SourceKind.TRAFFIC:
+            samples = read_traffic(source)
     return (sample for sample in samples if sample.messages or sample.text.strip())
+
+
+def read_traffic(folder: str, backwards: bool = False) -> Iterator[Sample]:
+    """In a random order, so any first few are a fair sample. Read backwards, the first few are other ones."""
+    for place, record in read_requests(Path(folder).expanduser(), backwards):
+        request, reply = record["request"], record["reply"]
+        if isinstance(prompt := request.get("prompt"), str):
+            temperature = request["temperature"]
+            yield Sample(place, prompt=prompt, completion=reply["content"], is_raw_prompt=True, temperature=temperature)
+        else:
+            yield _recorded_chat(place, request, reply)
+
+
+def _recorded_chat(place: str, request: Json, reply: Json) -> Sample:
+    messages = list(request["messages"])
+    begun = messages.pop()["content"] if request.get("continue_final_message") else ""
+    answer = {"role": "assistant", "content": begun + reply["content"]}
+    if reply.get("reasoning"):
+        answer["reasoning"] = reply["reasoning"]
+    if calls := reply.get("tool_calls"):
+        # Mistral's templates want ids of nine letters and digits.
+        answer["tool_calls"] = [
+            {"id": f"call{number:05}", "type": "function", "function": call} for number, call in enumerate(calls)
+        ]
+    written = begun + reply["text"] if "text" in reply else begun + reply["content"]
+    if request.get("include_reasoning") is False:  # then only a part of it has been stored
+        written = None
+    tools, variables = _template_inputs(request)
+    return Sample(
+        place, [*messages, answer], tools, variables, temperature=request["temperature"], written_reply=written
+    )
 
 
 def _json_records(path: Path) -> list[tuple[str, Any]]:
@@ -96,8 +134,7 @@ def _data_set_rows(source: str) -> Iterator[tuple[str, Any]]:
 def _sample(place: str, record: Any) -> Sample:
     match record:
         case {"messages": [_, *_] as messages} | {"conversations": [_, *_] as messages}:
-            tools, variables = _column(record, "tools", list), _column(record, "chat_template_kwargs", dict)
-            return Sample(place, [_message(message, place) for message in messages], tools, variables)
+            return Sample(place, [_message(message, place) for message in messages], *_template_inputs(record))
         case [_, *_] as messages:
             return Sample(place, [_message(message, place) for message in messages])
         case {"prompt": str(prompt), "completion": str(completion)}:
@@ -105,6 +142,10 @@ def _sample(place: str, record: Any) -> Sample:
         case str(text) | {"text": str(text)} | {"content": str(text)} | {"prompt": str(text)}:
             return Sample(place, prompt=text)
     raise ConfigError(f'{place} needs "text", "prompt" or "messages"')
+
+
+def _template_inputs(record: Json) -> tuple[list[Json] | None, Json | None]:
+    return _column(record, "tools", list), _column(record, "chat_template_kwargs", dict)
 
 
 def _column(record: Json, name: str, kind: type) -> Any:

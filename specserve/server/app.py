@@ -74,7 +74,9 @@ def _model_routes(service: Service) -> APIRouter:
         body = await threads.run(caller.scope, partial(kind.parse, content))
         exchange.model = model = service.model(body.model, body.user)
         priority = caller.priority(body.priority) if model.has_priorities else 0
-        context = Context(model.input_processor, model.name, model.config, caller.scope, priority)
+        may_be_recorded = caller.may_be_recorded and body.may_be_recorded
+        slot = service.recorders.draw(model.name, len(content)) if may_be_recorded else None
+        context = Context(model.input_processor, model.name, model.config, caller.scope, priority, slot)
         result = await threads.run(caller.scope, partial(use, body, context))
         if isinstance(result, Call):
             await bodies.try_grammar(result, caller.scope)
@@ -93,7 +95,7 @@ def _model_routes(service: Service) -> APIRouter:
 
     add_generation("/v1/chat/completions", ChatBody, ChatCall, "Answer a conversation")
     add_generation("/v1/completions", CompletionBody, CompletionCall, "Continue a prompt")
-    add_generation("/v1/responses", ResponsesBody, ResponseCall.of, "Create a response, which is not stored")
+    add_generation("/v1/responses", ResponsesBody, ResponseCall.of, "Create a response, which cannot be fetched later")
     add_generation("/invocations", Invocation, invoke, "A chat or a completion, for SageMaker")
 
     @router.post("/tokenize", openapi_extra=openapi.takes(tokenizing.TokenizeBody))

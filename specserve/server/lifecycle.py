@@ -38,7 +38,7 @@ def run_service(service: Service, admin: APIRouter | None = None) -> None:
     log_to_stderr(service.config.log_format, "uvicorn")
     tune_interpreter()
     # First of all, so that a busy port is not found out after the model has loaded.
-    with _listen(service.config) as listener:
+    with _listen(service.config) as listener, service.recorders.running():
         uvloop.run(_DrainingServer(service, admin).run_on(listener))
 
 

@@ -21,6 +21,7 @@ from specserve.server.http.gateway import Exchange
 from specserve.server.http.keys import KeyRing
 from specserve.server.monitoring.history import History
 from specserve.server.monitoring.metrics import Metrics
+from specserve.server.recording.recorder import Recorders
 from specserve.server.served_model import ServedModel
 from specserve.server.settings import ServerConfig
 
@@ -42,6 +43,7 @@ class Service(Collector, ABC):
     def __init__(self, config: ServerConfig, names: list[str]) -> None:
         self.config, self.names, self.keys, self.history = config, names, KeyRing(config), History()
         self.has_opened, self.is_draining = asyncio.Event(), False
+        self.recorders = Recorders({names[0]: config})
         self._registry = CollectorRegistry()
         self._registry.register(self)
 

@@ -11,6 +11,7 @@ from specserve.config.checks import mapping, refuse_blank, refuse_unknown, text
 from specserve.config.engine import EngineConfig
 from specserve.config.setting import Setting, check_settings, checked_later, declared, integer_in, one_of, switch
 from specserve.errors import ConfigError
+from specserve.files.traffic import MAX_REQUEST_BYTES
 
 MAX_REASON_CHARACTERS = 500
 PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate_record")
@@ -110,6 +111,22 @@ class ServerConfig:
         dict[str, Any],
         Setting(mapping, "JSON", "Default variables for the chat template. A request's own variables override them."),
     ] = field(default_factory=dict)
+    record_traffic: Annotated[
+        str | None,
+        Setting(
+            text,
+            "DIR",
+            "Store a sample of users' prompts and replies in this folder, for training a drafter, calibration and "
+            "the gate.",
+        ),
+    ] = None
+    traffic_max_requests: Annotated[
+        int, Setting(integer_in(1, 100_000), "N", "The maximum number of requests that --record-traffic keeps.")
+    ] = 10_000
+    traffic_max_bytes: Annotated[
+        int,
+        Setting(integer_in(MAX_REQUEST_BYTES, 2**40), "BYTES", "The maximum size of all that --record-traffic keeps."),
+    ] = 256 << 20
     log_format: Annotated[str, Setting(one_of("text", "json"), "NAME", "The format of the log: text or json.")] = "text"
     disable_log_stats: Annotated[bool, switch("Do not log statistics every ten seconds.")] = False
 

@@ -148,12 +148,16 @@ class Tokenizer:
             raise RequestError(f"the model's chat template refuses these messages: {error}", "messages") from error
         return text
 
-    def render_chat_repeatably(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    def render_chat_repeatably(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
+    ) -> str:
         """Gives the same text on any day. Some templates, such as gpt-oss's, write the date into the prompt."""
         template = self.templates.get("default") if isinstance(self.templates, dict) else self.templates
+        if options.get("tools"):
+            template = self.template_for(has_tools=True)
         if template:
             options["chat_template"] = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
-        return self.render_chat(messages, {}, **options)
+        return self.render_chat(messages, variables or {}, **options)
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")

@@ -12,6 +12,7 @@ from tests.support.deployments import rollout, status, steady_load
 from tests.support.quizzes import choice_rows, write_rows
 from tests.support.servers import running_server, wait_until
 from tests.support.tiny_models import save_tiny_model
+from tests.support.traffic import stored
 
 RULES = {"steps": [10], "step-seconds": 0, "step-requests": 30, "max-slowdown": 1000}
 
@@ -25,7 +26,7 @@ def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_
     (file := tmp_path / "deploy.yaml").write_text(
         json.dumps({"models": {"chat": {"model": str(base), "rollout": RULES}}})
     )
-    with running_server(file, command="deploy", is_forked=False) as server:
+    with running_server(file, "--record-traffic", tmp_path / "traffic", command="deploy", is_forked=False) as server:
         assert server.http.get("/admin/rollouts").status_code == 401
         with steady_load(server, pause=0.05) as answers:
             refusal = rollout(server, "start", "chat", int8)
@@ -52,3 +53,6 @@ def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_
         children = psutil.Process(server.process.pid).children(recursive=True)
     wait_until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children), 20)
     assert server.process.returncode == 0
+    records = stored(tmp_path / "traffic" / "chat")
+    assert {one["system_fingerprint"].rpartition("-")[0] for one in records} == {"base", "int8"}
+    assert [one["reply"]["content"] for one in records if one["request"]["prompt"] == "a"] == [text, text]

@@ -84,7 +84,8 @@ def metrics(model):
 
 
 def _front():
-    return Front([type("Entry", (), {"names": ["chat"]})], ServerConfig(), None, None)
+    entry = type("Entry", (), {"name": "chat", "names": ["chat"], "recording_config": ServerConfig})
+    return Front([entry], ServerConfig(), None, None)
 
 
 def printed_json(base, variant, folder):

@@ -77,7 +77,7 @@ class LocalService(Service):
 @contextmanager
 def local_service(rig, **settings):
     service = LocalService(rig, **settings)
-    with TestClient(create_app(service), base_url="http://127.0.0.1") as service.http:
+    with service.recorders.running(), TestClient(create_app(service), base_url="http://127.0.0.1") as service.http:
         service.client = openai.OpenAI(
             base_url="http://127.0.0.1/v1", api_key="-", http_client=service.http, max_retries=0
         )

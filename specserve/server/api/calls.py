@@ -15,9 +15,11 @@ from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
 from specserve.sampling_params import SamplingParams
 from specserve.server.api.events import EventTemplate
+from specserve.server.api.recording import Recording
 from specserve.server.api.schemas import GenerationBody
 from specserve.server.http.errors import ApiError
 from specserve.server.http.json_body import MAX_PROMPT_TOKENS
+from specserve.server.recording.recorder import Slot
 from specserve.server.settings import ServerConfig
 from specserve_kernels.sampling import TokenScore
 
@@ -44,6 +46,7 @@ class Context:
     config: ServerConfig = field(default_factory=ServerConfig)
     scope: str = ""
     priority: int = 0
+    traffic_slot: Slot | None = None  # if the call has been drawn for --record-traffic
 
 
 class Call(ABC):
@@ -63,6 +66,7 @@ class Call(ABC):
         self._priority, self._caller = context.priority, hashlib.sha256(context.scope.encode()).hexdigest()
         self.stream = bool(body.stream)
         self.requests: list[Request] = []
+        self.recording: Recording | None = None
         self._input_processor, self._tokenizer = input_processor, input_processor.tokenizer
         self._fields = body.sampling_fields()
         self._lists_prompt_logprobs = body.prompt_logprobs is not None
@@ -126,6 +130,8 @@ class Call(ABC):
         if num_tokens > _TOKENS_WORTH_A_THREAD:
             return None
         self._generated += num_tokens
+        if self.recording:
+            self.recording.note(update)
         return self._text_events(update, index)
 
     def last_chunks(self) -> Iterator[Json]:
@@ -211,6 +217,8 @@ class Call(ABC):
         self._cached += update.num_cached if update.index == 0 else 0
         self._predicted += update.accepted_prediction_tokens
         self._mispredicted += update.rejected_prediction_tokens
+        if self.recording:
+            self.recording.note(update)
         return index, is_first
 
     def _chunk(self, choices: list[Json]) -> Json:

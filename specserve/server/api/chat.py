@@ -4,7 +4,9 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
+from specserve.chat.messages import content_text
 from specserve.chat.reasoning import reasoning_format
 from specserve.chat.reply_form import ReplyForm
 from specserve.chat.reply_parser import ReplyParser, ReplyPart
@@ -12,14 +14,24 @@ from specserve.engine.messages import Update
 from specserve.server.api.calls import Call, Context, Json, finite
 from specserve.server.api.chat_schemas import ChatBody, Conversation
 from specserve.server.api.events import TEXT_SLOT, event_pieces
+from specserve.server.api.recording import Recording
 from specserve_kernels.sampling import TokenScore
+
+_RECORDED_FIELDS = {
+    *("messages", "tools", "tool_choice", "parallel_tool_calls", "documents", "include_reasoning"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+}
+
+
+def _template_variables(body: Conversation, context: Context) -> Json:
+    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    return context.config.default_chat_template_kwargs | effort | (body.chat_template_kwargs or {})
 
 
 def render(body: Conversation, context: Context) -> str:
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     return context.input_processor.render_chat(
         [message.model_dump() for message in body.messages],
-        context.config.default_chat_template_kwargs | effort | (body.chat_template_kwargs or {}),
+        _template_variables(body, context),
         may_call=body.tool_choice != "none",
         tools=body.tools or None,
         documents=body.documents or None,
@@ -57,17 +69,15 @@ class ChatCall(Call):
         self._hides_reasoning = body.include_reasoning is False
         self._is_all_content = not self._form.markers
         self._choices = defaultdict[int, _Choice](lambda: _Choice(ReplyParser(self._form)))
+        if context.traffic_slot:
+            describe_prompt = partial(_recorded_prompt, body, context)
+            describe_reply = partial(_recorded_reply, self._form, self._hides_reasoning)
+            self.recording = Recording(context.traffic_slot, body, self.requests[0], describe_prompt, describe_reply)
 
     def _whole_choice(self, update: Update) -> Json:
-        texts, calls = {"content": self._echo, "reasoning": ""}, list[Json]()
-        for piece in self._read(update):
-            if piece.kind == "name":
-                calls.append(self._new_call(piece.text))
-            elif piece.kind == "arguments":
-                calls[-1]["function"]["arguments"] += piece.text
-            else:
-                texts[piece.kind] += piece.text
-        content = texts["content"] or (None if calls or texts["reasoning"] else "")
+        texts, functions = _joined(self._read(update))
+        calls = [self._new_call(function["name"]) | {"function": function} for function in functions]
+        content = self._echo + texts["content"] or (None if calls or texts["reasoning"] else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         message |= (_reasoning(texts["reasoning"]) if texts["reasoning"] else {}) | (
             {"tool_calls": calls} if calls else {}
@@ -128,9 +138,7 @@ class ChatCall(Call):
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
     def _ending(self, update: Update) -> Json:
-        parser = self._choices[update.index].parser
-        has_called = update.finish_reason == "stop" and parser.num_calls and not parser.is_call_open
-        return super()._ending(update) | ({"finish_reason": "tool_calls"} if has_called else {})
+        return super()._ending(update) | {"finish_reason": _finish_reason(update, self._choices[update.index].parser)}
 
     def _token_details(self) -> Json:
         count = sum(choice.tokens_to_closer for choice in self._choices.values() if choice.parser.has_reasoned)
@@ -147,6 +155,45 @@ class ChatCall(Call):
     def _token(self, token: int, logprob: float) -> Json:
         raw = self._tokenizer.token_bytes(token)
         return {"token": raw.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(raw)}
+
+
+def _joined(pieces: Iterable[ReplyPart]) -> tuple[dict[str, str], list[Json]]:
+    """A whole reply's texts by their kind, and the name and the arguments of each of its calls."""
+    texts, functions = {"content": "", "reasoning": ""}, list[Json]()
+    for piece in pieces:
+        if piece.kind == "name":
+            functions.append({"name": piece.text, "arguments": ""})
+        elif piece.kind == "arguments":
+            functions[-1]["arguments"] += piece.text
+        else:
+            texts[piece.kind] += piece.text
+    return texts, functions
+
+
+def _finish_reason(update: Update, parser: ReplyParser) -> str | None:
+    has_called = update.finish_reason == "stop" and parser.num_calls and not parser.is_call_open
+    return "tool_calls" if has_called else update.finish_reason
+
+
+def _recorded_prompt(body: ChatBody, context: Context) -> Json:
+    fields = body.model_dump(include=_RECORDED_FIELDS, exclude_none=True, exclude_defaults=True)
+    fields["messages"] = [message | {"content": content_text(message)} for message in fields["messages"]]
+    variables = _template_variables(body, context)
+    return fields | ({"chat_template_kwargs": variables} if variables else {})
+
+
+def _recorded_reply(form: ReplyForm, hides_reasoning: bool, whole: Update) -> Json:
+    """It is parsed again, off the path of the stream. How a reply is cut into chunks changes nothing for the parser."""
+    parser = ReplyParser(form)
+    texts, functions = _joined(parser.feed(whole.text, is_last=True))
+    reply: Json = {"content": texts["content"]}
+    if texts["reasoning"] and not hides_reasoning:
+        reply["reasoning"] = texts["reasoning"]
+    if functions:
+        reply["tool_calls"] = functions
+    if whole.text != texts["content"] and not hides_reasoning:
+        reply["text"] = whole.text
+    return reply | {"finish_reason": _finish_reason(whole, parser)}
 
 
 def _unfinished(delta: Json, logprobs: Json | None = None) -> Json:

@@ -1,14 +1,21 @@
 """/v1/completions."""
 
+import random
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
+from typing import TYPE_CHECKING
 
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
 from specserve.server.api.calls import Call, Context, Json, finite
 from specserve.server.api.events import TEXT_SLOT
+from specserve.server.api.recording import Recording
 from specserve.server.api.schemas import CompletionBody
 from specserve_kernels.sampling import TokenScore
+
+if TYPE_CHECKING:
+    from specserve.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES_PER_CALL = 2048
@@ -17,6 +24,17 @@ MAX_CHOICES_PER_CALL = 2048
 def _characters(raw: bytes) -> int:
     """How many characters begin in these bytes."""
     return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
+def _recorded_prompt(prompt: str | list[int], add_special_tokens: bool, tokenizer: "Tokenizer") -> Json:
+    """Token ids become text, which another model can read too."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt, "add_special_tokens": add_special_tokens}
+    return {"prompt": tokenizer.decode(prompt), "add_special_tokens": False}
+
+
+def _recorded_reply(whole: Update) -> Json:
+    return {"content": whole.text, "finish_reason": whole.finish_reason}
 
 
 class CompletionCall(Call):
@@ -40,6 +58,10 @@ class CompletionCall(Call):
         )
         self._add_requests(tokens, "prompt", body.max_tokens, DEFAULT_MAX_TOKENS, logprobs=body.logprobs)
         self._offsets: dict[tuple[str, int], int] = {}  # of each choice's next token, within prompt and reply
+        if context.traffic_slot and body.max_tokens != 0:  # a call that only scores its prompts has no reply
+            prompt, request = random.choice(list(zip(prompts, self.requests, strict=True)))
+            describe = partial(_recorded_prompt, prompt, body.add_special_tokens, self._tokenizer)
+            self.recording = Recording(context.traffic_slot, body, request, describe, _recorded_reply)
 
     def _whole_choice(self, update: Update) -> Json:
         return self._choice(update, is_first=True)

@@ -59,6 +59,8 @@ class GenerationResponse(Response):
             finally:
                 if not state.started:
                     rate.spend(-state.prompt_tokens)
+        if self._call.recording:
+            self._call.recording.finish(state.fingerprint)
 
     async def _whole(self, state: RequestState, send: Send) -> None:
         await state.wait_for_end()

@@ -54,7 +54,7 @@ class ResponsesBody(SamplingFields, Body):
     include_reasoning: bool | None = None
 
     def check(self) -> None:
-        refuse(self.model_extra, NEEDING_STATE, ": nothing is stored, so send the whole input")
+        refuse(self.model_extra, NEEDING_STATE, ": no conversation is kept, so send the whole input")
 
     def as_chat(self) -> Json:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -126,6 +126,11 @@ class Body(BaseModel):
         body.check()
         return body
 
+    @property
+    def may_be_recorded(self) -> bool:
+        """`store: false` is how a client of OpenAI's keeps a request out of evals and distillation."""
+        return (self.model_extra or {}).get("store") in (None, True)
+
     def check(self) -> None:
         """What types alone cannot."""
 

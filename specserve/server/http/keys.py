@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specserve.config.checks import optional_integer, refuse_blank
+from specserve.config.checks import boolean, optional_integer, refuse_blank
 from specserve.config.files import read_config
 from specserve.errors import ConfigError
 from specserve.files.records import read_lines
@@ -17,7 +17,7 @@ from specserve.server.settings import ServerConfig
 
 KEY_VARIABLES = ("SPECSERVE_API_KEY", "VLLM_API_KEY")
 PRIORITY_RANGE = (-(2**63), 2**63 - 1)
-_FIELDS = ("key", "name", "requests_per_minute", "tokens_per_minute", "highest_priority")
+_FIELDS = ("key", "name", "requests_per_minute", "tokens_per_minute", "highest_priority", "record_traffic")
 
 
 class Rate:
@@ -47,6 +47,7 @@ class Caller:
     requests: Rate = field(default_factory=lambda: Rate(None))
     tokens: Rate = field(default_factory=lambda: Rate(None))
     highest_priority: int | None = None
+    may_be_recorded: bool = True
 
     def count_request(self) -> None:
         self.check_tokens()
@@ -111,7 +112,8 @@ class KeyRing:
         refuse_blank(entry, _FIELDS[2:], place)
         requests, tokens = (optional_integer(f"{rate} of {place}", entry.get(rate), 1, 2**50) for rate in _FIELDS[2:4])
         highest = optional_integer(f"highest_priority of {place}", entry.get("highest_priority"), *PRIORITY_RANGE)
-        self._callers[digest(key)] = Caller(str(name), digest(key), Rate(requests), Rate(tokens), highest)
+        is_recorded = boolean(f"record_traffic of {place}", entry.get("record_traffic", True))
+        self._callers[digest(key)] = Caller(str(name), digest(key), Rate(requests), Rate(tokens), highest, is_recorded)
 
 
 def _key_from_environment() -> str | None:

@@ -1,0 +1,69 @@
+"""A user's sample as the tokens that a server would see, the same on any day."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from specserve.chat.messages import for_template
+from specserve.chat.tool_formats import tool_format
+from specserve.errors import ConfigError, RequestError
+from specserve.files.samples import Sample
+from specserve.tokenizer.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Transcript(NamedTuple):
+    prompt: list[int]
+    reply: list[int]  # empty for a chat that has not been answered, and for a text without a completion
+
+
+def transcribe(sample: Sample, tokenizer: Tokenizer) -> Transcript:
+    try:
+        if sample.messages:
+            prompt, whole = (
+                tokenizer.encode(text, add_special_tokens=False) for text in _chat_texts(sample, tokenizer)
+            )
+        else:
+            prompt, whole = map(tokenizer.encode_with_one_bos, (sample.prompt, sample.text))
+    except RequestError as error:
+        raise ConfigError(f"{sample.place}: {error}") from error
+    except TypeError as error:
+        raise ConfigError(f"{sample.place} is not valid Unicode") from error
+    # A token can span the border, and a template may write a finished turn differently from one that is to come.
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False)))
+    return Transcript(whole[:shared], whole[shared:])
+
+
+def transcribe_traffic(samples: Iterable[Sample], tokenizer: Tokenizer) -> Iterator[Transcript]:
+    """Leaves out what the chat template refuses, as that of another model may, since nobody can mend traffic."""
+    has_warned = False
+    for sample in samples:
+        try:
+            yield transcribe(sample, tokenizer)
+        except ConfigError as error:
+            if not has_warned:
+                logger.warning("Leaving out requests that this model cannot take, such as %s", error)
+            has_warned = True
+
+
+def _chat_texts(sample: Sample, tokenizer: Tokenizer) -> tuple[str, str]:
+    """Its prompt, and all of it."""
+    template, style = tokenizer.template_for(bool(sample.tools)), tool_format(None, tokenizer.template_text)
+
+    def render(messages: list[dict[str, Any]], is_prompt: bool) -> str:
+        flat = for_template(messages, sample.tools or (), template, style)
+        return tokenizer.render_chat_repeatably(
+            flat, sample.chat_template_kwargs, tools=sample.tools, add_generation_prompt=is_prompt
+        )
+
+    assert sample.messages
+    *earlier, last = sample.messages
+    if last["role"] != "assistant":
+        prompt = render(sample.messages, is_prompt=True)
+        return prompt, prompt
+    prompt = render(earlier, is_prompt=True) if earlier else ""
+    if sample.written_reply is not None:  # many templates drop the reasoning of a finished turn
+        return prompt, prompt + sample.written_reply
+    return prompt, render(sample.messages, is_prompt=False)

@@ -1,0 +1,1 @@
+"""`--record-traffic`: keeps a bounded sample of the finished requests."""
