@@ -50,7 +50,7 @@ def compare(
     rounds = integer("rounds", rounds, 1, 100)
     price = None if hourly_price is None else number("hourly_price", hourly_price, 0, 1e9)
 
-    with workbench(use_cache, use_tqdm) as (stage, store):
+    with workbench(terms, use_cache, use_tqdm) as (stage, store):
         names = _distinct([name for name, _ in named])
         subjects = [Subject(name, config, stage, store) for name, (_, config) in zip(names, named, strict=True)]
         reference, *tested = subjects

@@ -109,7 +109,8 @@ def _of_guard(guard: GuardResult) -> str:
     estimate = guard.estimate
     if guard.verdict == Verdict.FAIL:
         return f"The {guard.name} guard tripped: {estimate.value:.3g} {guard.unit}, and the limit is {guard.limit:g}."
+    setting = "guard_prompts" if guard.name == "KL" else "guard_samples"
     return (
         f"The {guard.name} is {estimate.value:.3g} {guard.unit}, but may be {estimate.high:.3g}, and the limit is "
-        f"{guard.limit:g}; more guard_prompts would narrow that."
+        f"{guard.limit:g}; more {setting} would narrow that."
     )

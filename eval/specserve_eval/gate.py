@@ -14,7 +14,8 @@ from specserve.models.checkpoint import Checkpoint
 from specserve_eval import record as records
 from specserve_eval.baseline import as_baseline, origin
 from specserve_eval.guards import Guards
-from specserve_eval.plan import Plan
+from specserve_eval.own_text import OwnText
+from specserve_eval.plan import DEFAULT_CONTEXT, Plan
 from specserve_eval.results import GateResult
 from specserve_eval.settings import GateSettings
 from specserve_eval.stage import Stage
@@ -43,7 +44,7 @@ def evaluate(
     terms, config = split_settings(candidate, gate, settings)
     if baseline_revision and baseline is None:
         raise ConfigError("baseline_revision needs a baseline")
-    with workbench(use_cache, use_tqdm) as (stage, store):
+    with workbench(terms, use_cache, use_tqdm) as (stage, store):
         tested = Subject("candidate", config, stage, store)
         if baseline is None:
             reference_config = origin(config, tested.plan.checkpoint)
@@ -68,7 +69,7 @@ def evaluate(
 def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str, Any]) -> list[str]:
     """The words of `specserve eval` that ask for this baseline and this gate again, as far as flags can."""
     asked: dict[str, Any] = {"baseline": baseline.model, "baseline_revision": baseline.revision, "gate": gate}
-    asked |= {name: settings.get(name) for name in ("tasks", "data_dir", "margin", "max_items")}
+    asked |= {name: settings.get(name) for name in ("tasks", "data_dir", "margin", "max_items", "guard_text")}
     words = []
     for name, value in asked.items():
         for entry in value if isinstance(value, list | tuple) else [value]:
@@ -78,9 +79,11 @@ def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str,
 
 
 def check_gate(model: str, revision: str | None, gate: str, settings: Mapping[str, Any]) -> None:
-    """Raises now what a gate on a variant of this model would raise about its settings and tasks."""
-    terms, can_chat = GateSettings.read(gate, settings), Checkpoint(model, revision).tokenizer.has_chat_template
-    load_tasks([*terms.tasks, *terms.optional_tasks], terms.data_dir, can_chat)
+    """Raises now what a gate on a variant of this model would raise about its settings, tasks and text."""
+    terms, checkpoint = GateSettings.read(gate, settings), Checkpoint(model, revision)
+    load_tasks([*terms.tasks, *terms.optional_tasks], terms.data_dir, checkpoint.tokenizer.has_chat_template)
+    if terms.guard_text:
+        OwnText.read(terms.guard_text, terms.guard_samples, checkpoint, DEFAULT_CONTEXT)
 
 
 def split_settings(
@@ -98,9 +101,9 @@ def announced(plan: Plan) -> Plan:
 
 
 @contextmanager
-def workbench(use_cache: bool, show_progress: bool) -> Iterator[tuple[Stage, Store]]:
+def workbench(terms: GateSettings, use_cache: bool, show_progress: bool) -> Iterator[tuple[Stage, Store]]:
     stage = Stage(show_progress)
-    with Store(on_disk=use_cache) as store:
+    with Store(on_disk=use_cache, is_private=terms.guard_text is not None) as store:
         try:
             yield stage, store
         finally:

@@ -1,4 +1,4 @@
-"""The text that the guards measure on: bundled passages, and what a model writes in answer to bundled prompts."""
+"""The text that the guards measure on: bundled passages, a model's answers to bundled prompts, and the user's own."""
 
 import json
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import yaml
 
 from specserve.sampling_params import SamplingParams
 from specserve_eval.lm import render_chat
+from specserve_eval.own_text import OwnText
 from specserve_eval.subject import Subject
 
 _ANSWER_TOKENS = 192
@@ -24,7 +25,7 @@ class Answer(NamedTuple):
 
 
 class Document(NamedTuple):
-    kind: str  # passage, answer or long
+    kind: str  # passage, answer, long or own
     tokens: list[int]
     scored_from: int
 
@@ -40,13 +41,26 @@ def passages() -> list[str]:
 
 
 def write_answers(subject: Subject, count: int, context: int) -> list[Answer]:
-    """Sampled, since greedy text is too sure of itself to show a change. All models draw the same noise."""
     prompts = [_prompt(subject, request)[-context // 2 :] for request in _bundled()["prompts"][:count]]
+    return _answers(subject, prompts, context)
+
+
+def own_documents(baseline: Subject, text: OwnText, context: int) -> list[Document]:
+    unanswered = [list(prompt) for prompt, scored in text.excerpts if not scored]
+    pairs = [(list(prompt), list(scored)) for prompt, scored in text.excerpts if scored]
+    pairs += [(answer.prompt, answer.tokens) for answer in _answers(baseline, unanswered, context)]
+    return [Document("own", prompt + scored, len(prompt)) for prompt, scored in pairs]
+
+
+def _answers(subject: Subject, prompts: Sequence[list[int]], context: int) -> list[Answer]:
+    """Sampled, since greedy text is too sure of itself to show a change. All models draw the same noise."""
     questions = [["answer", prompt, _ANSWER_TOKENS] for prompt in prompts]
     if missing := [index for index, question in enumerate(questions) if subject.recall(question) is None]:
         params = SamplingParams(max_tokens=min(_ANSWER_TOKENS, context // 2), seed=0)
         requests = [subject.model.request(prompts[index], params) for index in missing]
-        with subject.stage.progress(f"{subject.name}: guard answers", count - len(missing), count) as advance:
+        with subject.stage.progress(
+            f"{subject.name}: guard answers", len(prompts) - len(missing), len(prompts)
+        ) as advance:
             for number, reply in subject.model.run(requests):
                 subject.remember(questions[missing[number]], json.dumps([reply.tokens, reply.text]).encode())
                 advance(1)

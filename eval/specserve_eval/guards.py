@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import safetensors.torch
@@ -29,6 +30,8 @@ class Guards:
         self._plan, self._baseline, settings = plan, baseline, plan.settings
         self._answers = guard_text.write_answers(baseline, settings.guard_prompts, plan.context)
         self._documents = guard_text.documents(baseline, self._answers, settings.long_document_tokens, plan.context)
+        if plan.own_text:
+            self._documents += guard_text.own_documents(baseline, plan.own_text, plan.context)
         for document in self._pending(baseline, "sketch"):
             summary, logprob = sketch(_logits(baseline, document), document.tokens[document.scored_from :])
             if math.isnan(logprob):
@@ -59,7 +62,13 @@ class Guards:
         }
         before, after = ([answer.text for answer in written] for written in (self._answers, answers))
         length = length_guard("answer length", before, after, settings.max_length_change)
-        return [kl_guard(kl, tokens, kinds, settings.max_kl), length], perplexity
+        # The user's text has a guard of its own, so that neither text can hide a loss on the other.
+        bundled = kinds != "own"
+        guards = [kl_guard(kl[bundled], tokens[bundled], kinds[bundled], settings.max_kl), length]
+        if own_text := self._plan.own_text:
+            guard = kl_guard(kl[~bundled], tokens[~bundled], kinds[~bundled], settings.max_kl)
+            guards.append(replace(guard, name=own_text.guard_name))
+        return guards, perplexity
 
     def _sketch(self, document: Document) -> Sketch:
         return safetensors.torch.load(self._baseline.recall(self._question("sketch", document)) or b"")

@@ -11,6 +11,7 @@ from typing import Any, Self
 from specserve.errors import GateError
 from specserve_eval import guard_text, statistics
 from specserve_eval.fingerprint import digest
+from specserve_eval.own_text import OwnText
 from specserve_eval.rule import Rule
 from specserve_eval.settings import GateSettings, TaskSpec
 from specserve_eval.statistics import EARLY_ALPHA, FINAL_ALPHA
@@ -34,6 +35,7 @@ class Plan:
     optional: list[Task]
     context: int
     left_out: dict[str, str] = field(default_factory=dict)  # optional tasks, and why
+    own_text: OwnText | None = None
 
     @classmethod
     def make(cls, settings: GateSettings, subjects: Sequence[Subject]) -> Self:
@@ -70,7 +72,10 @@ class Plan:
         )
         for subject in subjects:
             subject.prepare(context, any(task.has_choices for task in tasks))
-        return cls(settings, tasks, tasks[len(settings.tasks) :], context)
+        own_text = None
+        if settings.guard_text:
+            own_text = OwnText.read(settings.guard_text, settings.guard_samples, first.plan.checkpoint, context)
+        return cls(settings, tasks, tasks[len(settings.tasks) :], context, own_text=own_text)
 
     @property
     def margin(self) -> float:
@@ -123,6 +128,8 @@ class Plan:
             "long_document_tokens": min(settings.long_document_tokens, self.context),
             "context": self.context,
         }
+        if self.own_text:
+            terms["guard_text"] = self.own_text.describe()
         return {"id": digest([terms, [subject.identity.fingerprint for subject in subjects]])[:16], **terms}
 
     def outlook(self) -> list[str]:

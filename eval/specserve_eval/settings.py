@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from specserve.config.checks import boolean, choice, refuse_unknown, text
+from specserve.config.checks import boolean, choice, refuse_blank, refuse_unknown, text
 from specserve.config.files import read_config
 from specserve.config.setting import Setting, check_settings, declared, integer_in, number_in
 from specserve.errors import ConfigError
 
 MAX_TASKS = 64
 MAX_GUARD_PROMPTS = 48
+FEWEST_GUARD_SAMPLES = 4
 MATCHES = ("contains", "exact", "last_number")
 _MOST_ITEMS = 10**7
 
@@ -98,6 +99,16 @@ class GateSettings:
         str | None,
         Setting(text, "DIR", "Read the tasks from DIR/TASK/SPLIT.jsonl instead of downloading them from the hub."),
     ] = None
+    guard_text: Annotated[
+        str | None,
+        Setting(
+            text,
+            "SOURCE",
+            "Also hold the KL within its limit on your own text: a folder of recorded traffic, a text or JSON Lines "
+            "file, or a hub data set.",
+        ),
+    ] = None
+    guard_samples: Annotated[int, Setting(integer_in(FEWEST_GUARD_SAMPLES, 4096))] = 32  # taken from guard_text
 
     @classmethod
     def names(cls) -> list[str]:
@@ -124,6 +135,7 @@ class GateSettings:
 def _read_file(name: str, is_preset: bool = False) -> dict[str, Any]:
     stored = read_config(name, "gate file", "configs/gates", only_bundled=is_preset)
     refuse_unknown("setting in the gate file", stored, GateSettings.names())
+    refuse_blank(stored, ["guard_text"], name)
     folder = Path(name).expanduser().parent
     for key in ("tasks", "optional_tasks"):
         if stored.get(key) is not None:
@@ -132,4 +144,6 @@ def _read_file(name: str, is_preset: bool = False) -> dict[str, Any]:
                 spec.name = str(folder / spec.name) if (folder / spec.name).is_file() else spec.name
     if isinstance(stored.get("data_dir"), str) and (folder / stored["data_dir"]).is_dir():
         stored["data_dir"] = folder / stored["data_dir"]
+    if isinstance(stored.get("guard_text"), str) and (folder / stored["guard_text"]).exists():
+        stored["guard_text"] = folder / stored["guard_text"]
     return stored

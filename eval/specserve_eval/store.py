@@ -12,11 +12,16 @@ _FILE = "responses-v1.sqlite"
 
 
 class Store:
-    def __init__(self, on_disk: bool) -> None:
+    def __init__(self, on_disk: bool, is_private: bool = False) -> None:
+        """It is private if it will hold predictions on users' text, from which much of that text can be read."""
         self._path = cache_folder() / _FILE
         with self._explaining():
             if on_disk:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
+            if on_disk and is_private:
+                self._path.touch(0o600)
+                for path in self._path.parent.glob(f"{_FILE}*"):  # a new journal gets the mode of the database
+                    path.chmod(0o600)
             self._database = sqlite3.connect(self._path if on_disk else ":memory:", timeout=60, isolation_level=None)
             # Every response is a transaction, so a killed run loses none. They need not each wait for the disk.
             self._database.executescript(

@@ -1,10 +1,11 @@
-"""Turns a user's file or data set into windows of calibration tokens."""
+"""Turns a user's file, data set or recorded traffic into windows of calibration tokens."""
 
 import logging
 from collections.abc import Iterable
 
 import torch
 
+from specserve.chat.transcripts import transcribe_traffic
 from specserve.errors import ConfigError, RequestError
 from specserve.files.samples import Sample, SourceKind, read_samples, source_kind
 from specserve.models.checkpoint import Checkpoint
@@ -17,7 +18,12 @@ _CHARACTERS_PER_TOKEN = 32
 
 def read_calibration(source: str, checkpoint: Checkpoint, num_samples: int, seq_len: int) -> torch.Tensor:
     samples: Iterable[Sample] = read_samples(source)
-    if source_kind(source) is SourceKind.LINES:
+    kind = source_kind(source)
+    if kind is SourceKind.TRAFFIC:
+        # Only the end of each, or a long system prompt that they all share would be most of the text.
+        ends = ((prompt + reply)[-seq_len:] for prompt, reply in transcribe_traffic(samples, checkpoint.tokenizer))
+        return cut_windows(ends, checkpoint, num_samples, seq_len, source)
+    if kind is SourceKind.LINES:
         samples = [Sample(source, prompt="\n".join(sample.prompt for sample in samples))]
     documents = (_tokens(sample, checkpoint, _CHARACTERS_PER_TOKEN * num_samples * seq_len) for sample in samples)
     return cut_windows(documents, checkpoint, num_samples, seq_len, source)

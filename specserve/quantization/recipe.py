@@ -70,9 +70,9 @@ class Recipe:
         str | None,
         Setting(
             text,
-            "FILE",
-            "The calibration data: a text file, a JSON Lines file or a hub data set. By default the model generates "
-            "its own text.",
+            "SOURCE",
+            "The calibration data: a text file, a JSON Lines file, a hub data set or a folder of recorded traffic. "
+            "By default the model generates its own text.",
         ),
     ] = None
     num_samples: Annotated[

@@ -16,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from specserve import sample_text
 from specserve.config.checks import text
 from specserve.errors import ConfigError
+from specserve.files.samples import SourceKind, source_kind
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization import plan
 from specserve.quantization.calibration import read_calibration
@@ -66,13 +67,18 @@ def quantize(
             logger.info("The method %s takes no calibration", chosen.method)
     weights = plan.weights_digest(checkpoint)
     decisive = asdict(chosen) | {"calibration": _digest(tokens), "model": weights, "version": version("specserve")}
+    # A server may still be writing to the folder, so a resumed run goes on with the tokens that it began with.
+    is_traffic = source is not None and source_kind(source) is SourceKind.TRAFFIC
+    if is_traffic:
+        decisive["calibration"] = str(Path(str(source)).expanduser().resolve())
 
     with open_workspace(folder, decisive, overwrite) as workspace:
-        if needs_text and source is None:
+        if needs_text and (source is None or is_traffic):
             if "text" not in workspace:
-                tokens, source = write_calibration(
-                    checkpoint, chosen.num_samples, chosen.seq_len, chosen.seed, chosen.device
-                )
+                if source is None:
+                    tokens, source = write_calibration(
+                        checkpoint, chosen.num_samples, chosen.seq_len, chosen.seed, chosen.device
+                    )
                 workspace.save("text", {"tokens": tokens}, source)
             saved, source = workspace.load("text")
             tokens = saved["tokens"]

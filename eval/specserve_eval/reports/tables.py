@@ -71,6 +71,10 @@ def of_comparison(comparison: Comparison) -> list[Table]:
     for row, model in zip(overview, (baseline, *variants), strict=True):
         row += [size_text(model.weight_bytes), f"{model.kv_bytes_per_token / 1024:g} KiB"]
     headings = ["Model", "Verdict", "KL, nats a token", "Perplexity", "Answer length, %", "Weights", "KV a token"]
+    if "guard_text" in gates[0].plan:
+        headings.insert(3, gates[0].guards[2].name)
+        for row, figure in zip(overview, [_NOTHING, *(guard_figure(gate.guards[2]) for gate in gates)], strict=True):
+            row.insert(3, figure)
     by_task = zip(*(gate.tasks for gate in gates), strict=True)
     return _filled(
         Table("Overview", headings, overview),

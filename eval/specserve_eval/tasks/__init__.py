@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
+from specserve.files.traffic import RequestKey
 from specserve_eval.rule import POOLED
 from specserve_eval.settings import TaskSpec
 from specserve_eval.tasks import answer_file, definitions, retrieval
@@ -62,6 +63,8 @@ def _load(spec: TaskSpec, data_dir: Path | None, can_chat: bool) -> Task:
         raise ConfigError(f"match is for files of prompts and answers; {spec.name} has its own metrics")
     if path.suffix.lower() in (".yaml", ".yml"):
         return _task(*definitions.load_file(path, data_dir), spec, can_chat)
+    if path.is_dir() and any(RequestKey.of_file(file.name) for file in path.iterdir()):
+        raise ConfigError(f"{path} is recorded traffic, which has no right answers; give it to --guard-text")
     if path.is_file() or path.suffix.lower() in (".xlsx", ".xls", ".ods", ".txt", ".parquet"):
         raise ConfigError(f"{path} is not a kind of task file; save it as .csv, .tsv, .jsonl, .json or .yaml")
     return _task(*definitions.load_stock(spec.name, data_dir), spec, can_chat)
