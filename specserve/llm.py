@@ -1,5 +1,6 @@
 """The engine in the caller's process, behind vLLM's `LLM` interface."""
 
+import os
 import threading
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from specserve.config.engine import EngineConfig
+from specserve.config.speculation import DrafterSource
 from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
@@ -16,7 +18,7 @@ from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.process.interrupts import uninterrupted
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Drafter
-from specserve.startup.start import start_engine
+from specserve.startup.start import start_engine_with_swapper
 from specserve_kernels.sampling import TokenScore
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -29,7 +31,7 @@ class LLM:
         """`model` is a hub id or a folder. The settings are the engine flags of `specserve serve`."""
         settings.pop("disable_log_stats", None)  # only a server logs them
         config = EngineConfig.from_settings({"model": model, **settings})
-        self._engine = start_engine(config, drafters=drafters)
+        self._engine, self._swapper = start_engine_with_swapper(config, drafters=drafters)
         self._input_processor = InputProcessor(self._engine.info, self._engine.tokenizer, config.seed)
         self._lock = threading.Lock()
 
@@ -80,6 +82,17 @@ class LLM:
         with self._lock:
             self._engine.reset_prefix_cache()
         return True
+
+    def load_drafter(self, drafter: str | os.PathLike[str] | None = None, *, method: str = "auto") -> None:
+        """Replaces the drafter with weights by a folder or a hub id. If that cannot be used, the old one stays.
+
+        The methods `mtp` and `self` need no folder, and `none` leaves only the drafters without weights.
+        """
+        source = DrafterSource(os.fspath(drafter) if isinstance(drafter, os.PathLike) else drafter, method)
+        with self._lock:
+            loaded = self._swapper.load(source)
+            with uninterrupted():
+                self._swapper.swap(loaded)
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
         if isinstance(prompt, Mapping):

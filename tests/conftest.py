@@ -11,7 +11,7 @@ from specserve.process.garbage import long_lived_objects
 from specserve.process.logs import LOGGERS
 from specserve.startup import devices
 from tests.support.fork_server import fork_children
-from tests.support.heads import save_dflash, save_eagle3
+from tests.support.heads import save_dflash, save_eagle3, save_narrow_eagle3
 from tests.support.tiny_models import save_tiny_model
 
 # datasets reports each use of a file format to a server.
@@ -85,6 +85,11 @@ def tiny(tmp_path_factory):
 def tiny_heads(tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")
     return [save_eagle3(folder / "eagle3", taps=[0, 1]), save_dflash(folder / "dflash", 2, taps=[1])]
+
+
+@pytest.fixture(scope="session")
+def narrow_head(tmp_path_factory):
+    return save_narrow_eagle3(tmp_path_factory.mktemp("narrow"), taps=[1])
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -220,6 +221,10 @@ class Backend(ABC):
     def memory(self) -> Memory | None:
         """Of the device, unless it is the host's."""
         return None
+
+    def packing_apart(self) -> AbstractContextManager[None]:
+        """Within it, this thread may `pack` while another runs ops. What it packs is freed apart from other weights."""
+        return nullcontext()
 
     def stopwatch(self) -> Stopwatch:
         return Stopwatch()

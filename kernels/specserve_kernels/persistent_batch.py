@@ -89,6 +89,11 @@ class PersistentBatch:
         self._write_run(row * words_of(records.REQUEST), self._request_record(row, num_computed, rule).view(np.int32))
         self.set_tokens(row, 0, tokens)
 
+    def copy_requests(self, other: "PersistentBatch") -> None:
+        """Takes all rows of a batch whose capacity differs at most in its drafters."""
+        self._memory.copy_(other._memory)
+        self.rules, self._token_lists, self._biases = other.rules, other._token_lists, other._biases
+
     def set_tokens(self, row: int, start: int, tokens: Sequence[int]) -> None:
         width = self.tokens.shape[1]
         if not 0 <= start <= start + len(tokens) < width:

@@ -9,6 +9,7 @@ from specserve.cli.bench import bench
 from specserve.cli.compare import compare
 from specserve.cli.deploy import deploy
 from specserve.cli.doctor import doctor
+from specserve.cli.drafter import drafter
 from specserve.cli.evaluate import evaluate
 from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
@@ -25,6 +26,7 @@ app.command()(bench)
 app.command()(doctor)
 app.command()(deploy)
 app.add_typer(rollout, name="rollout")
+app.add_typer(drafter, name="drafter")
 
 
 def _show_version(asked: bool) -> None:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -18,6 +19,12 @@ def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     given = {name: value for name, value in flags.items() if value is not None}
     stored = read_config(given.pop("config")) if "config" in given else {}
     return split_settings(stored | given, "the config file", lambda server: log_to_stderr(server.log_format))
+
+
+def for_a_server(name: str) -> str:
+    """A server has another working folder. What is no path here may be one on its machine, or a hub id."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if name and path.exists() else name
 
 
 @contextmanager

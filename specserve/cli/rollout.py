@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,10 +8,10 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from specserve.cli.common import plain_failures
+from specserve.cli.common import for_a_server, plain_failures
 from specserve.cli.gate_flags import Json
-from specserve.deploy.client import ask
 from specserve.errors import ConfigError
+from specserve.server.admin_client import ask
 
 rollout = typer.Typer(no_args_is_help=True, help="Move a deployment's traffic to a variant. Needs SPECSERVE_ADMIN_KEY.")
 
@@ -41,8 +40,8 @@ def start(
     """Start a canary. Returns once it takes traffic."""
     with plain_failures():
         given = {
-            "model": _place(folder),
-            "gate_record": gate_record and _place(gate_record),
+            "model": for_a_server(folder),
+            "gate_record": gate_record and for_a_server(gate_record),
             "override_gate": override_gate,
         }
         changes = dict(map(_setting, settings or ())) | {
@@ -56,7 +55,7 @@ def start(
             "split": split,
             "shadow": shadow,
         }
-        _show(ask(url, order), name, as_json)
+        _show(ask(url, "rollouts", order), name, as_json)
 
 
 @rollout.command()
@@ -65,26 +64,21 @@ def status(
 ) -> None:
     """Show the variants side by side, and what has happened."""
     with plain_failures():
-        _show(ask(url), name, as_json)
+        _show(ask(url, "rollouts"), name, as_json)
 
 
 @rollout.command()
 def promote(name: Name, url: Url = _URL, as_json: Json = False) -> None:
     """Give the canary all the traffic now."""
     with plain_failures():
-        _show(ask(url, {"action": "promote", "model": name}), name, as_json)
+        _show(ask(url, "rollouts", {"action": "promote", "model": name}), name, as_json)
 
 
 @rollout.command()
 def rollback(name: Name, url: Url = _URL, as_json: Json = False) -> None:
     """Withdraw the canary. Without one, go back to the model of the deploy file."""
     with plain_failures():
-        _show(ask(url, {"action": "rollback", "model": name}), name, as_json)
-
-
-def _place(name: str) -> str:
-    path = Path(name).expanduser()
-    return str(path.resolve()) if name and path.exists() else name
+        _show(ask(url, "rollouts", {"action": "rollback", "model": name}), name, as_json)
 
 
 def _setting(words: str) -> tuple[str, Any]:

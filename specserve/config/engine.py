@@ -17,7 +17,7 @@ from specserve.config.setting import (
     one_of,
     switch,
 )
-from specserve.config.speculation import SpeculationConfig, resolve_speculation
+from specserve.config.speculation import DrafterSource, SpeculationConfig, resolve_speculation
 from specserve.errors import ConfigError
 
 MAX_THREADS = 1024
@@ -324,6 +324,12 @@ class EngineConfig:
         """There a draft model hardly runs, so one that nobody named is not worth loading."""
         is_found = self.speculation.method == "auto" and self.speculation.model is None
         return replace(self, spec_method="ngram") if is_found else self
+
+    def with_drafter(self, source: DrafterSource) -> Self:
+        """The other settings of speculation stay, such as the drafter's quantization."""
+        named = ("method", "model", "revision")
+        others = {key: value for key, value in self.speculative_config.items() if key not in named}
+        return replace(self, spec_method=source.method, spec_model=source.model, speculative_config=others)
 
     @property
     def has_dummy_weights(self) -> bool:

@@ -13,6 +13,8 @@ DEFAULT_CORPUS_TOKENS = 1 << 18
 
 _SPEC_METHODS = ("auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3", "dflash", "mtp")
 _METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash")
+_LOADED_METHODS = ("auto", "none", "self", "mtp", *_METHODS_WITH_A_MODEL)
+_MAX_PATH_CHARACTERS = 4096
 _SPECULATIVE_KEYS = (
     *("method", "model", "revision", "quantization", "num_speculative_tokens"),
     *("prompt_lookup_min", "prompt_lookup_max", "suffix_decoding_corpus_tokens"),
@@ -31,6 +33,24 @@ class SpeculationConfig:
     lookup_min: int | None
     lookup_max: int | None
     corpus_tokens: int  # of earlier requests, for lookup
+
+
+@dataclass(frozen=True)
+class DrafterSource:
+    """The drafter with weights that a running engine is to load. With the method `none` it is left without one."""
+
+    model: str | None = None  # a folder or a hub id
+    method: str = "auto"
+
+    def __post_init__(self) -> None:
+        choice("the drafter's method", self.method, _LOADED_METHODS)
+        if self.model is None:
+            if self.method in ("auto", *_METHODS_WITH_A_MODEL):
+                raise ConfigError("name the drafter's folder or hub id, or choose the method mtp or self")
+        elif self.method in ("self", "none"):
+            raise ConfigError(f"the method {self.method} takes no folder")
+        elif not (text("the drafter", self.model).isprintable() and len(self.model) <= _MAX_PATH_CHARACTERS):
+            raise ConfigError(f"a drafter's path must be one line of at most {_MAX_PATH_CHARACTERS} characters")
 
 
 def resolve_speculation(

@@ -20,6 +20,7 @@ from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
 from specserve.deploy.variant import Variant
 from specserve.errors import ConfigError
+from specserve.server.engine_client.drafter_loads import DrafterLoads
 from specserve.server.http.gateway import Exchange
 from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.recording.recorder import Recorders
@@ -80,6 +81,15 @@ class Front(Service):
         if name not in self._traffic:
             raise ConfigError(f"there is no model {name[:200]!r}; there is {', '.join(self._traffic)}")
         return self._traffic[name]
+
+    @property
+    def all_drafters(self) -> Sequence[DrafterLoads]:
+        return [variant.drafters for variant in self._pools.values()]
+
+    def drafters_of(self, model: str | None, variant: str | None) -> DrafterLoads:
+        if model is None and len(self._entries) > 1:
+            raise ConfigError(f"choose a model with --model; there is {', '.join(one.name for one in self._entries)}")
+        return self.traffic(model or self._entries[0].name).variant(variant).drafters
 
     def status(self) -> dict[str, Any]:
         return {name: traffic.status() for name, traffic in self._traffic.items()}

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from specserve.config.engine import EngineConfig
+from specserve.config.speculation import DrafterSource
 from specserve.errors import CheckpointError, ConfigError, GateError
 from specserve.process.children import connection_to_parent
 from specserve.process.garbage import long_lived_objects
@@ -21,6 +22,7 @@ class Orders:
     is_gated: bool
     gate_record: str | None
     override_gate: str | None
+    drafter: DrafterSource | None = None  # that has replaced the configured one
 
 
 def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
@@ -58,7 +60,7 @@ def main() -> None:
         MessageWriter(front).send(StartupFailure(str(error)))
         return
     MessageWriter(front).send(credentials)
-    engine_process.run(front, config, orders.log_format)
+    engine_process.run(front, config, orders.log_format, orders.drafter)
 
 
 if __name__ == "__main__":

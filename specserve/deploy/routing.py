@@ -22,6 +22,10 @@ class Replica(EngineHandle):
     seen: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
     @property
+    def name(self) -> str:
+        return f"replica {self.pid} on node {self.node[:8]}"
+
+    @property
     def backlog(self) -> int:
         return sum(
             one.prompt_tokens * (not one.first_token) + _CHOICE_IN_TOKENS * one.open_choices for one in self.sent

@@ -67,6 +67,13 @@ class Traffic:
     def variants(self) -> list[Variant]:
         return [self.stable, *self.others, *self._leaving, *filter(None, [self._starting])]
 
+    def variant(self, label: str | None) -> Variant:
+        """By default the stable one."""
+        by_label = {variant.label: variant for variant in (self.stable, *self.others)}
+        if label is not None and label not in by_label:
+            raise ConfigError(f"{self.entry.name} has no variant {label[:200]!r}; it has {', '.join(by_label)}")
+        return by_label[label or self.stable.label]
+
     async def open(self) -> None:
         for variant in self.variants:
             await self._fleet.launch(variant)

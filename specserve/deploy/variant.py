@@ -21,6 +21,7 @@ from specserve.deploy.routing import Replica, by_prefix_and_load
 from specserve.deploy.scaling import Load, Scaler
 from specserve.engine.messages import EngineInfo
 from specserve.server.engine_client.dispatcher import Dispatcher
+from specserve.server.engine_client.drafter_loads import DrafterLoads
 from specserve.server.engine_client.link import EngineGoneError, EngineLink
 from specserve.server.engine_client.messages import Credentials
 from specserve.server.engine_client.request_state import RequestState
@@ -52,6 +53,7 @@ class Variant(Dispatcher[Replica]):
         self.pool = f"specserve-{label_for(entry.name)}-{label}-{secrets.token_hex(3)}"  # its name in Serve
         self.metrics, self.evidence = Metrics(entry.name, GateStatus(), label), Evidence()
         super().__init__(self.metrics.record_stats)
+        self.drafters = DrafterLoads(self, self.metrics)
         self.model: ServedModel | None = None
         self.fingerprint: str | None = None
         self.opened: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()  # with why it cannot serve
@@ -146,8 +148,10 @@ class Variant(Dispatcher[Replica]):
         link = EngineLink(line)
         self._links.add(link)
         try:
-            line.connection.send(self.orders)
+            orders = replace(self.orders, drafter=self.drafters.source)
+            line.connection.send(orders)
             replica = await self._admit(link, str(hello.node))
+            await self.drafters.catch_up(link, orders.drafter)
         except (EngineGoneError, OSError, ValueError) as error:
             self._failed_starts += 1
             if link.refusal or not link.ended.done() or self._failed_starts >= _FAILED_STARTS:
@@ -155,6 +159,7 @@ class Variant(Dispatcher[Replica]):
                 self.fault = str(error)
                 self._open(self.fault)
         else:
+            self.drafters.note_engine(link)
             self.attach(replica)
             self._open(None)
             reason = await self.follow(replica, self.config.stall_timeout)

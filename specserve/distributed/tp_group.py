@@ -35,8 +35,8 @@ class TPGroup:
     def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
         """Has the other ranks call that method of their own copy of a member."""
 
-    def announce_runner(self, limits: Limits, capacity: Capacity, finishes_all: bool) -> None:
-        """Has the other ranks make a runner too."""
+    def announce_runner(self, limits: Limits, capacity: Capacity, finishes_all: bool, predecessor: int | None) -> None:
+        """Has the other ranks make a runner too. `predecessor` is the member that has handed over to it."""
 
     def dismiss(self) -> None:
         """Ends the other ranks, after which `tell` raises."""

@@ -15,15 +15,17 @@ from specserve.grammar.compiler import Compiler
 from specserve.runner.inputs import StepInputs, step_inputs
 from specserve.runner.masks import pass_masks
 from specserve.runner.output import RunnerOutput
-from specserve.runner.target_runner import TargetRunner
+from specserve.runner.target_runner import Handover, TargetRunner
 from specserve.scheduler.output import BatchUpdate, SchedulerOutput
 from specserve.scheduler.scheduler import Scheduler
 from specserve.scheduler.score_table import PromptScores
 from specserve.scheduler.sequence import Sequence
+from specserve.speculation.model_drafter import ModelDrafter
 from specserve.speculation.speculator import DraftRound, Speculator
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Stopwatch
 from specserve_kernels.records import Records
+from specserve_kernels.step_ops import Lookup
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Engine:
         self._token_ids = list(range(info.num_tokens))
         self._outputs: dict[Sequence, OutputProcessor] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
+        self._at_last_swap = Stats()  # the speculator counts drafts from there
         self.scheduled: SchedulerOutput | None = None
         self._has_scheduled = False
         self._in_flight: _InFlight | None = None
@@ -143,12 +146,31 @@ class Engine:
         self.speculator.controller.note_host_time(max(0.0, seconds - drafting - self._device_seconds))
         return updates
 
+    def drain(self) -> list[Update]:
+        """Commits the step that is in flight, if there is one."""
+        in_flight, self._in_flight = self._in_flight, None
+        return self._commit(in_flight) if in_flight else []
+
+    def detach_runners(self) -> Handover:
+        """Frees the buffers and the drafter's KV of an engine that is drained. `attach_runners` must follow."""
+        assert not (self._in_flight or self._has_scheduled)
+        handover, self._at_last_swap = self.runner.hand_over(), self.stats()
+        del self.runner
+        self.speculator.model = None
+        return handover
+
+    def attach_runners(self, runner: TargetRunner, lookup: Lookup | None, model: ModelDrafter | None) -> None:
+        """The requests go on where they were, with another drafter."""
+        self.speculator.replace_model(runner.state, lookup, model)
+        runner.resume()
+        self.runner = runner
+
     def stats(self) -> Stats:
-        scheduler, speculator, stats = self.scheduler, self.speculator, self._stats
-        if speculator.totals.num_drafts != stats.drafts:
-            stats.drafts = speculator.totals.num_drafts
-            stats.drafted = _by_name_and_depth(speculator.names, speculator.totals.num_verified)
-            stats.accepted = _by_name_and_depth(speculator.names, speculator.totals.num_accepted)
+        scheduler, speculator, stats, earlier = self.scheduler, self.speculator, self._stats, self._at_last_swap
+        if earlier.drafts + speculator.totals.num_drafts != stats.drafts:
+            stats.drafts = earlier.drafts + speculator.totals.num_drafts
+            stats.drafted = earlier.drafted + _by_name_and_depth(speculator.names, speculator.totals.num_verified)
+            stats.accepted = earlier.accepted + _by_name_and_depth(speculator.names, speculator.totals.num_accepted)
         stats.preemptions, stats.swapped_in_tokens = scheduler.num_preemptions, scheduler.kv_cache.num_swapped_in_tokens
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_usage, stats.kv_fill = scheduler.kv_usage()

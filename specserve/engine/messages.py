@@ -36,6 +36,17 @@ class EngineInfo:
 
 
 @dataclass(frozen=True)
+class DrafterInfo:
+    """The drafter with weights that an engine has."""
+
+    name: str  # for people
+    kind: str | None = None  # its label in the metrics; None if there is no such drafter
+    # If it has replaced another:
+    load_seconds: float | None = None  # in which the requests went on
+    pause_seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     """Checked, with `params.seed` and `params.max_tokens` filled in.
 

@@ -44,7 +44,8 @@ class KVCacheManager:
         self.full = FullAttentionManager(0, self.pool, limits)
         self.groups = [self.full, *(SlidingWindowManager(n, self.pool, limits) for n in range(1, limits.num_groups))]
         self.compression = CompressionSchedule(limits)
-        self.draft = DraftCacheManager(draft, self.full, self.compression.num_evicted, limits) if draft else None
+        self.draft = self._draft_manager(draft)
+        self.generation = 0  # of the prefix cache, for the sequences that start from now on
         self.num_published = np.zeros(limits.max_num_seqs, np.int64)  # leading blocks offered to the prefix cache
         self.num_swapped_blocks = self.num_swapped_in_tokens = 0
         self._sequences: dict[int, Sequence] = {}  # by row
@@ -56,6 +57,15 @@ class KVCacheManager:
         self.pool.reset_prefix_cache()
         if self.states:
             self.states.pool.reset_prefix_cache()
+
+    def replace_drafter(self, draft: DraftCacheSpec | None, outdates_prefixes: bool) -> None:
+        """The new drafter has read nothing.
+
+        One that reads hidden states finds none in the blocks that exist, so it `outdates_prefixes`: sequences that
+        start later hash their blocks differently. Those that have started keep their hashes, and so their hits.
+        """
+        self.draft = self._draft_manager(draft)
+        self.generation += outdates_prefixes
 
     def reusable_hashes(self, sequence: "Sequence") -> list[bytes]:
         """Of the blocks that a waiting request may take from the prefix cache."""
@@ -247,6 +257,9 @@ class KVCacheManager:
         ops = tuple(self._ops)
         self._ops.clear()
         return ops
+
+    def _draft_manager(self, spec: DraftCacheSpec | None) -> DraftCacheManager | None:
+        return DraftCacheManager(spec, self.full, self.compression.num_evicted, self.limits) if spec else None
 
     def _cached_blocks(self, sequence: "Sequence", hashes: list[bytes]) -> list[bytes]:
         """The longest start of these hashes that every group can supply."""

@@ -40,7 +40,8 @@ def first_and_latest_slots(pool: KvPool, op: Evict, budget: int, device: torch.d
 class Evictor:
     """Sliding layers in a group of their own are bounded by their window, and are left alone."""
 
-    def __init__(self, runner: ModelRunner, compression: Compression) -> None:
+    def __init__(self, runner: ModelRunner, compression: Compression, sums: dict[int, torch.Tensor]) -> None:
+        """It keeps in `sums` the attention that each request's keys have had so far, on the host."""
         self._runner, self._compression, pool = runner, compression, runner.pool
         self._layers = [layer for layer in pool.own_layers if pool.groups[layer] == 0]
         self._heads = heads = [pool.caches[layer].spec.heads for layer in self._layers]
@@ -52,7 +53,7 @@ class Evictor:
         self._measure = runner.capture_forward(
             [by_number.get(number) for number in range(len(runner.model.decoder.layers))]
         )
-        self._sums: dict[int, torch.Tensor] = {}  # of each request, on the host
+        self._sums = sums
 
     def measure(self, op: MeasureAttention) -> None:
         """The tokens must be cached, and none may be older than the last eviction."""

@@ -1,7 +1,7 @@
 """A model's KV memory, laid out as `kv_layout.py` says, and its way to the host and back."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,15 @@ from specserve.models.loaded import LoadedModel
 from specserve.runner.kv_layout import lay_out, owner_of
 from specserve_kernels.ops import KvCache
 from specserve_kernels.recurrent_ops import StateCache
+
+
+@dataclass
+class _SavedBlocks:
+    """A preempted request's memory, on the host."""
+
+    kv: list[torch.Tensor]
+    hidden_states: torch.Tensor | None
+    state: torch.Tensor | None
 
 
 class KvPool:
@@ -35,10 +44,9 @@ class KvPool:
         if state_spec := model.model_config.state_spec(model.tp_group.size):
             sizes = limits.max_draft_tokens, limits.num_states + 1, len(model.model_config.recurrent_layers)
             self.states = model.backend.recurrent_ops.state_cache(state_spec, model.decoder.dtype, *sizes)
-        self._by_block: list[torch.Tensor] = []
-        self._saved: dict[int, list[torch.Tensor]] = {}
-        for slab in slabs:
-            self.swap_along(slab)
+        self._slabs = [*map(self._by_block, slabs)]
+        self._hidden_states: torch.Tensor | None = None
+        self._saved: dict[int, _SavedBlocks] = {}
 
     @property
     def own_layers(self) -> list[int]:
@@ -47,15 +55,17 @@ class KvPool:
 
     @property
     def block_bytes(self) -> int:
-        return sum(memory.shape[1] for memory in self._by_block)
+        return sum(memory.shape[1] for memory in (*self._slabs, self._hidden_states) if memory is not None)
 
     @property
     def state_bytes(self) -> int:
         return self.states.data[0].numel() if self.states else 0
 
-    def swap_along(self, memory: torch.Tensor) -> None:
-        """Adds memory that is laid out by block to what is swapped."""
-        self._by_block.append(memory.view(self.null_block + 1, -1).view(torch.uint8))
+    def set_hidden_states(self, rows: torch.Tensor | None) -> None:
+        """They are swapped with their blocks. Those that were saved belong to another drafter, and are dropped."""
+        self._hidden_states = None if rows is None else self._by_block(rows)
+        for saved in self._saved.values():
+            saved.hidden_states = None
 
     def slots(self, blocks: Sequence[int], places: torch.Tensor) -> torch.Tensor:
         size = self._block_size
@@ -76,16 +86,27 @@ class KvPool:
 
     def swap_out(self, key: int, blocks: Sequence[int], state_slot: int | None = None) -> None:
         index = torch.tensor(blocks, device=self._backend.device)
-        self._saved[key] = [memory.index_select(0, index).cpu() for memory in self._by_block]
-        if state_slot is not None:
-            self._saved[key].append(self._state(state_slot).to("cpu", copy=True))
+        self._saved[key] = _SavedBlocks(
+            [slab.index_select(0, index).cpu() for slab in self._slabs],
+            None if self._hidden_states is None else self._hidden_states.index_select(0, index).cpu(),
+            None if state_slot is None else self._state(state_slot).to("cpu", copy=True),
+        )
 
     def swap_in(self, key: int, saved: Sequence[int], blocks: Sequence[int], state_slot: int | None = None) -> None:
         copies, index = self._saved.pop(key), torch.tensor(blocks, dtype=torch.int64, device=self._backend.device)
-        for memory, copy in zip(self._by_block, copies, strict=False):
-            memory.index_copy_(0, index, copy[list(saved)].to(memory.device))
+        for memory, copy in zip((*self._slabs, self._hidden_states), (*copies.kv, copies.hidden_states), strict=True):
+            if memory is None:
+                continue
+            if copy is None:  # or the request would draft from the hidden states of the blocks' last user
+                memory.index_fill_(0, index, 0)
+            else:
+                memory.index_copy_(0, index, copy[list(saved)].to(memory.device))
         if state_slot is not None:
-            self._state(state_slot).copy_(copies[-1])
+            assert copies.state is not None
+            self._state(state_slot).copy_(copies.state)
+
+    def _by_block(self, memory: torch.Tensor) -> torch.Tensor:
+        return memory.view(self.null_block + 1, -1).view(torch.uint8)
 
     def _state(self, slot: int) -> torch.Tensor:
         assert self.states

@@ -111,7 +111,7 @@ class ModelRunner:
         )
         self.hidden_states = HiddenStateCache(fusion, batch, limits) if fusion else None
         if self.hidden_states:
-            self.pool.swap_along(self.hidden_states.rows.data)
+            self.pool.set_hidden_states(self.hidden_states.rows.data)
         tokens = Workspace(backend, batch.tokens, model.tp_group, decoder.dtype)
         outputs = Workspace(backend, batch.outputs, model.tp_group, decoder.dtype)
         self._pass = ForwardPass(model, batch, self._layer_caches(), tokens, outputs, self.hidden_states, finishes_all)

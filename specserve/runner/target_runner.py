@@ -6,6 +6,7 @@ alike; only the first has drafters, and it broadcasts their trees.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,7 @@ from specserve.models.heads.weights import AuxHiddenFusion
 from specserve.models.loaded import LoadedModel
 from specserve.runner.eviction import Evictor, first_and_latest_slots
 from specserve.runner.inputs import StepInputs
+from specserve.runner.kv_pool import KvPool
 from specserve.runner.masks import Masks
 from specserve.runner.model_runner import ModelRunner
 from specserve.runner.output import RunnerOutput
@@ -26,6 +28,15 @@ from specserve_kernels.persistent_batch import Capacity, PersistentBatch
 from specserve_kernels.records import Records
 
 
+class Handover(NamedTuple):
+    """All that a runner holds of its requests. A runner for another drafter goes on from it."""
+
+    number: int  # of that runner, by which the other ranks find their own
+    pool: KvPool
+    state: PersistentBatch
+    attention_sums: dict[int, torch.Tensor]
+
+
 class TargetRunner(Replicated):
     def __init__(
         self,
@@ -34,15 +45,23 @@ class TargetRunner(Replicated):
         capacity: Capacity,
         fusion: AuxHiddenFusion | None = None,
         finishes_all: bool = False,
+        handover: Handover | None = None,
     ) -> None:
-        """`finishes_all` is for a `fusion` of the last layer's output. Every rank takes part in computing that."""
+        """`finishes_all` is for a `fusion` of the last layer's output. Every rank takes part in computing that.
+
+        With a `handover` it works in that pool. Its batch stays empty until `resume`, since recording and tuning run
+        kernels on it.
+        """
         if model.tp_group.drives_workers:
-            model.tp_group.announce_runner(limits, capacity, finishes_all)
+            model.tp_group.announce_runner(limits, capacity, finishes_all, handover.number if handover else None)
         super().__init__(model.tp_group)
         self.model, self.backend, self._compression = model, model.backend, limits.compression
         self.state = PersistentBatch(model.backend, capacity)
-        self.model_runner = runner = ModelRunner(model, limits, self.state, fusion, finishes_all=finishes_all)
-        self._evictor = Evictor(runner, limits.compression) if limits.compression else None
+        pool = handover.pool if handover else None
+        self._earlier_state = handover.state if handover else None
+        self._attention_sums = handover.attention_sums if handover else {}
+        self.model_runner = runner = ModelRunner(model, limits, self.state, fusion, pool, finishes_all=finishes_all)
+        self._evictor = Evictor(runner, limits.compression, self._attention_sums) if limits.compression else None
         self._synthetic: SyntheticAcceptance | None = None
 
         backend, ops, batch = self.backend, self.backend.step_ops, runner.batch
@@ -52,6 +71,18 @@ class TargetRunner(Replicated):
         self._accept = backend.capture(partial(ops.accept, batch))
         self._moves = [[backend.index_over(slots) for slots in group] for group in self.state.moves]
         self._move = self._capture_move() if capacity.max_depth else None
+
+    def hand_over(self) -> Handover:
+        """It runs no step afterwards. Its hidden states are freed with it."""
+        self.model_runner.pool.set_hidden_states(None)
+        return Handover(self.number, self.model_runner.pool, self.state, self._attention_sums)
+
+    @on_every_rank
+    def resume(self) -> None:
+        """Takes up the requests of the runner that has handed over."""
+        assert self._earlier_state
+        self.state.copy_requests(self._earlier_state)
+        self._earlier_state = None
 
     @on_every_rank
     def update(self, update: BatchUpdate) -> None:

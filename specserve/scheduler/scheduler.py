@@ -2,13 +2,14 @@
 
 import heapq
 from bisect import insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, takewhile
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.kv_cache.manager import KVCacheManager
 from specserve.kv_cache.ops import Ints
 from specserve.scheduler.output import BatchUpdate, NewRequest, SchedulerOutput
@@ -71,6 +72,7 @@ class Scheduler:
         if sequence.priority < 0:
             self._steps_after_urgent = _STEPS_AFTER_URGENT
         self._has_continuous_arrivals = self._has_ended_one
+        sequence.set_cache_generation(self.kv_cache.generation)
         self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -82,6 +84,14 @@ class Scheduler:
             self._release(sequence.row)
         self._has_lost_sequences = True
         self._has_ended_one = bool(self.waiting or self.running)
+
+    def replace_drafter(self, cache: DraftCacheSpec | None, reads_hidden_states: bool, block_size: int) -> None:
+        """While no step is in flight. `block_size` is the number of slots that one of its passes always takes."""
+        self.limits = replace(self.limits, num_lookahead_slots=max(self.limits.num_lookahead_slots, block_size))
+        self.kv_cache.replace_drafter(cache, reads_hidden_states)
+        for sequence in self.waiting:
+            if sequence.num_cached is None:  # it has never run
+                sequence.set_cache_generation(self.kv_cache.generation)
 
     def schedule(self, is_overlapped: bool = False) -> SchedulerOutput | None:
         """The next step, if there is one. `is_overlapped` says that the last has not been committed yet."""

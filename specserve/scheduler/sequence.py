@@ -37,6 +37,8 @@ class Sequence:
     arrival: int = 0  # its number in the scheduler
     turn: int = 0  # the round in which it is its caller's turn
     size_class: int = 0  # of what it had to compute when it was last queued
+    # It shares blocks only within its generation of the prefix cache. See `KVCacheManager.replace_drafter`.
+    _cache_generation: int = 0
     _block_hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -66,10 +68,14 @@ class Sequence:
         """For each full block, a hash of all tokens up to its end. SHA-256, so that no prompt can forge a hit."""
         hashes = self._block_hashes
         for start in range(len(hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
-            parent = hashes[-1] if hashes else self.cache_salt
+            parent = hashes[-1] if hashes else self._cache_generation.to_bytes(8) + self.cache_salt
             content = array("i", self.tokens[start : start + block_size]).tobytes()
             hashes.append(hashlib.sha256(parent + content).digest())
         return hashes
+
+    def set_cache_generation(self, generation: int) -> None:
+        if generation != self._cache_generation:
+            self._cache_generation, self._block_hashes = generation, []
 
     def count_shared_blocks(self, hashes: list[bytes], block_size: int) -> int:
         """A hash covers all tokens before it, so the blocks that differ all come last."""
@@ -78,4 +84,5 @@ class Sequence:
 
     def copy_block_hashes(self, sibling: "Sequence", block_size: int) -> None:
         """Takes the hashes of the prompt from another choice of the same request."""
+        self._cache_generation = sibling._cache_generation
         self._block_hashes = sibling.block_hashes(block_size)[: self.prompt_length // block_size]

@@ -15,6 +15,7 @@ from fastapi import APIRouter
 from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
 from specserve.process.logs import log_to_stderr
+from specserve.server.admin import drafter_routes
 from specserve.server.app import create_app
 from specserve.server.http.connections import LISTEN_BACKLOG, Connections, HttpConnection, raise_open_files_limit
 from specserve.server.http.errors import ApiError
@@ -31,7 +32,8 @@ _SECONDS_TO_SEND_ERRORS = 2
 
 def serve(engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
     """Runs until a signal. Raises EngineGoneError if the engine cannot start, or cannot be replaced."""
-    run_service(SingleEngine(engine_config, config, gate))
+    service = SingleEngine(engine_config, config, gate)
+    run_service(service, drafter_routes(service))
 
 
 def run_service(service: Service, admin: APIRouter | None = None) -> None:

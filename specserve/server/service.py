@@ -101,7 +101,8 @@ class Service(Collector, ABC):
         except ApiError as error:
             state = str(error)
         facts = {"models": self.names, "trouble": state, "device_bytes": self.device_bytes()}
-        return facts | {"points": list(self.history.points), "slowest": self.history.slowest()}
+        drafters = [one.drafter_report() for one in self.metrics if one.drafters.current]
+        return facts | {"drafters": drafters, "points": list(self.history.points), "slowest": self.history.slowest()}
 
     def render_metrics(self) -> bytes:
         return generate_latest(self._registry)

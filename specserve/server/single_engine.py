@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from specserve.config.engine import EngineConfig
 from specserve.engine.messages import EngineInfo
+from specserve.errors import ConfigError
 from specserve.process.garbage import long_lived_objects
 from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
+from specserve.server.engine_client.drafter_loads import DrafterLoads
 from specserve.server.engine_client.supervisor import Supervisor
 from specserve.server.http.errors import ApiError
 from specserve.server.monitoring.metrics import GateStatus, Metrics
@@ -38,12 +40,13 @@ class SingleEngine(Service):
         super().__init__(config, config.model_names(engine_config.model))
         self._engine_config, self._metrics = for_serving(engine_config), Metrics(self.names[0], gate)
         self._dispatcher = Dispatcher[EngineHandle](self._metrics.record_stats)
+        self._drafters = DrafterLoads(self._dispatcher, self._metrics)
         self._supervisor: Supervisor | None = None
         self._model: ServedModel | None = None
 
     async def run(self) -> None:
         self._supervisor = supervisor = Supervisor(
-            self._engine_config, self.config, self._dispatcher, self._note_restart
+            self._engine_config, self.config, self._dispatcher, self._drafters, self._note_restart
         )
         await first_failure(supervisor.run(), self._open(supervisor))
 
@@ -92,6 +95,18 @@ class SingleEngine(Service):
 
     def reset_prefix_cache(self) -> None:
         self._dispatcher.reset_prefix_cache()
+
+    @property
+    def all_drafters(self) -> Sequence[DrafterLoads]:
+        return [self._drafters]
+
+    def drafters_of(self, model: str | None, variant: str | None) -> DrafterLoads:
+        if model is not None and model not in self.names:
+            raise ConfigError(f"there is no model {model[:200]!r}; there is {self.names[0]}")
+        self.check_health()
+        if variant is not None:
+            raise ConfigError("this is a `specserve serve`, which has no variants")
+        return self._drafters
 
     def device_bytes(self) -> int:
         return self._supervisor.device_bytes if self._supervisor else 0

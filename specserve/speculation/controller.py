@@ -115,6 +115,14 @@ class Controller:
         self._last_depth, self._last_drafts = inputs.max_depth, most
         return budget
 
+    def replace_model(self, number: int, has_model: bool) -> None:
+        """What it has learned of the target's costs still holds. The chances of all drafters are learned anew."""
+        self.accounts.pop(number, None)
+        if has_model:
+            self.accounts[number] = Account(INITIAL_STEPS * self.cost.floor)
+        self.estimator = AcceptanceEstimator(len(self.accounts), self._limits.max_num_seqs)
+        self._plain_seconds = self._actual_seconds = self.cost.floor
+
     def note_reply(self, length: int) -> None:
         if length > 1:
             self._reply_lengths.append(length)

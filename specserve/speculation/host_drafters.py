@@ -76,7 +76,7 @@ class CorpusDrafter(HostDrafter):
     name = "lookup"
 
     def __init__(self, shortest: int, longest: int, corpus: Corpus) -> None:
-        self._shortest, self._longest, self._corpus = shortest, longest, corpus
+        self.shortest, self._longest, self._corpus = shortest, longest, corpus
 
     def has_work(self, step: SchedulerOutput) -> bool:
         return not self._corpus.is_empty
@@ -85,7 +85,7 @@ class CorpusDrafter(HostDrafter):
         for entry, reach in offers.reach().items():
             sequence = offers.step.sequences[entry]
             length, text, end = self._corpus.longest_match(sequence.cache_salt, sequence.tokens[-self._longest :])
-            if length >= self._shortest:
+            if length >= self.shortest:
                 offers.add_chain(entry, number, [*map(ord, text[end : end + reach])], confidences_from(length))
 
     def after_step(self) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specserve.config.limits import Limits
+from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.kv_cache.ops import Evict, Ints
 from specserve.runner.eviction import first_and_latest_slots
 from specserve.runner.model_runner import ModelRunner
@@ -61,6 +62,11 @@ class ModelDrafter(ABC):
         self._idle_steps, self._has_newcomers = 0, False
         self._timing: Stopwatch | None = None
         self._discount = 0.0  # seconds by which a pass of this step is cheaper than `cost` says
+
+    @property
+    def cache_spec(self) -> DraftCacheSpec | None:
+        """None if it has no KV of its own."""
+        return self.runner.cache_spec if self.reads_prompts else None
 
     def update(self, update: BatchUpdate) -> None:
         for request in update.new_requests:

@@ -56,16 +56,24 @@ class Speculator:
         model: ModelDrafter | None,
     ) -> None:
         """Drafters are numbered in this order."""
-        self.controller, self.host_drafters, self.model = controller, host_drafters, model
-        self._state, self._backend, self._lookup = state, state.backend, lookup
-        self.names = [drafter.name for drafter in host_drafters]
+        self.controller, self.host_drafters, self._backend = controller, host_drafters, state.backend
+        self.host_seconds = 0.0  # of all its work since the start
+        self._learning_seconds = 0.0
+        self._use(state, lookup, model)
+
+    def replace_model(self, state: PersistentBatch, lookup: Lookup | None, model: ModelDrafter | None) -> None:
+        """`state` is a new batch, which must still be empty. The `totals` start again."""
+        self.controller.replace_model(len(self.host_drafters) + bool(lookup), model is not None)
+        self._use(state, lookup, model)
+
+    def _use(self, state: PersistentBatch, lookup: Lookup | None, model: ModelDrafter | None) -> None:
+        self._state, self._lookup, self.model = state, lookup, model
+        self.names = [drafter.name for drafter in self.host_drafters]
         if lookup:
             self.names.append("lookup")
         if model:
             self.names.append(model.name)
         self.totals = DraftTotals(len(self.names), state.capacity.max_depth)
-        self.host_seconds = 0.0  # of all its work since the start
-        self._learning_seconds = 0.0
         ops = self._backend.step_ops
         if self.names:
             self._start_trees = self._backend.capture(partial(ops.start_trees, state))

@@ -76,19 +76,22 @@ def _plan_from_files(
 
 
 class DrafterChoice:
-    def __init__(self, config: EngineConfig, target: ModelPlan, budget: MemoryBudget) -> None:
-        """`budget` is that of the target alone."""
+    def __init__(
+        self, config: EngineConfig, target: ModelPlan, budget: MemoryBudget, is_optional: bool = False
+    ) -> None:
+        """`budget` is that of the target alone. If a named drafter `is_optional`, it too is skipped when it fails."""
         self._config, self._target, self._budget = config, target, budget
         self._failures: list[str] = []
         self._hub_seconds_left: float = DOWNLOAD_SECONDS
-        named = plan_named_drafter(config, target)
+        self._is_optional = is_optional
+        named = self._named_plan()
         self._is_automatic = named is None and config.speculation.method == "auto"
         self._others = self._usable_plans() if self._is_automatic else iter(())
         self.plan = named or next(self._others, None)
 
     def load(self, attempt: Callable[[DrafterPlan | None], T]) -> T:
         """Goes on to the next choice, and at last to none, for as long as `attempt` fails."""
-        while self.plan and self._is_automatic:
+        while self.plan and (self._is_automatic or self._is_optional):
             try:
                 return attempt(self.plan)
             except Exception as error:  # someone else's files, which may be broken in any way
@@ -103,6 +106,15 @@ class DrafterChoice:
             sentences = ["Drafting by lookup alone", *sentences, self._advice()]
         if sentences:
             logger.log(logging.WARNING if self._failures else logging.INFO, "%s", ". ".join(sentences))
+
+    def _named_plan(self) -> DrafterPlan | None:
+        try:
+            return plan_named_drafter(self._config, self._target)
+        except (ConfigError, CheckpointError) as error:
+            if not self._is_optional:
+                raise
+            self._note_failure(self._config.speculation.model or self._config.speculation.method, error)
+            return None
 
     def _advice(self) -> str:
         checkpoint = self._target.checkpoint

@@ -7,7 +7,7 @@ import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from specserve.models.config import ModelConfig
 from specserve.models.loaded import LoadedModel
 from specserve.models.precision import Precision
 from specserve.runner.model_runner import ModelRunner
-from specserve.runner.target_runner import TargetRunner
+from specserve.runner.target_runner import Handover, TargetRunner
 from specserve.speculation.costs import StepCost
 from specserve.speculation.model_drafter import ModelDrafter
 from specserve.speculation.short_vocab import ShortVocab
@@ -40,19 +40,26 @@ class Runners(NamedTuple):
     drafter: ModelRunner | None = None
 
 
-# Gives the loaded models their buffers and KV memory.
-MakeRunners = Callable[[Limits, Capacity], Runners]
+# Gives the loaded models their buffers and KV memory. With a handover, the target has its KV memory already.
+MakeRunners = Callable[[Limits, Capacity, Handover | None], Runners]
 
 
-def target_alone(target: LoadedModel, limits: Limits, capacity: Capacity) -> Runners:
-    return Runners(TargetRunner(target, limits, capacity))
+def target_alone(target: LoadedModel, limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
+    return Runners(TargetRunner(target, limits, capacity, handover=handover))
 
 
-def _beside(target: LoadedModel, model: LoadedModel, shares_kv: bool, limits: Limits, capacity: Capacity) -> Runners:
-    runner = TargetRunner(target, limits, capacity)
-    return Runners(
-        runner, ModelRunner(model, limits, runner.state, pool=runner.model_runner.pool if shares_kv else None)
-    )
+def _beside(target: LoadedModel, get_model: Callable[[], LoadedModel], shares_kv: bool) -> MakeRunners:
+    def make_runners(limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
+        model, runner = get_model(), TargetRunner(target, limits, capacity, handover=handover)
+        pool = runner.model_runner.pool if shares_kv else None
+        return Runners(runner, ModelRunner(model, limits, runner.state, pool=pool))
+
+    return make_runners
+
+
+def _with_its_own_kv(target: LoadedModel, plan: ModelPlan) -> MakeRunners:
+    """Calibrating an FP8 cache runs the model, so that waits until its runner is made."""
+    return _beside(target, cache(partial(plan.calibrated, plan.load_weights(target.backend))), shares_kv=False)
 
 
 class DrafterPlan(ABC):
@@ -68,10 +75,18 @@ class DrafterPlan(ABC):
     def kv_bytes_per_token(self, on_gpu: bool = False) -> int: ...
 
     @abstractmethod
-    def load(self, target: LoadedModel) -> MakeRunners: ...
+    def load(self, target: LoadedModel) -> MakeRunners:
+        """It may only read and pack weights, since another thread may be running the target's steps."""
 
     @abstractmethod
     def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter: ...
+
+
+def load_drafter(plan: DrafterPlan | None, target: LoadedModel) -> MakeRunners:
+    if plan is None:
+        return partial(target_alone, target)
+    with target.backend.packing_apart():
+        return plan.load(target)
 
 
 def drafter_precision(config: EngineConfig, target: ModelPlan) -> Precision:
@@ -117,7 +132,7 @@ class DraftModelPlan(DrafterPlan):
         return self._model.kv_bytes_per_token()
 
     def load(self, target: LoadedModel) -> MakeRunners:
-        return partial(_beside, target, self._model.load(target.backend), False)
+        return _with_its_own_kv(target, self._model)
 
     def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
         short_vocab = self._short_vocab if runner.model.decoder.short_head else None
@@ -143,9 +158,9 @@ class SelfPlan(DrafterPlan):
 
     def load(self, target: LoadedModel) -> MakeRunners:
         if not self._shares_kv:
-            return partial(_beside, target, self._model.load(target.backend), False)
+            return _with_its_own_kv(target, self._model)
         decoder = self._model.checkpoint.load_weights(target.backend, self._model.precision)
-        return partial(_beside, target, replace(target, decoder=decoder, is_drafter=True), True)
+        return _beside(target, lambda: replace(target, decoder=decoder, is_drafter=True), shares_kv=True)
 
     def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
         return (SharedKvDrafter if self._shares_kv else TreeDrafter)("self", number, runner, cost, limits)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from specserve.config.engine import EngineConfig
+from specserve.config.speculation import SpeculationConfig
 from specserve.errors import ConfigError
 from specserve.speculation import matching
 from specserve.speculation.corpus import Corpus
@@ -24,7 +25,7 @@ from specserve_kernels.step_ops import Lookup
 _BUILT_IN_NAMES = ("prediction", "lookup", "draft_model", "self", "eagle3", "dflash", "mtp", "grammar")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Drafters:
     """They are numbered in this order, and a model's number follows them."""
 
@@ -42,6 +43,14 @@ class Drafters:
             names.append("lookup")
         return list(dict.fromkeys(names))
 
+    def set_match_lengths(self, speculation: SpeculationConfig, has_model: bool) -> None:
+        """For when a drafter with weights has come or gone."""
+        shortest, _ = _match_lengths(speculation, has_model)
+        self.lookup = self.lookup._replace(shortest=shortest) if self.lookup else None
+        for drafter in self.on_host:
+            if isinstance(drafter, CorpusDrafter):
+                drafter.shortest = shortest
+
 
 def drafters_without_weights(
     config: EngineConfig, given: Sequence[Drafter], has_model: bool, vocab: int, device: torch.device
@@ -52,16 +61,20 @@ def drafters_without_weights(
     on_host: list[HostDrafter] = [GrammarDrafter()]
     if speculation.method != "none":
         on_host.append(PredictionDrafter())
-    is_beside_a_pinned_model = has_model and speculation.pinned
-    usual = matching.SHORTEST_BESIDE_A_PINNED_MODEL if is_beside_a_pinned_model else matching.DEFAULT_SHORTEST
-    longest = speculation.lookup_max or max(matching.LONGEST, speculation.lookup_min or 0)
-    shortest = speculation.lookup_min or min(usual, longest)
+    shortest, longest = _match_lengths(speculation, has_model)
     if speculation.lookup and config.enable_prefix_caching and speculation.corpus_tokens:
         on_host.append(CorpusDrafter(shortest, longest, Corpus(speculation.corpus_tokens)))
     on_host += [CustomDrafter(drafter, vocab) for drafter in own]
     if not speculation.lookup:
         return Drafters(on_host, None)
     return Drafters(on_host, Lookup(len(on_host), shortest, longest, torch.tensor(matching.CONFIDENCES, device=device)))
+
+
+def _match_lengths(speculation: SpeculationConfig, has_model: bool) -> tuple[int, int]:
+    is_beside_a_pinned_model = has_model and speculation.pinned
+    usual = matching.SHORTEST_BESIDE_A_PINNED_MODEL if is_beside_a_pinned_model else matching.DEFAULT_SHORTEST
+    longest = speculation.lookup_max or max(matching.LONGEST, speculation.lookup_min or 0)
+    return speculation.lookup_min or min(usual, longest), longest
 
 
 def _checked(drafters: list[Drafter]) -> list[Drafter]:

@@ -26,7 +26,7 @@ from specserve.runner.dflash import DFlashRunner
 from specserve.runner.eagle3 import Eagle3Runner
 from specserve.runner.model_runner import ModelRunner, activation_bytes
 from specserve.runner.mtp import MtpRunner
-from specserve.runner.target_runner import TargetRunner
+from specserve.runner.target_runner import Handover, TargetRunner
 from specserve.speculation.block_drafter import BlockDrafter
 from specserve.speculation.costs import StepCost
 from specserve.speculation.model_drafter import ModelDrafter
@@ -80,8 +80,8 @@ class HeadPlan(_HiddenStatePlan):
         head = HeadLoader(tensors, self._head, self._lender(target), self._precision).load_head()
         self._log_weights(head.model)
 
-        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
-            runner = TargetRunner(target, limits, capacity, head.fusion)
+        def make_runners(limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
+            runner = TargetRunner(target, limits, capacity, head.fusion, handover=handover)
             assert runner.model_runner.hidden_states
             kind = Eagle3Runner if head.config.kind == "eagle3" else DFlashRunner
             return Runners(runner, kind(head, limits, runner.state, runner.model_runner.hidden_states))
@@ -119,8 +119,8 @@ class _MtpPlanBase(_HiddenStatePlan):
         mtp = self._load(target, replace(self._precision, short_vocab=self._short_tokens))
         self._log_weights(mtp.model)
 
-        def make_runners(limits: Limits, capacity: Capacity) -> Runners:
-            runner = TargetRunner(target, limits, capacity, mtp.fusion, finishes_all=True)
+        def make_runners(limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
+            runner = TargetRunner(target, limits, capacity, mtp.fusion, finishes_all=True, handover=handover)
             return Runners(runner, self._runner(mtp, limits, runner.model_runner))
 
         return make_runners

@@ -74,6 +74,30 @@ class MemoryBudget:
         fitted = self._fit(self._at_start.free - peak.free + trials.target.tp_group.shortfall)
         return replace(fitted, max_model_len=min(fitted.max_model_len, estimated.max_model_len))
 
+    def check_room(self, new: DrafterPlan, old: DrafterPlan | None, limits: Limits) -> None:
+        """For a drafter in place of another, beside a KV cache that keeps its size.
+
+        The old drafter's KV is freed before the new one's is allocated, but its weights only after.
+        """
+        backend, rows = self._backend, limits.max_num_batched_tokens
+        num_slots = (limits.num_blocks + 1) * limits.block_size
+        fixed = new.fixed_bytes(rows, backend.max_num_logits)
+        needed = fixed + num_slots * new.kv_bytes_per_token(backend.is_async)
+        if memory := backend.memory():
+            left = memory.free - GPU_RESERVE + (num_slots * old.kv_bytes_per_token(backend.is_async) if old else 0)
+        else:  # a cache takes its memory only as it fills, so what is free now says too much
+            target = (
+                self._target.fixed_bytes(rows, backend.max_num_logits) + num_slots * self._target.kv_bytes_per_token()
+            )
+            beside_target = self._allowed - self._num_ranks * target - limits.num_states * self._state_bytes
+            free = host.available_memory()
+            left = beside_target if fixed <= free else min(beside_target, free)
+        if needed > left:
+            raise ConfigError(
+                f"{new.label} needs {size_text(needed)} of memory with its cache, but {size_text(max(0, left))} are "
+                "left; start with it as spec_model, or with a smaller KV cache"
+            )
+
     def report(self, limits: Limits) -> None:
         logger.info(
             "KV cache: %s for %d tokens; max_model_len %d, max_num_seqs %d, max_num_batched_tokens %d",

@@ -160,12 +160,18 @@ class ModelPlan:
         return len(model_config.recurrent_layers) * layer_bytes
 
     def load(self, backend: Backend, tp_group: TPGroup | None = None) -> LoadedModel:
+        return self.calibrated(self.load_weights(backend, tp_group))
+
+    def load_weights(self, backend: Backend, tp_group: TPGroup | None = None) -> LoadedModel:
+        """It only reads and packs. The model may run once it is `calibrated`."""
         tp_group = tp_group or TPGroup()
         weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, tp_group)
         tp_group.rendezvous()
-        model = LoadedModel(
+        return LoadedModel(
             self.checkpoint.model_config, weights, backend, self.kv_dtype, None, self.is_drafter, tp_group, self.windows
         )
+
+    def calibrated(self, model: LoadedModel) -> LoadedModel:
         return replace(model, kv_scales=self._fp8_scales(model)) if self.kv_dtype.itemsize == 1 else model
 
     def _fp8_scales(self, model: LoadedModel) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from specserve.errors import CheckpointError, ConfigError
 from specserve.models.loaded import LoadedModel
 from specserve.process.children import connection_to_parent
 from specserve.process.logs import log_to_stderr
-from specserve.runner.target_runner import TargetRunner
+from specserve.runner.target_runner import Handover, TargetRunner
 from specserve.startup import devices
 from specserve.startup.model_plan import ModelPlan
 from specserve.startup.ranks import TIMEOUT, Call, NewRunner, WorkerSettings
@@ -54,14 +54,19 @@ def _end_with(leader: Connection, worker: WorkerSettings) -> None:
 
 def _follow_driver(leader: Connection, model: LoadedModel) -> None:
     runners: list[TargetRunner] = []
+    handover: Handover | None = None  # it is needed again if the first rank cannot build the new drafter
     while True:
         order: Call | NewRunner = leader.recv()
         if isinstance(order, Call):
             getattr(model.tp_group.members[order.member], order.method)(*order.arguments)
             continue
+        if order.predecessor is None:
+            handover = None
+        elif handover is None or handover.number != order.predecessor:
+            handover = next(runner for runner in runners if runner.number == order.predecessor).hand_over()
         runners = [runner for runner in runners if runner.number in order.alive]
         model.backend.memory()  # gives back what those held
-        runners.append(TargetRunner(model, order.limits, order.capacity, finishes_all=order.finishes_all))
+        runners.append(TargetRunner(model, order.limits, order.capacity, None, order.finishes_all, handover))
 
 
 def main() -> None:

@@ -52,6 +52,7 @@ class NewRunner(NamedTuple):
     limits: Limits
     capacity: Capacity
     finishes_all: bool
+    predecessor: int | None  # the member that has handed over to it
     alive: list[int]  # the members that are still in use
 
 
@@ -118,8 +119,8 @@ class DriverGroup(TPGroup):
     def tell(self, member: int, method: str, arguments: tuple[Any, ...]) -> None:
         self._order(Call(member, method, arguments))
 
-    def announce_runner(self, limits: Limits, capacity: Capacity, finishes_all: bool) -> None:
-        self._order(NewRunner(limits, capacity, finishes_all, list(self.members)))
+    def announce_runner(self, limits: Limits, capacity: Capacity, finishes_all: bool, predecessor: int | None) -> None:
+        self._order(NewRunner(limits, capacity, finishes_all, predecessor, list(self.members)))
 
     def _order(self, order: Call | NewRunner) -> None:
         message = pickle.dumps(order)

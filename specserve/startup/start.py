@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from specserve.checkpoint.generation_defaults import read_sampling_defaults
 from specserve.config.engine import EngineConfig
@@ -22,7 +21,8 @@ from specserve.speculation.drafter import Drafter
 from specserve.speculation.speculator import Speculator
 from specserve.startup.devices import explaining_kernel_errors, make_backend
 from specserve.startup.drafter_choice import DrafterChoice
-from specserve.startup.drafter_plans import DrafterPlan, Runners, target_alone
+from specserve.startup.drafter_plans import DrafterPlan, MakeRunners, Runners, load_drafter
+from specserve.startup.drafter_swap import DrafterSwapper, LoadedDrafter
 from specserve.startup.drafters import Drafters, drafters_without_weights
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
@@ -37,25 +37,38 @@ from specserve_kernels.persistent_batch import Capacity
 logger = logging.getLogger(__name__)
 
 
-@explaining_kernel_errors()
 def start_engine(
+    config: EngineConfig,
+    backend: Backend | None = None,
+    drafters: Sequence[Drafter] = (),
+    *,
+    loaded: LoadedModel | None = None,
+) -> Engine:
+    """For an engine that keeps its drafter."""
+    return start_engine_with_swapper(config, backend, drafters, loaded=loaded)[0]
+
+
+@explaining_kernel_errors()
+def start_engine_with_swapper(
     config: EngineConfig,
     backend: Backend | None = None,
     drafters: Sequence[Drafter] = (),
     announce: Callable[[EngineInfo], None] = lambda info: None,
     loaded: LoadedModel | None = None,
     on_lost_rank: Callable[[], object] | None = None,
-) -> Engine:
+    will_swap: bool = False,
+) -> tuple[Engine, DrafterSwapper]:
     """`backend` replaces this machine's own, and `drafters` join the configured ones.
 
     `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
     `loaded` is the target as another engine on that backend holds it, to be shared.
+    With `will_swap`, the configured drafter is about to be replaced, so the start does not fail for want of it.
     """
     backend = backend or make_backend(config)
     target = ModelPlan.for_target(config)
     checkpoint, vocab = target.checkpoint, target.checkpoint.num_tokens
     budget = MemoryBudget(config, target, backend)
-    choice = DrafterChoice(config, target, budget)
+    choice = DrafterChoice(config, target, budget, is_optional=will_swap)
     others = drafters_without_weights(config, drafters, choice.plan is not None, vocab, backend.device)
     estimated = _with_drafts(budget.with_drafter(choice.plan).estimate(), config, others, choice.plan)
     info = _describe(config, checkpoint, estimated, backend)
@@ -69,14 +82,14 @@ def start_engine(
     if on_lost_rank and isinstance(model.tp_group, DriverGroup):
         model.tp_group.on_loss(on_lost_rank)
 
-    def load_drafter(plan: DrafterPlan | None) -> tuple[Limits, Runners]:
-        make_runners = plan.load(model) if plan else partial(target_alone, model)
+    def load_and_fit(plan: DrafterPlan | None) -> tuple[Limits, Runners, MakeRunners]:
+        make_runners = load_drafter(plan, model)
 
         def capacity_for(limits: Limits) -> Capacity:
             return batch_capacity(limits, vocab, len(others) + bool(plan))
 
         def runners_for(limits: Limits) -> Runners:
-            return make_runners(limits, capacity_for(limits))
+            return make_runners(limits, capacity_for(limits), None)
 
         own_budget = budget.with_drafter(plan)
         limits = _with_drafts(own_budget.estimate(), config, others, plan)
@@ -86,15 +99,16 @@ def start_engine(
             backend.memory()  # gives back what the trial and the self-test took
         else:  # the context has been announced, even if the first choice of drafter has failed since
             limits = replace(limits, max_model_len=min(limits.max_model_len, estimated.max_model_len))
-        return limits, runners_for(limits)
+        return limits, runners_for(limits), make_runners
 
-    limits, runners = choice.load(load_drafter)
+    limits, runners, make_runners = choice.load(load_and_fit)
     choice.report()
     info = replace(info, limits=limits)
     if budget.needs_measuring:
         announce(info)
     budget.with_drafter(choice.plan).report(limits)
-    return _assemble(config, info, checkpoint.tokenizer, runners, others, choice.plan)
+    engine = _assemble(config, info, checkpoint.tokenizer, runners, others, choice.plan)
+    return engine, DrafterSwapper(engine, config, target, budget, others, LoadedDrafter(choice.plan, make_runners))
 
 
 def _with_drafts(limits: Limits, config: EngineConfig, others: Drafters, plan: DrafterPlan | None) -> Limits:
@@ -130,8 +144,7 @@ def _assemble(
     controller = Controller(limits, cost, num_drafters, speculation.pinned, backend.is_async, overlaps)
     speculator = Speculator(runners.target.state, controller, others.on_host, others.lookup, model)
     swap = measure_swap_space(config.swap_space, runners.target, cost.per_token, limits) if config.swap_space else None
-    draft_cache = model.runner.cache_spec if model and model.reads_prompts else None
-    kv_cache = KVCacheManager(limits, swap, draft_cache, config.enable_prefix_caching)
+    kv_cache = KVCacheManager(limits, swap, model.cache_spec if model else None, config.enable_prefix_caching)
     scheduler = Scheduler(kv_cache, _policy(config, limits, backend))
     return Engine(info, tokenizer, scheduler, speculator, runners.target, overlaps)
 

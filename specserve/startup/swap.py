@@ -2,11 +2,13 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from specserve.config.limits import Limits, size_text
 from specserve.kv_cache.ops import SwapIn, SwapOut
 from specserve.kv_cache.swap import SwapSpace
 from specserve.process import host
+from specserve.runner.kv_pool import KvPool
 from specserve.runner.target_runner import TargetRunner
 from specserve.scheduler.output import BatchUpdate
 
@@ -32,5 +34,15 @@ def measure_swap_space(gibibytes: float, runner: TargetRunner, token_seconds: fl
     untouched = pool_bytes if runner.backend.device.type == "cpu" else 0
     size = min(int(gibibytes * 2**30), max(0, host.available_memory() - untouched) // 2)
     logger.info("Swap space: up to %s of host memory", size_text(size))
-    state_blocks = -(-pool.state_bytes // pool.block_bytes)
-    return SwapSpace(size // block_bytes, for_one, max(0.0, for_many - for_one) / many, token_seconds, state_blocks)
+    block_seconds = max(0.0, for_many - for_one) / many
+    return SwapSpace(size // block_bytes, for_one, block_seconds, token_seconds, _state_blocks(pool))
+
+
+def in_new_blocks(swap: SwapSpace, old_block_bytes: int, pool: KvPool) -> SwapSpace:
+    """The same memory, after another drafter's hidden states have changed the size of a block."""
+    num_blocks = swap.num_blocks * old_block_bytes // pool.block_bytes
+    return replace(swap, num_blocks=num_blocks, state_blocks=_state_blocks(pool))
+
+
+def _state_blocks(pool: KvPool) -> int:
+    return -(-pool.state_bytes // pool.block_bytes)

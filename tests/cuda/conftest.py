@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from specserve.startup import memory
+from specserve.startup import drafter_swap, memory
 from specserve.startup import start as startup
 from tests import ON_GPU
 
@@ -20,4 +20,5 @@ def untimed_start(monkeypatch):
         return run
 
     monkeypatch.setattr(startup, "warm_up", without_kernels(startup.warm_up))
+    monkeypatch.setattr(drafter_swap, "warm_up", without_kernels(drafter_swap.warm_up))
     monkeypatch.setattr(memory, "_run_widest_step", without_kernels(memory._run_widest_step))

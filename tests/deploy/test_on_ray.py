@@ -6,8 +6,10 @@ import signal
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from specserve import evaluate, quantize
+from specserve.cli import app
 from tests.support.deployments import rollout, status, steady_load
 from tests.support.quizzes import choice_rows, write_rows
 from tests.support.servers import running_server, wait_until
@@ -18,7 +20,7 @@ RULES = {"steps": [10], "step-seconds": 0, "step-requests": 30, "max-slowdown": 
 
 
 @pytest.mark.slow
-def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_byte(tmp_path, monkeypatch):
+def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_byte(tmp_path, monkeypatch, tiny_heads):
     monkeypatch.setenv("SPECSERVE_ADMIN_KEY", "admin")
     monkeypatch.setenv("SPECSERVE_CACHE", str(tmp_path / "cache"))
     base = save_tiny_model(tmp_path / "base", spread=0.1, intermediate_size=128, max_position_embeddings=8192)
@@ -46,10 +48,18 @@ def test_a_gated_variant_is_promoted_under_load_and_a_killed_replica_changes_no_
         fields = {"model": "chat", "prompt": "a", "max_tokens": 2000, "seed": 1, "extra_body": {"ignore_eos": True}}
         stream = server.client.completions.create(stream=True, **fields)
         text = next(stream).choices[0].text
+        # A drafter needs no gate, and the replica that replaces the killed one gets it too.
+        assert CliRunner().invoke(app, ["drafter", "load", tiny_heads[0], "--url", server.url]).exit_code == 0
         os.kill(variants["int8"]["replicas"][0]["pid"], signal.SIGKILL)
         text += "".join(chunk.choices[0].text for chunk in stream)
         assert text == server.client.completions.create(**fields).choices[0].text
         assert server.metric("specserve:engine_restarts_total") == 1
+        drafters = server.http.get("/admin/drafters", headers={"Authorization": "Bearer admin"}).json()["variants"]
+        assert [engine["kind"] for one in drafters if one["variant"] == "int8" for engine in one["engines"]] == [
+            "eagle3"
+        ]
+        now = status(server)[0]["int8"]
+        assert (now["gate"], now["system_fingerprint"]) == ("PASS", variants["int8"]["system_fingerprint"])
         children = psutil.Process(server.process.pid).children(recursive=True)
     wait_until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children), 20)
     assert server.process.returncode == 0

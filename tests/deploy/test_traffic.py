@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from specserve import ConfigError, SamplingParams
+from specserve.config.speculation import DrafterSource
 from specserve.deploy.deploy_file import Exposure, read_deploy_file
 from specserve.deploy.judge import Sample
 from specserve.deploy.routing import Replica
 from specserve.deploy.state import StateFile
 from specserve.deploy.traffic import Traffic
-from specserve.engine.messages import Request, Stats, Update
-from specserve.server.engine_client.messages import Report
+from specserve.engine.messages import DrafterInfo, Request, Stats, Update
+from specserve.server.engine_client.messages import DrafterRefusal, Report
 from specserve.server.served_model import ServedModel
 
 USERS = [f"user {number}" for number in range(2000)]
@@ -145,5 +146,53 @@ def test_a_shadow_answers_nobody_and_is_compared(run):
             await asyncio.sleep(0.01)
         figures = traffic.challenger.evidence.figures()
         assert (figures["shadowed"], figures["identical"], figures["common_start"]) == (2, 0.5, 0.625)
+
+    run(story)
+
+
+class DrafterLink:
+    """A replica that lacks some folders. `loading` lists the replicas that are at it."""
+
+    def __init__(self, loading, lacks=()):
+        self.drafter, self._loading, self._lacks = DrafterInfo("first"), loading, lacks
+
+    async def load_drafter(self, source):
+        self._loading.append(self)
+        await asyncio.sleep(0.001)
+        assert self._loading == [self], "only one replica may pause at a time"
+        self._loading.clear()
+        if source.model in self._lacks:
+            return DrafterRefusal("no such folder")
+        self.drafter = DrafterInfo(source.model, "eagle3")
+        return self.drafter
+
+
+def test_replicas_take_a_drafter_in_turn_and_the_first_decides_for_the_variant(run, tmp_path):
+    async def story(traffic):
+        await traffic.start("b", CANARY, Exposure("split", 40))
+        state, variant, loading = (tmp_path / "state.json").read_bytes(), traffic.variant(None), []
+        links = [DrafterLink(loading, lacks) for lacks in (["bad"], ["good"], [], [])]
+        variant.handles[:] = map(Replica, links[:3])
+        with pytest.raises(ConfigError, match="the old one stays: no such folder"):
+            await variant.drafters.load(DrafterSource("bad"))
+        assert ({link.drafter.name for link in links}, variant.drafters.source) == ({"first"}, None)
+
+        load = asyncio.create_task(variant.drafters.load(DrafterSource("good")))
+        await asyncio.sleep(0)
+        with pytest.raises(ConfigError, match="another drafter is being loaded"):
+            await variant.drafters.load(DrafterSource("other"))
+        variant.attach(Replica(links[3]))
+        answers = [(answer["name"], answer["refusal"]) for answer in await load]
+        assert answers == [("good", None), ("first", "no such folder"), ("good", None), ("good", None)]
+        assert [one["name"] for one in variant.drafters.status()["engines"]] == [name for name, _ in answers]
+
+        await variant.drafters.catch_up(late := DrafterLink(loading), started_with=None)
+        assert (late.drafter.name, traffic.variant("b").drafters.source) == ("good", None)
+        with pytest.raises(ConfigError, match="has no variant 'c'; it has old, b"):
+            traffic.variant("c")
+        variant.handles.clear()
+        with pytest.raises(ConfigError, match="no engine is running"):
+            await variant.drafters.load(DrafterSource("other"))
+        assert (tmp_path / "state.json").read_bytes() == state
 
     run(story)

@@ -10,11 +10,13 @@ import openai
 import pytest
 
 from specserve.config.engine import EngineConfig
-from specserve.engine.messages import Stats, Update
+from specserve.engine.messages import DrafterInfo, Stats, Update
 from specserve.server.engine_client import supervisor
 from specserve.server.engine_client.dispatcher import Dispatcher
+from specserve.server.engine_client.drafter_loads import DrafterLoads
 from specserve.server.engine_client.messages import Report, Started, Warm
 from specserve.server.engine_client.request_state import FAIL_AFTER_CRASHES, RequestState
+from specserve.server.monitoring.metrics import GateStatus, Metrics
 from specserve.server.settings import ServerConfig
 from tests.support.engines import Rig
 from tests.support.servers import MODEL_NAME, running_server, wait_until
@@ -85,7 +87,7 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
     class Link:
         """Dies in any step that holds the token 13."""
 
-        has_messages = False
+        has_messages, drafter = False, DrafterInfo("none")
 
         def __init__(self, child):
             self.requests, self.described = [], SimpleNamespace(result=lambda: rig.engine.info)
@@ -108,7 +110,8 @@ def test_a_request_that_kills_engines_is_found_out_and_fails_alone(tiny, monkeyp
 
     async def run():
         dispatcher = Dispatcher(lambda stats: None)
-        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig(), dispatcher, on_restart=lambda: None)
+        drafters = DrafterLoads(dispatcher, Metrics(MODEL_NAME, GateStatus()))
+        boss = supervisor.Supervisor(EngineConfig(tiny), ServerConfig(), dispatcher, drafters, on_restart=lambda: None)
         for state in request_states:
             dispatcher.submit(state)
         running = asyncio.create_task(boss.run())

@@ -6,13 +6,14 @@ from unittest import mock
 
 from specserve import Drafter, SamplingParams
 from specserve.config.engine import EngineConfig
+from specserve.config.speculation import DrafterSource
 from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import join_updates
 from specserve.engine.output_processor import OutputProcessor, OutputSettings
 from specserve.scheduler.scheduler import _Plan
 from specserve.speculation.account import Account
 from specserve.speculation.costs import StepCost
-from specserve.startup.start import start_engine
+from specserve.startup.start import start_engine_with_swapper
 from specserve_kernels.records import ACCEPTED
 
 LOOP = "red green blue pink gray red green blue pink gray red"
@@ -34,7 +35,7 @@ class Unlimited(Account):
 
 class Rig:
     def __init__(self, model, backend=None, drafters=(), **settings):
-        self.engine = start_engine(EngineConfig(str(model), **settings), backend, drafters)
+        self.engine, self.swapper = start_engine_with_swapper(EngineConfig(str(model), **settings), backend, drafters)
         self.input_processor = InputProcessor(self.engine.info, self.engine.tokenizer)
         self.stats = self.engine.stats
 
@@ -49,6 +50,14 @@ class Rig:
         if speculator.model:
             speculator.model.cost = FixedCost(0.002, 1e-5)
         return self
+
+    def swap_drafter(self, drafter=None, method="auto"):
+        """Returns the updates of the step that was in flight."""
+        loaded, updates = self.swapper.load(DrafterSource(drafter and str(drafter), method)), self.engine.drain()
+        self.swapper.swap(loaded)
+        if isinstance(self.engine.speculator.controller.cost, FixedCost):
+            self.with_free_tokens()
+        return updates
 
     def count_moves(self):
         """A list that gets the depths of the nodes that are accepted off the trunk."""

@@ -21,24 +21,24 @@ LAYERS = {
 }
 
 
-def _layer(prefix, inputs, family):
+def _layer(prefix, inputs, family, width=HIDDEN):
     shapes = {
         "self_attn.q_proj": (HIDDEN, inputs),
         "self_attn.k_proj": (2 * HEAD_DIM, inputs),
         "self_attn.v_proj": (2 * HEAD_DIM, inputs),
-        "self_attn.o_proj": (HIDDEN, HIDDEN),
-        "mlp.gate_proj": (MLP, HIDDEN),
-        "mlp.up_proj": (MLP, HIDDEN),
-        "mlp.down_proj": (HIDDEN, MLP),
-        "input_layernorm": (HIDDEN,),
-        "post_attention_layernorm": (HIDDEN,),
+        "self_attn.o_proj": (width, HIDDEN),
+        "mlp.gate_proj": (MLP, width),
+        "mlp.up_proj": (MLP, width),
+        "mlp.down_proj": (width, MLP),
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
     } | ({"self_attn.q_norm": (HEAD_DIM,), "self_attn.k_norm": (HEAD_DIM,)} if family == "qwen3" else {})
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
-def _save(folder, config, shapes, draft_vocab):
+def _save(folder, config, shapes, draft_vocab, width=HIDDEN):
     torch.manual_seed(3)
-    shapes |= {"norm": (HIDDEN,)} | ({"lm_head": (draft_vocab, HIDDEN)} if draft_vocab else {})
+    shapes |= {"norm": (width,)} | ({"lm_head": (draft_vocab, width)} if draft_vocab else {})
     tensors = {f"{name}.weight": torch.randn(shape) * 0.15 + (len(shape) == 1) for name, shape in shapes.items()}
     if draft_vocab and draft_vocab < VOCAB:
         tokens = torch.randperm(290)[:draft_vocab].sort().values
@@ -64,6 +64,16 @@ def save_eagle3(folder, layout="original", taps=None, family="llama", layers=1, 
         config = {"speculators_model_type": "eagle3", "transformer_layer_config": own, key: taps} | switches
         shapes["embed_tokens"] = (VOCAB, HIDDEN)
     return _save(folder, config | {"draft_vocab_size": draft_vocab}, shapes, draft_vocab)
+
+
+def save_narrow_eagle3(folder, taps, width=32):
+    shapes = _layer("layers.0", 2 * width, "llama", width) | {"layers.0.hidden_norm": (width,)}
+    shapes |= {"fc": (width, len(taps) * HIDDEN), "embed_tokens": (VOCAB, width)}
+    own = LAYERS | {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": width}
+    config = {"speculators_model_type": "eagle3", "transformer_layer_config": own, "target_hidden_size": HIDDEN}
+    return _save(
+        folder, config | {"eagle_aux_hidden_state_layer_ids": taps, "draft_vocab_size": 100}, shapes, 100, width
+    )
 
 
 def save_dflash(folder, target_layers, layout="original", taps=None, window=None, **more):

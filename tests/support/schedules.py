@@ -10,6 +10,7 @@ from specserve.config.engine import EngineConfig
 from specserve.engine.messages import join_updates
 from specserve.engine.output_processor import sampling_key
 from specserve.models.checkpoint import Checkpoint
+from specserve.scheduler.output import BatchUpdate
 from specserve.startup.drafter_choice import plan_named_drafter
 from specserve.startup.head_plans import MtpPlan
 from specserve.startup.model_plan import ModelPlan
@@ -144,10 +145,13 @@ def _preempt_one(rng, rig):
     scheduler._must_drain = rng.random() < 0.5
 
 
-def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, tight=False, workload=USUAL, **settings):
+def check_random_schedules(
+    models, drafters, seeds, make_backend=lambda: None, tight=False, workload=USUAL, swaps=(), **settings
+):
     """`models` maps each folder to a plain engine for it. Returns how often each kind of event occurred.
 
     `tight` asks for a small pool with swap space, many requests at once, and preemptions at random.
+    `swaps` has (folder, method) for drafters that replace the running one at random steps.
     """
     seen = Counter()
     for seed in seeds:
@@ -155,6 +159,8 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, t
         model = rng.choice(list(models))
         vandal = Vandal(rng, {})
         rig = random_rig(rng, model, drafters, vandal, tight, settings | {"backend": make_backend()})
+        if swaps:  # so that each drafter gets to guess in its few steps
+            rig.with_free_tokens()
         moved = rig.count_moves()
         stems = [[rng.randrange(290) for _ in range(period)] * 70 for period in (3, 70)]
         plain = models[model]  # its input processor has tried the grammars already
@@ -177,6 +183,13 @@ def check_random_schedules(models, drafters, seeds, make_backend=lambda: None, t
             while unsent and (rig.engine.is_idle or rng.random() < 0.5):
                 rig.engine.add(unsent.pop())
             updates += rig.step()
+            if swaps and rig.swapper._config.speculation.method != "none" and rng.random() < 0.06:
+                updates += rig.engine.drain()
+                if rng.random() < 0.5:
+                    _preempt_one(rng, rig)
+                    rig.engine.runner.update(BatchUpdate(cache_ops=rig.engine.scheduler.kv_cache.take_ops()))
+                rig.swap_drafter(*rng.choice(swaps))
+                seen.update(swaps=1, swaps_while_swapped_out=bool(rig.engine.runner.model_runner.pool._saved))
             if tight and rng.random() < 0.1:
                 _preempt_one(rng, rig)
             if rng.random() < 0.01 and (victim := rng.choice(requests)) not in unsent:

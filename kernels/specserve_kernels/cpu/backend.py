@@ -1,7 +1,9 @@
 """Checks each op's operands and turns it into a native call, made at once or recorded."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import Structure, addressof
 from datetime import timedelta
 from pathlib import Path
@@ -97,6 +99,7 @@ class CpuBackend(Backend):
     def __init__(self, threads: int, library: Path | None = None) -> None:
         self._library = Library(library or library_path(), threads)
         self._packer = Packer(self._library)
+        self._this_thread = threading.local()
         self._recorder = Recorder(self._library)
         self._submit = self._recorder.submit
         self.step_ops = CpuStepOps(self._submit)
@@ -106,6 +109,15 @@ class CpuBackend(Backend):
     @property
     def library(self) -> Library:
         return self._library
+
+    @contextmanager
+    def packing_apart(self) -> Iterator[None]:
+        """A library takes one caller at a time, and the weights of one packer share their pages."""
+        self._this_thread.packer = Packer(Library(self._library.path, threads=1))
+        try:
+            yield
+        finally:
+            del self._this_thread.packer
 
     def words(self, count: int) -> torch.Tensor:
         return memory.allocate(count * 4).view(torch.int32)
@@ -122,7 +134,8 @@ class CpuBackend(Backend):
         gated: bool = False,
         round_activations: bool = True,
     ) -> Weight:
-        return self._packer.pack(parts, dtype, bias, gated, round_activations)
+        packer: Packer = getattr(self._this_thread, "packer", self._packer)
+        return packer.pack(parts, dtype, bias, gated, round_activations)
 
     def stack(self, weights: Sequence[Weight]) -> ExpertWeights:
         return stack(weights)

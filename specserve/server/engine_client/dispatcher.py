@@ -28,6 +28,10 @@ class EngineHandle:
     adding: RequestState | None = None
 
     @property
+    def name(self) -> str:
+        return "the engine"
+
+    @property
     def at_work(self) -> set[RequestState]:
         """The calls that can be the cause if the engine fails now."""
         return self.started | ({self.adding} if self.adding and self.adding in self.sent else set())

@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from specserve.engine.messages import EngineInfo
+from specserve.config.speculation import DrafterSource
+from specserve.engine.messages import DrafterInfo, EngineInfo
 from specserve.server.engine_client.messages import (
     Command,
     Credentials,
+    DrafterRefusal,
     EngineMessage,
     Message,
     Report,
@@ -20,6 +22,9 @@ from specserve.server.engine_client.messages import (
     Warm,
 )
 from specserve.server.engine_client.wire import receive_messages, send_command
+
+# Times the stall timeout. A GPU may have to compile and tune kernels for a new drafter, between two steps.
+_PATIENCE_WITH_A_DRAFTER = 10
 
 
 class EngineGoneError(RuntimeError):
@@ -53,6 +58,8 @@ class EngineLink:
         self._warm: asyncio.Future[Warm] = self._loop.create_future()
         self.credentials: Credentials | None = None
         self.refusal: StartupFailure | None = None
+        self.drafter = DrafterInfo("")  # it is told before the engine is warm
+        self._drafter_answer: asyncio.Future[DrafterInfo | DrafterRefusal] | None = None
         self._reason: str | None = None
         self._report_due_since: float | None = None
         threading.Thread(target=self._listen, daemon=True).start()
@@ -84,6 +91,14 @@ class EngineLink:
         self.expect_report()
         self._sender.submit(send_command, self._peer.connection, command)  # if it fails, `_listen` reports why
 
+    async def load_drafter(self, source: DrafterSource) -> DrafterInfo | DrafterRefusal:
+        """One at a time, on a warm engine."""
+        self._drafter_answer = answer = self._loop.create_future()
+        self._sender.submit(send_command, self._peer.connection, source)
+        outcomes: list[asyncio.Future[Any]] = [answer, self.ended]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        return answer.result() if answer.done() else DrafterRefusal(f"the engine has ended: {self.ended.result()}")
+
     def expect_report(self) -> None:
         """For work that the engine's last report did not know of."""
         self._report_due_since = self._report_due_since or time.monotonic()
@@ -93,8 +108,9 @@ class EngineLink:
 
     async def _kill_at_a_stall(self, stall_timeout: float) -> None:
         while not self.ended.done():
-            if self._report_due_since and time.monotonic() - self._report_due_since > stall_timeout:
-                self._reason = f"the engine finished no step in {stall_timeout:g} seconds"
+            limit = stall_timeout * (_PATIENCE_WITH_A_DRAFTER if self._drafter_answer else 1)
+            if self._report_due_since and time.monotonic() - self._report_due_since > limit:
+                self._reason = f"the engine finished no step in {limit:g} seconds"
                 self._peer.interrupt()
                 await asyncio.wait([self.ended], timeout=stall_timeout)  # a process can be stuck in a driver
                 self._end(self._reason)
@@ -115,8 +131,18 @@ class EngineLink:
             self._warm.set_result(message)
         elif isinstance(message, StartupFailure):
             self._reason, self.refusal = message.reason, message
+        elif isinstance(message, DrafterInfo | DrafterRefusal):
+            self._receive_drafter(message)
         elif not self.ended.done():
             self._inbox.put_nowait(message)
+
+    def _receive_drafter(self, answer: DrafterInfo | DrafterRefusal) -> None:
+        if isinstance(answer, DrafterInfo):
+            self.drafter = answer
+        if self._drafter_answer:
+            self._drafter_answer.set_result(answer)
+            self._drafter_answer = None
+            self._report_due_since = self._report_due_since and time.monotonic()  # the pause was no stall
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from specserve.engine.messages import EngineInfo, Request, Stats, Update
+from specserve.config.speculation import DrafterSource
+from specserve.engine.messages import DrafterInfo, EngineInfo, Request, Stats, Update
 
 
 class Tagged(Struct, tag=True, array_like=True, frozen=True):
@@ -18,7 +19,7 @@ class ResetPrefixCache(Tagged, frozen=True):
 
 
 class Warm(Tagged, frozen=True):
-    device_bytes: int  # of a GPU's memory that is in use; it does not change afterwards
+    device_bytes: int  # of a GPU's memory that is in use; only another drafter changes it
 
 
 class Credentials(Tagged, frozen=True):
@@ -48,6 +49,12 @@ class StartupFailure(Struct, frozen=True):
     is_final: bool = False  # whether another try is pointless
 
 
+class DrafterRefusal(Struct, frozen=True):
+    """Answers a `DrafterSource` that cannot be used. Otherwise the answer is a `DrafterInfo`."""
+
+    reason: str
+
+
 class Report(Struct, frozen=True):
     """Sent after every step, and after any command that leaves nothing to step."""
 
@@ -56,6 +63,6 @@ class Report(Struct, frozen=True):
     running: set[str] | None = None  # requests of which a choice holds a slot; None if they have not changed
 
 
-Command = list[Request] | Cancel | ResetPrefixCache
+Command = list[Request] | Cancel | ResetPrefixCache | DrafterSource
 EngineMessage = Adding | Started | Report
-Message = Credentials | EngineInfo | Warm | StartupFailure | EngineMessage
+Message = Credentials | EngineInfo | Warm | StartupFailure | DrafterInfo | DrafterRefusal | EngineMessage

@@ -11,6 +11,7 @@ from specserve.config.engine import EngineConfig
 from specserve.engine.messages import EngineInfo
 from specserve.process.children import Child
 from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
+from specserve.server.engine_client.drafter_loads import DrafterLoads
 from specserve.server.engine_client.link import EngineGoneError, EngineLink
 from specserve.server.settings import ServerConfig
 
@@ -44,9 +45,11 @@ class Supervisor:
         config: EngineConfig,
         server: ServerConfig,
         dispatcher: Dispatcher[EngineHandle],
+        drafters: DrafterLoads,
         on_restart: Callable[[], None],
     ) -> None:
         self._config, self._server, self._dispatcher, self._on_restart = config, server, dispatcher, on_restart
+        self._drafters = drafters
         self._launch(config)
         self.warm = asyncio.Event()
         self.device_bytes = 0
@@ -70,6 +73,7 @@ class Supervisor:
             self.warm.set()
             while True:
                 handle = EngineHandle(self.link)
+                self._drafters.note_engine(self.link)
                 self._dispatcher.attach(handle)
                 self._last_end = reason = await self._dispatcher.follow(handle, self._server.stall_timeout)
                 logger.error("Restarting the engine, with %d requests to replay: %s", len(handle.sent), reason)
@@ -82,7 +86,7 @@ class Supervisor:
             self._child.kill()
 
     def _launch(self, config: EngineConfig) -> None:
-        self._child = Child("specserve.server.engine_process", (config, self._server.log_format))
+        self._child = Child("specserve.server.engine_process", (config, self._server.log_format, self._drafters.source))
         self.link = EngineLink(self._child)
 
     async def _start_again(self, config: EngineConfig, patience: float) -> None:

@@ -15,11 +15,12 @@ from typing import Any
 
 from msgspec import msgpack
 
-from specserve.engine.messages import EngineInfo, Stats, Update
+from specserve.engine.messages import DrafterInfo, EngineInfo, Stats, Update
 from specserve.server.engine_client.messages import (
     Adding,
     Command,
     Credentials,
+    DrafterRefusal,
     Message,
     Report,
     Started,
@@ -74,7 +75,7 @@ class MessageWriter:
     def send(self, message: Message) -> None:
         if isinstance(message, Report):
             content = self._encoder.encode(self._pack(message))
-        elif isinstance(message, EngineInfo | StartupFailure):
+        elif isinstance(message, EngineInfo | StartupFailure | DrafterInfo | DrafterRefusal):
             content = self._encoder.encode(_Pickled(pickle.dumps(message)))
         else:
             content = self._encoder.encode(message)

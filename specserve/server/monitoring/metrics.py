@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from specserve.engine.messages import EngineInfo, Stats, Update
 from specserve.server.engine_client.request_state import ChoiceState, RequestState
+from specserve.server.monitoring.drafter_history import DrafterHistory
 from specserve.server.monitoring.histogram import Histogram
 
 _LABELS = ["model_name", "engine"]
@@ -75,7 +77,7 @@ class Metrics(Collector):
 
     def __init__(self, model_name: str, gate: GateStatus, engine: str = "0") -> None:
         self._labels, self.gate = [model_name, engine], gate
-        self.stats = Stats()
+        self.stats, self.drafters = Stats(), DrafterHistory()
         self._info: EngineInfo | None = None
         self._finished = Counter(
             "vllm:request_success", "Choices finished.", [*_LABELS, "finished_reason"], registry=None
@@ -108,6 +110,10 @@ class Metrics(Collector):
         before, self.stats = self.stats, stats
         if stats.steps > before.steps:
             self._observe(iteration_tokens_total=stats.computed_tokens - before.computed_tokens)
+
+    def drafter_report(self) -> dict[str, Any]:
+        model, variant = self._labels
+        return {"model": model, "variant": variant, "drafters": self.drafters.figures(self.stats)}
 
     def count_restart(self) -> None:
         self._restarts.labels(*self._labels).inc()
@@ -183,6 +189,13 @@ class Metrics(Collector):
             for drafter, position in stats.drafted:
                 family.add_metric([*self._labels, drafter, str(position)], counts[drafter, position])
             yield family
+        if current := self.drafters.current:
+            text = "When the drafter with weights began to run, in Unix time."
+            since = GaugeMetricFamily(
+                "specserve:drafter_start_time_seconds", text, labels=[*_LABELS, "drafter", "name"]
+            )
+            since.add_metric([*self._labels, current.drafter.kind or "", current.drafter.name], current.since)
+            yield since
         for name, (kind, field, text) in _OWN.items():
             single = kind(f"specserve:{name}", text, labels=_LABELS)
             single.add_metric(self._labels, getattr(stats, field))

@@ -1,4 +1,4 @@
-"""Talks to a running deployment's admin routes."""
+"""Talks to a running server's admin routes."""
 
 import json
 import os
@@ -10,17 +10,18 @@ from urllib.request import Request, urlopen
 from specserve.errors import ConfigError
 
 ADMIN_KEY_VARIABLE = "SPECSERVE_ADMIN_KEY"
+_SERVED_BY = {"rollouts": "`specserve deploy`", "drafters": "`specserve serve` or `deploy` that can load drafters"}
 
 
-def ask(url: str, order: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The status of all models, after the order has been carried out."""
+def ask(url: str, route: str, order: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The route's answer, after the order has been carried out."""
     if not url.lower().startswith(("http://", "https://")):
         raise ConfigError(f"the URL must start with http:// or https://, got {url!r}")
     key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
     if not (key and key.isascii() and key.isprintable()):
-        raise ConfigError(f"set {ADMIN_KEY_VARIABLE} to the key that the deployment was started with")
+        raise ConfigError(f"set {ADMIN_KEY_VARIABLE} to the key that the server was started with")
     request = Request(
-        f"{url.rstrip('/').removesuffix('/v1')}/admin/rollouts", json.dumps(order).encode() if order else None
+        f"{url.rstrip('/').removesuffix('/v1')}/admin/{route}", json.dumps(order).encode() if order else None
     )
     request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
@@ -29,7 +30,9 @@ def ask(url: str, order: dict[str, Any] | None = None) -> dict[str, Any]:
                 status: dict[str, Any] = json.load(response)
                 return status
         except HTTPError as error:
-            message = "this is not a `specserve deploy`" if error.code == 404 else json.load(error)["error"]["message"]
+            message = (
+                f"this is not a {_SERVED_BY[route]}" if error.code == 404 else json.load(error)["error"]["message"]
+            )
     except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
         raise ConfigError(f"cannot talk to {url}: {error}") from error
     raise ConfigError(message)
