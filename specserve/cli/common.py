@@ -23,8 +23,10 @@ def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
 
 def for_a_server(name: str) -> str:
     """A server has another working folder. What is no path here may be one on its machine, or a hub id."""
-    path = Path(name).expanduser()
-    return str(path.resolve()) if name and path.exists() else name
+    try:
+        return str(Path(name).expanduser().resolve(strict=True)) if name else name
+    except (OSError, RuntimeError):  # the second is for an unknown user
+        return name
 
 
 @contextmanager

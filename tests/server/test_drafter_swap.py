@@ -110,6 +110,7 @@ def test_refusals_two_loads_at_once_and_crashes(tiny, tiny_heads, tmp_path, monk
         assert server.http.post("/admin/drafters", json={"drafter": tiny}).status_code == 401
         assert post(5).status_code == 400
         assert "the old one stays: /nowhere is not a folder" in refusal("load", "/nowhere")
+        assert "at most 4096 characters" in refusal("load", "~" + "x" * 5000)
         assert "has no variants" in refusal("load", tiny, "--variant", "b")
         assert "there is no model 'other'" in refusal("load", tiny, "--model", "other")
         assert [one["kind"] for one in periods(server)] == ["eagle3"]
