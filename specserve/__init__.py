@@ -7,17 +7,19 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from specserve.errors import CheckpointError, ConfigError, GateError, QuantizationError, RequestError
+from specserve.errors import CheckpointError, ConfigError, GateError, QuantizationError, RequestError, TrainingError
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.quantization.record import QuantizeResult
 from specserve.sampling_params import SamplingParams
 from specserve.speculation.drafter import Draft, Drafter
 from specserve.structured_outputs import StructuredOutputsParams
+from specserve.training.result import TrainDraftResult
 from specserve_eval.results import Comparison, GateResult, Verdict
 
 if TYPE_CHECKING:
     from specserve.llm import LLM
     from specserve.quantization.run import quantize
+    from specserve.training.run import train_draft
     from specserve_eval.comparison import compare
     from specserve_eval.gate import evaluate
 
@@ -39,10 +41,13 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TrainDraftResult",
+    "TrainingError",
     "Verdict",
     "compare",
     "evaluate",
     "quantize",
+    "train_draft",
 ]
 # These load on demand, because torch takes seconds to import.
 _ON_DEMAND = {
@@ -50,6 +55,7 @@ _ON_DEMAND = {
     "compare": "specserve_eval.comparison",
     "evaluate": "specserve_eval.gate",
     "quantize": "specserve.quantization.run",
+    "train_draft": "specserve.training.run",
 }
 
 

@@ -26,5 +26,9 @@ class CheckpointError(ValueError):
     """A checkpoint is missing, damaged, or uses something that specserve does not support."""
 
 
+class TrainingError(ValueError):
+    """The training of a drafter cannot start or go on: the cause is in its output folder, its data or the machine."""
+
+
 class QuantizationError(ValueError):
     """A quantization cannot start or go on: the cause is in its output folder, its model or its calibration."""

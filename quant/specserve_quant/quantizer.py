@@ -8,6 +8,7 @@ import torch
 
 from specserve.checkpoint.formats import WRITERS, compressed_tensors
 from specserve.checkpoint.scheme import Scheme
+from specserve.checkpoint.workspace import Workspace
 from specserve.errors import QuantizationError
 from specserve.models.naming import HEAD
 from specserve_quant import stored_form
@@ -18,7 +19,6 @@ from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.solver import Method
 from specserve_quant.source_model import SourceModel
 from specserve_quant.streams import Batches, Stream, Streams
-from specserve_quant.workspace import Workspace
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 _LOGIT_ROWS = 256

@@ -1,18 +1,16 @@
 """Whether speculation ever loses: `python -m specserve.bench.speculation_table MODEL DRAFTER`.
 
 For each condition it prints the speed without speculation, and over that the speeds of the controller and of pinned
-lengths. The engines take turns of a quarter of a second, so that a machine whose speed wanders treats them alike.
-They share the target's weights, so that where those lie in memory favours none.
+lengths. The engines take turns. They share the target's weights, so that where those lie in memory favours none.
 """
 
 import argparse
-import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from specserve.bench.engine_target import EngineTarget
 from specserve.bench.prompt_file import as_chat
+from specserve.bench.race import race
 from specserve.bench.workloads import Workload, standard_workload
 from specserve.config.engine import EngineConfig
 from specserve.models.loaded import LoadedModel
@@ -20,7 +18,6 @@ from specserve.speculation.tree_drafter import TreeDrafter
 
 LONG_CONTEXT = 4000
 REPLY, WAVE_REPLY = 96, 64
-_TURN_SECONDS = 0.25
 
 
 def _conditions(tokenizer: Any) -> dict[str, Workload]:
@@ -55,29 +52,13 @@ def _misled(target: EngineTarget) -> EngineTarget:
     return target
 
 
-def _steps(target: EngineTarget, workload: Workload) -> Iterator[None]:
-    target.forget_prefixes()
-    unsent, running = [target.request(messages, workload) for messages in reversed(workload.prompts)], 0
-    while unsent or running:
-        while unsent and running < workload.concurrency:
-            target.engine.add(unsent.pop())
-            running += 1
-        running -= sum(update.finish_reason is not None for update in target.engine.step())
-        yield
-
-
 def _race(targets: dict[str, EngineTarget], workload: Workload) -> dict[str, float]:
     """The seconds that each takes."""
-    seconds, unfinished = dict.fromkeys(targets, 0.0), {name: _steps(t, workload) for name, t in targets.items()}
-    while unfinished:
-        name, started = min(unfinished, key=seconds.__getitem__), time.perf_counter()
-        for _ in unfinished[name]:
-            if time.perf_counter() - started > _TURN_SECONDS:
-                break
-        else:
-            del unfinished[name]
-        seconds[name] += time.perf_counter() - started
-    return seconds
+    entries = {}
+    for name, target in targets.items():
+        target.forget_prefixes()
+        entries[name] = target.engine, [target.request(messages, workload) for messages in workload.prompts]
+    return {name: finish.seconds for name, finish in race(entries, workload.concurrency).items()}
 
 
 def main(arguments: list[str] | None = None) -> None:

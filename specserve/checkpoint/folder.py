@@ -19,7 +19,7 @@ _GGUF = "a GGUF file, which is llama.cpp's format; give the folder or hub id of 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Most repositories hold the weights several times over. The first form that is there is taken.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
-# Where a quantization keeps its progress, within its output folder.
+# Where a quantization or a training keeps its progress, within its output folder.
 WORK_FOLDER = ".unfinished"
 
 
@@ -34,7 +34,9 @@ def locate(
     folder = Path(model).expanduser()
     if folder.is_dir():
         if (folder / WORK_FOLDER).is_dir() and not (folder / "config.json").exists():
-            raise CheckpointError(f"{model} holds an unfinished quantization; run the same command again to resume it")
+            raise CheckpointError(
+                f"{model} holds an unfinished quantization or training; run the same command again to resume it"
+            )
         vet(folder)
         return folder
     if ".gguf" in folder.name.lower():

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import pickle
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -185,3 +185,17 @@ class TensorReader:
 
     def fault(self, name: str, what: str) -> CheckpointError:
         return CheckpointError(f"{name} in {self._files[name]} {what}")
+
+
+class TensorsInMemory(TensorReader):
+    """It gives out the very tensors that it was given, so that gradients reach them through a loader."""
+
+    def __init__(self, folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+        """`folder` is where they came from, for the errors."""
+        self.folder, self._tensors, self._digests = folder, tensors, None
+        self._files, self.unread = dict.fromkeys(tensors, folder), set(tensors)
+
+    def _mapped(self, name: str) -> torch.Tensor:
+        if name not in self._tensors:
+            raise CheckpointError(f"{self.folder} lacks the tensor {name}")
+        return self._tensors[name]

@@ -15,11 +15,13 @@ from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
 from specserve.cli.rollout import rollout
 from specserve.cli.serve import serve
+from specserve.cli.train_draft import train_draft
 from specserve.process.logs import log_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=VllmStyleCommand)(serve)
 app.command()(quantize)
+app.command("train-draft")(train_draft)
 app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(bench)

@@ -85,6 +85,11 @@ class Engine:
     def running_requests(self) -> set[str]:
         return {self._outputs[sequence].request.id for sequence in self.scheduler.running.all()}
 
+    @property
+    def running_rows(self) -> dict[str, int]:
+        """The row of each running request in the persistent batch; of its last choice, if it has several."""
+        return {self._outputs[one].request.id: one.row for one in self.scheduler.running.all() if one.row is not None}
+
     def add(self, request: Request) -> None:
         for _ in self.add_gradually([request], self.compiler.matcher(request.grammar) if request.grammar else None):
             pass

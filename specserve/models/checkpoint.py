@@ -85,6 +85,15 @@ class Checkpoint:
         self.num_tokens = min(self.tokenizer.size, self.model_config.vocab_size)
         vet(self)
 
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).expanduser().is_dir()
+
+    @property
+    def portable_name(self) -> str:
+        """Its hub id, or a path that holds in any working directory."""
+        return str(self.folder.absolute()) if self.is_local else self.name
+
     def eos_tokens(self) -> frozenset[int]:
         return self._eos_tokens
 

@@ -65,8 +65,12 @@ class ModelConfig:
     @property
     def active_parameters(self) -> int:
         """Those that one token multiplies, the head's among them."""
+        return self.active_layer_parameters + self.vocab_size * self.hidden_size
+
+    @property
+    def active_layer_parameters(self) -> int:
         idle = sum((one.count - one.top_k) * 3 * one.size for layer in self.layers if (one := layer.experts))
-        return self.layer_parameters + (self.vocab_size - idle) * self.hidden_size
+        return self.layer_parameters - idle * self.hidden_size
 
     @property
     def vocab_parameters(self) -> int:

@@ -49,7 +49,7 @@ def current_format() -> str | None:
 @contextmanager
 def without_start_up_log() -> Iterator[None]:
     """For an engine that is only a step of other work. Warnings still show."""
-    loggers = [logging.getLogger(f"specserve.{name}") for name in ("engine", "models")]
+    loggers = [logging.getLogger(f"specserve.{name}") for name in ("engine", "models", "startup")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.WARNING)

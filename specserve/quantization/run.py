@@ -14,8 +14,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from specserve import sample_text
+from specserve.checkpoint import writing
+from specserve.checkpoint.workspace import Workspace, open_workspace
 from specserve.config.checks import text
-from specserve.errors import ConfigError
+from specserve.errors import ConfigError, QuantizationError
 from specserve.files.samples import SourceKind, source_kind
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization import plan
@@ -23,11 +25,9 @@ from specserve.quantization.calibration import read_calibration
 from specserve.quantization.own_text import write_calibration
 from specserve.quantization.recipe import Recipe
 from specserve.quantization.record import RECORD_FILE, RECORD_VERSION, QuantizeResult
-from specserve_quant import export
 from specserve_quant.methods.solver import METHODS
 from specserve_quant.quantizer import Job, LayerReport, Quantizer
 from specserve_quant.source_model import SourceModel
-from specserve_quant.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def quantize(
     if is_traffic:
         decisive["calibration"] = str(Path(str(source)).expanduser().resolve())
 
-    with open_workspace(folder, decisive, overwrite) as workspace:
+    with open_workspace(folder, decisive, overwrite, QuantizationError) as workspace:
         if needs_text and (source is None or is_traffic):
             if "text" not in workspace:
                 if source is None:
@@ -93,20 +93,20 @@ def quantize(
             path=folder,
             method=chosen.method,
             format=chosen.format,
-            size_bytes=export.write_weights(workspace.staging, quantizer.tensors(workspace)),
+            size_bytes=writing.write_weights(workspace.staging, quantizer.tensors(workspace)),
             original_size_bytes=sum(checkpoint.tensors.view(name).nbytes for name in checkpoint.tensors),
             kl=quantizer.divergence(workspace),
             layer_errors=[report.error for report in reports],
         )
-        export.write_settings(checkpoint.folder, workspace.staging, quantizer.config())
-        is_local = Path(checkpoint.name).expanduser().is_dir()
+        writing.write_settings(checkpoint.folder, workspace.staging, quantizer.config())
         record = {
             "version": RECORD_VERSION,
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "made_with": {package: version(package) for package in ("specserve", "torch")},
             "source": {
-                "model": str(checkpoint.folder.absolute()) if is_local else checkpoint.name,
-                "revision": None if is_local else checkpoint.folder.name,  # the hub's cache names it by its commit
+                "model": checkpoint.portable_name,
+                # The hub's cache names a folder by its commit.
+                "revision": None if checkpoint.is_local else checkpoint.folder.name,
                 "sha256": weights,
                 "size_bytes": result.original_size_bytes,
             },
@@ -116,7 +116,7 @@ def quantize(
             "kl": result.kl,
             "layers": [*map(asdict, reports)],
         }
-        export.write_json(workspace.staging / RECORD_FILE, record)
+        writing.write_json(workspace.staging / RECORD_FILE, record)
         workspace.publish()
     return result
 

@@ -12,12 +12,12 @@ from specserve.models.heads.mtp import LoadedMtp
 from specserve.models.layers.gated_delta import LayerState
 from specserve.models.layers.mixer import LayerCache
 from specserve.models.workspace import Workspace
+from specserve.runner.chained_head import ChainedHeadRunner
 from specserve.runner.model_runner import ModelRunner
-from specserve.runner.mtp import MtpRunner
 from specserve_kernels.buffers import Activations
 
 
-class AssistantRunner(MtpRunner):
+class AssistantRunner(ChainedHeadRunner):
     stays_at_root = True
 
     def __init__(self, assistant: LoadedMtp, kv_sources: Sequence[int], limits: Limits, target: ModelRunner) -> None:

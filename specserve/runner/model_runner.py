@@ -10,7 +10,7 @@ from specserve.config.limits import Limits
 from specserve.kv_cache.draft import DraftCacheSpec
 from specserve.models.config import ModelConfig
 from specserve.models.decoder import Head
-from specserve.models.heads.weights import AuxHiddenFusion
+from specserve.models.heads.fusion import AuxHiddenFusion
 from specserve.models.layers.gated_delta import LayerState
 from specserve.models.layers.mixer import LayerCache
 from specserve.models.loaded import LoadedModel

@@ -13,7 +13,7 @@ import torch
 from specserve.config.limits import Limits
 from specserve.distributed.tp_group import Replicated, on_every_rank
 from specserve.kv_cache.ops import CacheOp, CopyState, Evict, ForgetAttention, MeasureAttention, SwapIn, SwapOut
-from specserve.models.heads.weights import AuxHiddenFusion
+from specserve.models.heads.fusion import AuxHiddenFusion
 from specserve.models.loaded import LoadedModel
 from specserve.runner.eviction import Evictor, first_and_latest_slots
 from specserve.runner.inputs import StepInputs

@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
+from specserve.checkpoint.drafter_record import read_record, trained_drafters, warn_if_for_another_model
 from specserve.checkpoint.folder import locate, read_config_json
 from specserve.checkpoint.tensors import TensorReader
 from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError, ConfigError
 from specserve.models.heads.assistant import read_assistant_config
-from specserve.models.heads.config import ASSISTANT, KINDS, head_kind, read_head_config
+from specserve.models.heads.config import ADAPTED_MTP, ASSISTANT, KINDS, head_kind, read_head_config
 from specserve.models.heads.mtp import announced_mtp, stored_mtp
 from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan, SelfPlan
 from specserve.startup.head_plans import AssistantPlan, HeadPlan, MtpPlan
@@ -49,20 +51,37 @@ def _plan_from_files(
     name: str, source: str, revision: str | None, config: EngineConfig, target: ModelPlan
 ) -> DrafterPlan:
     """`source` is the hub id or the folder, and `name` is for the log."""
-    method = config.speculation.method
     folder = locate(source, revision, weights=False, download_dir=config.download_dir)
-    kind = head_kind(read_config_json(folder))
+    plan = _plan_of_kind(head_kind(read_config_json(folder)), folder, name, source, revision, config, target)
+    plan.source = name
+    if not config.has_dummy_weights:
+        warn_if_for_another_model(folder, target.checkpoint.tensors)
+    return plan
+
+
+def _plan_of_kind(
+    kind: str | None,
+    folder: Path,
+    name: str,
+    source: str,
+    revision: str | None,
+    config: EngineConfig,
+    target: ModelPlan,
+) -> DrafterPlan:
+    method = config.speculation.method
     if method in KINDS and kind not in (None, method):
         raise ConfigError(f"spec_method is {method}, but {name} is a head of the kind {kind}")
     kind = kind or (method if method in KINDS else None)
-    if method == "mtp" and kind != ASSISTANT:
-        raise ConfigError(f"spec_method is mtp, but {name} is neither the target nor a Gemma 4 assistant")
+    if method == "mtp" and kind not in (ASSISTANT, ADAPTED_MTP):
+        raise ConfigError(f"spec_method is mtp, but {name} is neither the target, an MTP layer nor a Gemma 4 assistant")
     if kind is None:
         return DraftModelPlan(name, source, revision, config, target)
 
     with_weights = partial(
         locate, source, revision, weights=not config.has_dummy_weights, download_dir=config.download_dir
     )
+    if kind == ADAPTED_MTP:
+        return MtpPlan(config, target, with_weights())
     if kind != ASSISTANT:
         head = read_head_config(folder, kind, target.checkpoint.model_config)
         return HeadPlan(name, with_weights(), head, config, target)
@@ -99,6 +118,14 @@ class DrafterChoice:
             self.plan = next(self._others, None)
         return attempt(self.plan)
 
+    def plans(self) -> Iterator[DrafterPlan]:
+        """The choice, and those that would follow it."""
+        return chain([self.plan], self._others) if self.plan else iter(())
+
+    def report_failures(self) -> None:
+        if self._failures:
+            logger.warning("%s", ". ".join(self._failures))
+
     def report(self) -> None:
         """At most one line."""
         sentences = self._failures
@@ -118,7 +145,7 @@ class DrafterChoice:
 
     def _advice(self) -> str:
         checkpoint = self._target.checkpoint
-        head = "set --spec-model to an EAGLE-3 or DFlash head for this model"
+        head = "run `specserve train-draft`, or set --spec-model to an EAGLE-3 or DFlash head for this model"
         if announced_mtp(checkpoint) and not stored_mtp(checkpoint):
             return f"To decode faster, serve a checkpoint that has kept the MTP layer that this one lacks, or {head}"
         if checkpoint.model_config.recurrent_layers:  # so do its small siblings, and such a model cannot draft
@@ -147,11 +174,21 @@ class DrafterChoice:
                 yield plan
 
     def _candidates(self) -> Iterator[tuple[str, Callable[[], DrafterPlan]]]:
+        if not self._config.has_dummy_weights:
+            for folder in trained_drafters(self._target.checkpoint.folder):
+                yield str(folder), partial(self._plan_trained, folder)
         if stored_mtp(self._target.checkpoint):
             yield MtpPlan.label, partial(MtpPlan, self._config, self._target)
         if not self._config.has_dummy_weights:
             for name in known_drafters(self._target.checkpoint):
                 yield name, partial(self._plan_known, name)
+
+    def _plan_trained(self, folder: Path) -> DrafterPlan:
+        if (record := read_record(folder)) and not record["is_default"]:
+            raise ConfigError("it gave no speed-up when it was trained; to use it anyway, ask for it by name")
+        plan = _plan_from_files(str(folder), str(folder), None, self._config, self._target)
+        plan.ships_with_target = True
+        return plan
 
     def _plan_known(self, name: str) -> DrafterPlan:
         config, target = self._config, self._target

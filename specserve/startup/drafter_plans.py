@@ -20,6 +20,7 @@ from specserve.errors import ConfigError
 from specserve.kernel_checks.suites import ModelShapes
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.config import ModelConfig
+from specserve.models.heads.fusion import AuxHiddenFusion
 from specserve.models.loaded import LoadedModel
 from specserve.models.precision import Precision
 from specserve.runner.model_runner import ModelRunner
@@ -48,6 +49,13 @@ def target_alone(target: LoadedModel, limits: Limits, capacity: Capacity, handov
     return Runners(TargetRunner(target, limits, capacity, handover=handover))
 
 
+def target_with_hidden_states(
+    target: LoadedModel, fusion: AuxHiddenFusion, limits: Limits, capacity: Capacity, handover: Handover | None
+) -> Runners:
+    reads_last_output = len(target.model_config.layers) in fusion.layers
+    return Runners(TargetRunner(target, limits, capacity, fusion, reads_last_output, handover=handover))
+
+
 def _beside(target: LoadedModel, get_model: Callable[[], LoadedModel], shares_kv: bool) -> MakeRunners:
     def make_runners(limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
         model, runner = get_model(), TargetRunner(target, limits, capacity, handover=handover)
@@ -64,9 +72,10 @@ def _with_its_own_kv(target: LoadedModel, plan: ModelPlan) -> MakeRunners:
 
 class DrafterPlan(ABC):
     label: str  # for the log
+    source: str | None = None  # its folder or hub id, if it has files of its own
     block_size = 0  # of tokens that one of its passes always takes for a request
     head_shapes: ModelShapes | None = None  # if it is a draft head
-    ships_with_target = False  # whether the target's authors have made it
+    ships_with_target = False  # whether the target's authors have made it, or it lies in the target's folder
 
     @abstractmethod
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int: ...
@@ -119,6 +128,7 @@ class DraftModelPlan(DrafterPlan):
 
         overrides = Overrides(download_dir=config.download_dir)
         self.label, checkpoint = name, Checkpoint(source, revision, config.has_dummy_weights, vet, overrides)
+        self.checkpoint = checkpoint
         model_config, precision = checkpoint.model_config, drafter_precision(config, target)
         self._short_vocab = short_vocab_for(model_config, target.checkpoint)
         precision = replace(precision, short_vocab=self._short_vocab.tokens if self._short_vocab else ())

@@ -52,6 +52,10 @@ class DrafterSwapper:
         self._others, self._current, self._model = others, current, engine.runner.model
 
     @property
+    def plan(self) -> DrafterPlan | None:
+        return self._current.plan
+
+    @property
     def info(self) -> DrafterInfo:
         plan, model = self._current.plan, self._engine.speculator.model
         without = "no drafter with weights" if self._others else "no speculation"

@@ -18,20 +18,26 @@ from specserve.models.config import ModelConfig
 from specserve.models.heads.assistant import AssistantConfig, AssistantLoader
 from specserve.models.heads.config import HeadConfig
 from specserve.models.heads.mtp import LoadedMtp, MtpLoader, announced_mtp, mtp_config, stored_mtp
-from specserve.models.heads.weights import HeadLoader
+from specserve.models.heads.weights import DFlashHead, HeadLoader
 from specserve.models.loaded import LoadedModel
 from specserve.models.precision import Precision
 from specserve.runner.assistant import AssistantRunner
+from specserve.runner.chained_head import ChainedHeadRunner
 from specserve.runner.dflash import DFlashRunner
-from specserve.runner.eagle3 import Eagle3Runner
 from specserve.runner.model_runner import ModelRunner, activation_bytes
-from specserve.runner.mtp import MtpRunner
-from specserve.runner.target_runner import Handover, TargetRunner
+from specserve.runner.target_runner import Handover
 from specserve.speculation.block_drafter import BlockDrafter
 from specserve.speculation.costs import StepCost
 from specserve.speculation.model_drafter import ModelDrafter
 from specserve.speculation.tree_drafter import SharedKvDrafter, TreeDrafter
-from specserve.startup.drafter_plans import DrafterPlan, MakeRunners, Runners, drafter_precision, short_vocab_for
+from specserve.startup.drafter_plans import (
+    DrafterPlan,
+    MakeRunners,
+    Runners,
+    drafter_precision,
+    short_vocab_for,
+    target_with_hidden_states,
+)
 from specserve.startup.model_plan import ModelPlan
 from specserve_kernels.persistent_batch import Capacity
 
@@ -65,26 +71,26 @@ class HeadPlan(_HiddenStatePlan):
         super().__init__(head.model_config, head.model_config.hidden_size, config, target)
         self.label, self.block_size = f"the {head.kind} head {name}", head.block_size
         self.head_shapes = ModelShapes(head.model_config, self._precision, self._precision.dtype)
-        self._head, self._folder = head, folder
+        self.head, self.folder = head, folder
         self._tensors = None if config.has_dummy_weights else TensorReader(folder)
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:
         config = self._model_config
-        aux_width = len(self._head.aux_layers) * self._target.checkpoint.model_config.hidden_size
-        tables = (config.vocab_size + self._head.draft_vocab_size + aux_width) * config.hidden_size
+        aux_width = len(self.head.aux_layers) * self._target.checkpoint.model_config.hidden_size
+        tables = (config.vocab_size + self.head.draft_vocab_size + aux_width) * config.hidden_size
         buffers = activation_bytes(config, max_num_tokens, max_num_logits) + 8 * max_num_tokens * aux_width
         return (config.layer_parameters + tables) * self._bytes_per_weight + buffers
 
     def load(self, target: LoadedModel) -> MakeRunners:
-        tensors = self._tensors or RandomTensors(self._folder, target.backend.device)
-        head = HeadLoader(tensors, self._head, self._lender(target), self._precision).load_head()
+        tensors = self._tensors or RandomTensors(self.folder, target.backend.device)
+        head = HeadLoader(tensors, self.head, self._lender(target), self._precision).load_head()
         self._log_weights(head.model)
 
         def make_runners(limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
-            runner = TargetRunner(target, limits, capacity, head.fusion, handover=handover)
-            assert runner.model_runner.hidden_states
-            kind = Eagle3Runner if head.config.kind == "eagle3" else DFlashRunner
-            return Runners(runner, kind(head, limits, runner.state, runner.model_runner.hidden_states))
+            runner = target_with_hidden_states(target, head.fusion, limits, capacity, handover).target
+            if isinstance(head, DFlashHead):
+                return Runners(runner, DFlashRunner(head, limits, runner.model_runner))
+            return Runners(runner, ChainedHeadRunner(head, limits, runner.model_runner))
 
         return make_runners
 
@@ -120,7 +126,7 @@ class _MtpPlanBase(_HiddenStatePlan):
         self._log_weights(mtp.model)
 
         def make_runners(limits: Limits, capacity: Capacity, handover: Handover | None) -> Runners:
-            runner = TargetRunner(target, limits, capacity, mtp.fusion, finishes_all=True, handover=handover)
+            runner = target_with_hidden_states(target, mtp.fusion, limits, capacity, handover).target
             return Runners(runner, self._runner(mtp, limits, runner.model_runner))
 
         return make_runners
@@ -138,13 +144,18 @@ class _MtpPlanBase(_HiddenStatePlan):
 class MtpPlan(_MtpPlanBase):
     label = "its MTP layer"
 
-    def __init__(self, config: EngineConfig, target: ModelPlan) -> None:
-        checkpoint = target.checkpoint
-        if (names := stored_mtp(checkpoint)) is None:
+    def __init__(self, config: EngineConfig, target: ModelPlan, adapted: Path | None = None) -> None:
+        """`adapted` is the folder of a trained copy of the layer."""
+        checkpoint, self.adapted = target.checkpoint, None
+        if adapted:
+            self.label, self.adapted = f"the MTP layer {adapted}", TensorReader(adapted)
+        if (names := announced_mtp(checkpoint) if adapted else stored_mtp(checkpoint)) is None:
+            if adapted:
+                raise ConfigError(f"{adapted} holds an MTP layer, and {checkpoint.name} is no model that has one")
             why = "lacks the tensors of its MTP layer" if announced_mtp(checkpoint) else "has no MTP layer"
             raise ConfigError(f"spec_method is mtp, but {checkpoint.name} {why}; leave the method out")
         super().__init__(mtp_config(checkpoint), config, target)
-        self._names = names
+        self.names = names
 
     def drafter(self, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> ModelDrafter:
         return TreeDrafter("mtp", number, runner, cost, limits, self._short_vocab)
@@ -153,10 +164,11 @@ class MtpPlan(_MtpPlanBase):
         return self._model_config.vocab_parameters if self._target.ranks > 1 else 0
 
     def _load(self, target: LoadedModel, precision: Precision) -> LoadedMtp:
-        return MtpLoader(self._target.checkpoint, target.backend, precision).load_mtp(self._names, self._lender(target))
+        loader = MtpLoader(self._target.checkpoint, target.backend, precision, self.adapted)
+        return loader.load_mtp(self.names, self._lender(target))
 
     def _runner(self, mtp: LoadedMtp, limits: Limits, target: ModelRunner) -> ModelRunner:
-        return MtpRunner(mtp, limits, target)
+        return ChainedHeadRunner(mtp, limits, target)
 
 
 class AssistantPlan(_MtpPlanBase):

@@ -21,8 +21,18 @@ GPU_RESERVE = 256 << 20
 
 
 class MemoryBudget:
-    def __init__(self, config: EngineConfig, target: ModelPlan, backend: Backend) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        target: ModelPlan,
+        backend: Backend,
+        is_loaded: bool = False,
+        num_hidden_states: int = 0,
+    ) -> None:
+        """If the target `is_loaded`, its weights take no more memory. So many hidden states are kept for each token."""
         self._at_start = memory = backend.memory()
+        self._loaded_bytes = target.checkpoint.weight_bytes(target.precision) if is_loaded else 0
+        self._hidden_bytes = num_hidden_states * target.checkpoint.model_config.hidden_size * (2 if memory else 4)
         # Ranks on a CPU share its memory. Of several GPUs, the first holds the most.
         self._num_ranks = 1 if memory else target.ranks
         self._config, self._target, self._backend, self._windows = config, target, backend, target.windows
@@ -49,7 +59,7 @@ class MemoryBudget:
     @property
     def _bytes_per_token(self) -> int:
         drafter = self._drafter.kv_bytes_per_token(on_gpu=self._backend.is_async) if self._drafter else 0
-        return self._num_ranks * self._target.kv_bytes_per_token() + drafter
+        return self._num_ranks * self._target.kv_bytes_per_token() + drafter + self._hidden_bytes
 
     @property
     def needs_measuring(self) -> bool:
@@ -62,7 +72,8 @@ class MemoryBudget:
                 f"max_num_batched_tokens is {rows}, and at most {backend.max_num_tokens} on {backend.name}"
             )
         drafter = self._drafter.fixed_bytes(rows, backend.max_num_logits) if self._drafter else 0
-        return self._fit(self._num_ranks * self._target.fixed_bytes(rows, backend.max_num_logits) + drafter)
+        target = self._num_ranks * self._target.fixed_bytes(rows, backend.max_num_logits) - self._loaded_bytes
+        return self._fit(target + drafter)
 
     def measure(self, make_runners: Callable[[Limits], Runners], estimated: Limits) -> Limits:
         """Runs each loaded model's most demanding step on a pool of one block, and gives the pool what is left."""

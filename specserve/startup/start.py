@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from specserve.checkpoint.generation_defaults import read_sampling_defaults
 from specserve.config.engine import EngineConfig
@@ -12,6 +13,7 @@ from specserve.engine.messages import EngineInfo
 from specserve.errors import ConfigError
 from specserve.kv_cache.manager import KVCacheManager
 from specserve.models.checkpoint import Checkpoint
+from specserve.models.heads.fusion import AuxHiddenFusion
 from specserve.models.loaded import LoadedModel
 from specserve.runner.model_runner import batch_capacity
 from specserve.scheduler.policy import SchedulingPolicy
@@ -21,7 +23,7 @@ from specserve.speculation.drafter import Drafter
 from specserve.speculation.speculator import Speculator
 from specserve.startup.devices import explaining_kernel_errors, make_backend
 from specserve.startup.drafter_choice import DrafterChoice
-from specserve.startup.drafter_plans import DrafterPlan, MakeRunners, Runners, load_drafter
+from specserve.startup.drafter_plans import DrafterPlan, MakeRunners, Runners, load_drafter, target_with_hidden_states
 from specserve.startup.drafter_swap import DrafterSwapper, LoadedDrafter
 from specserve.startup.drafters import Drafters, drafters_without_weights
 from specserve.startup.memory import MemoryBudget
@@ -43,9 +45,10 @@ def start_engine(
     drafters: Sequence[Drafter] = (),
     *,
     loaded: LoadedModel | None = None,
+    hidden_layers: Sequence[int] = (),
 ) -> Engine:
     """For an engine that keeps its drafter."""
-    return start_engine_with_swapper(config, backend, drafters, loaded=loaded)[0]
+    return start_engine_with_swapper(config, backend, drafters, loaded=loaded, hidden_layers=hidden_layers)[0]
 
 
 @explaining_kernel_errors()
@@ -57,17 +60,19 @@ def start_engine_with_swapper(
     loaded: LoadedModel | None = None,
     on_lost_rank: Callable[[], object] | None = None,
     will_swap: bool = False,
+    hidden_layers: Sequence[int] = (),
 ) -> tuple[Engine, DrafterSwapper]:
     """`backend` replaces this machine's own, and `drafters` join the configured ones.
 
     `announce` learns what the engine will be like: before the weights load, or on a GPU once it is measured.
     `loaded` is the target as another engine on that backend holds it, to be shared.
     With `will_swap`, the configured drafter is about to be replaced, so the start does not fail for want of it.
+    An engine without a drafter keeps the inputs of `hidden_layers` for each cached token, in order to train one.
     """
     backend = backend or make_backend(config)
     target = ModelPlan.for_target(config)
     checkpoint, vocab = target.checkpoint, target.checkpoint.num_tokens
-    budget = MemoryBudget(config, target, backend)
+    budget = MemoryBudget(config, target, backend, loaded is not None, len(hidden_layers))
     choice = DrafterChoice(config, target, budget, is_optional=will_swap)
     others = drafters_without_weights(config, drafters, choice.plan is not None, vocab, backend.device)
     estimated = _with_drafts(budget.with_drafter(choice.plan).estimate(), config, others, choice.plan)
@@ -84,6 +89,9 @@ def start_engine_with_swapper(
 
     def load_and_fit(plan: DrafterPlan | None) -> tuple[Limits, Runners, MakeRunners]:
         make_runners = load_drafter(plan, model)
+        if hidden_layers:
+            fusion = AuxHiddenFusion.unchanged(hidden_layers, checkpoint.model_config.hidden_size)
+            make_runners = partial(target_with_hidden_states, model, fusion)
 
         def capacity_for(limits: Limits) -> Capacity:
             return batch_capacity(limits, vocab, len(others) + bool(plan))

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from specserve import ConfigError, GateError, compare, evaluate, quantize
+from specserve.checkpoint.workspace import Workspace
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.calibration import read_calibration
 from specserve_eval.own_text import OwnText
 from specserve_eval.record import RECORD_FILE, read_runs
 from specserve_eval.reports import tables
-from specserve_quant.workspace import Workspace
 from tests.gate.conftest import run
 from tests.server.test_tools import TOOLS
 from tests.support.servers import MODEL_NAME, running_server, wait_until

@@ -67,7 +67,7 @@ def test_logits_are_the_oracles(compared, name):
     ("changes", "message"),
     [
         ({"hidden_size": 128}, "width 128 with 320 tokens, and the target has 64 and 320"),
-        ({"eagle_config": None}, "an auxiliary layer of the target must be an integer from 0 to 1, got 2"),
+        ({"eagle_config": None}, "an auxiliary layer of the target must be an integer from 0 to 2, got -1"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ({"eagle_config": 5}, "cannot use"),
         ({"architectures": ["DFlash2DraftModel"]}, "'dflash2' are not supported"),

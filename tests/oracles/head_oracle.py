@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from dflash.model import DFlashDraftModel, extract_context_feature
 from safetensors.torch import load_file
-from speculators import models
+from speculators import SpeculatorModel, SpeculatorModelConfig, models
 from speculators.models.utils import resolve_target_layer_ids
 from transformers import AutoModelForCausalLM
 
@@ -33,14 +33,20 @@ def spread(logits, head, vocab):
     return whole
 
 
-def eagle3(stated, tensors, target, hidden_states):
+def eagle3(folder, stated, tensors, target, hidden_states):
     if "transformer_layer_config" not in stated:
         # SpecForge reads hidden_states[layer + 1], where speculators reads hidden_states[layer].
         taps = {key: [layer + 1 for layer in layers] for key, layers in stated.get("eagle_config", {}).items()}
         own = {"draft_vocab_size": stated["draft_vocab_size"], **taps}
         stated = own | {"transformer_layer_config": stated}
         tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
-    head, steps = speculators_head(models.Eagle3DraftModel, stated, tensors, target), []
+    if "speculators_config" in stated:  # it is whole, so the package loads it as its users would
+        config = SpeculatorModelConfig.from_pretrained(folder)
+        config.transformer_layer_config._attn_implementation = "eager"
+        head = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32).float().eval()
+    else:
+        head = speculators_head(models.Eagle3DraftModel, stated, tensors, target)
+    steps = []
     head.lm_head.register_forward_hook(lambda module, inputs, logits: steps.append(logits[0]))
     taps = resolve_target_layer_ids(head.config.eagle_aux_hidden_state_layer_ids, target.name_or_path)
 
@@ -92,13 +98,19 @@ def answers(target_folder, folder, questions):
     target = AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
     stated, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
 
+    last = []
+    target.model.norm.register_forward_pre_hook(lambda module, inputs: last.append(inputs[0]))
+
     def hidden_states(tokens):
-        return target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        """As vLLM gives them to the package: the last is before the final norm."""
+        return (*target(torch.tensor([tokens]), output_hidden_states=True).hidden_states[:-1], last[-1])
 
     if "dflash_config" in stated:
         guess = dflash(folder, target, hidden_states)
+    elif "mask_token_id" in stated:
+        guess = speculators_dflash(stated, tensors, target, hidden_states)
     else:
-        guess = (speculators_dflash if "mask_token_id" in stated else eagle3)(stated, tensors, target, hidden_states)
+        guess = eagle3(folder, stated, tensors, target, hidden_states)
     return [guess(*question) for question in questions]
 
 

@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from specserve import LLM, CheckpointError, ConfigError, QuantizationError, quantize
+from specserve.checkpoint import writing
+from specserve.checkpoint.workspace import Workspace, open_workspace
 from specserve.cli import app
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.run import held_out_tokens
 from specserve_eval.quality import compare_weights
 from specserve_kernels.quantized import QuantizedMatrix
-from specserve_quant import export
 from specserve_quant.quantizer import Quantizer
-from specserve_quant.workspace import Workspace, open_workspace
 from tests.quant.conftest import SHAPE
 from tests.support.tiny_models import edit_json, edit_tensors, linked_copy, save_tiny_model
 from tests.support.variants import EACH_KIND, TOKENS, logprobs, matrices, quantization_config, weight_bytes
@@ -26,7 +26,7 @@ from tests.support.variants import EACH_KIND, TOKENS, logprobs, matrices, quanti
 _KILLED_AFTER_A_LAYER = """
 import os, signal, sys
 from specserve.cli import main
-from specserve_quant.workspace import Workspace
+from specserve.checkpoint.workspace import Workspace
 save = Workspace.save
 def save_and_die(self, name, *arguments):
     save(self, name, *arguments)
@@ -144,7 +144,7 @@ def test_rope_settings_are_also_spelled_for_older_runtimes(tmp_path):
 
 def test_a_large_result_is_sharded(variant, original, tmp_path, monkeypatch):
     whole = variant(method="int8").path
-    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 60_000)
     quantize(original, tmp_path, method="int8")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     assert torch.equal(logprobs(tmp_path), logprobs(whole))
@@ -192,7 +192,10 @@ def test_a_run_that_ends_while_it_publishes_is_finished_by_the_next(variant, ori
 
 
 def test_two_runs_cannot_share_a_folder(original, tmp_path):
-    with open_workspace(tmp_path, {}, overwrite=False), pytest.raises(QuantizationError, match="another process"):
+    with (
+        open_workspace(tmp_path, {}, False, QuantizationError),
+        pytest.raises(QuantizationError, match="another process"),
+    ):
         quantize(original, tmp_path, method="int8", overwrite=True)
 
 

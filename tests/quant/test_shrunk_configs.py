@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specserve import ConfigError, quantize
+from specserve.checkpoint.workspace import Workspace
 from specserve.engine.logits import next_token_logits
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization import own_text
 from specserve.quantization.run import held_out_tokens
-from specserve_quant.workspace import Workspace
 from tests.support.engines import Rig
 from tests.support.mtp import save_with_mtp
 from tests.support.shrunk import CONFIGS, save_shrunk

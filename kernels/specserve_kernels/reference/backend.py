@@ -37,14 +37,14 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 @dataclass(frozen=True)
-class _Part:
-    matrix: torch.Tensor  # FP32
+class DensePart:
+    matrix: torch.Tensor
     rounding: tuple[int, int] | None = None
     order: torch.Tensor | None = None
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
         if self.rounding is None:
-            return x @ self.matrix.T
+            return x @ self.matrix.to(x.dtype).T
         order = torch.arange(x.shape[1]) if self.order is None else self.order
         size, limit = self.rounding
         rounded = torch.empty_like(x)
@@ -56,7 +56,7 @@ class _Part:
 
 @dataclass(frozen=True)
 class DenseWeight(Weight):
-    parts: list[_Part]
+    parts: list[DensePart]
     bias: torch.Tensor | None
 
 
@@ -67,12 +67,13 @@ class _DenseExperts(ExpertWeights):
 
 def _multiply(x: torch.Tensor, weight: Weight, gelu: bool = False) -> torch.Tensor:
     assert isinstance(weight, DenseWeight)
-    result = torch.cat([part.times(x) for part in weight.parts], dim=1)
+    results = [part.times(x) for part in weight.parts]
     if weight.bias is not None:
-        result += weight.bias
+        biases = weight.bias.split([result.shape[1] for result in results])
+        results = [result + bias for result, bias in zip(results, biases, strict=True)]
     if not weight.gated:
-        return result
-    gate, up = result.chunk(2, dim=1)
+        return torch.cat(results, dim=1) if len(results) > 1 else results[0]
+    gate, up = results
     return _FUNCTIONS["gelu" if gelu else "silu"](gate) * up
 
 
@@ -96,17 +97,28 @@ def split_heads(qkv: Activations, spec: CacheSpec) -> tuple[torch.Tensor, ...]:
     return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
 
 
-def rotate(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rotates the queries and keys in place. Returns the keys and the values to cache."""
+def rotated(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The queries, and the keys and values to cache, each [rows, heads, width]."""
     queries, keys, values = split_heads(qkv, spec)
     cos, sin = rope.table[positions, None].chunk(2, dim=-1)
-    for heads, norm in ((queries[..., : spec.key_dim], rope.query_norm), (keys, rope.key_norm)):
-        heads.copy_(normalize(heads, norm))
-        low, high = heads.narrow(-1, 0, rope.angles), heads.narrow(-1, rope.distance, rope.angles)
-        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+
+    def turn(heads: torch.Tensor, norm: Norm | None, *unturned: torch.Tensor) -> torch.Tensor:
+        borders = [rope.angles, rope.distance, rope.distance + rope.angles]
+        low, between, high, after = normalize(heads, norm).tensor_split(borders, dim=-1)
+        return torch.cat([low * cos - high * sin, between, high * cos + low * sin, after, *unturned], dim=-1)
+
+    meets_keys, meets_values = queries.tensor_split([spec.key_dim], dim=-1)
+    queries = turn(meets_keys, rope.query_norm, meets_values)
     if rope.query_scales is not None:
-        queries *= rope.query_scales[positions // rope.scale_period, None, None]
-    return keys, normalize(values, rope.value_norm)
+        queries = queries * rope.query_scales[positions // rope.scale_period, None, None]
+    return queries, turn(keys, rope.key_norm), normalize(values, rope.value_norm)
+
+
+def rotate(qkv: Activations, rope: Rope, spec: CacheSpec, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotates the queries in place. Returns the keys and the values to cache."""
+    queries, keys, values = rotated(qkv, rope, spec, positions)
+    split_heads(qkv, spec)[0].copy_(queries)
+    return keys, values
 
 
 def _runs(metadata: AttentionMetadata) -> Iterator[tuple[int, slice, torch.Tensor]]:
@@ -160,9 +172,9 @@ class ReferenceBackend(Backend):
         round_activations: bool = True,
     ) -> Weight:
         dense = [
-            _Part(part.dequantize(), part.activation_rounding if round_activations else None, part.order)
+            DensePart(part.dequantize(), part.activation_rounding if round_activations else None, part.order)
             if isinstance(part, QuantizedMatrix)
-            else _Part(part.to(dtype).float())
+            else DensePart(part.to(dtype).float())
             for part in parts
         ]
         rows, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
@@ -187,10 +199,11 @@ class ReferenceBackend(Backend):
         assert isinstance(table, DenseWeight)
         own = tokens.live.to(self.device) - first_token
         nearest = own.clamp(0, table.outputs - 1)
-        out.live.copy_(table.parts[0].matrix[nearest] * (scale * (own == nearest))[:, None])
+        rows = torch.nn.functional.embedding(nearest, table.parts[0].matrix, sparse=True)
+        self._write(out, rows * (scale * (own == nearest))[:, None])
 
     def select(self, x: Activations, rows: Index, out: Activations) -> None:
-        out.live.copy_(x.data[rows.live])
+        self._write(out, x.data[rows.live])
 
     def place(
         self,
@@ -219,7 +232,7 @@ class ReferenceBackend(Backend):
         gelu: bool = False,
     ) -> None:
         result = _multiply(normalize(x.live, norm), weight, gelu)
-        out.live.copy_(out.live + result if accumulate else result)
+        self._write(out, out.live + result if accumulate else result)
 
     def activate(
         self,
@@ -236,7 +249,7 @@ class ReferenceBackend(Backend):
         if factors:
             own = factors.live.unflatten(1, (pairs, -1)).narrow(2, first_factor, run)
             result = result * (own.clamp(-limit, limit) + activation.factor_offset)
-        out.live.unflatten(1, (pairs, run)).copy_(result)
+        self._write(out, result.expand(-1, pairs, run).flatten(1))
 
     def route(
         self, logits: Activations, routes: Routes, normalizes: bool, scale: float, routing: Routing = BY_SOFTMAX
@@ -251,10 +264,9 @@ class ReferenceBackend(Backend):
         choices = _best(grouped.masked_fill(is_shut[..., None], -torch.inf).flatten(1), routes.top_k)
         shares = weights.gather(1, choices)
         shares = scale * (shares / (shares.sum(dim=1, keepdim=True) + 1e-20) if normalizes else shares)
-        routes.choices[: len(choices)] = choices
-        routes.shares[: len(choices)] = (
-            shares if routing.expert_scales is None else shares * routing.expert_scales[choices]
-        )
+        if routing.expert_scales is not None:
+            shares = shares * routing.expert_scales[choices]
+        self._write_routes(routes, choices, shares)
 
     def expert_linear(
         self, x: Activations, weights: ExpertWeights, routes: Routes | None, out: Activations, norm: Norm | None = None
@@ -263,14 +275,14 @@ class ReferenceBackend(Backend):
         rows = len(x.index)
         choices = routes.choices[:rows] if routes else torch.arange(weights.count, device=self.device).expand(rows, -1)
         inputs = normalize(x.live.unflatten(1, (-1, weights.inputs)), norm).expand(*choices.shape, -1)
-        for expert, weight in enumerate(weights.weights):
-            out.live.unflatten(1, (-1, weights.outputs))[choices == expert] = _multiply(
-                inputs[choices == expert], weight
-            )
+        inputs, counts = inputs.flatten(0, 1), choices.flatten().bincount(minlength=weights.count).tolist()
+        by_expert = choices.flatten().argsort(stable=True)
+        results = map(_multiply, inputs[by_expert].split(counts), weights.weights)
+        self._write(out, torch.cat([*results])[by_expert.argsort()].view(rows, out.width))
 
     def mix(self, x: Activations, routes: Routes, out: Activations, accumulate: bool = False) -> None:
         result = torch.einsum("rk,rkw->rw", routes.shares[: len(x.index)], x.live.unflatten(1, (-1, out.width)))
-        out.live.copy_(out.live + result if accumulate else result)
+        self._write(out, out.live + result if accumulate else result)
 
     def scatter_pairs(
         self, x: Activations, routes: Routes, columns: torch.Tensor, out: Activations, filler: float
@@ -302,3 +314,9 @@ class ReferenceBackend(Backend):
     def weigh_keys(self, qkv: Activations, metadata: AttentionMetadata, cache: KvCache, totals: torch.Tensor) -> None:
         ((_, weights, values),) = _attend(qkv, metadata, cache)
         totals[:, : len(values)] += (weights * WHOLE_WEIGHT).long().view(cache.spec.heads, -1, len(values)).sum(dim=1)
+
+    def _write(self, out: Activations, values: torch.Tensor) -> None:
+        out.live.copy_(values)
+
+    def _write_routes(self, routes: Routes, choices: torch.Tensor, shares: torch.Tensor) -> None:
+        routes.choices[: len(choices)], routes.shares[: len(choices)] = choices, shares

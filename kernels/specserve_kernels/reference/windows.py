@@ -94,20 +94,35 @@ class WindowBackend(ReferenceBackend):
         # Each is [windows, heads, positions, width].
         queries = split_heads(qkv, spec)[0].unflatten(0, (-1, length)).transpose(1, 2)
         keys, values = self.kv_views(cache)
-        if spec.rope_dim:
-            keys = torch.cat([keys, values], dim=3)
-        mask = None
-        if (window := spec.window or length) < length or sinks is not None:
-            mask = torch.ones(length, length, dtype=torch.bool, device=self.device).tril().triu(1 - window)
-            if sinks is not None:  # one more key and value of zeros, whose score the mask supplies
-                keys, values = (functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
-                hidden = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-                mask = torch.cat([hidden, sinks[:, None, None].expand(-1, length, 1)], dim=2)
-        attended = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=True
-        )
+        visible = None
+        if (window := spec.window or length) < length:
+            visible = torch.ones(length, length, dtype=torch.bool, device=self.device).tril().triu(1 - window)
+        attended = attend_densely(queries, keys, values, visible, spec, sinks)
         by_token = attended.transpose(1, 2)
         out.live.view(by_token.shape).copy_(by_token)
+
+
+def attend_densely(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor | None,
+    spec: CacheSpec,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Each is [windows, heads, positions, width]. `visible` is [queries, keys], and None stands for causal."""
+    if spec.rope_dim:
+        keys = torch.cat([keys, values], dim=3)
+    mask, length = visible, queries.shape[2]
+    if sinks is not None:  # one more key and value of zeros, whose score the mask supplies
+        if visible is None:
+            visible = torch.ones(length, length, dtype=torch.bool, device=queries.device).tril()
+        keys, values = (functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
+        hidden = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([hidden, sinks[:, None, None].expand(-1, length, 1)], dim=2)
+    return functional.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=True
+    )
 
 
 def _multiply_into(out: torch.Tensor, x: torch.Tensor, weight: Weight, gelu: bool) -> torch.Tensor:

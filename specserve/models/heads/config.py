@@ -12,6 +12,7 @@ from specserve.models.families import parse_model_config
 
 KINDS = ("eagle3", "dflash")
 ASSISTANT = "assistant"  # a kind with a module of its own
+ADAPTED_MTP = "specserve_mtp"  # the model type of a copy of an MTP layer in a folder of its own
 MAX_BLOCK = 64
 _EAGLE3_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
@@ -20,7 +21,7 @@ _EAGLE3_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 class HeadConfig:
     kind: str
     model_config: ModelConfig  # of its layers, with the target's vocabulary and positions
-    aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads
+    aux_layers: tuple[int, ...]  # as `AuxHiddenFusion.layers`
     draft_vocab_size: int
     # EAGLE-3
     norm_before_residual: bool = False
@@ -39,6 +40,8 @@ def head_kind(stated: dict[str, Any]) -> str | None:
         return str(kind)
     if stated.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
         return ASSISTANT
+    if stated.get("model_type") == ADAPTED_MTP:
+        return ADAPTED_MTP
     names = str(stated.get("architectures")).lower()
     named = next((kind for kind in ("dflash2", "dspark", "dflash", "eagle3", "eagle") if kind in names), None)
     return named or ("eagle3" if "draft_vocab_size" in stated else None)
@@ -66,7 +69,7 @@ def read_head_config(folder: Path, kind: str, target: ModelConfig) -> HeadConfig
         read = _eagle3 if kind == "eagle3" else _dflash
         config = read(stated, HeadConfig(kind, model_config, (), vocab), len(target.layers))
         aux_layers = (
-            integer("an auxiliary layer of the target", layer, 0, len(target.layers) - 1) for layer in config.aux_layers
+            integer("an auxiliary layer of the target", layer, 0, len(target.layers)) for layer in config.aux_layers
         )
         return replace(config, aux_layers=tuple(aux_layers))
     except (ConfigError, TypeError, AttributeError) as error:

@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 import torch
 
+from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.config import ModelConfig
 from specserve.models.decoder import Decoder, Head
-from specserve.models.heads.weights import AuxHiddenFusion
+from specserve.models.heads.chained import Caches, ChainedHead
+from specserve.models.heads.fusion import AuxHiddenFusion
 from specserve.models.loaded import LoadedModel
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import EMBEDDING, HEAD
 from specserve.models.precision import Precision
+from specserve.models.workspace import Workspace
+from specserve_kernels.buffers import Activations
 from specserve_kernels.ops import Backend, Norm, Weight
 from specserve_kernels.quantized import Matrix
 
@@ -30,13 +34,20 @@ class MtpNames(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadedMtp:
-    model: LoadedModel
-    fusion: AuxHiddenFusion
+class LoadedMtp(ChainedHead):
     input_projection: Weight  # of a token's embedding and then the hidden state before it, side by side
-    embedding_norm: Norm | None = None
-    hidden_norm: Norm | None = None
     output_projection: Weight | None = None  # back to the target's width, if its own is another
+
+    def run(self, tokens: Workspace, outputs: Workspace, caches: Caches, hidden: Activations) -> Activations:
+        stream = self._stream(tokens)
+        tokens.ops.linear(self._join(tokens, hidden), self.input_projection, stream)
+        return self.model.decoder.run_layers(tokens, outputs, caches, stream)
+
+    def next_hidden(self, outputs: Workspace, stream: Activations) -> tuple[Activations, Norm | None]:
+        norm = self.model.decoder.final_norm
+        if self.output_projection:
+            return outputs.linear("projected", stream, self.output_projection, norm), None
+        return stream, norm
 
 
 def announced_mtp(target: Checkpoint) -> MtpNames | None:
@@ -92,21 +103,27 @@ class MtpLoaderBase(WeightLoader):
 
 
 class MtpLoader(MtpLoaderBase):
-    def __init__(self, target: Checkpoint, backend: Backend, precision: Precision) -> None:
+    def __init__(
+        self, target: Checkpoint, backend: Backend, precision: Precision, adapted: TensorReader | None = None
+    ) -> None:
+        """`adapted` holds a copy of the layer, unquantized and under the same names, that is loaded in its place."""
         tensors, layout, *_ = target.loader(backend, precision).sources
-        super().__init__(tensors, layout, mtp_config(target), backend, precision, target.naming)
+        rest = mtp_config(target), backend, precision, target.naming
+        super().__init__(tensors, layout, *rest)
+        self._layer_source = MtpLoaderBase(adapted, None, *rest) if adapted else self
 
     def load_mtp(self, names: MtpNames, target: LoadedModel) -> LoadedMtp:
         config, hidden, dtype = self._model_config, self._model_config.hidden_size, self._precision.dtype
-        layer, final_norm = self.load_layer(names.layer, config.layers[0]), self._norm(names.final_norm, hidden)
-        shared = target.decoder
+        source, shared = self._layer_source, target.decoder
+        layer, final_norm = source.load_layer(names.layer, config.layers[0]), source._norm(names.final_norm, hidden)
         decoder = Decoder(shared.embedding, [layer], final_norm, shared.head, dtype, self._short_head())
         mtp = LoadedMtp(
             model=LoadedModel(config, decoder, self._backend, dtype, is_drafter=True),
             fusion=final_hidden_state(target, dtype),
-            input_projection=self._projection(names.input_projection, hidden, 2 * hidden),
-            embedding_norm=self._norm(names.embedding_norm, hidden),
-            hidden_norm=self._norm(names.hidden_norm, hidden),
+            input_projection=source._projection(names.input_projection, hidden, 2 * hidden),
+            embedding_norm=source._norm(names.embedding_norm, hidden),
+            hidden_norm=source._norm(names.hidden_norm, hidden),
         )
         self._tensors.close()
+        source._tensors.close()
         return mtp

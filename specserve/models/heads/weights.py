@@ -1,6 +1,5 @@
-"""Loads a draft head. What it lacks of embedding and output head, it shares with the target."""
+"""EAGLE-3 and DFlash heads, and their loader. What one lacks of embedding and head, it shares with the target."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,36 +7,48 @@ import torch
 from specserve.checkpoint.dummy import RandomTensors
 from specserve.checkpoint.tensors import TensorReader
 from specserve.models.decoder import Decoder, Head
+from specserve.models.heads.chained import Caches, ChainedHead
 from specserve.models.heads.config import HeadConfig
+from specserve.models.heads.fusion import AuxHiddenFusion
+from specserve.models.layers.attention import KvMixer
+from specserve.models.layers.mixer import LayerCache
 from specserve.models.loaded import LoadedModel
 from specserve.models.loader import WeightLoader
 from specserve.models.naming import HEAD
 from specserve.models.precision import Precision
+from specserve.models.workspace import Workspace
+from specserve_kernels.buffers import Activations
 from specserve_kernels.ops import Norm, Weight
 
 # Of use in training only.
 _UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Head(ChainedHead):
+    config: HeadConfig
+
+    def run(self, tokens: Workspace, outputs: Workspace, caches: Caches, hidden: Activations) -> Activations:
+        joined, stream = self._join(tokens, hidden), self._stream(tokens)
+        tokens.ops.place(hidden, stream, norm=self.hidden_norm if self.config.norm_before_residual else None)
+        return self.model.decoder.run_layers(tokens, outputs, caches, stream, joined)
+
+    def next_hidden(self, outputs: Workspace, stream: Activations) -> tuple[Activations, Norm | None]:
+        return stream, self.model.decoder.final_norm if self.config.norm_output else None
+
+
 @dataclass(frozen=True)
-class AuxHiddenFusion:
-    """Joins the target's auxiliary hidden states into one row."""
-
-    layers: Sequence[int]  # whose inputs are joined, in this order; the number of layers stands for the last's output
-    layer_norms: Sequence[Norm | None]
-    joint_norm: Norm | None
-    weight: Weight | None  # without it, a single hidden state is kept as it is
-    width: int
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class LoadedHead:
+class DFlashHead:
     config: HeadConfig
     model: LoadedModel
     fusion: AuxHiddenFusion
-    feature_norm: Norm
-    embedding_norm: Norm | None
+    hidden_norm: Norm
+
+    def cache_context(self, tokens: Workspace, caches: Caches, hidden: Activations) -> None:
+        """The target's hidden states make the KV of every layer."""
+        for layer, cache in zip(self.model.decoder.layers, caches, strict=True):
+            assert isinstance(layer.mixer, KvMixer) and isinstance(cache, LayerCache)
+            layer.mixer.project_and_cache(tokens, hidden, self.hidden_norm, cache)
 
 
 class HeadLoader(WeightLoader):
@@ -45,7 +56,7 @@ class HeadLoader(WeightLoader):
         super().__init__(tensors, None, config.model_config, target.backend, precision)
         self._config, self._target = config, target
 
-    def load_head(self) -> LoadedHead:
+    def load_head(self) -> Eagle3Head | DFlashHead:
         config, hidden, dtype = self._config, self._model_config.hidden_size, self._precision.dtype
         prefixes = [f"layers.{index}" for index in range(len(self._model_config.layers))]
         if "midlayer.hidden_norm.weight" in self._tensors:
@@ -54,17 +65,21 @@ class HeadLoader(WeightLoader):
         first, *others = self._model_config.layers
         wider = {name: first.matrices[name]._replace(inputs=hidden * (1 + is_eagle)) for name in first.mixer.readers}
         layers = [*map(self.load_layer, prefixes, [replace(first, matrices={**first.matrices, **wider}), *others])]
-        feature_norm = self._norm(f"{prefixes[0]}.hidden_norm" if is_eagle else "hidden_norm", hidden)
-        embedding_norm = layers[0].mixer.norm if is_eagle else None
+        hidden_norm = self._norm(f"{prefixes[0]}.hidden_norm" if is_eagle else "hidden_norm", hidden)
+        embedding_norm = layers[0].mixer.norm
         if is_eagle:  # the two halves of its input are normed apart
             layers[0] = replace(layers[0], mixer=replace(layers[0].mixer, norm=None))
         weights = Decoder(self._embedding(), layers, self._norm("norm", hidden), self._head(), dtype)
         model = LoadedModel(self._model_config, weights, self._backend, dtype, is_drafter=True)
-        head = LoadedHead(config, model, self._fusion(), feature_norm, embedding_norm)
+        fusion = self._fusion()
         self._tensors.unread.difference_update(_UNUSED)
         self._tensors.refuse_unread()
         self._tensors.close()
-        return head
+        if not is_eagle:
+            return DFlashHead(config, model, fusion, hidden_norm)
+        return Eagle3Head(
+            config=config, model=model, fusion=fusion, embedding_norm=embedding_norm, hidden_norm=hidden_norm
+        )
 
     def _table(self, name: str, rows: int) -> Weight:
         return self._pack({name: self._matrix(name, rows, self._model_config.hidden_size)}, self._precision.vocab)

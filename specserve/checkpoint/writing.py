@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from specserve.checkpoint.folder import TOKENIZER_FILES, read_json
-from specserve_quant.workspace import save_tensors
+from specserve.checkpoint.workspace import save_tensors
 
 # A shard is in memory whole while it is written.
 SHARD_BYTES = 1_500_000_000
@@ -50,12 +50,17 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
     return total
 
 
-def write_settings(source: Path, folder: Path, quantization: dict[str, Any]) -> None:
-    """The source's tokenizer and defaults, and its config with `quantization` added."""
-    for path in (path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()):
+def copy_companions(source: Path, folder: Path, further: Iterable[str] = ()) -> None:
+    """The source's tokenizer, defaults and licence, and the files of any further patterns."""
+    for path in (path for pattern in (*_COMPANIONS, *further) for path in source.glob(pattern) if path.is_file()):
         copy = folder / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
+
+
+def write_settings(source: Path, folder: Path, quantization: dict[str, Any]) -> None:
+    """The source's companions, and its config with `quantization` added."""
+    copy_companions(source, folder)
     config = read_json(source / "config.json")
     # transformers 4 does not know the newer spellings, and silently runs with a rope_theta of 10,000.
     if rope := dict(config.get("rope_parameters") or {}):

@@ -1,4 +1,4 @@
-"""The output folder while a quantization is under way.
+"""The output folder while a quantization or the training of a drafter is under way.
 
 Progress lives in a hidden folder inside it. config.json is the last file to arrive, so no runtime can take an
 unfinished folder for a model; and an earlier result stays whole until the new one is complete.
@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from specserve.checkpoint.folder import TOKENIZER_FILES, WORK_FOLDER, read_json
-from specserve.errors import CheckpointError, QuantizationError
+from specserve.errors import CheckpointError
 
 _PLAN = "plan.json"
 _CONFIG = "config.json"
@@ -42,8 +42,8 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapp
 
 
 class Workspace:
-    def __init__(self, out: Path) -> None:
-        self.out, self._work = out, out / WORK_FOLDER
+    def __init__(self, out: Path, fault: type[Exception]) -> None:
+        self.out, self._work, self._fault = out, out / WORK_FOLDER, fault
         self.staging = self._work / "checkpoint"
 
     def __contains__(self, name: str) -> bool:
@@ -63,7 +63,15 @@ class Workspace:
                 notes = json.loads(file.metadata()["notes"])
             return load_file(self._path(name)), notes
         except (OSError, SafetensorError) as error:
-            raise QuantizationError(f"the progress in {self._work} is damaged ({error}); delete that folder") from error
+            raise self._fault(f"the progress in {self._work} is damaged ({error}); delete that folder") from error
+
+    def delete(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)
+
+    def scratch(self, name: str) -> Path:
+        """A folder that lasts until the work is published."""
+        (folder := self._work / name).mkdir(exist_ok=True)
+        return folder
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -94,12 +102,12 @@ class Workspace:
         # Once it has begun to publish, a run's own files lie in the folder too.
         is_ours = earlier is not None and not (self.out / _CONFIG).exists()
         if not (overwrite or is_ours) and any(path != self._work for path in self.out.iterdir()):
-            raise QuantizationError(f"{self.out} is not empty; choose another folder, or pass --overwrite")
+            raise self._fault(f"{self.out} is not empty; choose another folder, or pass --overwrite")
         if earlier == plan:
             return
         if earlier and not overwrite and any(self._work.glob("*.safetensors")):
             changed = ", ".join(key for key in plan if earlier.get(key) != plan[key])
-            raise QuantizationError(
+            raise self._fault(
                 f"{self.out} holds an unfinished run that differs in {changed}; "
                 "repeat that run's command to resume it, or pass --overwrite to start anew"
             )
@@ -116,19 +124,22 @@ def _remove(paths: Iterable[Path]) -> None:
 
 
 @contextmanager
-def open_workspace(out: Path, plan: dict[str, Any], overwrite: bool) -> Iterator[Workspace]:
-    """`plan` is all that decides the result. Progress is kept only if it was made under the same one."""
+def open_workspace(out: Path, plan: dict[str, Any], overwrite: bool, fault: type[Exception]) -> Iterator[Workspace]:
+    """`plan` is all that decides the result. Progress is kept only if it was made under the same one.
+
+    `fault` is raised for whatever is wrong with the folder.
+    """
     try:
         out.mkdir(parents=True, exist_ok=True)
         lock = os.open(out, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            workspace = Workspace(out)
+            workspace = Workspace(out, fault)
             workspace._start(plan, overwrite)
             yield workspace
         finally:
             os.close(lock)
     except BlockingIOError as error:
-        raise QuantizationError(f"another process is writing to {out}") from error
+        raise fault(f"another process is writing to {out}") from error
     except (OSError, SafetensorError) as error:
-        raise QuantizationError(f"cannot write to {out}: {error}") from error
+        raise fault(f"cannot write to {out}: {error}") from error

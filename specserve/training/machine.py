@@ -1,0 +1,41 @@
+"""The device that trains, and how torch is set up on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from accelerate import Accelerator
+
+from specserve.config.engine import EngineConfig
+from specserve.errors import ConfigError
+from specserve.process import host
+from specserve.startup.devices import choose_kernels
+from specserve_kernels.cuda.device import CudaDevice
+
+
+class Machine:
+    def __init__(self, config: EngineConfig) -> None:
+        kernels = choose_kernels(config)
+        self.is_gpu, self._threads = kernels.device == "cuda", config.threads or host.usable_cores()
+        # A CPU without instructions for BF16 multiplies it many times slower than FP32.
+        has_bf16 = self.is_gpu or kernels.instruction_set == "avx512_bf16"
+        self.accelerator = Accelerator(cpu=not self.is_gpu, mixed_precision="bf16" if has_bf16 else "no")
+        if self.accelerator.num_processes > 1:
+            raise ConfigError("a drafter is trained on one device, so start a single process")
+        self.device: torch.device = self.accelerator.device
+        self.name = CudaDevice.current().name if self.is_gpu else f"{self._threads} CPU cores"
+
+    def free_memory(self) -> int:
+        return CudaDevice.current().wait_and_measure_memory().free if self.is_gpu else host.available_memory()
+
+    @contextmanager
+    def in_use(self, seed: int) -> Iterator[None]:
+        """It leaves the caller's settings of torch as they were."""
+        threads = torch.get_num_threads()
+        with torch.random.fork_rng([self.device] if self.is_gpu else []), torch.enable_grad():
+            torch.manual_seed(seed)
+            torch.set_num_threads(self._threads)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(threads)
