@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from specserve import GateError, evaluate
+from specserve import GateError, evaluate, train_draft
 from specserve.config.engine import EngineConfig
 from specserve_eval.admission import admit
 from specserve_eval.record import RECORD_FILE, read_runs, record_path
@@ -29,6 +29,16 @@ def test_a_pass_lets_the_server_start(passed):
     with running_server(passed, "--require-gate", "--max-model-len", 64) as server:
         assert gauges(server) == {"passed": (1, None), "overridden": (0, "")}
         assert "Gate: PASS on quiz at a margin of 10 points" in server.log()
+
+
+def test_a_drafter_that_is_trained_into_the_folder_keeps_the_pass_and_is_served(passed):
+    before = check(passed)
+    drafter = train_draft(passed, passed, time=1, use_tqdm=False, threads=1).path
+    edit_json(drafter / "specserve_drafter.json", is_default=True)  # a tiny model gains nothing
+    assert check(passed).plan == before.plan
+    with running_server(passed, "--require-gate", "--max-model-len", 64) as server:
+        assert gauges(server)["passed"] == (1, None)
+        assert f"the eagle3 head {drafter}" in server.log()
 
 
 def test_an_override_is_logged_and_shown(passed):
