@@ -10,7 +10,8 @@ from specserve_kernels.reference.backend import DenseWeight
 # drafter's probabilities calibrated.
 _TEMPERATURE = 0.5
 _SAMPLED_TOKENS = 2048
-_LEAST_PROBABILITY = 0.002  # of a token that must take part in its batch's softmax
+_FADING, _LEAST_OVERLAP = 4.0, 0.25
+_LEAST_PROBABILITY = 0.01  # of a token that must take part in its batch's softmax
 
 
 class OutputHead:
@@ -26,8 +27,8 @@ class OutputHead:
         self._outputs[self._tokens] = torch.arange(len(self._tokens), device=device)
         weights = (masses.to(device)[self._tokens] + 0.1) ** 0.75
         self._chances = torch.ones_like(weights)
-        if len(weights) > 2 * _SAMPLED_TOKENS:
-            self._chances = (2 * _SAMPLED_TOKENS * weights / weights.sum()).clamp(max=1)
+        if len(weights) > _SAMPLED_TOKENS:
+            self._chances = (_SAMPLED_TOKENS * weights / weights.sum()).clamp(max=1)
 
     def guesses(self, normed: torch.Tensor) -> torch.Tensor:
         """The likeliest token for each row, of all that it has."""
@@ -52,7 +53,11 @@ class SampledHead:
     def losses(
         self, normed: torch.Tensor, top_tokens: torch.Tensor, top_logprobs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each row, its cross-entropy, and whether its likeliest token is the target's."""
+        """For each row, its loss, and whether its likeliest token is the target's.
+
+        A sampled guess is accepted about as often as the two distributions overlap, so that is what counts. But where
+        they hardly overlap it has no gradient. The cross-entropy has, and its weight fades as the drafter gets better.
+        """
         logits = functional.linear(normed, self._matrix).float()
         if self._cap:
             logits = self._cap * torch.tanh(logits / self._cap)
@@ -60,4 +65,7 @@ class SampledHead:
         is_right = logits.argmax(dim=1) == columns[:, 0]
         logprobs = self._log_weights.add(logits, alpha=1 / _TEMPERATURE).log_softmax(dim=1)
         wanted = (top_logprobs / _TEMPERATURE).softmax(dim=1) * (columns >= 0)
-        return -(wanted * logprobs.gather(1, columns.clamp(min=0))).sum(dim=1), is_right
+        own = logprobs.gather(1, columns.clamp(min=0))
+        cross_entropy, overlap = -(wanted * own).sum(dim=1), torch.minimum(wanted, own.exp()).sum(dim=1)
+        usual = overlap.detach().mean()
+        return torch.exp(-_FADING * usual) * cross_entropy + (1 - overlap) / usual.clamp(min=_LEAST_OVERLAP), is_right

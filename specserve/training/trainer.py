@@ -26,10 +26,10 @@ from specserve_kernels.reference.backend import normalize
 logger = logging.getLogger(__name__)
 
 _NEW_RATE = 1.0  # times the inverse of the width
-_ADAPTING_RATE = 0.002  # of a tensor's own size
+_ADAPTING_RATE = 0.0008  # of a tensor's own size
 _DEPTH_DECAY = 0.8
 _FOLLOWED_SHARE = 0.5  # of the right guesses, whose next guess is trained too
-_REGRESSION_WEIGHT = 10.0
+_REGRESSION_WEIGHT = 5.0
 _MOST_ROWS = {"cpu": 2048, "cuda": 16384}  # of one pass; more would be no faster
 
 

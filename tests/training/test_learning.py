@@ -24,14 +24,17 @@ def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     matrix, normed, tokens = torch.randn(3000, 16) * 0.08, torch.randn(12, 16), torch.arange(3000) * 2
     top = (8 * torch.randn(12, 6000)).log_softmax(dim=1).topk(20)
     wanted = torch.zeros(12, 6000).scatter(1, top.indices, (2 * top.values).softmax(dim=1))[:, tokens]
-    expected = -(wanted * (2 * normed @ matrix.T).log_softmax(dim=1)).sum(dim=1)
+    own = (2 * normed @ matrix.T).softmax(dim=1)
+    overlap = torch.minimum(wanted, own).sum(dim=1)
+    expected = (-4 * overlap.mean()).exp() * -(wanted * own.log()).sum(dim=1) + (1 - overlap) / 0.25
 
     def losses():
         head = output_head(matrix, tokens, torch.rand(6000) ** 4 * 50).sample(top.indices, top.values)
         return head.losses(normed, top.indices, top.values)[0], len(head._matrix)
 
+    monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 3000)
     torch.testing.assert_close(losses()[0], expected)
-    monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 150)
+    monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 300)
     estimates, sizes = zip(*(losses() for _ in range(40)), strict=True)
     assert max(sizes) < 400
     torch.testing.assert_close(torch.stack(estimates).mean(dim=0), expected, atol=0.06, rtol=0)
