@@ -9,6 +9,7 @@ from specserve.models.config import ModelConfig
 
 _SAMPLED_OUTPUTS = 3072  # about as many logits as a training step computes for a token
 _LEAST_SHARE, _MOST_SHARE = 0.3, 0.85
+_MOST_STARTING_SHARE = 0.15  # a GPU's first start compiles, and later ones are far shorter
 _TIMING_SHARE, _LONGEST_TIMING = 0.04, 120.0
 
 
@@ -83,4 +84,5 @@ class Budget:
     def _left(self) -> float:
         """The measurement starts two engines, which load the weights once."""
         spent = self.spent()
-        return max(0.0, self.seconds - spent.total - self.timing_seconds - 2 * spent.engine_start)
+        starts = min(2 * spent.engine_start, _MOST_STARTING_SHARE * self.seconds)
+        return max(0.0, self.seconds - spent.total - self.timing_seconds - starts)

@@ -31,11 +31,14 @@ class Machine:
     @contextmanager
     def in_use(self, seed: int) -> Iterator[None]:
         """It leaves the caller's settings of torch as they were."""
-        threads = torch.get_num_threads()
+        threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
         with torch.random.fork_rng([self.device] if self.is_gpu else []), torch.enable_grad():
             torch.manual_seed(seed)
             torch.set_num_threads(self._threads)
+            if self.is_gpu:  # the optimizer's products are FP32, and need the tensor cores too
+                torch.set_float32_matmul_precision("high")
             try:
                 yield
             finally:
                 torch.set_num_threads(threads)
+                torch.set_float32_matmul_precision(precision)

@@ -151,6 +151,17 @@ def compile_the_rest(backend, cache_types):
     backend.step_ops.score(logits, batch)
 
 
+def compile_attention_without_trees(backend):
+    """Triton 3.6 has failed on this one alone."""
+    batch, spec = (
+        Batch(PersistentBatch(backend, Capacity(9, 4096, 16, VOCAB, 16, 258)), 16),
+        CacheSpec(2, 128, torch.bfloat16),
+    )
+    batch.expect(16, 16)
+    qkv, out = backend.activations(batch.tokens, 12 * 128, torch.bfloat16), backend.activations(batch.tokens, 8 * 128)
+    backend.attention(qkv, batch.groups[0], backend.kv_cache(spec, 2, 16), out)
+
+
 def compile_step_ops(backend):
     ops, batch = backend.step_ops, make_batch(backend, lag=1)
     ops.start_trees(batch.state)
@@ -224,6 +235,7 @@ def main(architecture, extent="some"):
     backend = CudaBackend(CompilingDevice(name, target.arch, processors, shared_memory, META))
     sizes = [(MLP, HIDDEN, True), (HIDDEN, MLP, False), (6144, HIDDEN, False), (HIDDEN, HIDDEN, False)]
     compile_the_rest(backend, [torch.bfloat16, FLOAT8])
+    compile_attention_without_trees(backend)
     compile_step_ops(backend)
     compile_tiles_with_tma(backend)
     compile_other_families(backend, extent)

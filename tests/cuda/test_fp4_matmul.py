@@ -10,11 +10,9 @@ from tests.cuda.test_matmul import EACH_TYPE, assert_matches_the_reference
 from tests.cuda.test_tuner import tuned_backend
 from tests.kernels.buffers import assert_same_bits, linear
 from tests.kernels.fp4 import EACH_FP4, check_experts, every_code_and_scale, random_fp4
-from tests.quant.test_fp4 import logprobs_in_transformers
-from tests.quant.test_modelopt import write
 from tests.support.engines import Rig
 from tests.support.tiny_models import save_tiny_model
-from tests.support.variants import TOKENS
+from tests.support.variants import TOKENS, logprobs_in_transformers
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +75,7 @@ def test_weights_stay_packed(scheme):
 @pytest.mark.slow
 @pytest.mark.usefixtures("untimed_start")
 def test_the_engine_serves_an_fp4_checkpoint_with_an_fp4_head(tmp_path):
+    write = pytest.importorskip("tests.quant.test_modelopt", reason="it needs compressed-tensors").write
     original, folder = save_tiny_model(tmp_path / "original", intermediate_size=96), tmp_path / "fp4"
     expected = logprobs_in_transformers(original, write(original, folder, lambda layer: "NVFP4", quant_algo="NVFP4"))
     rig = Rig(folder, gpu_backend(), dtype="float32", **SMALL)

@@ -27,7 +27,7 @@ from tests.quant.test_formats import DOWN, assert_same_weights, change
 from tests.support.engines import Rig
 from tests.support.schedules import check_random_schedules
 from tests.support.tiny_models import edit_tensors, linked_copy
-from tests.support.variants import TOKENS, dequantized, logprobs, matrices
+from tests.support.variants import dequantized, logprobs, logprobs_in_transformers, matrices
 
 MIXED = {"NVFP4": "re:.*(up|gate)_proj", "MXFP4A16": "re:.*down_proj", "FP8_DYNAMIC": "re:.*self_attn"}
 KINDS = {name: {name: "Linear"} for name in ("NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16")} | {"mixed": MIXED}
@@ -67,15 +67,6 @@ def written(original, tmp_path_factory):
         return folder, model
 
     return write
-
-
-@torch.no_grad()
-def logprobs_in_transformers(original, weights):
-    model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    for name, weight in weights.items():
-        model.get_submodule(name).weight.copy_(weight)
-    tokens = torch.tensor(TOKENS)
-    return model(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -13,9 +13,9 @@ from specserve_eval.fingerprint import identify
 from specserve_kernels.quantized import FLOAT8
 from specserve_kernels.reference.backend import ReferenceBackend
 from tests.quant.test_formats import assert_same_weights
-from tests.quant.test_fp4 import by_the_library, logprobs_in_transformers
+from tests.quant.test_fp4 import by_the_library
 from tests.support.tiny_models import edit_json, edit_tensors, linked_copy
-from tests.support.variants import dequantized, logprobs
+from tests.support.variants import dequantized, logprobs, logprobs_in_transformers
 
 PRODUCER = {"producer": {"name": "modelopt", "version": "0.37.0"}}
 SCALES = {"k": 0.125, "v": 0.0625}

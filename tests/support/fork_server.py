@@ -116,7 +116,8 @@ def _main():
     global _served_from
     gc.disable()
     for name in _PRELOADED:
-        import_module(name)
+        with suppress(ModuleNotFoundError):  # a GPU's machine may lack the web stack
+            import_module(name)
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401  they load on demand
 
     gc.freeze()

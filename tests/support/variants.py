@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from specserve import LLM, SamplingParams
 from specserve.models.checkpoint import Checkpoint
@@ -59,3 +60,12 @@ def edit_quantization(folder, **changes):
 
 def weight_bytes(folder):
     return (folder / "model.safetensors").read_bytes()
+
+
+@torch.no_grad()
+def logprobs_in_transformers(original, weights):
+    model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    for name, weight in weights.items():
+        model.get_submodule(name).weight.copy_(weight)
+    tokens = torch.tensor(TOKENS)
+    return model(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]

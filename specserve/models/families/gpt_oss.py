@@ -9,13 +9,14 @@ from specserve_kernels.ops import Activation
 
 def describe(stated: Stated) -> ModelConfig:
     config = checked_config(stated)
-    alpha = config.swiglu_alpha  # gate * sigmoid(alpha * gate) is silu(alpha * gate) / alpha
+    # gate * sigmoid(alpha * gate) is silu(alpha * gate) / alpha. Older releases of transformers have no such settings.
+    alpha, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
     experts = MoEConfig(
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         size=config.intermediate_size,
         has_bias=True,
-        activation=Activation("silu", 1 / alpha, alpha, config.swiglu_limit, factor_offset=1.0),
+        activation=Activation("silu", 1 / alpha, alpha, limit, factor_offset=1.0),
         is_interleaved=True,
     )
     mixers = attention_layers(config, **attention_biases(config), has_sinks=True)

@@ -181,6 +181,13 @@ def _fold_partials(meeting, parts, inside, queries, STRIDE: tl.constexpr):
 
 
 @triton.jit
+def _store_result(out, inside, best, mass, mixed, sinks, value_scale):
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks) * LOG2_E - best)
+    tl.store(out, mixed * (value_scale / tl.maximum(mass, 1e-30))[:, None], mask=inside)
+
+
+@triton.jit
 def _prefetch_keys(cache, blocks, first_key, end_key, STRIDE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr):
     """The first pages of a job. Those that the kernel before still writes to stay coherent, being in the L2 cache."""
     numbers = first_key // PAGE + tl.arange(0, 256)
@@ -247,23 +254,21 @@ def attention(
             STRIDE, DIM, ROPE_DIM, PAGE, WINDOW, IS_CAUSAL, MANTISSA, NATIVE_FP8, KEYS, SEGMENT, MAX_DEPTH,
         )  # fmt: skip
 
-        is_whole = parts == 1
-        if partials is not None:
+        # Each branch stores its own result. Triton 3.6 fails to compile some shapes if the branches yield it.
+        own_sinks = None if sinks is None else sinks + kv_head * GROUP + own % GROUP
+        own_out = out + (rows * HEADS + heads) * DIM + columns
+        if parts == 1:
+            _store_result(own_out, inside, best, mass, mixed, own_sinks, value_scale)
+        elif partials is not None:
             SIZE: tl.constexpr = QUERIES * (BLOCK_DIM + 2)
-            if parts > 1:
-                meeting = partials + (first_partial * KV_HEADS + kv_head) * SIZE
-                mine = meeting + part * (KV_HEADS * SIZE)
-                tl.store(mine + lanes, best)
-                tl.store(mine + QUERIES + lanes, mass)
-                tl.store(mine + 2 * QUERIES + lanes[:, None] * BLOCK_DIM + columns, mixed, mask=inside)
-                is_whole = arrives_last(counters + first_partial * KV_HEADS + kv_head, parts)
-                if is_whole:
-                    best, mass, mixed = _fold_partials(meeting, parts, inside, queries, KV_HEADS * SIZE)
-        if is_whole:
-            if sinks is not None:
-                mass += tl.exp2(tl.load(sinks + kv_head * GROUP + own % GROUP) * LOG2_E - best)
-            factor = value_scale / tl.maximum(mass, 1e-30)
-            tl.store(out + (rows * HEADS + heads) * DIM + columns, mixed * factor[:, None], mask=inside)
+            meeting = partials + (first_partial * KV_HEADS + kv_head) * SIZE
+            mine = meeting + part * (KV_HEADS * SIZE)
+            tl.store(mine + lanes, best)
+            tl.store(mine + QUERIES + lanes, mass)
+            tl.store(mine + 2 * QUERIES + lanes[:, None] * BLOCK_DIM + columns, mixed, mask=inside)
+            if arrives_last(counters + first_partial * KV_HEADS + kv_head, parts):
+                all_best, all_mass, all_mixed = _fold_partials(meeting, parts, inside, queries, KV_HEADS * SIZE)
+                _store_result(own_out, inside, all_best, all_mass, all_mixed, own_sinks, value_scale)
     if tl.program_id(1) == 0:
         wait_for_inputs(OVERLAPS)
 

@@ -228,8 +228,9 @@ def list_attention_jobs(
         each, queries, end_key, tiles, segments = _span_sizes(
             header, spans, first, GROUP, NARROW, MOST_NARROW, SEGMENT, LAG, IS_COMPRESSED, BLOCK
         )
-        # A tile that is longer than a worker's share becomes one job for each segment.
-        partials = tl.where((segments > 1) & (segments * WORKERS > all_segments), tiles * segments, 0)
+        # A tile that is much longer than a worker's share becomes one job for each segment. Those take about half as
+        # long again in all, since their results meet in memory.
+        partials = tl.where((segments > 1) & (2 * segments * WORKERS > 3 * all_segments), tiles * segments, 0)
         end_partial = num_partials + tl.cumsum(partials)
         parts = tl.where((partials > 0) & (end_partial <= MAX_PARTIALS), segments, 1)
         counts = tiles * parts
