@@ -1,16 +1,15 @@
 """What a drafter is trained towards: the target's distribution over its likeliest tokens."""
 
+from dataclasses import dataclass
+
 import torch
 from torch.nn import functional
 
 from specserve.models.loaded import LoadedModel
 from specserve_kernels.reference.backend import DenseWeight
 
-# Both distributions are compared at this temperature. That weighs the tokens that get accepted, and leaves the
-# drafter's probabilities calibrated.
-_TEMPERATURE = 0.5
 _SAMPLED_TOKENS = 2048
-_FADING, _LEAST_OVERLAP = 4.0, 0.25
+_CROSS_ENTROPY_WEIGHT, _LEAST_OVERLAP = 0.3, 0.01
 _LEAST_PROBABILITY = 0.01  # of a token that must take part in its batch's softmax
 
 
@@ -34,21 +33,26 @@ class OutputHead:
         """The likeliest token for each row, of all that it has."""
         return self._tokens[functional.linear(normed, self._matrix.to(normed.dtype)).argmax(dim=1)]
 
-    def sample(self, top_tokens: torch.Tensor, top_logprobs: torch.Tensor) -> "SampledHead":
-        """The tokens that the target finds likely in a batch, and a sample that stands for all the others."""
-        likely = self._outputs[top_tokens[(top_logprobs / _TEMPERATURE).softmax(dim=1) >= _LEAST_PROBABILITY]]
+    def sample(self, top_tokens: torch.Tensor, top_logprobs: torch.Tensor, temperature: float) -> "SampledHead":
+        """The tokens that the target finds likely in a batch, and a sample that stands for all the others.
+
+        Both distributions are compared at the `temperature`, which leaves the drafter's own calibrated.
+        """
+        likely = self._outputs[top_tokens[(top_logprobs / temperature).softmax(dim=1) >= _LEAST_PROBABILITY]]
         chances = self._chances.index_fill(0, likely[likely >= 0], 1)
         chosen = (torch.rand_like(chances) < chances).nonzero()[:, 0]
         columns = torch.full_like(self._outputs, -1)
         columns[self._tokens[chosen]] = torch.arange(len(chosen), device=chosen.device)
-        return SampledHead(self._matrix[chosen].float(), -chances[chosen].log(), columns, self._cap)
+        return SampledHead(self._matrix[chosen].float(), -chances[chosen].log(), columns, self._cap, temperature)
 
 
+@dataclass(frozen=True)
 class SampledHead:
-    def __init__(
-        self, matrix: torch.Tensor, log_weights: torch.Tensor, columns: torch.Tensor, cap: float | None
-    ) -> None:
-        self._matrix, self._log_weights, self._columns, self._cap = matrix, log_weights, columns, cap
+    matrix: torch.Tensor
+    log_weights: torch.Tensor  # of each output: for how many tokens it stands
+    columns: torch.Tensor  # the output of each of the target's tokens, or -1
+    cap: float | None
+    temperature: float
 
     def losses(
         self, normed: torch.Tensor, top_tokens: torch.Tensor, top_logprobs: torch.Tensor
@@ -56,16 +60,15 @@ class SampledHead:
         """For each row, its loss, and whether its likeliest token is the target's.
 
         A sampled guess is accepted about as often as the two distributions overlap, so that is what counts. But where
-        they hardly overlap it has no gradient. The cross-entropy has, and its weight fades as the drafter gets better.
+        they hardly overlap it has no gradient. The cross-entropy has.
         """
-        logits = functional.linear(normed, self._matrix).float()
-        if self._cap:
-            logits = self._cap * torch.tanh(logits / self._cap)
-        columns = self._columns[top_tokens]
+        logits = functional.linear(normed, self.matrix).float()
+        if self.cap:
+            logits = self.cap * torch.tanh(logits / self.cap)
+        columns = self.columns[top_tokens]
         is_right = logits.argmax(dim=1) == columns[:, 0]
-        logprobs = self._log_weights.add(logits, alpha=1 / _TEMPERATURE).log_softmax(dim=1)
-        wanted = (top_logprobs / _TEMPERATURE).softmax(dim=1) * (columns >= 0)
+        logprobs = self.log_weights.add(logits, alpha=1 / self.temperature).log_softmax(dim=1)
+        wanted = (top_logprobs / self.temperature).softmax(dim=1) * (columns >= 0)
         own = logprobs.gather(1, columns.clamp(min=0))
         cross_entropy, overlap = -(wanted * own).sum(dim=1), torch.minimum(wanted, own.exp()).sum(dim=1)
-        usual = overlap.detach().mean()
-        return torch.exp(-_FADING * usual) * cross_entropy + (1 - overlap) / usual.clamp(min=_LEAST_OVERLAP), is_right
+        return _CROSS_ENTROPY_WEIGHT * cross_entropy - (overlap + _LEAST_OVERLAP).log(), is_right

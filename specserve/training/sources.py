@@ -148,7 +148,8 @@ class MtpSource(Source):
 
 
 class DraftModelSource(Source):
-    kind, rows_per_root, epochs = "draft_model", 1.3, 1.3  # it computes the prompts in full
+    # It computes the prompts in full, but takes gradients through only half of its layers.
+    kind, rows_per_root, epochs = "draft_model", 1.0, 1.3
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         if checkpoint.format:
@@ -161,8 +162,9 @@ class DraftModelSource(Source):
         return _all_of(self._checkpoint.tensors)
 
     def trainable(self, tensors: Tensors) -> list[str]:
-        names, naming = super().trainable(tensors), self._checkpoint.naming
-        prefixes = (naming(f"model.layers.{layer}.") for layer in reversed(range(len(self.model_config.layers))))
+        """The later half of its layers, which learn about as much from a token as all do, in two thirds of the time."""
+        names, naming, count = super().trainable(tensors), self._checkpoint.naming, len(self.model_config.layers)
+        prefixes = (naming(f"model.layers.{layer}.") for layer in reversed(range(count // 2, count)))
         return [name for prefix in prefixes for name in names if name.startswith(prefix)]
 
     def loader(self, tensors: Tensors, backend: AutogradBackend) -> Callable[[], Drafter]:

@@ -26,10 +26,12 @@ from specserve_kernels.reference.backend import normalize
 logger = logging.getLogger(__name__)
 
 _NEW_RATE = 1.0  # times the inverse of the width
-_ADAPTING_RATE = 0.0008  # of a tensor's own size
+_ADAPTING_RATE = 0.0004  # of a tensor's own size
+# A sharper target suits a new head, which can learn only the likeliest tokens. It would unsettle a trained drafter.
+_NEW_TEMPERATURE, _ADAPTING_TEMPERATURE = 0.5, 1.0
 _DEPTH_DECAY = 0.8
 _FOLLOWED_SHARE = 0.5  # of the right guesses, whose next guess is trained too
-_REGRESSION_WEIGHT = 5.0
+_REGRESSION_WEIGHT = 10.0
 _MOST_ROWS = {"cpu": 2048, "cuda": 16384}  # of one pass; more would be no faster
 
 
@@ -102,7 +104,8 @@ class Trainer:
                 1.0,
                 every,
             )
-        head = self._head.sample(batch.top_tokens[batch.roots], batch.top_logprobs[batch.roots])
+        temperature = _ADAPTING_TEMPERATURE if self._to_head is None else _NEW_TEMPERATURE
+        head = self._head.sample(batch.top_tokens[batch.roots], batch.top_logprobs[batch.roots], temperature)
         at_depth, norm, total = unroll(drafter, batch, roots), model_of(drafter).decoder.final_norm, torch.zeros(())
         for depth in range(self._source.depth if self._source.hidden_layers else 1):
             losses, is_right = self._losses(head, normalize(at_depth(depth, roots), norm), batch, roots + depth)

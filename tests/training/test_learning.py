@@ -26,11 +26,11 @@ def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     wanted = torch.zeros(12, 6000).scatter(1, top.indices, (2 * top.values).softmax(dim=1))[:, tokens]
     own = (2 * normed @ matrix.T).softmax(dim=1)
     overlap = torch.minimum(wanted, own).sum(dim=1)
-    expected = (-4 * overlap.mean()).exp() * -(wanted * own.log()).sum(dim=1) + (1 - overlap) / 0.25
+    expected = -0.3 * (wanted * own.log()).sum(dim=1) - (overlap + 0.01).log()
 
     def losses():
-        head = output_head(matrix, tokens, torch.rand(6000) ** 4 * 50).sample(top.indices, top.values)
-        return head.losses(normed, top.indices, top.values)[0], len(head._matrix)
+        head = output_head(matrix, tokens, torch.rand(6000) ** 4 * 50).sample(top.indices, top.values, 0.5)
+        return head.losses(normed, top.indices, top.values)[0], len(head.matrix)
 
     monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 3000)
     torch.testing.assert_close(losses()[0], expected)

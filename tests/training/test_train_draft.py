@@ -122,7 +122,7 @@ def test_each_kind_of_drafter_is_adapted(learnable, prompts, tmp_path, clock, mo
     assert {name: one.dtype for name, one in before.items()} == {name: one.dtype for name, one in after.items()}
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
     assert {name for name in before if "lm_head" in name or "embed" in name} <= unchanged
-    assert not any("proj" in name for name in unchanged)
+    assert {name.split(".")[2] for name in unchanged if "proj" in name} == ({"0"} if kind == "draft_model" else set())
 
 
 @pytest.mark.parametrize(("name", "method"), [("qwen3.5-moe", None), ("deepseek-v3", None), ("qwen3.5", "fp8")])

@@ -14,7 +14,7 @@ from specserve.training.batch import ReplyBatch
 from specserve.training.generation import Generator, Lengths
 from specserve.training.prompts import GivenPrompts, Prompt
 from specserve.training.replies import Reply
-from specserve.training.sources import source_of
+from specserve.training.sources import Source, source_of
 from specserve.training.unrolling import unroll
 from specserve_kernels.reference.autograd import AutogradBackend
 from specserve_kernels.reference.backend import normalize
@@ -102,7 +102,7 @@ def test_an_mtp_layer_gives_the_engines_logits_at_every_depth(tmp_path, name):
 def test_a_draft_models_gradients_are_those_of_transformers(target, tmp_path, name):
     folder = save_tiny_model(tmp_path) if name == "llama" else save_shrunk(tmp_path, name)
     _, source, tensors = trainable(target, spec_model=str(folder))
-    names = source.trainable(tensors)
+    names = Source.trainable(source, tensors)
     for one in names:
         tensors[one].requires_grad_()
     torch.manual_seed(0)
