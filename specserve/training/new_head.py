@@ -71,6 +71,7 @@ def head_settings(target: Checkpoint, shape: HeadShape, draft_vocab_size: int) -
         "eagle_aux_hidden_state_layer_ids": aux_layers(config),
         "fc_norm": True,
         "norm_before_residual": True,
+        "shares_embedding": True,
         "transformer_layer_config": {
             "model_type": "llama",
             "num_hidden_layers": 1,
@@ -117,6 +118,8 @@ def write_new_head(
     weights |= {f"fc_norm.{number}": gains for number, gains in enumerate(state_gains.split(shape.hidden_size))}
     weights |= {f"layers.0.{name}": one for name, one in _layer(shape, scale * from_token, whitening).items()}
     tensors = {f"{name}.weight": weight.clone() for name, weight in weights.items()}
+    # Without a copy, speculators 0.9 runs with uninitialized memory in its place.
+    tensors["embed_tokens.weight"] = _matrix(ends.decoder.embedding)
     if len(tokens) < config.vocab_size:
         tensors["d2t"] = tokens.cpu() - torch.arange(len(tokens))
         tensors["t2d"] = torch.isin(torch.arange(config.vocab_size), tokens.cpu())

@@ -133,7 +133,7 @@ def test_the_memory_estimate_covers_its_weights_and_its_cache(folders):
     )
     runner, target = rig.engine.speculator.model.runner, rig.engine.runner.model_runner
     shared = runner.model.decoder.embedding.nbytes + runner.model.decoder.head.weight.nbytes
-    own = runner.weight_bytes - shared + runner._mtp.input_projection.nbytes
+    own = runner.weight_bytes - shared + runner._head.input_projection.nbytes
     assert plan.fixed_bytes(0, 0) == pytest.approx(own, rel=0.2)
     cached = runner.pool.block_bytes / rig.engine.info.limits.block_size + target.hidden_states.rows.data[0].nbytes
     assert plan.kv_bytes_per_token() == cached
@@ -157,5 +157,5 @@ def test_a_checkpoint_without_its_tensors_starts_without_it(folders, tmp_path, c
 def test_the_method_is_refused_for_a_model_without_such_a_layer(tiny, tiny_heads, folders):
     with pytest.raises(ConfigError, match="has no MTP layer"):
         LLM(tiny, speculative_config={"method": "deepseek_mtp"})
-    with pytest.raises(ConfigError, match="neither the target nor a Gemma 4 assistant"):
+    with pytest.raises(ConfigError, match="neither the target, an MTP layer nor a Gemma 4 assistant"):
         LLM(folders["qwen3.5"], speculative_config={"method": "mtp", "model": tiny})

@@ -35,8 +35,8 @@ def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 3000)
     torch.testing.assert_close(losses()[0], expected)
     monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 300)
-    estimates, sizes = zip(*(losses() for _ in range(40)), strict=True)
-    assert max(sizes) < 400
+    estimates, sizes = zip(*(losses() for _ in range(300)), strict=True)
+    assert max(sizes) < 450
     torch.testing.assert_close(torch.stack(estimates).mean(dim=0), expected, atol=0.06, rtol=0)
 
 

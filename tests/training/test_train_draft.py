@@ -76,6 +76,10 @@ def test_a_new_head_learns_and_changes_no_reply(trained, learnable):
     assert (record["version"], record["target"]["model"], record["speedup"]) == (1, str(learnable), trained.speedup)
     assert record["curve"][-1]["acceptance"] == trained.acceptance and len(record["curve"]) > 4
 
+    engine = Rig(learnable, spec_model=trained.path).engine
+    assert "embed_tokens.weight" in load_file(trained.path / "model.safetensors")
+    assert engine.speculator.model.runner.model.decoder.embedding is engine.runner.model.decoder.embedding
+
     asked = ["red fox", "the water"], SamplingParams(temperature=0.8, seed=1, max_tokens=40)
     plain, drafted = (
         [one.outputs[0].token_ids for one in LLM(str(learnable), **settings).generate(*asked, use_tqdm=False)]

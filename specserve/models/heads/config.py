@@ -28,6 +28,7 @@ class HeadConfig:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    shares_embedding: bool = False  # its own is a copy of the target's, for loaders that need one
     # DFlash
     block_size: int = 0
     mask_token: int = 0
@@ -91,7 +92,7 @@ def _eagle3(stated: dict[str, Any], config: HeadConfig, target_layers: int) -> H
         or stated.get(_EAGLE3_AUX_LAYERS)
         or (2, target_layers // 2, target_layers - 3)
     )
-    switches = _switches(own, "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    switches = _switches(own, "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "shares_embedding")
     return replace(config, aux_layers=tuple(aux_layers), **switches)
 
 

@@ -91,7 +91,8 @@ class HeadLoader(WeightLoader):
         )
 
     def _embedding(self) -> Weight:
-        if self._is_shared("embed_tokens"):
+        if self._is_shared("embed_tokens") or self._config.shares_embedding:
+            self._tensors.unread.discard("embed_tokens.weight")
             return self._target.decoder.embedding
         return self._table("embed_tokens", self._model_config.vocab_size)
 
