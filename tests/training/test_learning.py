@@ -37,7 +37,7 @@ def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     monkeypatch.setattr(loss, "_SAMPLED_TOKENS", 300)
     estimates, sizes = zip(*(losses() for _ in range(300)), strict=True)
     assert max(sizes) < 450
-    torch.testing.assert_close(torch.stack(estimates).mean(dim=0), expected, atol=0.06, rtol=0)
+    torch.testing.assert_close(torch.stack(estimates).mean(dim=0), expected, atol=0, rtol=0.02)
 
 
 def test_a_vector_gets_plain_adam():

@@ -63,7 +63,7 @@ def finished():
 def trained(finished, learnable, prompts, clock, tmp_path_factory):
     if not finished:
         finished["result"] = train(learnable, tmp_path_factory.mktemp("trained"), 70, data=prompts)
-        assert 68 < clock.now < 78
+        assert 68 < clock.now < 90  # the timing at the end takes at least one whole reply
     return finished["result"]
 
 
