@@ -23,7 +23,8 @@ class Machine:
         if self.accelerator.num_processes > 1:
             raise ConfigError("a drafter is trained on one device, so start a single process")
         self.device: torch.device = self.accelerator.device
-        self.name = CudaDevice.current().name if self.is_gpu else f"{self._threads} CPU cores"
+        cores = "1 CPU core" if self._threads == 1 else f"{self._threads} CPU cores"
+        self.name = CudaDevice.current().name if self.is_gpu else cores
 
     def free_memory(self) -> int:
         return CudaDevice.current().wait_and_measure_memory().free if self.is_gpu else host.available_memory()

@@ -137,9 +137,7 @@ class MtpSource(Source):
         plain = {}
         for name, shape in (shapes | {self._names.input_projection: (hidden, 2 * hidden)}).items():
             module = target.naming(name)
-            if target.format and any(
-                f"{module}.{part}" in target.tensors for part in ("weight", "weight_packed", "qweight")
-            ):
+            if target.format and any(f"{module}.{part}" in target.tensors for part in _CODES):
                 matrix = target.format.matrix(target.tensors, module, *shape)
                 plain[f"{module}.weight"] = (
                     matrix if isinstance(matrix, torch.Tensor) else matrix.dequantize().bfloat16()

@@ -96,6 +96,15 @@ def test_the_engine_accepts_what_the_trainer_predicts(trained, learnable, prompt
     assert predicted[1:] == pytest.approx(counted[1:], abs=0.04)
 
 
+def test_the_table_compares_a_drafter_with_lookup_alone(trained, learnable, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("red fox\nthe water\n")
+    table.main([str(learnable), str(trained.path), "--prompts", str(tmp_path / "prompts.txt"), "--max-tokens", "20"])
+    lines = [line.replace(str(trained.path), "head") for line in capsys.readouterr().out.splitlines()]
+    assert [line.split()[:2] for line in lines[:2]] == [["head:", "trainer"], ["head:", "engine"]]
+    assert [line.partition(":")[0] for line in lines[2:]] == ["lookup alone", "no speculation", "head"]
+    assert lines[2].endswith("tokens/s, 1.000x")
+
+
 @pytest.mark.slow
 def test_speculators_loads_a_new_head_and_gives_the_engines_logits(trained, learnable, tmp_path):
     if not ORACLES.exists():
