@@ -2,6 +2,9 @@
 
 import hashlib
 import logging
+import math
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +18,18 @@ logger = logging.getLogger(__name__)
 
 RECORD_FILE = "specserve_drafter.json"
 RECORD_VERSION = 1
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 16, 1 << 16
+_SAMPLES_PER_ROLE, _SAMPLED_BYTES = 4, 1 << 16
 
 
 def sampled_digest(tensors: TensorReader) -> str:
     """Tells fine-tunes and quantized copies apart, without the minutes that hashing all weights would take."""
-    names, digest = sorted(tensors), hashlib.sha256()
-    matrices = [name for name in names if "proj" in name] or names
-    for name in matrices[:: max(1, len(matrices) // _SAMPLED_TENSORS)]:
-        digest.update(name.encode())
-        digest.update(tensors.view(name).reshape(-1).view(torch.uint8)[:_SAMPLED_BYTES].numpy().tobytes())
+    by_role, digest = defaultdict[str, list[str]](list), hashlib.sha256()
+    for name in sorted(tensors):  # a merged LoRA may have changed only one kind of matrix
+        by_role[re.sub(r"\d+", "", name)].append(name)
+    for names in by_role.values():
+        for name in names[:: math.ceil(len(names) / _SAMPLES_PER_ROLE)]:
+            digest.update(name.encode())
+            digest.update(tensors.view(name).reshape(-1).view(torch.uint8)[:_SAMPLED_BYTES].numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -112,7 +112,7 @@ class Workspace:
                 "repeat that run's command to resume it, or pass --overwrite to start anew"
             )
         shutil.rmtree(self._work, ignore_errors=True)
-        self._work.mkdir()
+        self._work.mkdir(0o700)  # it holds the prompts or the calibration text, which may be recorded traffic
         (self._work / _PLAN).write_text(json.dumps(plan))
         _flush(self._work / _PLAN)
 

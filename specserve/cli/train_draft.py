@@ -50,6 +50,6 @@ def _summary(result: TrainDraftResult) -> str:
         f"First draft tokens accepted on held-out prompts: {result.acceptance[0]:.1%}{before}",
     ]
     if not result.is_faster:
-        advice = "Keep serving without it, or train for longer or on more prompts"
+        advice = "Train for longer or on more prompts"
         return "\n".join([*lines, f"No speed-up over {result.baseline}: {result.speedup:.2f}x ({speeds}). {advice}."])
     return "\n".join([*lines, f"Speed-up over {result.baseline}: {result.speedup:.2f}x ({speeds})"])

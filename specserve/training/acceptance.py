@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from specserve.models.heads.weights import DFlashHead
 from specserve.models.loaded import LoadedModel
 from specserve.training.batch import ReplyBatch
 from specserve.training.loss import OutputHead
 from specserve.training.replies import Reply
 from specserve.training.unrolling import Drafter, unroll
 from specserve_kernels.reference.backend import normalize
+
+_MOST_BLOCKS = 128  # of a DFlash head in one pass, whose attention grows with their square
 
 
 def model_of(drafter: Drafter) -> LoadedModel:
@@ -35,12 +38,13 @@ def _run_lengths(drafter: Drafter, head: OutputHead, reply: Reply, max_depth: in
     """For each root, how many guesses in a row are right."""
     model = model_of(drafter)
     batch = ReplyBatch([reply], model.backend.device)
-    roots, lengths = batch.roots, torch.zeros_like(batch.tokens)
-    at_depth = unroll(drafter, batch, roots)
-    for depth in range(max_depth):
-        guesses = head.guesses(normalize(at_depth(depth, roots), model.decoder.final_norm))
-        roots = roots[guesses == batch.next_tokens[roots + depth]]
-        lengths[roots] += 1
-        if not len(roots := roots[batch.num_later[roots] > depth]):
-            break
+    lengths = torch.zeros_like(batch.tokens)
+    for roots in batch.roots.split(_MOST_BLOCKS if isinstance(drafter, DFlashHead) else len(batch.roots)):
+        at_depth = unroll(drafter, batch, roots)
+        for depth in range(max_depth):
+            guesses = head.guesses(normalize(at_depth(depth, roots), model.decoder.final_norm))
+            roots = roots[guesses == batch.next_tokens[roots + depth]]
+            lengths[roots] += 1
+            if not len(roots := roots[batch.num_later[roots] > depth]):
+                break
     return lengths[batch.roots].tolist()

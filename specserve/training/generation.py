@@ -24,6 +24,7 @@ from specserve_kernels.records import MAX_LOGPROBS
 
 FEWEST_GENERATED = 2  # a reply's first token comes from the prefill, so only the second can be guessed
 _MOST_EMPTY_REPLIES = 1000  # in a row
+_MUTE = "the model ends every reply at once; check the prompts and the chat template"
 _REQUEST_TOKENS = 96  # of a request that the model writes
 # Warm enough to vary, and without the tail from which a small model takes nonsense.
 _REQUEST_SAMPLING = SamplingParams(temperature=0.9, min_p=0.01)
@@ -84,6 +85,8 @@ class Generator:
                 while len(running) < self._lengths.concurrency and (next_one := next(waiting, None)):
                     self._add(*next_one)
                 if not running:
+                    if not has_reply:
+                        raise TrainingError(_MUTE)
                     return
                 for update in self._step():
                     one = running[update.request_id]
@@ -91,7 +94,10 @@ class Generator:
                     if update.finish_reason:
                         yield from self._finish(running.pop(update.request_id), update)
             for request in engine.running_rows.keys() & running.keys():
-                yield from self._reply(running[request])
+                one = running[request]
+                # After a preemption, it may not have got its hidden states back yet.
+                if engine.scheduler.running.num_computed[one.row] >= len(one.prompt.tokens) + len(one.tokens) - 1:
+                    yield from self._reply(one)
         finally:
             engine.cancel(set(running))
             running.clear()
@@ -127,7 +133,7 @@ class Generator:
             return
         self._num_empty = self._num_empty + 1 if len(one.tops) < FEWEST_GENERATED else 0
         if self._num_empty == _MOST_EMPTY_REPLIES:
-            raise TrainingError("the model ends every reply at once; check the prompts and the chat template")
+            raise TrainingError(_MUTE)
         yield from self._reply(one)
 
     def _reply(self, one: _Running) -> Iterator[tuple[Prompt, Reply]]:

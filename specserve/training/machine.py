@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, PartialState
 
 from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
@@ -18,11 +19,8 @@ class Machine:
         kernels = choose_kernels(config)
         self.is_gpu, self._threads = kernels.device == "cuda", config.threads or host.usable_cores()
         # A CPU without instructions for BF16 multiplies it many times slower than FP32.
-        has_bf16 = self.is_gpu or kernels.instruction_set == "avx512_bf16"
-        self.accelerator = Accelerator(cpu=not self.is_gpu, mixed_precision="bf16" if has_bf16 else "no")
-        if self.accelerator.num_processes > 1:
-            raise ConfigError("a drafter is trained on one device, so start a single process")
-        self.device: torch.device = self.accelerator.device
+        self._precision = "bf16" if self.is_gpu or kernels.instruction_set == "avx512_bf16" else "no"
+        self.device = torch.device(kernels.device)
         cores = "1 CPU core" if self._threads == 1 else f"{self._threads} CPU cores"
         self.name = CudaDevice.current().name if self.is_gpu else cores
 
@@ -30,16 +28,34 @@ class Machine:
         return CudaDevice.current().wait_and_measure_memory().free if self.is_gpu else host.available_memory()
 
     @contextmanager
-    def in_use(self, seed: int) -> Iterator[None]:
-        """It leaves the caller's settings of torch as they were."""
+    def in_use(self, seed: int) -> Iterator[Accelerator]:
+        """It leaves the caller's settings of torch and of accelerate as they were."""
         threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-        with torch.random.fork_rng([self.device] if self.is_gpu else []), torch.enable_grad():
+        with torch.random.fork_rng([self.device] if self.is_gpu else []), torch.enable_grad(), _fresh_accelerate():
+            accelerator = Accelerator(cpu=not self.is_gpu, mixed_precision=self._precision)
+            if accelerator.num_processes > 1:
+                raise ConfigError("a drafter is trained on one device, so start a single process")
             torch.manual_seed(seed)
             torch.set_num_threads(self._threads)
             if self.is_gpu:  # the optimizer's products are FP32, and need the tensor cores too
                 torch.set_float32_matmul_precision("high")
             try:
-                yield
+                yield accelerator
             finally:
                 torch.set_num_threads(threads)
                 torch.set_float32_matmul_precision(precision)
+
+
+@contextmanager
+def _fresh_accelerate() -> Iterator[None]:
+    """accelerate refuses a second device or precision in one process, and the caller may have just fine-tuned in it."""
+    states = AcceleratorState._shared_state, PartialState._shared_state
+    saved = [dict(state) for state in states]
+    try:
+        for state in states:
+            state.clear()
+        yield
+    finally:
+        for state, earlier in zip(states, saved, strict=True):
+            state.clear()
+            state.update(earlier)

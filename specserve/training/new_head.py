@@ -13,13 +13,12 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.models.config import ModelConfig
 from specserve.models.loaded import LoadedModel
 from specserve.training.replies import Reply, token_masses
-from specserve.training.sources import CHAIN_DEPTH
-from specserve_kernels.ops import Weight
-from specserve_kernels.reference.backend import DenseWeight
+from specserve.training.sources import CHAIN_DEPTH, dense_matrix
 
 _MOST_DRAFT_TOKENS, _VOCAB_STEP = 32768, 1024
 _MISSED_SHARE = 0.005  # of the target's tokens, that the head's vocabulary may lack
 _FITTED_TOKENS_PER_INPUT = 8
+_FITTING_BYTES = 16  # for each input of an example, since the fit holds about four copies in FP32
 _RIDGE = 0.1
 _CONFIDENCE = 0.5  # of its logits beside the target's, since it knows less
 _ROPE_THETA = 100_000.0  # slow, so that many dimensions can match tokens at any distance
@@ -90,23 +89,26 @@ def head_settings(target: Checkpoint, shape: HeadShape, draft_vocab_size: int) -
 
 
 def write_new_head(
-    folder: Path, target: Checkpoint, ends: LoadedModel, shape: HeadShape, replies: Sequence[Reply]
+    folder: Path, target: Checkpoint, ends: LoadedModel, shape: HeadShape, replies: Sequence[Reply], memory: int
 ) -> torch.Tensor:
-    """Returns the matrix that takes the target's final state, after an RMS norm without weights, to the head's."""
+    """Returns the matrix that takes the target's final state, after an RMS norm without weights, to the head's.
+
+    Its examples take at most half of `memory` bytes.
+    """
     config, device = target.model_config, ends.backend.device
     masses = token_masses(replies, config.vocab_size).to(device)
     tokens = _draft_vocabulary(masses, target.num_tokens)
-    states, next_tokens, next_states = _examples(replies, shape.hidden_size, config.norm_eps, device)
+    states, next_tokens, next_states = _examples(replies, shape.hidden_size, config.norm_eps, device, memory // 2)
 
     state_gains = states.square().mean(dim=0).clamp(min=1e-6).rsqrt()
     final_weight = ends.decoder.final_norm.weight
     to_target = _output_basis(next_states * final_weight)
     to_head: torch.Tensor = final_weight[:, None] * torch.linalg.inv(to_target)
     # Logits may all move by the same amount. Without their common part they lose less to quantization.
-    output_rows = _matrix(ends.decoder.head.weight)[tokens].float()
+    output_rows = dense_matrix(ends.decoder.head.weight)[tokens].float()
     output_rows = output_rows - (masses[tokens] / masses[tokens].sum()) @ output_rows
 
-    embedded = _unit_rms(_matrix(ends.decoder.embedding)[next_tokens].float(), config.norm_eps)
+    embedded = _unit_rms(dense_matrix(ends.decoder.embedding)[next_tokens].float(), config.norm_eps)
     whitening = _power(embedded.T @ embedded / len(embedded), -0.5, floor=0.1)
     whitening /= (embedded @ whitening).square().mean().sqrt()
     inputs = torch.cat([states * state_gains, embedded @ whitening], dim=1)
@@ -118,8 +120,6 @@ def write_new_head(
     weights |= {f"fc_norm.{number}": gains for number, gains in enumerate(state_gains.split(shape.hidden_size))}
     weights |= {f"layers.0.{name}": one for name, one in _layer(shape, scale * from_token, whitening).items()}
     tensors = {f"{name}.weight": weight.clone() for name, weight in weights.items()}
-    # Without a copy, speculators 0.9 runs with uninitialized memory in its place.
-    tensors["embed_tokens.weight"] = _matrix(ends.decoder.embedding)
     if len(tokens) < config.vocab_size:
         tensors["d2t"] = tokens.cpu() - torch.arange(len(tokens))
         tensors["t2d"] = torch.isin(torch.arange(config.vocab_size), tokens.cpu())
@@ -140,10 +140,12 @@ def _draft_vocabulary(masses: torch.Tensor, num_tokens: int) -> torch.Tensor:
 
 
 def _examples(
-    replies: Sequence[Reply], hidden_size: int, eps: float, device: torch.device
+    replies: Sequence[Reply], hidden_size: int, eps: float, device: torch.device, memory: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Auxiliary hidden states, the token after each, and the final state of that token."""
-    wanted = _FITTED_TOKENS_PER_INPUT * (replies[0].hidden.shape[1] + hidden_size)
+    width = replies[0].hidden.shape[1] + hidden_size
+    affordable = max(1, memory // (_FITTING_BYTES * width))
+    wanted = min(affordable, _FITTED_TOKENS_PER_INPUT * width)
     every = max(1, sum(reply.num_generated for reply in replies) // wanted)
     states, tokens, next_states = [], [], []
     for reply in replies[:: max(1, every // 4)]:
@@ -151,8 +153,12 @@ def _examples(
         states.append(reply.hidden[rows - 1])
         tokens.append(reply.tokens[rows])
         next_states.append(reply.hidden[rows, -hidden_size:])
-    each = _unit_rms(torch.cat(states).to(device).float().unflatten(1, (-1, hidden_size)), eps)
-    return each.flatten(1), torch.cat(tokens).to(device), _unit_rms(torch.cat(next_states).to(device).float(), eps)
+
+    def joined(parts: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(parts)[:affordable].to(device)
+
+    each = _unit_rms(joined(states).float().unflatten(1, (-1, hidden_size)), eps)
+    return each.flatten(1), joined(tokens), _unit_rms(joined(next_states).float(), eps)
 
 
 def _output_basis(final_states: torch.Tensor) -> torch.Tensor:
@@ -197,11 +203,6 @@ def _layer(shape: HeadShape, from_token: torch.Tensor, whitening: torch.Tensor) 
         "mlp.up_proj": random(shape.mlp_size, hidden),
         "mlp.down_proj": random(hidden, shape.mlp_size, 0.1),
     } | {name: torch.ones(hidden) for name in norms}
-
-
-def _matrix(weight: Weight) -> torch.Tensor:
-    assert isinstance(weight, DenseWeight)
-    return weight.parts[0].matrix
 
 
 def _unit_rms(x: torch.Tensor, eps: float) -> torch.Tensor:

@@ -42,21 +42,24 @@ class Rounds:
     start_trainer: Callable[[Sequence[Reply]], Trainer]
 
     def run(self) -> Trainer:
-        progress, trainer = self.progress, None
-        while True:
-            if progress.is_generating:
-                self._generate()
-            replies = [reply for number in progress.shards for reply in self._read(f"replies-{number}")]
-            trainer = trainer or self._resumed(self.start_trainer(replies))
-            is_last = self.budget.generating_left <= self.progress.spent.engine_start
-            with self.budget.phase("training"):
-                self._train(trainer, replies, is_last)
-            if is_last:
-                return trainer
+        while not (trainer := self._round()):
+            gc.collect()  # the engine needs the trainer's memory, and a file that is still mapped keeps its disk space
             self._forget_replies()
+        return trainer
 
     def held_out_prompts(self) -> list[Prompt]:
         return GivenPrompts.from_tensors(self.workspace.load(_HELD_OUT_PROMPTS)[0]).all
+
+    def _round(self) -> Trainer | None:
+        """Only the last round returns its trainer. The others leave theirs in the workspace."""
+        if self.progress.is_generating:
+            self._generate()
+        replies = [reply for number in self.progress.shards for reply in self._read(f"replies-{number}")]
+        trainer = self._resumed(self.start_trainer(replies))
+        is_last = self.budget.generating_left <= self.progress.spent.engine_start
+        with self.budget.phase("training"):
+            self._train(trainer, replies, is_last)
+        return trainer if is_last else None
 
     def _generate(self) -> None:
         self.display.show("Loading the model", self.budget.spent())

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.checkpoint.drafter_record import RECORD_FILE, RECORD_VERSION, sampled_digest
+from specserve.checkpoint.folder import WORK_FOLDER
 from specserve.checkpoint.workspace import Workspace, open_workspace
 from specserve.checkpoint.writing import write_json
 from specserve.config.checks import refuse_unknown, text
@@ -38,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 SUBFOLDER = "drafter"  # for an `out` that is the model's own folder
 _READING_SHARE = 0.05  # of the time, at most
+_LEAST_REPLACING_SPEEDUP = 0.95  # a short timing is this uncertain
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
 def train_draft(
@@ -67,11 +70,13 @@ def train_draft(
         "version": version("specserve"),
         "data": asked.data,
         "seed": asked.seed,
+        "device": machine.device.type,  # which sets the lengths
+        **engine_settings,
     }
 
     with (
+        machine.in_use(asked.seed) as accelerator,
         open_workspace(folder, decisive, overwrite, TrainingError) as workspace,
-        machine.in_use(asked.seed),
     ):
         resumed = Progress.read(workspace)
         progress = resumed or Progress(started_from=named or default_start(config, target))
@@ -84,10 +89,10 @@ def train_draft(
             logger.info("Resuming after %s", duration_text(progress.spent.total))
 
         def start_trainer(replies: Sequence[Reply]) -> Trainer:
-            source, to_head = start.source(replies, expected_tokens(progress, budget), machine.device)
+            source, to_head = start.source(replies, expected_tokens(progress, budget), machine)
             progress.memory = progress.memory or machine.free_memory()
             masses = token_masses(replies, checkpoint.model_config.vocab_size)
-            return Trainer(source, machine.accelerator, masses, progress.memory, to_head)
+            return Trainer(source, accelerator, masses, progress.memory, to_head)
 
         with displaying(asked.seconds, use_tqdm) as display:
             start_generator = partial(Generator, config, start.hidden_layers, lengths, prompts)
@@ -114,6 +119,14 @@ def train_draft(
             baseline_tokens_per_second=speeds.baseline_tokens_per_second,
             tokens_per_second=speeds.tokens_per_second,
         )
+        replaces_baseline = (
+            bool(speeds.baseline_source) and folder.resolve() == Path(str(speeds.baseline_source)).resolve()
+        )
+        if replaces_baseline and result.speedup < _LEAST_REPLACING_SPEEDUP:
+            raise TrainingError(
+                f"the new drafter is slower than the one in {folder} ({result.speedup:.2f}x), which is therefore kept; "
+                "repeat the command with a larger --time to train on"
+            )
         record = {
             "version": RECORD_VERSION,
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -126,8 +139,7 @@ def train_draft(
             **{name: value for name, value in asdict(result).items() if name != "path"},
             "speedup": result.speedup,
             # Where it replaces the drafter that it was timed against, the server has no other that is better.
-            "is_default": result.is_faster
-            or (speeds.baseline_source is not None and folder.resolve() == Path(speeds.baseline_source).resolve()),
+            "is_default": result.is_faster or replaces_baseline,
             "timed_prompts": speeds.num_prompts,
             "curve": progress.curve,
         }
@@ -147,7 +159,9 @@ def _read_settings(model: str, settings: dict[str, Any]) -> tuple[TrainingSettin
 def _output_folder(out: Path, checkpoint: Checkpoint) -> Path:
     if out.exists() and out.samefile(checkpoint.folder):
         out /= SUBFOLDER
-    if (out / "config.json").exists() and not (out / RECORD_FILE).exists():  # not even --overwrite may delete a model
+    # A run that was killed while it published has left weights, but no config.json.
+    has_weights = any(any(out.glob(pattern)) for pattern in _WEIGHT_FILES) and not (out / WORK_FOLDER).exists()
+    if (has_weights or (out / "config.json").exists()) and not (out / RECORD_FILE).exists():  # even with --overwrite
         raise ConfigError(f"{out} holds a model that train-draft has not written; choose another folder")
     return out
 

@@ -23,7 +23,9 @@ from specserve.models.precision import Precision
 from specserve.startup.drafter_plans import DrafterPlan, DraftModelPlan
 from specserve.startup.head_plans import HeadPlan, MtpPlan
 from specserve.training.unrolling import Drafter
+from specserve_kernels.ops import Weight
 from specserve_kernels.reference.autograd import AutogradBackend
+from specserve_kernels.reference.backend import DenseWeight
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -52,7 +54,7 @@ class Source(ABC):
     def write_settings(self, folder: Path) -> None: ...
 
     def trainable(self, tensors: Tensors) -> list[str]:
-        """Nearest to the output first. Tables and routed experts see too few tokens each to learn from them."""
+        """The last are dropped if memory is short. Tables and routed experts see too few tokens each to learn."""
         fixed = ("embed_tokens", "lm_head", ".experts.", "verifier_", "_scale", "layer_scalar", "inv_freq")
         names = [name for name, tensor in tensors.items() if tensor.dtype in FLOAT_TYPES]
         return [name for name in names if not any(part in name for part in fixed)]
@@ -74,6 +76,11 @@ def target_ends(target: Checkpoint, backend: AutogradBackend) -> LoadedModel:
     return LoadedModel(target.model_config, target.loader(backend, _AS_STORED).load_ends(), backend, torch.float32)
 
 
+def dense_matrix(weight: Weight) -> torch.Tensor:
+    assert isinstance(weight, DenseWeight)
+    return weight.parts[0].matrix
+
+
 def _all_of(reader: TensorReader) -> dict[str, torch.Tensor]:
     return {name: reader.view(name) for name in reader}
 
@@ -91,7 +98,12 @@ class HeadSource(Source):
             self.depth, self.rows_per_root = config.block_size - (not config.sample_from_anchor), 2.0
 
     def read(self) -> dict[str, torch.Tensor]:
-        return _all_of(TensorReader(self._folder))
+        tensors = _all_of(TensorReader(self._folder))
+        if self._config.shares_embedding:
+            # speculators 0.9 runs with uninitialized memory unless the file has a copy, and a fine-tune has its own.
+            ends = target_ends(self._target, AutogradBackend(torch.device("cpu")))
+            tensors["embed_tokens.weight"] = dense_matrix(ends.decoder.embedding)
+        return tensors
 
     def loader(self, tensors: Tensors, backend: AutogradBackend) -> Callable[[], Drafter]:
         ends = target_ends(self._target, backend)

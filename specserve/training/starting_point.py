@@ -17,6 +17,7 @@ from specserve.startup.drafter_choice import DrafterChoice, plan_named_drafter
 from specserve.startup.head_plans import AssistantPlan
 from specserve.startup.memory import MemoryBudget
 from specserve.startup.model_plan import ModelPlan
+from specserve.training.machine import Machine
 from specserve.training.new_head import HeadShape, aux_layers, head_settings, write_new_head
 from specserve.training.replies import Reply
 from specserve.training.sources import HeadSource, Source, source_of, target_ends
@@ -40,7 +41,7 @@ class StartingPoint(ABC):
 
     @abstractmethod
     def source(
-        self, replies: Sequence[Reply], expected_tokens: float, device: torch.device
+        self, replies: Sequence[Reply], expected_tokens: float, machine: Machine
     ) -> tuple[Source, torch.Tensor | None]:
         """And for a new head, what `write_new_head` returns."""
 
@@ -52,7 +53,7 @@ class Existing(StartingPoint):
         self.rows_per_root, self.epochs = source.rows_per_root, source.epochs
         source.loader(source.read(), AutogradBackend(torch.device("cpu")))()  # damaged files are refused now
 
-    def source(self, replies: Sequence[Reply], expected_tokens: float, device: torch.device) -> tuple[Source, None]:
+    def source(self, replies: Sequence[Reply], expected_tokens: float, machine: Machine) -> tuple[Source, None]:
         return self._source, None
 
 
@@ -67,16 +68,13 @@ class NewHead(StartingPoint):
         usual = head_settings(self._target, HeadShape.for_budget(config, _USUAL_TOKENS), config.vocab_size)
         self.model_config = parse_model_config(usual["transformer_layer_config"], workspace.out)
 
-    def source(
-        self, replies: Sequence[Reply], expected_tokens: float, device: torch.device
-    ) -> tuple[Source, torch.Tensor]:
+    def source(self, replies: Sequence[Reply], expected_tokens: float, machine: Machine) -> tuple[Source, torch.Tensor]:
         target, workspace, folder = self._target, self._workspace, self._workspace.scratch("new-head")
         if _TO_HEAD not in workspace:
-            shape, ends = (
-                HeadShape.for_budget(target.model_config, expected_tokens),
-                target_ends(target, AutogradBackend(device)),
-            )
-            workspace.save(_TO_HEAD, {"matrix": write_new_head(folder, target, ends, shape, replies)})
+            shape = HeadShape.for_budget(target.model_config, expected_tokens)
+            ends = target_ends(target, AutogradBackend(machine.device))
+            to_head = write_new_head(folder, target, ends, shape, replies, machine.free_memory())
+            workspace.save(_TO_HEAD, {"matrix": to_head})
         source = HeadSource(folder, read_head_config(folder, self.kind, target.model_config), target)
         return source, workspace.load(_TO_HEAD)[0]["matrix"]
 

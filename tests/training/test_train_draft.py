@@ -1,5 +1,6 @@
 """`specserve train-draft` from end to end, on a clock that only work advances."""
 
+import gc
 import json
 import logging
 import os
@@ -10,13 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import specserve
 from specserve import LLM, CheckpointError, ConfigError, SamplingParams, TrainingError
-from specserve.checkpoint.drafter_record import RECORD_FILE
+from specserve.checkpoint.drafter_record import RECORD_FILE, sampled_digest
+from specserve.checkpoint.tensors import TensorsInMemory
 from specserve.cli import app
 from specserve.config.engine import EngineConfig
 from specserve.models.checkpoint import Checkpoint
@@ -136,6 +139,12 @@ def test_each_kind_of_drafter_is_adapted(learnable, prompts, tmp_path, clock, mo
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
     assert {name for name in before if "lm_head" in name or "embed" in name} <= unchanged
     assert {name.split(".")[2] for name in unchanged if "proj" in name} == ({"0"} if kind == "draft_model" else set())
+    if kind == "dflash":
+        asked = GivenPrompts.read(prompts, Checkpoint(str(learnable)), 64, 1, 10).all[:4]
+        arguments = EngineConfig(str(learnable)), str(result.path), asked, 30
+        at_once = table.trainers_acceptance(*arguments)
+        monkeypatch.setattr("specserve.training.acceptance._MOST_BLOCKS", 7)
+        assert table.trainers_acceptance(*arguments) == at_once and at_once[0] > 0
 
 
 @pytest.mark.parametrize(("name", "method"), [("qwen3.5-moe", None), ("deepseek-v3", None), ("qwen3.5", "fp8")])
@@ -185,14 +194,25 @@ def test_a_killed_run_resumes_in_each_phase_and_keeps_to_its_time(
         LLM(str(learnable), spec_model=tmp_path / "out")
     with pytest.raises(TrainingError, match="unfinished run that differs in seed"):
         train(learnable, tmp_path / "out", 45, data=data, seed=1)
+    with pytest.raises(TrainingError, match="unfinished run that differs in quantization"):
+        train(learnable, tmp_path / "out", 45, data=data, quantization="int8")
+    assert (tmp_path / "out/.unfinished").stat().st_mode & 0o777 == 0o700
     result = train(learnable, tmp_path / "out", 45, data=data)
     assert 43 < clock.now < 51 and len(restored) == 1
     curve = [point["acceptance"][0] for point in record_of(result.path)["curve"]]
     assert min(curve[2:]) > curve[0]
 
 
-def test_replies_stay_within_the_disk_limit_by_taking_turns(learnable, prompts, tmp_path, clock, speedup):
-    sizes, names = [], set()
+def test_model_and_trainer_take_turns_in_memory_and_on_disk(learnable, prompts, tmp_path, clock, speedup, monkeypatch):
+    sizes, names, start = [], set(), run.Generator
+
+    def start_generator(*arguments):
+        assert not any(type(one) is Trainer for one in gc.get_objects())
+        assert f"{tmp_path}/.unfinished/replies-" not in Path("/proc/self/maps").read_text()
+        return start(*arguments)
+
+    gc.collect()
+    monkeypatch.setattr(run, "Generator", start_generator)
 
     def look():
         shards = list((tmp_path / ".unfinished").glob("replies-*"))
@@ -205,11 +225,12 @@ def test_replies_stay_within_the_disk_limit_by_taking_turns(learnable, prompts, 
     assert result.acceptance[0] > result.acceptance_before[0]
 
 
-def test_it_also_learns_in_bf16(learnable, prompts, tmp_path, clock, speedup, monkeypatch):
+def test_it_learns_in_bf16_beside_a_callers_own_accelerator(learnable, prompts, tmp_path, clock, speedup, monkeypatch):
     monkeypatch.setattr(machine, "choose_kernels", lambda config: Kernels("cpu", "avx512_bf16"))
-    AcceleratorState._reset_state(reset_partial_state=True)
+    callers = Accelerator(cpu=True, mixed_precision="no")
     try:
         result = train(learnable, tmp_path, 12, data=prompts)
+        assert callers.mixed_precision == "no"
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     assert result.acceptance[0] > result.acceptance_before[0]
@@ -237,6 +258,41 @@ def test_serve_finds_a_drafter_in_the_models_folder_unless_it_was_no_faster(
     # Training it further is the default, and the server then has no better one than the result.
     speedup(1.0, str(model / "drafter"))
     assert train(model, model, 4, overwrite=True).started_from == found() == str(model / "drafter")
+    good = (model / "drafter/model.safetensors").read_bytes()
+    speedup(0.7, str(model / "drafter"))
+    with pytest.raises(TrainingError, match=r"slower than the one in .* \(0.70x\), which is therefore kept"):
+        train(model, model, 4, overwrite=True, start_from="none")
+    assert (model / "drafter/model.safetensors").read_bytes() == good and found() == str(model / "drafter")
+    speedup(1.1, str(model / "drafter"))
+    train(model, model, 10, overwrite=True, start_from="none")
+    assert (model / "drafter/model.safetensors").read_bytes() != good
+
+
+def test_an_adapted_head_holds_the_embedding_of_its_new_model(trained, prompts, tmp_path, clock, speedup):
+    other = save_tiny_model(tmp_path / "other", seed=9, num_hidden_layers=4)
+    result = train(other, tmp_path / "out", 4, data=prompts, start_from=trained.path)
+    copy = load_file(result.path / "model.safetensors")["embed_tokens.weight"]
+    assert torch.equal(copy, load_file(Path(other) / "model.safetensors")["model.embed_tokens.weight"])
+
+
+@pytest.mark.parametrize("changed", ["q_proj", "v_proj", "down_proj", "experts.3.up_proj"])
+def test_the_digest_sees_a_change_to_any_one_kind_of_matrix(tmp_path, changed):
+    roles = [*(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")), "experts.3.up_proj"]
+    names = [f"model.layers.{layer}.{role}.weight" for layer in range(32) for role in roles]
+    base, tuned = (
+        TensorsInMemory(tmp_path, {name: torch.full((2, 2), step * (changed in name)) for name in names})
+        for step in (0.0, 1.0)
+    )
+    assert sampled_digest(base) != sampled_digest(tuned)
+
+
+def test_a_model_that_ends_every_reply_at_once_is_named_as_the_cause(learnable, prompts, tmp_path):
+    model = linked_copy(learnable, tmp_path / "model")
+    (model / "generation_config.json").unlink(missing_ok=True)
+    vocab_size = json.loads((model / "config.json").read_text())["vocab_size"]
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(vocab_size))}))
+    with pytest.raises(TrainingError, match="ends every reply at once"):
+        train(model, tmp_path / "out", data=prompts)
 
 
 def test_the_record_is_checked_when_a_drafter_is_loaded(trained, learnable, tmp_path, caplog):
@@ -270,8 +326,11 @@ def test_bad_input_is_refused_before_any_work(learnable, tmp_path, clock, flags,
     assert (said.exit_code, clock.now) == (2, 0) and message in said.stderr
 
 
-def test_not_even_overwrite_deletes_a_model(learnable, tmp_path):
+@pytest.mark.parametrize("has_config", [True, False], ids=["model", "adapter"])
+def test_not_even_overwrite_deletes_a_model(learnable, tmp_path, has_config):
     other = save_tiny_model(tmp_path)
+    if not has_config:
+        (other / "config.json").unlink()
     with pytest.raises(ConfigError, match="holds a model"):
         train(learnable, other, overwrite=True)
     assert (other / "model.safetensors").exists()
