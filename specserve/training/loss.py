@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from specserve.models.loaded import LoadedModel
-from specserve_kernels.reference.backend import DenseWeight
+from specserve.training.sources import dense_matrix
 
 _SAMPLED_TOKENS = 2048
 _CROSS_ENTROPY_WEIGHT, _LEAST_OVERLAP = 0.3, 0.01
@@ -19,8 +19,7 @@ class OutputHead:
     def __init__(self, model: LoadedModel, masses: torch.Tensor) -> None:
         """`masses` say how often the target writes each of its tokens."""
         head, device = model.decoder.head, model.backend.device
-        assert isinstance(head.weight, DenseWeight)
-        self._matrix, self._cap = head.weight.parts[0].matrix[: len(masses)].detach(), model.model_config.logit_cap
+        self._matrix, self._cap = dense_matrix(head.weight)[: len(masses)].detach(), model.model_config.logit_cap
         self._tokens = torch.arange(len(self._matrix), device=device) if head.tokens is None else head.tokens.long()
         self._outputs = torch.full((len(masses),), -1, device=device)  # of each of the target's tokens
         self._outputs[self._tokens] = torch.arange(len(self._tokens), device=device)

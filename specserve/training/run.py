@@ -119,9 +119,8 @@ def train_draft(
             baseline_tokens_per_second=speeds.baseline_tokens_per_second,
             tokens_per_second=speeds.tokens_per_second,
         )
-        replaces_baseline = (
-            bool(speeds.baseline_source) and folder.resolve() == Path(str(speeds.baseline_source)).resolve()
-        )
+        baseline_source = speeds.baseline_source
+        replaces_baseline = baseline_source is not None and folder.resolve() == Path(baseline_source).resolve()
         if replaces_baseline and result.speedup < _LEAST_REPLACING_SPEEDUP:
             raise TrainingError(
                 f"the new drafter is slower than the one in {folder} ({result.speedup:.2f}x), which is therefore kept; "
