@@ -93,8 +93,8 @@ class Generator:
                     has_reply |= len(one.tops) >= FEWEST_GENERATED
                     if update.finish_reason:
                         yield from self._finish(running.pop(update.request_id), update)
-            for request in engine.running_rows.keys() & running.keys():
-                one = running[request]
+            rows = engine.running_rows
+            for one in (one for request, one in running.items() if request in rows):  # in an order that the seed fixes
                 # After a preemption, it may not have got its hidden states back yet.
                 if engine.scheduler.running.num_computed[one.row] >= len(one.prompt.tokens) + len(one.tokens) - 1:
                     yield from self._reply(one)

@@ -92,7 +92,7 @@ def test_a_new_head_learns_and_changes_no_reply(trained, learnable):
 
 
 def test_the_engine_accepts_what_the_trainer_predicts(trained, learnable, prompts):
-    asked = GivenPrompts.read(prompts, Checkpoint(str(learnable)), 64, 1, 10).all[:60]
+    asked = GivenPrompts.read(prompts, Checkpoint(str(learnable)), 64, 1, 10).all[:200]
     arguments = EngineConfig(str(learnable)), str(trained.path), asked, 60
     predicted, counted = table.trainers_acceptance(*arguments), table.engines_acceptance(*arguments)
     assert predicted[0] == pytest.approx(counted[0], abs=0.02)
