@@ -45,8 +45,9 @@ def train_draft(
 def _summary(result: TrainDraftResult) -> str:
     speeds = f"{result.tokens_per_second:.1f} against {result.baseline_tokens_per_second:.1f} tokens/s for one request"
     before = f" (before: {result.acceptance_before[0]:.1%})" if result.started_from else ""
+    seen = min(result.generated_tokens, result.trained_tokens)  # the time may end within the first epoch
     lines = [
-        f"Wrote {result.path} ({result.kind}, trained on {result.generated_tokens:,} tokens)",
+        f"Wrote {result.path} ({result.kind}, trained on {seen:,} tokens)",
         f"First draft tokens accepted on held-out prompts: {result.acceptance[0]:.1%}{before}",
     ]
     if not result.is_faster:

@@ -8,14 +8,19 @@ from dataclasses import dataclass, field
 from specserve.models.config import ModelConfig
 
 _SAMPLED_OUTPUTS = 3072  # about as many logits as a training step computes for a token
+# Instructions for BF16 speed up nearly all of the engine's work, but not the trainer's optimizer and FP32 activations.
+_MIXED_PRECISION_COST = 2.0
 _LEAST_SHARE, _MOST_SHARE = 0.3, 0.85
 _MOST_STARTING_SHARE = 0.15  # a GPU's first start compiles, and later ones are far shorter
 _TIMING_SHARE, _LONGEST_TIMING = 0.04, 120.0
 
 
-def generating_share(target: ModelConfig, drafter: ModelConfig, rows_per_root: float, epochs: float) -> float:
+def generating_share(
+    target: ModelConfig, drafter: ModelConfig, rows_per_root: float, epochs: float, is_mixed_precision: bool
+) -> float:
     """By their arithmetic, which bounds both on every machine."""
     training = rows_per_root * (6 * drafter.active_layer_parameters + 4 * _SAMPLED_OUTPUTS * drafter.hidden_size)
+    training *= _MIXED_PRECISION_COST if is_mixed_precision else 1
     generating = 2 * target.active_parameters
     return min(_MOST_SHARE, max(_LEAST_SHARE, generating / (generating + epochs * training)))
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from specserve.models.loaded import LoadedModel
 from specserve.training.sources import dense_matrix
+from specserve_kernels.reference.backend import DensePart
 
 _SAMPLED_TOKENS = 2048
 _CROSS_ENTROPY_WEIGHT, _LEAST_OVERLAP = 0.3, 0.01
@@ -30,7 +31,7 @@ class OutputHead:
 
     def guesses(self, normed: torch.Tensor) -> torch.Tensor:
         """The likeliest token for each row, of all that it has."""
-        return self._tokens[functional.linear(normed, self._matrix.to(normed.dtype)).argmax(dim=1)]
+        return self._tokens[DensePart(self._matrix).times(normed).argmax(dim=1)]
 
     def sample(self, top_tokens: torch.Tensor, top_logprobs: torch.Tensor, temperature: float) -> "SampledHead":
         """The tokens that the target finds likely in a batch, and a sample that stands for all the others.

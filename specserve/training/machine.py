@@ -19,7 +19,7 @@ class Machine:
         kernels = choose_kernels(config)
         self.is_gpu, self._threads = kernels.device == "cuda", config.threads or host.usable_cores()
         # A CPU without instructions for BF16 multiplies it many times slower than FP32.
-        self._precision = "bf16" if self.is_gpu or kernels.instruction_set == "avx512_bf16" else "no"
+        self.is_mixed_precision = self.is_gpu or kernels.instruction_set == "avx512_bf16"
         self.device = torch.device(kernels.device)
         cores = "1 CPU core" if self._threads == 1 else f"{self._threads} CPU cores"
         self.name = CudaDevice.current().name if self.is_gpu else cores
@@ -32,7 +32,7 @@ class Machine:
         """It leaves the caller's settings of torch and of accelerate as they were."""
         threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
         with torch.random.fork_rng([self.device] if self.is_gpu else []), torch.enable_grad(), _fresh_accelerate():
-            accelerator = Accelerator(cpu=not self.is_gpu, mixed_precision=self._precision)
+            accelerator = Accelerator(cpu=not self.is_gpu, mixed_precision="bf16" if self.is_mixed_precision else "no")
             if accelerator.num_processes > 1:
                 raise ConfigError("a drafter is trained on one device, so start a single process")
             torch.manual_seed(seed)

@@ -6,7 +6,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from specserve.checkpoint.workspace import Workspace
@@ -23,6 +23,7 @@ _SHARD_BYTES = 512 << 20  # which are in memory until they are saved
 _SAVE_SECONDS = 60
 _SAVING_SHARE = 0.02  # of the time for training, at most
 _EVALUATIONS = 6
+_EVALUATING_SHARE = 0.1  # of the time for training, at most, besides the first and the last evaluation
 _WARM_UP_STEPS = 8
 _DECAYING_SHARE = 0.7  # of the time for training, in which the learning rate falls to 0
 _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 1024, 32768
@@ -40,6 +41,7 @@ class Rounds:
     epochs: float
     start_generator: Callable[[], Generator]
     start_trainer: Callable[[Sequence[Reply]], Trainer]
+    _evaluate_after: float = field(default=0.0, init=False)  # by the monotonic clock
 
     def run(self) -> Trainer:
         while not (trainer := self._round()):
@@ -131,7 +133,7 @@ class Rounds:
             self.display.show(f"Training: {progress.trained_tokens:,} tokens", budget.spent())
             if (budget.training_left if is_last else budget.training_owed) <= 0:
                 break
-            if done >= len(progress.curve) / _EVALUATIONS:
+            if done >= len(progress.curve) / _EVALUATIONS and time.monotonic() > self._evaluate_after:
                 self._evaluate(trainer, held_out)
             if (started := time.monotonic()) > save_at:
                 self._save_trainer(trainer)
@@ -158,7 +160,9 @@ class Rounds:
                     batch = []
 
     def _evaluate(self, trainer: Trainer, held_out: Sequence[Reply]) -> None:
+        started = time.monotonic()
         acceptance, spent = trainer.acceptance(held_out), self.budget.spent()
+        self._evaluate_after = started + (time.monotonic() - started) / _EVALUATING_SHARE
         point = {"seconds": round(spent.total), "trained_tokens": self.progress.trained_tokens}
         self.progress.curve.append(point | {"acceptance": acceptance})
         trained = f"after {self.progress.trained_tokens:,} tokens" if self.progress.num_steps else "at the start"

@@ -82,7 +82,9 @@ def train_draft(
         progress = resumed or Progress(started_from=named or default_start(config, target))
         start = starting_point(progress.started_from, config, target, workspace)
         prompts = _prompts(asked, checkpoint, lengths, workspace)
-        share = generating_share(checkpoint.model_config, start.model_config, start.rows_per_root, start.epochs)
+        share = generating_share(
+            checkpoint.model_config, start.model_config, start.rows_per_root, start.epochs, machine.is_mixed_precision
+        )
         budget = Budget(asked.seconds, share, progress.spent, started)
         logger.info("%s for %s on %s, for %s", start.description, target, machine.name, duration_text(asked.seconds))
         if resumed:

@@ -49,6 +49,19 @@ def test_replies_keep_the_targets_states_and_distributions(learnable, monkeypatc
         torch.testing.assert_close(reply.top_logprobs.float(), top, atol=0.1, rtol=0)
 
 
+def test_a_preempted_reply_is_kept_only_once_its_states_are_back(learnable):
+    config = EngineConfig(str(learnable), dtype="float32", kv_cache_memory_bytes=160 * 1792, max_num_batched_tokens=16)
+    prompts = [Prompt([*range(30 + number, 51 + number)], 0.8) for number in range(6)]
+    generator = Generator(config, [0, 2, 4], Lengths(30, 50, 6), GivenPrompts(prompts))
+    whole = {prompt.tokens[0]: reply for prompt, reply in generator.answer(enumerate(prompts), lambda: False)}
+    assert generator._engine.stats().preemptions
+    for num_steps in range(20, 100, 3):
+        generator._engine.reset_prefix_cache()
+        is_late = iter([False] * num_steps + [True])
+        for prompt, reply in generator.answer(enumerate(prompts), is_late.__next__):
+            assert torch.equal(reply.hidden, whole[prompt.tokens[0]].hidden[: len(reply.hidden)])
+
+
 def test_without_data_the_model_writes_requests_in_its_own_chat_format(learnable):
     checkpoint = Checkpoint(str(learnable))
     own = OwnPrompts(checkpoint, 96, seed=0)

@@ -5,9 +5,10 @@ from types import SimpleNamespace as Namespace
 import pytest
 import torch
 
-from specserve.training import loss
-from specserve.training.budget import Budget, Spent
+from specserve.training import loss, new_head
+from specserve.training.budget import Budget, Spent, generating_share
 from specserve.training.loss import OutputHead
+from specserve.training.replies import Reply
 from specserve.training.soap import Soap
 from specserve_kernels.reference.autograd import AutogradBackend
 
@@ -38,6 +39,23 @@ def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     estimates, sizes = zip(*(losses() for _ in range(300)), strict=True)
     assert max(sizes) < 450
     torch.testing.assert_close(torch.stack(estimates).mean(dim=0), expected, atol=0, rtol=0.02)
+
+
+def test_mixed_precision_multiplies_a_narrow_matrix_without_copying_it():
+    torch.manual_seed(0)
+    matrix, normed = torch.randn(50, 16).bfloat16(), torch.randn(3, 16)
+    head = output_head(matrix, None, torch.ones(50))
+    with torch.autocast("cpu"), torch.profiler.profile(record_shapes=True) as profile:
+        guesses = head.guesses(normed)
+    assert torch.equal(guesses, (normed.bfloat16() @ matrix.T).argmax(dim=1))
+    assert [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"] == [[3, 16]]
+
+
+@pytest.mark.parametrize(("memory", "count"), [(1 << 30, 290), (20 * 16 * 32, 20)])
+def test_the_examples_of_a_new_heads_fit_stay_within_memory(memory, count):
+    tops = torch.zeros(30, 1)
+    replies = [Reply(torch.arange(32), tops, tops, torch.ones(31, 24))] * 10
+    assert [len(part) for part in new_head._examples(replies, 8, 1e-6, torch.device("cpu"), memory)] == [count] * 3
 
 
 def test_a_vector_gets_plain_adam():
@@ -99,3 +117,9 @@ def test_the_budget_divides_what_is_left_and_counts_earlier_runs(clock):
     assert budget.training_progress == pytest.approx(0.25)
     clock.now += 1000
     assert budget.generating_left == budget.training_left == 0
+
+
+def test_mixed_precision_gives_training_twice_the_time_for_each_token():
+    target, drafter = Namespace(active_parameters=9e8), Namespace(active_layer_parameters=1e8, hidden_size=576)
+    plain, mixed = (generating_share(target, drafter, 1.0, 1.3, is_mixed) for is_mixed in (False, True))
+    assert (1 - mixed) / mixed == pytest.approx(2 * (1 - plain) / plain)

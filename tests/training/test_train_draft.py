@@ -225,6 +225,18 @@ def test_model_and_trainer_take_turns_in_memory_and_on_disk(learnable, prompts, 
     assert result.acceptance[0] > result.acceptance_before[0]
 
 
+def test_slow_evaluations_leave_the_time_to_training(learnable, prompts, tmp_path, clock, speedup, monkeypatch):
+    acceptance = Trainer.acceptance
+
+    def slow_acceptance(self, replies):
+        clock.now += 3
+        return acceptance(self, replies)
+
+    monkeypatch.setattr(Trainer, "acceptance", slow_acceptance)
+    curve = record_of(train(learnable, tmp_path, 30, data=prompts).path)["curve"]
+    assert len(curve) == 2 and curve[1]["seconds"] - curve[0]["seconds"] > 10
+
+
 def test_it_learns_in_bf16_beside_a_callers_own_accelerator(learnable, prompts, tmp_path, clock, speedup, monkeypatch):
     monkeypatch.setattr(machine, "choose_kernels", lambda config: Kernels("cpu", "avx512_bf16"))
     callers = Accelerator(cpu=True, mixed_precision="no")

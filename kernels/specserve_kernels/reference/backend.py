@@ -44,7 +44,8 @@ class DensePart:
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
         if self.rounding is None:
-            return x @ self.matrix.to(x.dtype).T
+            is_mixed = torch.is_autocast_enabled(x.device.type)  # then a widened matrix would be narrowed again
+            return x @ (self.matrix if is_mixed else self.matrix.to(x.dtype)).T
         order = torch.arange(x.shape[1]) if self.order is None else self.order
         size, limit = self.rounding
         rounded = torch.empty_like(x)
