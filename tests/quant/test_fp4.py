@@ -78,7 +78,9 @@ def test_the_values_are_those_of_the_librarys_decompression(written, original, k
     assert_same_weights({name: weight.bfloat16() for name, weight in ours.items()}, theirs)
 
     expected = logprobs_in_transformers(original, ours)
-    exact, rounded = (logprobs(folder, dtype="float32", quantize_activations=rounds) for rounds in (False, True))
+    isa = "portable" if kind == "mixed" else None  # AVX-512 BF16 always rounds what FP8 weights multiply
+    exact = logprobs(folder, dtype="float32", quantize_activations=False, cpu_isa=isa)
+    rounded = logprobs(folder, dtype="float32")
     torch.testing.assert_close(exact, expected, atol=1e-4, rtol=0)
     assert 1e-4 < (rounded - expected).abs().mean() < 0.02
 
