@@ -18,6 +18,8 @@ from tests.support.servers import MODEL_NAME, running_server, wait_until
 ADMIN = {"Authorization": "Bearer admin"}
 HOSTILE = '<img src=x onerror="alert(1)">[b]\\'
 SYSTEM = "the quick brown fox jumps over a lazy dog " * 5
+# Or lookup would know every repeated reply, and leave nothing to the drafter.
+NO_CORPUS = "--speculative-config", json.dumps({"suffix_decoding_corpus_tokens": 0})
 
 pytestmark = pytest.mark.slow
 
@@ -72,8 +74,7 @@ def streaming(server, expected):
 def test_ten_swaps_under_streaming_load_lose_no_request_and_change_no_byte(tiny, tiny_heads, narrow_head):
     eagle3, dflash = (tiny_heads[0], "eagle3"), (tiny_heads[1], "dflash")
     narrow, model, own = (narrow_head, "eagle3"), (tiny, "draft_model"), ("--method=self", "self")
-    no_corpus = json.dumps({"suffix_decoding_corpus_tokens": 0})  # or lookup would know every reply
-    with running_server(tiny, "--spec-tokens", 2, "--max-num-seqs", 3, "--speculative-config", no_corpus) as server:
+    with running_server(tiny, "--spec-tokens", 2, "--max-num-seqs", 3, *NO_CORPUS) as server:
         card = server.http.get("/v1/models").json()
         with streaming(server, [read_stream(server, seed) for seed in range(4)]):
             for argument, kind in [eagle3, narrow, model, model, dflash, own, narrow, dflash, model, eagle3]:
@@ -105,7 +106,8 @@ def test_refusals_two_loads_at_once_and_crashes(tiny, tiny_heads, tmp_path, monk
         return server.http.post("/admin/drafters", json={"drafter": folder}, headers=ADMIN)
 
     first, second = (shutil.copytree(head, tmp_path / name) for head, name in zip(tiny_heads, "ab", strict=True))
-    with running_server(tiny, "--spec-tokens", 2, "--spec-model", first) as server, ThreadPoolExecutor(2) as pool:
+    flags = "--spec-tokens", 2, "--spec-model", first, *NO_CORPUS
+    with running_server(tiny, *flags) as server, ThreadPoolExecutor(2) as pool:
         expected = [read_stream(server, 0)]
         assert server.http.post("/admin/drafters", json={"drafter": tiny}).status_code == 401
         assert post(5).status_code == 400
