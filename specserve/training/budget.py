@@ -18,7 +18,7 @@ _TIMING_SHARE, _LONGEST_TIMING = 0.04, 120.0
 def generating_share(
     target: ModelConfig, drafter: ModelConfig, rows_per_root: float, epochs: float, is_mixed_precision: bool
 ) -> float:
-    """By their arithmetic, which bounds both on every machine."""
+    """An estimate from the arithmetic of generating and of training."""
     training = rows_per_root * (6 * drafter.active_layer_parameters + 4 * _SAMPLED_OUTPUTS * drafter.hidden_size)
     training *= _MIXED_PRECISION_COST if is_mixed_precision else 1
     generating = 2 * target.active_parameters

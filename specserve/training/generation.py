@@ -94,7 +94,9 @@ class Generator:
                     if update.finish_reason:
                         yield from self._finish(running.pop(update.request_id), update)
             rows = engine.running_rows
-            for one in (one for request, one in running.items() if request in rows):  # in an order that the seed fixes
+            for request, one in running.items():  # in an order that the seed fixes
+                if request not in rows:
+                    continue
                 # After a preemption, it may not have got its hidden states back yet.
                 if engine.scheduler.running.num_computed[one.row] >= len(one.prompt.tokens) + len(one.tokens) - 1:
                     yield from self._reply(one)
