@@ -10,13 +10,17 @@ from specserve.checkpoint.sources import ChatTemplates
 from specserve.config.engine import EngineConfig
 from specserve.errors import GateError
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
+from specserve.server.settings import ChatSettings
 from specserve.startup.model_plan import ModelPlan
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_eval.fingerprint import differences, identify, pin, with_templates, without_ranks
-from specserve_eval.record import Run, read_runs, record_path
+from specserve_eval.policy import Policy
+from specserve_eval.record import Run, read_runs, record_path, summary
 from specserve_eval.results import ModelIdentity, Verdict
 
 logger = logging.getLogger(__name__)
+
+_FLAGS_BESIDE_A_GATE = ("--baseline", "--baseline-revision", "--data-dir")
 
 
 @dataclass(frozen=True)
@@ -26,27 +30,40 @@ class Admission:
     identity: ModelIdentity
 
 
-def admit(config: EngineConfig, record: str | None, override_reason: str | None) -> Admission:
-    plan, path = ModelPlan.for_target(config), record_path(config.model, record)
-    identity, runs, tokenizer = identify(config, plan), [], plan.checkpoint.tokenizer
-    templates = tokenizer.templates
+def admit(
+    config: EngineConfig,
+    record: str | None,
+    override_reason: str | None,
+    chat: ChatSettings | None = None,
+    gate: str | None = None,
+) -> Admission:
+    """With `gate`, the PASS must come from a plan that is at least as strict as that file or preset."""
+    plan, path, chat = ModelPlan.for_target(config), record_path(config.model, record), chat or ChatSettings()
+    identity, runs, tokenizer = identify(config, plan, chat), [], plan.checkpoint.tokenizer
+    templates, context = tokenizer.templates, config.max_model_len or plan.checkpoint.model_config.rope.max_positions
+    policy = None if gate is None else Policy(gate, plan.checkpoint, chat, context)
     try:
         runs = _evidence(read_runs(path), identity)
         templates = _judged_templates(runs, identity, tokenizer)
         identity = with_templates(identity, templates)
         run = _passing_run(runs, identity, path)
+        if policy:
+            run = _passing_run(_strict_enough(runs, identity, policy), identity, path)
+        _check_parsers(run, chat)
     except GateError as refusal:
         if override_reason is None:
-            has_verdict = any(run["candidate"]["parts"] == identity.parts for run in runs)
-            advice = "Change the variant, or give the gate more items, and run" if has_verdict else "Run"
+            verdicts = [run["verdict"] for run in runs if run["candidate"]["parts"] == identity.parts]
+            has_failed = verdicts and verdicts[-1] != Verdict.PASS
+            advice = "Change the variant, or give the gate more items, and run" if has_failed else "Run"
+            command = _eval_command(config, plan, record, runs, gate) + _chat_flags(chat)
             raise GateError(
                 f"the gate refuses to serve {config.model}: {refusal}\n"
-                f"{advice} `{shlex.join(_eval_command(config, plan, record, runs))}`, "
+                f"{advice} `{shlex.join(command)}`, "
                 'or serve without evidence by --override-gate "REASON"'
             ) from refusal
         logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
         return Admission(pin(config, plan.checkpoint, templates), None, identity)
-    _tell(run, runs, identity, config.max_model_len or plan.checkpoint.model_config.rope.max_positions)
+    _tell(run, runs, identity, context)
     if override_reason is not None:
         logger.info("The override %r is not needed", override_reason)
     return Admission(pin(config, plan.checkpoint, templates), run["plan"]["id"], identity)
@@ -97,15 +114,30 @@ def _passing_run(runs: list[Run], identity: ModelIdentity, path: Path) -> Run:
         ]
     for run in (matching[-1], *here[-1:]):
         if run["verdict"] != Verdict.PASS:
-            raise GateError(f"its latest verdict is {_summary(run)}. {' '.join(map(str, run['reasons']))}")
+            raise GateError(f"its latest verdict is {summary(run)}. {' '.join(map(str, run['reasons']))}")
     return (here or matching)[-1]
 
 
+def _strict_enough(runs: list[Run], identity: ModelIdentity, policy: Policy) -> list[Run]:
+    matching = [run for run in runs if run["candidate"]["parts"] == identity.parts]
+    if strict := [run for run in matching if not policy.shortfalls(run)]:
+        return strict
+    reasons = "; ".join(policy.shortfalls(matching[-1]))
+    raise GateError(f"no plan was as strict as the gate {policy.name}. Of the latest, {reasons}")
+
+
+def _check_parsers(passed: Run, chat: ChatSettings) -> None:
+    """A plan names them only if it has tools or response formats, whose replies they shape."""
+    for name, judged in passed["plan"].get("parsers", {}).items():
+        if (now := getattr(chat, name)) != judged:
+            raise GateError(f"{name} was {judged or 'unset'} for its tasks, and is now {now or 'unset'}")
+
+
 def _tell(passed: Run, runs: list[Run], identity: ModelIdentity, context: int) -> None:
-    logger.info("Gate: %s", _summary(passed))
+    logger.info("Gate: %s", summary(passed))
     for run in runs:
         if run["candidate"]["parts"] == identity.parts and run["verdict"] != Verdict.PASS:
-            logger.warning("An earlier plan gave %s", _summary(run))
+            logger.warning("An earlier plan gave %s", summary(run))
     if (backend := passed["candidate"]["backend"]) != identity.backend:
         logger.warning("The PASS was made on another backend (%s, not %s); it holds here", backend, identity.backend)
     if _is_against_itself(passed):
@@ -114,19 +146,24 @@ def _tell(passed: Run, runs: list[Run], identity: ModelIdentity, context: int) -
         logger.warning("The gate saw no text over %d tokens, and this serves %d", passed["plan"]["context"], context)
 
 
-def _summary(run: Run) -> str:
-    plan = run["plan"]
-    return (
-        f"{run['verdict']} on {', '.join(plan['tasks'])} at a margin of {plan['margin']:g} points, "
-        f"against {run['baseline']['model']} on {run['candidate']['backend']} ({run['time']})"
-    )
+def _chat_flags(chat: ChatSettings) -> list[str]:
+    given = {f"--{name.replace('_', '-')}": value for name, value in vars(chat).items() if value}
+    return [
+        word
+        for flag, value in given.items()
+        for word in (flag, value if isinstance(value, str) else json.dumps(value, default=str))
+    ]
 
 
-def _eval_command(config: EngineConfig, plan: ModelPlan, record: str | None, runs: list[Run]) -> list[str]:
-    """With the latest run's baseline and gate, so that the advice never loosens them."""
-    command = ["specserve", "eval", config.model]
+def _eval_command(
+    config: EngineConfig, plan: ModelPlan, record: str | None, runs: list[Run], gate: str | None
+) -> list[str]:
+    """With the demanded gate or else the latest run's, and that run's baseline, so that the advice loosens nothing."""
+    command = ["specserve", "eval", config.model, *(["--gate", gate] if gate else [])]
     if runs:
-        command += map(str, runs[-1]["flags"])
+        words = [*map(str, runs[-1]["flags"])]
+        pairs = zip(words[0::2], words[1::2], strict=False)
+        command += [word for pair in pairs if not gate or pair[0] in _FLAGS_BESIDE_A_GATE for word in pair]
     elif not (plan.checkpoint.folder / QUANTIZATION_RECORD).exists():
         command += ["--baseline", "ORIGINAL_MODEL"]
     for name in (

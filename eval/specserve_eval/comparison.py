@@ -1,5 +1,6 @@
 """A baseline and its variants on the same items and the same workloads."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,18 +10,21 @@ from typing import Any
 from specserve.bench.prompt_file import read_prompts
 from specserve.bench.workloads import PROMPT_FILE_MAX_TOKENS, Workload, standard_workload
 from specserve.config.checks import integer, number
-from specserve.errors import ConfigError
+from specserve.errors import ConfigError, GateError
 from specserve.process import host
 from specserve_eval import findings
 from specserve_eval.baseline import as_baseline
 from specserve_eval.gate import Location, announced, split_settings, workbench
 from specserve_eval.guards import Guards
 from specserve_eval.plan import Plan
-from specserve_eval.results import Comparison, VariantResult, Verdict
+from specserve_eval.record import earlier_verdicts, record_path
+from specserve_eval.results import Comparison, GateResult, VariantResult, Verdict
 from specserve_eval.speed import time_in_turns
 from specserve_eval.subject import Item, Subject
 from specserve_eval.trial import Trial, check_comparable
 from specserve_eval.variant_names import Variant, read_variant, short_name
+
+logger = logging.getLogger(__name__)
 
 MAX_VARIANTS = 8
 DEFAULT_WORKLOADS = ("chat", "load")
@@ -40,7 +44,7 @@ def compare(
     **settings: Any,
 ) -> Comparison:
     """The settings are a gate file's keys, and the engine flags. Those that change numbers spare the baseline."""
-    terms, shared = split_settings(baseline, gate, settings)
+    terms, shared, chat = split_settings(baseline, gate, settings)
     listed = list(variants) if isinstance(variants, list | tuple) else [variants]
     if not 1 <= len(listed) <= MAX_VARIANTS:
         raise ConfigError(f"compare takes from 1 to {MAX_VARIANTS} variants, got {len(listed)}")
@@ -50,7 +54,7 @@ def compare(
     rounds = integer("rounds", rounds, 1, 100)
     price = None if hourly_price is None else number("hourly_price", hourly_price, 0, 1e9)
 
-    with workbench(terms, use_cache, use_tqdm) as (stage, store):
+    with workbench(terms, chat, use_cache, use_tqdm) as (stage, store):
         names = _distinct([name for name, _ in named])
         subjects = [Subject(name, config, stage, store) for name, (_, config) in zip(names, named, strict=True)]
         reference, *tested = subjects
@@ -72,7 +76,7 @@ def compare(
         changed: list[list[Item]] = []
         for index, subject in enumerate(tested, 1):
             trial = Trial(plan, guards, reference, subject)
-            results[index] = replace(results[index], gate=trial.run(may_stop_early=False))
+            results[index] = replace(results[index], gate=_with_earlier_verdicts(trial.run(may_stop_early=False)))
             changed.append(findings.changed_items(trial.paired, reference, subject))
             subject.write_answers(changed[-1])
         reference.write_answers([item for items in changed for item in items])  # last, to load it once at most
@@ -82,6 +86,14 @@ def compare(
     fastest = {workload.name: _fastest_passing(results, index) for index, workload in enumerate(timed)}
     machine = f"{reference.identity.backend}, {shared.threads or host.usable_cores()} threads"
     return Comparison(results[0], results[1:], fastest, machine, datetime.now(UTC).isoformat(timespec="seconds"))
+
+
+def _with_earlier_verdicts(result: GateResult) -> GateResult:
+    try:
+        return replace(result, earlier=earlier_verdicts(record_path(result.candidate.model, None), result))
+    except GateError as error:  # a comparison needs no record, and has taken long
+        logger.warning("%s", error)
+        return result
 
 
 def _workloads(names: Sequence[str] | str | None, prompts: Location | None) -> list[Workload]:

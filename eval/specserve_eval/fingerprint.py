@@ -18,6 +18,7 @@ from specserve.checkpoint.sources import ChatTemplates, PinnedFiles
 from specserve.config.engine import EngineConfig
 from specserve.errors import GateError
 from specserve.models.checkpoint import CONFIG_FILES, Checkpoint
+from specserve.server.settings import ChatSettings
 from specserve.startup.devices import Kernels, choose_kernels
 from specserve.startup.model_plan import ModelPlan
 from specserve.tokenizer.files import uses_tekken
@@ -46,7 +47,7 @@ def pin(config: EngineConfig, checkpoint: Checkpoint, templates: ChatTemplates |
     return replace(config, model=str(checkpoint.folder), tokenizer=tokenizer, pinned_files=files)
 
 
-def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
+def identify(config: EngineConfig, plan: ModelPlan, chat: ChatSettings | None = None) -> ModelIdentity:
     """Reads every byte of the weights: a file's size and date would not show one that changed."""
     if config.has_dummy_weights:
         raise GateError("load_format dummy makes random weights, on which the gate can give no verdict")
@@ -65,6 +66,10 @@ def identify(config: EngineConfig, plan: ModelPlan) -> ModelIdentity:
         "kv_cache_dtype": str(plan.kv_dtype).removeprefix("torch."),
         "activation_quantization": _activation_quantization(plan, kernels),
     }
+    if chat and chat.default_chat_template_kwargs:
+        parts["default_chat_template_kwargs"] = json.dumps(
+            chat.default_chat_template_kwargs, sort_keys=True, default=str
+        )
     if config.hf_overrides:
         parts["hf_overrides"] = json.dumps(config.hf_overrides, sort_keys=True)
     if checkpoint.model_config.rope.is_longer:

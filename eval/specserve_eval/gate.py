@@ -3,19 +3,24 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from specserve.checkpoint.folder import read_json
 from specserve.config.checks import text
 from specserve.config.engine import EngineConfig
-from specserve.errors import ConfigError
+from specserve.errors import CheckpointError, ConfigError
 from specserve.models.checkpoint import Checkpoint
+from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
+from specserve.server.settings import ChatSettings, split_chat_settings
 from specserve_eval import record as records
 from specserve_eval.baseline import as_baseline, origin
+from specserve_eval.front_end import FrontEnd
 from specserve_eval.guards import Guards
 from specserve_eval.own_text import OwnText
-from specserve_eval.plan import DEFAULT_CONTEXT, Plan
+from specserve_eval.plan import DEFAULT_CONTEXT, Plan, check_requests
 from specserve_eval.results import GateResult
 from specserve_eval.settings import GateSettings
 from specserve_eval.stage import Stage
@@ -27,6 +32,7 @@ from specserve_eval.trial import Trial, check_comparable, score_alone
 logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
+_REPEATED_FLAGS = ("tasks", "data_dir", "margin", "max_items", "guard_text", "max_changed", "max_tokens")
 
 
 def evaluate(
@@ -40,11 +46,11 @@ def evaluate(
     use_tqdm: bool = True,
     **settings: Any,
 ) -> GateResult:
-    """Judges a hub id or a folder against a baseline. The settings are a gate file's keys, and the engine flags."""
-    terms, config = split_settings(candidate, gate, settings)
+    """Judges a hub id or a folder against a baseline. The settings are a gate file's keys, and flags of `serve`."""
+    terms, config, chat = split_settings(candidate, gate, settings)
     if baseline_revision and baseline is None:
         raise ConfigError("baseline_revision needs a baseline")
-    with workbench(terms, use_cache, use_tqdm) as (stage, store):
+    with workbench(terms, chat, use_cache, use_tqdm) as (stage, store):
         tested = Subject("candidate", config, stage, store)
         if baseline is None:
             reference_config = origin(config, tested.plan.checkpoint)
@@ -56,6 +62,7 @@ def evaluate(
         logger.info("Judging %s against %s", config.model, reference_config.model)
         reference = Subject("baseline", reference_config, stage, store)
         check_comparable(tested, reference)
+        _warn_of_calibration(terms, tested.plan.checkpoint)
         path = records.record_path(config.model, record)
         records.check_writable(path)
         plan = announced(Plan.make(terms, [reference, tested])).screened(reference)
@@ -63,13 +70,13 @@ def evaluate(
         records.note_start(path, flags, plan.describe(tested, reference), tested.identity, reference.identity)
         result = Trial(plan, Guards(plan, reference), reference, tested).run(may_stop_early=True)
     records.note_result(path, flags, result)
-    return replace(result, record=str(path))
+    return replace(result, record=str(path), earlier=records.earlier_verdicts(path, result))
 
 
 def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str, Any]) -> list[str]:
     """The words of `specserve eval` that ask for this baseline and this gate again, as far as flags can."""
     asked: dict[str, Any] = {"baseline": baseline.model, "baseline_revision": baseline.revision, "gate": gate}
-    asked |= {name: settings.get(name) for name in ("tasks", "data_dir", "margin", "max_items", "guard_text")}
+    asked |= {name: settings.get(name) for name in _REPEATED_FLAGS}
     words = []
     for name, value in asked.items():
         for entry in value if isinstance(value, list | tuple) else [value]:
@@ -78,20 +85,48 @@ def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str,
     return words
 
 
-def check_gate(model: str, revision: str | None, gate: str, settings: Mapping[str, Any]) -> None:
-    """Raises now what a gate on a variant of this model would raise about its settings, tasks and text."""
-    terms, checkpoint = GateSettings.read(gate, settings), Checkpoint(model, revision)
-    load_tasks([*terms.tasks, *terms.optional_tasks], terms.data_dir, checkpoint.tokenizer.has_chat_template)
+def check_gate(
+    model: str, revision: str | None, gate: str, settings: Mapping[str, Any], chosen_on: str | None = None
+) -> None:
+    """Raises now what a gate on a variant of this model would raise about its settings, tasks and text.
+
+    `chosen_on` is the text by which the variant will be chosen among others.
+    """
+    (terms, _, chat), checkpoint = split_settings(model, gate, settings), Checkpoint(model, revision)
+    if chosen_on and _is_a_task(chosen_on, terms):
+        raise ConfigError(
+            f"{chosen_on} is both the calibration text and a task, so the variant would be chosen on the items that "
+            "judge it; calibrate on other text"
+        )
+    tasks = load_tasks(
+        terms.all_tasks, terms.data_dir, checkpoint.tokenizer.has_chat_template, max_tokens=terms.max_tokens
+    )
+    context = min(max(DEFAULT_CONTEXT, terms.long_document_tokens), checkpoint.model_config.rope.max_positions)
+    check_requests(tasks, terms, FrontEnd(checkpoint, chat, context))
     if terms.guard_text:
-        OwnText.read(terms.guard_text, terms.guard_samples, checkpoint, DEFAULT_CONTEXT)
+        OwnText.read(terms.guard_text, terms.guard_samples, checkpoint, DEFAULT_CONTEXT, chat)
+
+
+def _is_a_task(source: str, terms: GateSettings) -> bool:
+    paths = [Path(name).expanduser() for name in (source, *(spec.name for spec in terms.all_tasks))]
+    return paths[0].exists() and any(path.exists() and path.samefile(paths[0]) for path in paths[1:])
+
+
+def _warn_of_calibration(terms: GateSettings, checkpoint: Checkpoint) -> None:
+    path = checkpoint.folder / QUANTIZATION_RECORD
+    with suppress(CheckpointError):  # with --baseline, the record is not needed
+        match read_json(path) if path.exists() else None:
+            case {"calibration": {"source": str(source)}} if _is_a_task(source, terms):
+                logger.warning("The candidate was calibrated on %s, so that task flatters it", source)
 
 
 def split_settings(
     model: Location, gate: Location | None, settings: Mapping[str, Any]
-) -> tuple[GateSettings, EngineConfig]:
-    own = {name: value for name, value in settings.items() if name in GateSettings.names()}
-    engine = {name: value for name, value in settings.items() if name not in own}
-    return GateSettings.read(gate, own), EngineConfig.from_settings({**engine, "model": model})
+) -> tuple[GateSettings, EngineConfig, ChatSettings]:
+    chat, others = split_chat_settings(settings)
+    own = {name: value for name, value in others.items() if name in GateSettings.names()}
+    engine = {name: value for name, value in others.items() if name not in own}
+    return GateSettings.read(gate, own), EngineConfig.from_settings({**engine, "model": model}), chat
 
 
 def announced(plan: Plan) -> Plan:
@@ -101,9 +136,14 @@ def announced(plan: Plan) -> Plan:
 
 
 @contextmanager
-def workbench(terms: GateSettings, use_cache: bool, show_progress: bool) -> Iterator[tuple[Stage, Store]]:
-    stage = Stage(show_progress)
-    with Store(on_disk=use_cache, is_private=terms.guard_text is not None) as store:
+def workbench(
+    terms: GateSettings, chat: ChatSettings, use_cache: bool, show_progress: bool
+) -> Iterator[tuple[Stage, Store]]:
+    stage = Stage(show_progress, chat)
+    has_own_text = terms.guard_text is not None or any(
+        Path(spec.name).expanduser().exists() for spec in terms.all_tasks
+    )
+    with Store(on_disk=use_cache, is_private=has_own_text) as store:
         try:
             yield stage, store
         finally:

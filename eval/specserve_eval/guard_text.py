@@ -10,9 +10,8 @@ from typing import NamedTuple
 import yaml
 
 from specserve.sampling_params import SamplingParams
-from specserve_eval.lm import render_chat
-from specserve_eval.own_text import OwnText
-from specserve_eval.subject import Subject
+from specserve_eval.own_text import SCORED_TOKENS, OwnText
+from specserve_eval.subject import Item, Subject
 
 _ANSWER_TOKENS = 192
 _LONG_DOCUMENTS = 2
@@ -25,7 +24,7 @@ class Answer(NamedTuple):
 
 
 class Document(NamedTuple):
-    kind: str  # passage, answer, long or own
+    kind: str  # passage, answer, long, own, or "task" and the name of one
     tokens: list[int]
     scored_from: int
 
@@ -50,6 +49,12 @@ def own_documents(baseline: Subject, text: OwnText, context: int) -> list[Docume
     pairs = [(list(prompt), list(scored)) for prompt, scored in text.excerpts if scored]
     pairs += [(answer.prompt, answer.tokens) for answer in _answers(baseline, unanswered, context)]
     return [Document("own", prompt + scored, len(prompt)) for prompt, scored in pairs]
+
+
+def task_documents(baseline: Subject, kind: str, items: Sequence[Item]) -> list[Document]:
+    """The baseline's replies to items that it has been asked."""
+    transcripts = map(baseline.transcript, items)
+    return [Document(kind, prompt + reply[:SCORED_TOKENS], len(prompt)) for prompt, reply in transcripts if reply]
 
 
 def _answers(subject: Subject, prompts: Sequence[list[int]], context: int) -> list[Answer]:
@@ -83,7 +88,7 @@ def documents(baseline: Subject, answers: Sequence[Answer], long_tokens: int, co
 
 def _prompt(subject: Subject, request: str) -> list[int]:
     if subject.tokenizer.has_chat_template:
-        text = render_chat(subject.tokenizer, [{"role": "user", "content": request}])
+        text = subject.front_end.render_chat([{"role": "user", "content": request}])
         return subject.tokenizer.encode(text, add_special_tokens=False)
     return _known_tokens(subject, f"{request}\n\n")
 

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import safetensors.torch
@@ -15,9 +14,10 @@ from specserve_eval import guard_text
 from specserve_eval.divergence import Sketch, divergence, sketch
 from specserve_eval.guard_text import Document
 from specserve_eval.plan import Plan
-from specserve_eval.results import Estimate, GuardResult, Verdict
+from specserve_eval.results import CUT_OFF_UNIT, KL_UNIT, LENGTH_UNIT, Estimate, GuardResult, Verdict
 from specserve_eval.statistics import FINAL_ALPHA
 from specserve_eval.subject import Subject
+from specserve_eval.tasks.task import Outcome
 
 _RESAMPLES = 2000
 _MOST_DRAWS = 1 << 22  # at a time
@@ -32,6 +32,13 @@ class Guards:
         self._documents = guard_text.documents(baseline, self._answers, settings.long_document_tokens, plan.context)
         if plan.own_text:
             self._documents += guard_text.own_documents(baseline, plan.own_text, plan.context)
+        # Each of the user's texts has a guard of its own, so that none can hide a loss on another.
+        self._own_guards = {"own": plan.own_text.guard_name} if plan.own_text else {}
+        for task in (task for task in plan.tasks if task.is_unlabelled):
+            baseline.score(items := plan.items(task)[: settings.guard_samples], plan.total)
+            if documents := guard_text.task_documents(baseline, f"task {task.name}", items):
+                self._documents += documents
+                self._own_guards[documents[0].kind] = f"KL in {task.name}"
         for document in self._pending(baseline, "sketch"):
             summary, logprob = sketch(_logits(baseline, document), document.tokens[document.scored_from :])
             if math.isnan(logprob):
@@ -62,12 +69,11 @@ class Guards:
         }
         before, after = ([answer.text for answer in written] for written in (self._answers, answers))
         length = length_guard("answer length", before, after, settings.max_length_change)
-        # The user's text has a guard of its own, so that neither text can hide a loss on the other.
-        bundled = kinds != "own"
+        bundled = ~np.isin(kinds, list(self._own_guards))
         guards = [kl_guard(kl[bundled], tokens[bundled], kinds[bundled], settings.max_kl), length]
-        if own_text := self._plan.own_text:
-            guard = kl_guard(kl[~bundled], tokens[~bundled], kinds[~bundled], settings.max_kl)
-            guards.append(replace(guard, name=own_text.guard_name))
+        for kind, name in self._own_guards.items():
+            chosen = kinds == kind
+            guards.append(kl_guard(kl[chosen], tokens[chosen], kinds[chosen], settings.max_kl, name))
         return guards, perplexity
 
     def _sketch(self, document: Document) -> Sketch:
@@ -94,12 +100,12 @@ def differing_prompts(candidate: Subject, baseline: Subject, where: str) -> str:
     )
 
 
-def kl_guard(kl: np.ndarray, tokens: np.ndarray, kinds: np.ndarray, limit: float) -> GuardResult:
+def kl_guard(kl: np.ndarray, tokens: np.ndarray, kinds: np.ndarray, limit: float, name: str = "KL") -> GuardResult:
     """By document: its summed KL, its tokens and its kind. It holds only if the whole interval is within the limit."""
     found = _ratio(kl, tokens, kinds)
     estimate = Estimate(*(max(0.0, bound) for bound in (found.value, found.low, found.high)))
     undecided = Verdict.FAIL if estimate.value > limit else Verdict.INCONCLUSIVE
-    return GuardResult("KL", estimate, limit, "nats a token", Verdict.PASS if estimate.high <= limit else undecided)
+    return GuardResult(name, estimate, limit, KL_UNIT, Verdict.PASS if estimate.high <= limit else undecided)
 
 
 def length_guard(name: str, baseline: Sequence[str], candidate: Sequence[str], limit: float) -> GuardResult:
@@ -107,7 +113,18 @@ def length_guard(name: str, baseline: Sequence[str], candidate: Sequence[str], l
     before, after = (np.array([len(text) + 1 for text in texts]) for texts in (baseline, candidate))  # with its end
     change = _ratio(100.0 * (after - before), before, np.zeros(len(before)))
     verdict = Verdict.FAIL if change.low > limit or change.high < -limit else Verdict.PASS
-    return GuardResult(name, change, limit, "% change", verdict)
+    return GuardResult(name, change, limit, LENGTH_UNIT, verdict)
+
+
+def unanswered_percent(outcomes: Sequence[Outcome]) -> float:
+    return 100 * sum(outcome.is_unanswered for outcome in outcomes) / len(outcomes)
+
+
+def cut_off_guard(task: str, baseline: Sequence[Outcome], candidate: Sequence[Outcome], limit: float) -> GuardResult:
+    """Replies that end before their answer count alike for any two models, so they show nothing."""
+    high = max(map(unanswered_percent, (baseline, candidate)))
+    verdict = Verdict.PASS if high <= limit else Verdict.INCONCLUSIVE
+    return GuardResult(f"cut-off replies in {task}", Estimate(high, high, high), limit, CUT_OFF_UNIT, verdict)
 
 
 def _ratio(numerators: np.ndarray, denominators: np.ndarray, kinds: np.ndarray) -> Estimate:

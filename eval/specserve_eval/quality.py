@@ -41,7 +41,7 @@ class Quality:
 def compare_weights(variant: str, original: str, windows: torch.Tensor) -> Quality:
     checkpoint, model = Checkpoint(variant), _in_transformers(original)
     for name, parameter in model.named_parameters():
-        if checkpoint.format and name.endswith("_proj.weight"):
+        if checkpoint.format and name.endswith(("_proj.weight", "lm_head.weight")):
             matrix = checkpoint.format.matrix(checkpoint.tensors, name.removesuffix(".weight"), *parameter.shape)
             parameter.data = matrix.dequantize() if isinstance(matrix, QuantizedMatrix) else matrix.float()
         else:

@@ -14,11 +14,13 @@ from urllib.parse import quote
 
 from specserve.errors import GateError
 from specserve.process.cache import cache_folder
-from specserve_eval.results import GateResult, ModelIdentity, Verdict
+from specserve_eval.fingerprint import differences
+from specserve_eval.results import EarlierVerdict, GateResult, ModelIdentity, Verdict
 
 RECORD_FILE = "specserve_gate.json"
 RECORD_VERSION = 1
 MAX_BYTES = 16 << 20
+_NOT_RECORDED = ("record", "lost_items", "earlier")
 
 Run = dict[str, Any]
 
@@ -72,6 +74,26 @@ def _is_run(run: Any) -> bool:
     return False
 
 
+def summary(run: Run) -> str:
+    plan = run["plan"]
+    return (
+        f"{run['verdict'] or 'No verdict'} on {', '.join(plan['tasks'])} at a margin of {plan['margin']:g} points, "
+        f"against {run['baseline']['model']} on {run['candidate']['backend']} ({run['time']})"
+    )
+
+
+def earlier_verdicts(path: Path, result: GateResult) -> list[EarlierVerdict]:
+    """All other runs on these weights, with any settings. Whoever tries plan after plan will find one that passes."""
+    now, found = result.candidate, []
+    for run in read_runs(path):
+        then = run["candidate"]
+        is_this_run = run["plan"]["id"] == result.plan["id"] and (then["backend"] == now.backend or not run["verdict"])
+        if then["parts"].get("weights") == now.parts["weights"] and not is_this_run:
+            text = "; ".join([summary(run), *differences(then["parts"], now.parts)])
+            found.append(EarlierVerdict(run["time"], run["verdict"] and Verdict(run["verdict"]), text))
+    return found
+
+
 def check_writable(path: Path) -> None:
     with _editing(path):
         pass
@@ -96,7 +118,9 @@ def note_result(path: Path, flags: list[str], result: GateResult) -> None:
 
     with _editing(path) as runs:
         runs[:] = [run for run in runs if not is_superseded(run)]
-        runs.append(_stamp(flags) | {name: value for name, value in asdict(result).items() if name != "record"})
+        runs.append(
+            _stamp(flags) | {name: value for name, value in asdict(result).items() if name not in _NOT_RECORDED}
+        )
 
 
 def _stamp(flags: list[str]) -> Run:

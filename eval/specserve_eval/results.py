@@ -5,6 +5,8 @@ from enum import StrEnum
 from typing import Any
 
 FORMAT_VERSION = 1
+KL_UNIT, LENGTH_UNIT, CUT_OFF_UNIT = "nats a token", "% change", "% of replies"  # of the three kinds of guard
+SAME_RESULT = "same_result"  # the metric of a task without labels: the baseline has 100 by definition
 
 
 class Verdict(StrEnum):
@@ -50,6 +52,7 @@ class TaskResult:
     margin: float | None = None
     verdict: Verdict | None = None
     items_to_decide: int | None = None
+    cut_off: dict[str, int] = field(default_factory=dict)  # replies that max_tokens ended, by model as in `metrics`
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,26 @@ class GuardResult:
     limit: float
     unit: str
     verdict: Verdict
+    explanation: str = ""  # why it held or tripped
+
+
+@dataclass(frozen=True)
+class ChangedAnswer:
+    task: str
+    prompt: str
+    expected: str
+    baseline: str
+    candidate: str
+    difference: int  # 1 if it became right, -1 if it became wrong, else 0
+
+
+@dataclass(frozen=True)
+class EarlierVerdict:
+    """Of another run in the record, on the same weights."""
+
+    time: str
+    verdict: Verdict | None  # None if the run did not finish
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -73,19 +96,12 @@ class GateResult:
     perplexity: dict[str, float | None] = field(default_factory=dict)  # of each model on the guards' passages
     stopped_early: bool = False
     record: str | None = None  # where the gate record was written
+    # The record keeps neither of these, so it holds none of the user's text.
+    lost_items: list[ChangedAnswer] = field(default_factory=list)  # the first few
+    earlier: list[EarlierVerdict] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **asdict(self)}
-
-
-@dataclass(frozen=True)
-class ChangedAnswer:
-    task: str
-    prompt: str
-    expected: str
-    baseline: str
-    candidate: str
-    difference: int  # 1 if it became right, -1 if it became wrong, else 0
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,13 @@ from specserve.config.checks import boolean, choice, refuse_blank, refuse_unknow
 from specserve.config.files import read_config
 from specserve.config.setting import Setting, check_settings, declared, integer_in, number_in
 from specserve.errors import ConfigError
+from specserve.files.traffic import is_traffic
 
 MAX_TASKS = 64
 MAX_GUARD_PROMPTS = 48
 FEWEST_GUARD_SAMPLES = 4
-MATCHES = ("contains", "exact", "last_number")
+MATCHES = ("contains", "exact", "last_number", "json", "tool_call")
+RETRIEVAL, RETRIEVAL_ITEMS = "retrieval", 320  # the task that a lossy KV cache adds
 _MOST_ITEMS = 10**7
 
 
@@ -42,9 +44,19 @@ class TaskSpec:
     chat: Annotated[bool | None, Setting(boolean)] = None
     match: Annotated[str | None, Setting(_match)] = None
     max_tokens: Annotated[int | None, Setting(integer_in(1, 2**20))] = None
+    labels: Annotated[bool | None, Setting(boolean)] = None  # False ignores a file's answers
 
     def __post_init__(self) -> None:
         check_settings(self)
+
+    def options(self) -> dict[str, Any]:
+        """Those that are set, and that change how an item is asked or scored."""
+        given = {name: value for name, value in vars(self).items() if name not in ("name", "max_items")}
+        return {
+            name: value.lower() if isinstance(value, str) else value
+            for name, value in given.items()
+            if value is not None
+        }
 
 
 def _task_specs(name: str, value: object) -> list[TaskSpec]:
@@ -56,7 +68,7 @@ def _task_specs(name: str, value: object) -> list[TaskSpec]:
             refuse_unknown("setting of a task", entry, declared(TaskSpec))
             specs.append(TaskSpec(**{"name": "", **entry}))
         elif isinstance(entry, str | os.PathLike):
-            names = [str(entry)] if os.path.isfile(entry) else re.split("[,;]", str(entry))  # noqa: PTH113
+            names = [str(entry)] if os.path.exists(entry) else re.split("[,;]", str(entry))  # noqa: PTH110
             specs += [TaskSpec(task) for task in names if task.strip()]
         elif entry is not None:
             raise ConfigError(f"a task is a name, a path or a mapping with a name, got {reprlib.repr(entry)}")
@@ -72,8 +84,8 @@ class GateSettings:
         Setting(
             _task_specs,
             "A,B",
-            "The tasks to evaluate: lm-eval task names, your own lm-eval YAML files, or CSV or JSON Lines files of "
-            "prompts and answers.",
+            "The tasks to evaluate: lm-eval task names, your own lm-eval YAML files, CSV or JSON Lines files of "
+            "prompts or chats with or without answers, or a folder of recorded traffic.",
             repeatable=True,
         ),
     ]
@@ -108,7 +120,27 @@ class GateSettings:
             "file, or a hub data set.",
         ),
     ] = None
-    guard_samples: Annotated[int, Setting(integer_in(FEWEST_GUARD_SAMPLES, 4096))] = 32  # taken from guard_text
+    guard_samples: Annotated[int, Setting(integer_in(FEWEST_GUARD_SAMPLES, 4096))] = 32  # of the user's own texts
+    max_changed: Annotated[
+        float,
+        Setting(
+            number_in(0.01, 99, "percent"),
+            "PERCENT",
+            "For prompts without answers: the share of replies with another result than the baseline's at which a "
+            "variant fails.",
+        ),
+    ] = 10
+    max_tokens: Annotated[
+        int | None,
+        Setting(
+            integer_in(1, 2**20), "N", "The longest reply, reasoning included, in tasks that do not set their own."
+        ),
+    ] = None
+    max_cut_off: Annotated[float, Setting(number_in(0, 100, "percent"))] = 20
+
+    @property
+    def all_tasks(self) -> list[TaskSpec]:
+        return [*self.tasks, *self.optional_tasks]
 
     @classmethod
     def names(cls) -> list[str]:
@@ -141,7 +173,8 @@ def _read_file(name: str, is_preset: bool = False) -> dict[str, Any]:
         if stored.get(key) is not None:
             stored[key] = _task_specs(key, stored[key])
             for spec in stored[key]:
-                spec.name = str(folder / spec.name) if (folder / spec.name).is_file() else spec.name
+                is_beside = (folder / spec.name).is_file() or is_traffic(folder / spec.name)
+                spec.name = str(folder / spec.name) if is_beside else spec.name
     if isinstance(stored.get("data_dir"), str) and (folder / stored["data_dir"]).is_dir():
         stored["data_dir"] = folder / stored["data_dir"]
     if isinstance(stored.get("guard_text"), str) and (folder / stored["guard_text"]).exists():

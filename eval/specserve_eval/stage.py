@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from specserve.config.engine import EngineConfig
 from specserve.process.logs import without_start_up_log
+from specserve.server.settings import ChatSettings
 from specserve.startup.start import start_engine
 from specserve_eval.lm import SpecserveLM
 
@@ -19,8 +20,9 @@ _STAY = 10
 
 
 class Stage:
-    def __init__(self, show_progress: bool) -> None:
-        self._show_progress = show_progress
+    def __init__(self, show_progress: bool, chat: ChatSettings | None = None) -> None:
+        """All models get the same chat settings, or their prompts would differ."""
+        self._show_progress, self.chat = show_progress, chat or ChatSettings()
         self._config: EngineConfig | None = None
         self._model: SpecserveLM | None = None
         self._stay_until = 0.0
@@ -31,7 +33,8 @@ class Stage:
             self.clear()
             started = time.monotonic()
             with without_start_up_log():
-                self._model, self._config = SpecserveLM(start_engine(config), use_tqdm=False), config
+                self._model = SpecserveLM(start_engine(config), use_tqdm=False, **vars(self.chat))
+            self._config = config
             self._stay_until = time.monotonic() + _STAY * (time.monotonic() - started)
         return self._model
 

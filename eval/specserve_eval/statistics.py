@@ -96,6 +96,11 @@ def fewest_items(margin: float) -> int:
     return math.ceil(critical_z(FINAL_ALPHA) ** 2 * (1 - margin) / margin)
 
 
+def fewest_prompts(max_changed: float) -> int:
+    """The same without labels, where the final test is exact."""
+    return math.ceil(math.log(FINAL_ALPHA) / math.log1p(-max_changed))
+
+
 def resolving_power() -> float:
     """A gap between the true loss and the margin is likely to be shown by this * variance / gap**2 items."""
     return (critical_z(FINAL_ALPHA) + critical_z(1 - POWER)) ** 2

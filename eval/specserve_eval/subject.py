@@ -1,8 +1,9 @@
 """A model under test. It is loaded only when it is asked something that the store cannot answer."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,10 +14,15 @@ from specserve.config.engine import EngineConfig
 from specserve.startup.model_plan import ModelPlan
 from specserve_eval.build import build_digest
 from specserve_eval.fingerprint import digest, identify, pin
-from specserve_eval.lm import SHARING_BLOCK_SIZE, SpecserveLM, render_chat
+from specserve_eval.front_end import FrontEnd
+from specserve_eval.lm import SHARING_BLOCK_SIZE, SpecserveLM
+from specserve_eval.replies import Reply
 from specserve_eval.stage import Stage
 from specserve_eval.store import Store
+from specserve_eval.tasks.request_task import SERVED
 from specserve_eval.tasks.task import Outcome, Task, blaming
+
+_GENERATED = "generate_until"
 
 
 class Item(NamedTuple):
@@ -24,17 +30,27 @@ class Item(NamedTuple):
     number: int
 
 
+class _Question(NamedTuple):
+    request: Instance
+    is_chat: bool
+
+    @property
+    def key(self) -> list[Any]:
+        return [self.request.request_type, self.is_chat, self.request.args]
+
+
 class Subject:
     def __init__(self, name: str, config: EngineConfig, stage: Stage, store: Store) -> None:
         self.name, self.stage, self._store = name, stage, store
         self.plan = ModelPlan.for_target(config)
-        self.identity = identify(config, self.plan)
+        self.identity = identify(config, self.plan, stage.chat)
         self.tokenizer = self.plan.checkpoint.tokenizer
         self.positions = self.plan.checkpoint.model_config.rope.max_positions
         self.outcomes: dict[Item, Outcome] = {}
         self.prompt_digests: dict[Item, str] = {}  # of the tokens that the model was given
         # It is loaded many times, and its files could change in between.
         self.config = self._scoring_config = pin(config, self.plan.checkpoint, self.tokenizer.templates)
+        self.front_end = FrontEnd(self.plan.checkpoint, stage.chat, config.max_model_len or self.positions)
 
     def prepare(self, context: int, has_choices: bool) -> None:
         """Only the context can change a result, by what it cuts off. So all models of a run get the same."""
@@ -42,6 +58,7 @@ class Subject:
         self._scoring_config = replace(
             self.config.for_large_batches(), max_model_len=context, block_size=block_size, enable_prefix_caching=True
         )
+        self.front_end = FrontEnd(self.plan.checkpoint, self.stage.chat, context)
 
     @property
     def model(self) -> SpecserveLM:
@@ -59,58 +76,93 @@ class Subject:
 
     def score(self, items: Sequence[Item], total: int) -> None:
         """Fills in `outcomes`. `total` is the most items that the run will ask of this model."""
-        chat = partial(render_chat, self.tokenizer)
-        asked = {item: item.task.requests(item.number, chat) for item in items if item not in self.outcomes}
-        requests = [request for own in asked.values() for request in own]
-        if unanswered := [request for request in requests if self.recall(_question(request)) is None]:
+        asked = {item: self._questions(item) for item in items if item not in self.outcomes}
+        questions = [question for own in asked.values() for question in own]
+        if unanswered := [question for question in questions if self.recall(question.key) is None]:
             self.model  # noqa: B018  loading has a progress bar of its own
-            share = len(asked) / len(requests)
-            done = len(self.outcomes) + share * (len(requests) - len(unanswered))
+            share = len(asked) / len(questions)
+            done = len(self.outcomes) + share * (len(questions) - len(unanswered))
             with self.stage.progress(f"{self.name}: items", done, total) as advance:
                 self._ask(unanswered, lambda: advance(share))
         for item, own in asked.items():
-            for request in own:
-                answer = json.loads(self.recall(_question(request)) or b"")
-                request.resps.append(tuple(answer) if isinstance(answer, list) else answer)
-            self.outcomes[item] = item.task.outcome(item.number, own)
-            texts = ["".join(part for part in request.args if isinstance(part, str)) for request in own]
-            self.prompt_digests[item] = digest([self.tokenizer.encode_with_one_bos(text) for text in texts])
+            self.outcomes[item] = self._outcome(item, own)
+            self.prompt_digests[item] = digest([self._prompt(question.request) for question in own])
 
     def write_answers(self, items: Sequence[Item]) -> None:
         """Has the model write the answers that scoring has not shown, all at once."""
-        requests = [self._writing(item) for item in items if self.outcomes[item].answer is None]
-        if unanswered := [request for request in requests if self.recall(_question(request)) is None]:
+        questions = [self._writing(item) for item in items if self.outcomes[item].answer is None]
+        if unanswered := [question for question in questions if self.recall(question.key) is None]:
             self._ask(unanswered, lambda: None)
 
     def answer(self, item: Item) -> str:
         """After `write_answers`."""
         scored = self.outcomes[item].answer
-        return str(json.loads(self.recall(_question(self._writing(item))) or b"")) if scored is None else scored
+        return Reply(**self._stored(self._writing(item))).text if scored is None else scored
 
-    def _writing(self, item: Item) -> Instance:
+    def transcript(self, item: Item) -> tuple[list[int], list[int]]:
+        """After `score`, of an item that is a request to the server: the tokens of its prompt and of its reply."""
+        (question,) = self._questions(item)
+        return self._prompt(question.request), Reply(**self._stored(question)).tokens
+
+    def _questions(self, item: Item) -> list[_Question]:
+        requests = item.task.requests(item.number, self.front_end.render_chat)
+        return [_Question(request, item.task.is_chat) for request in requests]
+
+    def _stored(self, question: _Question) -> Any:
+        return json.loads(self.recall(question.key) or b"")
+
+    def _outcome(self, item: Item, questions: list[_Question]) -> Outcome:
+        is_cut_off = False
+        for question in questions:
+            request, answer = question.request, self._stored(question)
+            if request.request_type == SERVED:
+                answer = Reply(**answer)
+            elif request.request_type == _GENERATED:
+                answer, is_cut_off = answer["text"], is_cut_off or answer["is_cut_off"]
+            request.resps.append(tuple(answer) if isinstance(answer, list) else answer)
+        outcome = item.task.outcome(item.number, [question.request for question in questions])
+        return replace(outcome, is_cut_off=True, is_unanswered=outcome.score == 0) if is_cut_off else outcome
+
+    def _prompt(self, request: Instance) -> list[int]:
+        if request.request_type == SERVED:
+            with blaming(request.task_name):
+                return self.front_end.exchange(*request.args).prompt
+        return self.tokenizer.encode_with_one_bos("".join(part for part in request.args if isinstance(part, str)))
+
+    def _writing(self, item: Item) -> _Question:
         """As many tokens as the expected answer has. lm-eval counts a space before that as part of it."""
-        (scoring,) = item.task.requests(item.number, partial(render_chat, self.tokenizer))
+        ((scoring, _),) = self._questions(item)
         context, expected = scoring.args
         options = {"until": [], "do_sample": False, "max_gen_toks": max(1, len(self.tokenizer.encode(expected, False)))}
-        return replace(scoring, request_type="generate_until", arguments=(context.rstrip(), options))
+        return _Question(replace(scoring, request_type=_GENERATED, arguments=(context.rstrip(), options)), False)
 
-    def _ask(self, requests: list[Instance], on_answer: Callable[[], None]) -> None:
-        def keep(kind: str, arguments: Any, answer: Any) -> None:
-            self.remember([kind, arguments], json.dumps(answer).encode())
+    def _ask(self, questions: list[_Question], on_answer: Callable[[], None]) -> None:
+        def keep(is_chat: bool, kind: str, arguments: Any, answer: Any) -> None:
+            self.remember([kind, is_chat, arguments], json.dumps(answer).encode())
             on_answer()
 
-        self.model.set_cache_hook(SimpleNamespace(add_partial=keep))
+        groups = defaultdict[tuple[str, bool], list[Instance]](list)
         # A second request of the same text would be sampled with another seed, and overwrite the first.
-        distinct = {digest(_question(request)): request for request in requests}.values()
-        for kind in dict.fromkeys(request.request_type for request in distinct):
-            own = [request for request in distinct if request.request_type == kind]
-            with blaming(", ".join(dict.fromkeys(request.task_name for request in own))):
-                getattr(self.model, kind)(own)
+        for request, is_chat in {digest(question.key): question for question in questions}.values():
+            groups[request.request_type, is_chat].append(request)
+        for (kind, is_chat), requests in groups.items():
+            with blaming(", ".join(dict.fromkeys(request.task_name for request in requests))):
+                if kind in (SERVED, _GENERATED):
+                    for number, reply in self._replies(kind, [request.args for request in requests], is_chat):
+                        keep(is_chat, kind, requests[number].args, asdict(reply))
+                else:
+                    self.model.set_cache_hook(SimpleNamespace(add_partial=partial(keep, is_chat)))
+                    getattr(self.model, kind)(requests)
+
+    def _replies(self, kind: str, asked: list[Any], is_chat: bool) -> Iterator[tuple[int, Reply]]:
+        if kind == _GENERATED:
+            return self.model.replies(asked, is_chat)
+        exchanges = [self.front_end.exchange(*arguments) for arguments in asked]
+        wholes = self.model.run([exchange.request() for exchange in exchanges])
+        return ((number, exchanges[number].reply(whole)) for number, whole in wholes)
 
     def _key(self, question: Any) -> str:
         identity, context = self.identity, self._scoring_config.max_model_len
-        return digest([build_digest(), identity.fingerprint, identity.backend, context, question])
-
-
-def _question(request: Instance) -> list[Any]:
-    return [request.request_type, request.args]
+        return digest(
+            [build_digest(), identity.fingerprint, identity.backend, context, vars(self.stage.chat), question]
+        )

@@ -1,16 +1,21 @@
 """One candidate against its baseline under one plan, from the first item to the verdict."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from specserve.errors import GateError
+from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
 from specserve_eval import findings
-from specserve_eval.guards import Guards, differing_prompts, length_guard
+from specserve_eval.explanations import explain
+from specserve_eval.guards import Guards, cut_off_guard, differing_prompts, length_guard, unanswered_percent
 from specserve_eval.plan import Plan
-from specserve_eval.results import GateResult, Verdict
-from specserve_eval.rule import POOLED, Rule, combine
+from specserve_eval.results import GateResult, GuardResult, TaskResult, Verdict
+from specserve_eval.rule import POOLED, combine
 from specserve_eval.statistics import Tally
 from specserve_eval.subject import Item, Subject
+from specserve_eval.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -39,18 +44,18 @@ def score_alone(plan: Plan, subject: Subject) -> GateResult:
 class Trial:
     def __init__(self, plan: Plan, guards: Guards, baseline: Subject, candidate: Subject) -> None:
         self._plan, self._guards, self._baseline, self._candidate = plan, guards, baseline, candidate
-        self._rule = Rule([task.name for task in plan.judged], plan.margin)
+        self._rule = plan.new_rule()
         self._tallies = {task.name: Tally() for task in plan.judged}
         self.paired: list[Item] = []
 
     def run(self, may_stop_early: bool) -> GateResult:
-        plan = self._plan
+        plan, needed = self._plan, partial(self._needed, may_stop_early)
         self._score_baseline_ahead(plan.batches)
         guards, perplexity = self._guards.check(self._candidate)
         is_tripped = any(guard.verdict == Verdict.FAIL for guard in guards)
-        for number, batch in enumerate(plan.batches):
-            self._score_baseline_ahead(plan.batches[number:])
-            self._pair(batch)
+        for number in range(len(plan.batches)):
+            self._score_baseline_ahead(needed(batch) for batch in plan.batches[number:])
+            self._pair(needed(plan.batches[number]))
             verdict = self._rule.look(self._tallies, is_last=number + 1 == len(plan.batches))
             self._log_progress()
             if may_stop_early and (is_tripped or verdict != Verdict.INCONCLUSIVE):
@@ -59,37 +64,71 @@ class Trial:
         if not (may_stop_early and (is_tripped or self._rule.verdict == Verdict.FAIL)):
             self._pair([item for task in plan.tasks if task not in plan.judged for item in plan.items(task)])
 
-        tasks = []
-        for task in plan.tasks:
-            if items := [item for item in self.paired if item.task is task]:
-                test, tally = self._rule.tests.get(task.name), self._tallies.get(task.name)
-                tasks.append(findings.paired(plan, task, items, self._baseline, self._candidate, test, tally))
-                if task.is_generated:
-                    before, after = ([model.answer(item) for item in items] for model in self._both)
-                    name = f"answer length in {task.name}"
-                    guards.append(length_guard(name, before, after, plan.settings.max_length_change))
-        if POOLED in self._rule.tests:
-            judged = [item for item in self.paired if item.task.is_right_or_wrong]
-            test, tally = self._rule.tests[POOLED], sum(self._tallies.values(), Tally())
-            tasks.append(findings.paired(plan, None, judged, self._baseline, self._candidate, test, tally))
+        by_task = {task: items for task in plan.tasks if (items := [one for one in self.paired if one.task is task])}
+        guards += [guard for task, items in by_task.items() for guard in self._guards_of(task, items)]
+        withheld = self._withhold_verdicts(by_task)
+        tasks = [self._result(task, items) for task, items in by_task.items()]
+        if self._rule.pooled and (labelled := [item for item in self.paired if item.task.is_right_or_wrong]):
+            tasks.append(self._result(None, labelled))
         verdict = combine([self._rule.verdict, *(guard.verdict for guard in guards)])
+        reasons = findings.reasons(verdict, tasks, guards, withheld)
+        if self._may_be_retrained(guards):
+            reasons.append("If the candidate was trained further, judge it with --gate retrained.")
         return GateResult(
             verdict=verdict,
-            reasons=findings.reasons(verdict, tasks, guards),
+            reasons=reasons,
             candidate=self._candidate.identity,
             baseline=self._baseline.identity,
             plan=plan.describe(self._candidate, self._baseline),
             tasks=tasks,
-            guards=guards,
+            guards=[replace(guard, explanation=explain(guard)) for guard in guards],
             perplexity=perplexity,
             stopped_early=stopped_early,
+            lost_items=findings.lost_items(self.paired, *self._both),
         )
 
     @property
     def _both(self) -> tuple[Subject, Subject]:
         return self._baseline, self._candidate
 
-    def _score_baseline_ahead(self, batches: Sequence[Sequence[Item]]) -> None:
+    def _needed(self, may_stop_early: bool, batch: Sequence[Item]) -> Sequence[Item]:
+        return [item for item in batch if not may_stop_early or self._rule.needs(item.task.name)]
+
+    def _guards_of(self, task: Task, items: Sequence[Item]) -> Iterator[GuardResult]:
+        settings = self._plan.settings
+        wanted, actual = ([model.outcomes[item] for item in items] for model in self._both)
+        if task.is_judged and any(outcome.is_unanswered for outcome in (*wanted, *actual)):
+            yield cut_off_guard(task.name, wanted, actual, settings.max_cut_off)
+        if task.is_generated:
+            before, after = ([model.answer(item) for item in items] for model in self._both)
+            yield length_guard(f"answer length in {task.name}", before, after, settings.max_length_change)
+
+    def _withhold_verdicts(self, by_task: Mapping[Task, Sequence[Item]]) -> set[str]:
+        """Where even the baseline often has no room for its answer, a task measures brevity, so it fails nobody."""
+        withheld = set()
+        for task, items in by_task.items():
+            unanswered = unanswered_percent([self._baseline.outcomes[item] for item in items])
+            if task.is_judged and unanswered > self._plan.settings.max_cut_off:
+                withheld |= {task.name, POOLED} if task.name in self._rule.pooled else {task.name}
+        for name in withheld:
+            self._rule.tests[name].verdict = Verdict.INCONCLUSIVE
+        return withheld
+
+    def _result(self, task: Task | None, items: Sequence[Item]) -> TaskResult:
+        name = task.name if task else POOLED
+        test = self._rule.tests.get(name)
+        tally = self._rule.tally_of(name, self._tallies) if test else None
+        return findings.paired(self._plan, task, items, self._baseline, self._candidate, test, tally)
+
+    def _may_be_retrained(self, guards: Sequence[GuardResult]) -> bool:
+        """It has weights of its own that we did not quantize, a guard has tripped, and no loss has shown."""
+        tally, candidate = sum(self._tallies.values(), Tally()), self._candidate
+        is_other = candidate.identity.parts["weights"] != self._baseline.identity.parts["weights"]
+        is_ours = (candidate.plan.checkpoint.folder / QUANTIZATION_RECORD).exists()
+        is_tripped = any(guard.verdict == Verdict.FAIL for guard in guards)
+        return is_tripped and is_other and not is_ours and tally.gained >= tally.lost
+
+    def _score_baseline_ahead(self, batches: Iterable[Sequence[Item]]) -> None:
         """The next batch, and more while that is cheaper than loading the baseline again."""
         for number, batch in enumerate(batches):
             if number and not self._baseline.should_stay:
@@ -103,9 +142,9 @@ class Trial:
         for item in items:
             if baseline.prompt_digests[item] != candidate.prompt_digests[item]:
                 raise GateError(differing_prompts(candidate, baseline, f"{item.task.name}, item {item.number + 1}"))
-            before, after = baseline.outcomes[item].score, candidate.outcomes[item].score
-            if before is not None and after is not None:
-                self._tallies[item.task.name] += Tally.of([after - before])
+            if item.task.is_judged:
+                difference = item.task.difference(baseline.outcomes[item], candidate.outcomes[item])
+                self._tallies[item.task.name] += Tally.of([difference])
         self.paired += items
 
     def _log_progress(self) -> None:

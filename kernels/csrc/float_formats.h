@@ -23,7 +23,7 @@ template <class Element>
 struct FloatWeights : FloatActivations {
   using Stored = typename Element::Stored;
   static constexpr int BITS = 8 * sizeof(Stored);
-  static constexpr bool QUANTIZED = false, IS_FP4 = false, SHARES_UNPACKING = false;
+  static constexpr bool QUANTIZED = false, IS_FP4 = false, TAKES_OUTLIERS = false, SHARES_UNPACKING = false;
 
   static INLINE void put(Stored* steps, int k, int column, Stored weight) { steps[k * PANEL + column] = weight; }
   static INLINE void read(const Stored* steps, int step, F32& a, F32& b) {
@@ -58,7 +58,7 @@ struct Bfloat16Activations {
 struct Bfloat16Weights : Bfloat16Activations {
   using Stored = uint16_t;
   static constexpr int BITS = 16;
-  static constexpr bool QUANTIZED = false, IS_FP4 = false, SHARES_UNPACKING = false;
+  static constexpr bool QUANTIZED = false, IS_FP4 = false, TAKES_OUTLIERS = false, SHARES_UNPACKING = false;
 
   static INLINE void put(Stored* steps, int k, int column, Stored weight) { steps[paired_index(k, column)] = weight; }
   static INLINE void read(const Stored* steps, int step, I32& a, I32& b) {

@@ -56,6 +56,7 @@ struct Fp4Weights : Fp4Codes<Scales> {
   using Operand = I32;
   using Sum = I32;
   static constexpr int K_STEP = 4, MAX_SEGMENT = Scales::GROUP;
+  static constexpr bool TAKES_OUTLIERS = true;
   static constexpr bool SHARES_UNPACKING = Int4Weights::SHARES_UNPACKING, HAS_SHORT_GROUPS = Scales::GROUP == K_ALIGN;
 
   // Only SDOT takes signed weights. Elsewhere they are made unsigned, and OFFSET * sum(x) is taken off again.
@@ -73,6 +74,13 @@ struct Fp4Weights : Fp4Codes<Scales> {
     const U32 both = load<U32>(steps + step * sizeof(U32));
     a = doubled_e2m1<OFFSET>(masked<0x0f0f0f0f>(both));
     b = doubled_e2m1<OFFSET>(masked<0x0f0f0f0f>(both >> 4));
+  }
+  static INLINE void read_input(const uint8_t* group, const uint8_t* steps, unsigned k, F32& a, F32& b) {
+    const auto weights = [&](int half) {
+      const F32 doubled = to_float((I32)((U32)doubled_e2m1<0>(Nibbles::codes_of(steps, k, half)) << 24) >> 24);
+      return doubled * Scales::SUM_GAIN * Fp4Codes<Scales>::read_scales(group + half * LANES);
+    };
+    a = weights(0), b = weights(1);
   }
   static INLINE I32 start(const Segment& segment, int) { return splat(segment.starts[0]); }
   static INLINE I32 dot(I32 weights, I32Factor word, I32 sum) { return dot_bytes(weights, word, sum); }

@@ -1,10 +1,11 @@
 // out = [out +] activation(norm(x) @ weight^T + bias).
 //
-// Each output is one chain of multiply-adds over its inputs, in order. Tiles, groups and threads decide only
-// when a link of the chain is computed, so they cannot change a bit.
+// Each output is one chain of multiply-adds over its inputs, in order, and then over its row's outliers. Tiles, groups
+// and threads decide only when a link of the chain is computed, so they cannot change a bit.
 #include <algorithm>
 #include <numeric>
 
+#include "outliers.h"
 #include "runtime.h"
 #include "tile.h"
 
@@ -38,16 +39,24 @@ class Matmul {
         rows_(picks.count),
         block_segments_(K_BLOCK / layout_.segment),
         words_(reinterpret_cast<Word*>(memory)),
-        segments_(reinterpret_cast<Segment*>(words_ + size_t(layout_.blocks) * rows_ * ROW_WORDS)) {}
+        segments_(reinterpret_cast<Segment*>(words_ + size_t(layout_.blocks) * rows_ * ROW_WORDS)),
+        outlier_counts_(reinterpret_cast<int32_t*>(segments_ + size_t(layout_.blocks) * block_segments_ * rows_)),
+        outliers_(reinterpret_cast<Outlier*>(outlier_counts_ + rows_)) {}
 
   static size_t memory_bytes(const Weight& weight, int rows) {
     const Layout<Format> layout(weight);
-    const size_t row_bytes = layout.blocks * (ROW_WORDS * sizeof(Word) + K_BLOCK / layout.segment * sizeof(Segment));
+    size_t row_bytes = layout.blocks * (ROW_WORDS * sizeof(Word) + K_BLOCK / layout.segment * sizeof(Segment));
+    if constexpr (Format::TAKES_OUTLIERS) row_bytes += sizeof(int32_t) + most_outliers(weight.inputs) * sizeof(Outlier);
     return (rows * row_bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
   }
 
   void encode_row(int row, Scratch& scratch) const {
-    const float* x = arrange_row(row, scratch);
+    float* own = scratch.take<float>(2 * layout_.inputs);
+    const float* x = arrange_row(row, own);
+    if constexpr (Format::TAKES_OUTLIERS) {
+      outlier_counts_[row] = take_outliers(x, op_.weight.inputs, own, outliers_of(row));
+      x = own;
+    }
     [[maybe_unused]] float scale = 1;
     for (int first = 0, segment = 0; first < layout_.inputs; first += layout_.segment, segment++) {
       Word* words = words_ + (size_t(first / K_BLOCK) * rows_ + row) * ROW_WORDS + first % K_BLOCK / Format::K_STEP;
@@ -78,12 +87,11 @@ class Matmul {
   template <Source SOURCE>
   static constexpr auto KERNELS = tile_kernels<Format, SOURCE>(std::make_integer_sequence<int, TILE_ROWS>{});
 
-  // The row as the weights meet it: normalized, in their order, and padded.
-  const float* arrange_row(int row, Scratch& scratch) const {
+  // The row as the weights meet it: normalized, in their order, and padded. `arranged` has room for two.
+  const float* arrange_row(int row, float* arranged) const {
     const int width = op_.x.width;
     const float* x = op_.x.data + picks_.input(row) * width;
     if (!op_.norm.weight && !op_.weight.order && width == layout_.inputs) return x;
-    float* arranged = scratch.take<float>(2 * layout_.inputs);
     float* normalized = op_.weight.order ? arranged + layout_.inputs : arranged;
     if (op_.norm.weight) rms_norm(x, op_.norm.weight, op_.norm.eps, width, normalized);
     else std::copy_n(x, width, normalized);
@@ -141,8 +149,25 @@ class Matmul {
     return KERNELS<PACKED>;
   }
 
+  Outlier* outliers_of(int row) const { return outliers_ + size_t(row) * most_outliers(op_.weight.inputs); }
+
+  void add_outliers(int panel, int row, F32& left, F32& right) const {
+    const uint8_t* first_block = op_.weight.data + layout_.offset(panel, 0);
+    const size_t block_bytes = layout_.offset(panel, 1) - layout_.offset(panel, 0);
+    const int group_shift = __builtin_ctz(layout_.group);
+    for (const Outlier *outlier = outliers_of(row), *end = outlier + outlier_counts_[row]; outlier < end; outlier++) {
+      const unsigned input = outlier->input, k = input % K_BLOCK;
+      const uint8_t* header = first_block + input / K_BLOCK * block_bytes;
+      F32 a, b;
+      Format::read_input(header + (k >> group_shift) * layout_.GROUP_BYTES, header + layout_.header_bytes, k, a, b);
+      left = madd(a, splat(outlier->value), left);
+      right = madd(b, splat(outlier->value), right);
+    }
+  }
+
   void write_out(int panel, int row, const float* sums) const {
     F32 left = load<F32>(sums), right = load<F32>(sums + LANES);
+    if constexpr (Format::TAKES_OUTLIERS) add_outliers(panel, row, left, right);
     if constexpr (Format::IS_FP4) {
       const uint8_t* scales = op_.weight.data + panel * layout_.panel_bytes;
       left *= load<F32>(scales);
@@ -172,6 +197,8 @@ class Matmul {
   const int block_segments_;
   Word* const words_;        // [blocks, rows, ROW_WORDS]
   Segment* const segments_;  // [segments, rows]
+  int32_t* const outlier_counts_;
+  Outlier* const outliers_;  // [rows, most_outliers]
 };
 
 struct ExpertJob {

@@ -23,6 +23,7 @@ template <int CODE_BITS>
 struct Codes {
   using Stored = uint8_t;
   static constexpr bool QUANTIZED = true, IS_FP4 = false;
+  static constexpr bool TAKES_OUTLIERS = false;  // if so, `read_input` gives the weights that one of them meets
   static constexpr int BITS = CODE_BITS, CENTER = 0;
   static constexpr int MAX_SCALED = K_BLOCK;  // activations that may share a scale: one segment, or several
   static constexpr int RUN = 0;  // if set, a running sum holds only this many inputs, and a segment up to two runs
@@ -83,6 +84,10 @@ struct Nibbles : Codes<4> {
   static INLINE void put(Stored* steps, int k, int column, Stored code) {
     steps[(k / 4 * LANES + column % LANES) * 4 + k % 4] |= code << column / LANES * 4;
   }
+  // The codes of input k, for one half of the columns.
+  static INLINE U32 codes_of(const Stored* steps, unsigned k, int half) {
+    return masked<0x0f>(load<U32>(steps + k / 4 * sizeof(U32)) >> (k % 4 * 8 + half * 4));
+  }
 };
 
 // Activations become 8-bit integers.
@@ -91,6 +96,7 @@ struct Int4Weights : Nibbles {
   using Operand = I32;
   using Sum = I32;
   static constexpr int K_STEP = 4, MAX_SCALED = 128, MAX_SEGMENT = MAX_SCALED;
+  static constexpr bool TAKES_OUTLIERS = true;
   static INLINE F32 total(I32 sum) { return sum_to_float(sum); }
 
 #if defined(ISA_AVX2)
@@ -117,6 +123,13 @@ struct Int4Weights : Nibbles {
     const U32 both = load<U32>(steps + step * sizeof(U32));
     a = (I32)masked<0x0f0f0f0f>(both);
     b = (I32)upper_nibbles(both);
+  }
+  static INLINE void read_input(const uint8_t* group, const Stored* steps, unsigned k, F32& a, F32& b) {
+    const auto weights = [&](int half) {
+      const U32 header = load<U32>(group + half * sizeof(U32));
+      return to_float((I32)(codes_of(steps, k, half) - masked<ZERO_MASK>(header))) * (F32)masked<~ZERO_MASK>(header);
+    };
+    a = weights(0), b = weights(1);
   }
   static INLINE I32 dot(I32 weights, I32Factor word, I32 sum) { return dot_bytes(weights, word, sum); }
   static INLINE float scale_of(const float* x, int count) { return integer_scale(x, count, 127); }

@@ -1,7 +1,7 @@
 """A quantized matrix as it passes from a checkpoint or a quantizer to a backend, whatever its format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,8 +10,10 @@ import torch
 FLOAT8 = torch.float8_e4m3fn
 GROUP_MULTIPLE = 16  # of a group that is narrower than its matrix
 NVFP4_GROUP, MXFP4_GROUP = 16, 32
+OUTLIER_RATIO = 10  # an activation above so many times its token's mean magnitude is not rounded to 8 bits
 _WIDEST_KERNEL_GROUP = 256
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = _E2M1_MAGNITUDES[-1]
 _E8M0_BIAS = 127
 
 
@@ -37,6 +39,12 @@ class QuantizedMatrix:
         """Applies `change` to each tensor that has a row for every output. Rows of zeros make outputs of zeros."""
         codes = change(self.codes.view(torch.uint8)).view(self.codes.dtype)  # few of torch's ops take FP8
         return replace(self, codes=codes, scales=change(self.scales), zeros=change(self.zeros))
+
+    @staticmethod
+    def stacked(parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
+        """Their outputs in turn. They are alike in all but those."""
+        codes, scales, zeros = map(torch.cat, zip(*((one.codes, one.scales, one.zeros) for one in parts), strict=True))
+        return replace(parts[0], codes=codes, scales=scales, zeros=zeros)
 
     def with_inputs(self, inputs: slice) -> Self:
         """The cut must fall between groups, unless there is only one."""
@@ -85,6 +93,17 @@ class Fp4Matrix(QuantizedMatrix):
             raise ValueError(f"{scales.shape[1]} scales do not fit {2 * codes.shape[1]} inputs in FP4")
         return cls(codes, scales.view(torch.uint8), codes[:, :0], 4, group_size, None, global_scale)
 
+    @classmethod
+    def of_values(cls, values: torch.Tensor, scales: torch.Tensor, global_scale: float = 1.0) -> Self:
+        """`values` are E2M1's. `scales` include the global one, and must be such as the format can store."""
+        magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=values.device)
+        codes = (torch.bucketize(values.abs().contiguous(), magnitudes) + 8 * (values < 0)).to(torch.uint8)
+        if values.shape[1] == NVFP4_GROUP * scales.shape[1]:
+            stored = (scales / global_scale).to(FLOAT8)
+        else:
+            stored = (scales.log2().round() + _E8M0_BIAS).to(torch.uint8)
+        return cls.of((codes[:, 0::2] | codes[:, 1::2] << 4).contiguous(), stored.contiguous(), global_scale)
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size((len(self.codes), 2 * self.codes.shape[1]))
@@ -118,6 +137,12 @@ class Fp4Matrix(QuantizedMatrix):
 def e2m1_values(codes: torch.Tensor) -> torch.Tensor:
     magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
     return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def nearest_e2m1(values: torch.Tensor) -> torch.Tensor:
+    magnitudes = values.abs()
+    steps = 0.5 + 0.5 * (magnitudes >= 2) + (magnitudes >= 4)
+    return (values / steps).round_().mul_(steps).clamp_(-E2M1_MAX, E2M1_MAX)
 
 
 Matrix = torch.Tensor | QuantizedMatrix

@@ -46,10 +46,11 @@ def quantize_experts(ledger: Ledger, stream: torch.Tensor) -> None:
 
     everything, norms = torch.arange(len(stream)), {names: layer.scale_sources[names.gate] for names in mlps}
     for norm in dict.fromkeys(norms.values()) if ledger.method.scales_inputs else ():
-        readers = [layer.weight(name) for names in mlps if norms[names] == norm for name in names[:2]]
+        own = [name for names in mlps if norms[names] == norm for name in names[:2]]
+        readers = [*map(layer.weight, own)]
         stride = -(-sum(map(len, readers)) // _SAMPLED_ROWS)
         sample = torch.cat([weight[::stride] for weight in readers])
-        ledger.scale_for(norm, sample, input_hessian(norm, everything), len(stream))
+        ledger.scale_for(own[0], sample, input_hessian(norm, everything), len(stream))
     chances = torch.cat([layer.expert_chances(x).cpu() for x in batches(everything)])
     # With fewer tokens than inputs, a Hessian says nothing of some directions.
     chosen = tokens_for(chances, shape.experts.top_k, min(len(stream), shape.hidden_size))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -9,6 +10,7 @@ from specserve.models import layer_shape as parts
 from specserve.models.layer_shape import ATTENTION_NORM, MLP_NORM
 from specserve.models.layers import per_layer_inputs
 from specserve_quant.expert_pass import quantize_experts
+from specserve_quant.layer import Stage
 from specserve_quant.ledger import LayerResult, Ledger
 from specserve_quant.methods.hessian import Hessian, hessian_of
 from specserve_quant.methods.solver import aim_at_original
@@ -114,12 +116,22 @@ class LayerPass:
         for batch in zip(*(stream[:-1] for stream in streams), strict=True):
             yield [x.to(self._device).flatten(0, 1) for x in batch]
 
-    def _hessian(self, inputs: Batches) -> torch.Tensor:
-        return hessian_of(x for (x,) in self._calibration(inputs))
+    def _token_scales(self, names: Sequence[str], stream: Batches) -> Batches | None:
+        """For each batch of `stream`, factors on the inputs by which each token counts as much as it matters."""
+        if (weights := self._ledger.gradients.token_weights(names)) is None:
+            return None
+        scales = weights.sqrt().split([batch.shape[:2].numel() for batch in stream[:-1]])
+        return [*(own.view(*batch.shape[:2], 1) for own, batch in zip(scales, stream, strict=False)), torch.empty(0)]
+
+    def _weighted(self, names: Sequence[str], inputs: Stage, stream: Batches) -> Iterator[torch.Tensor]:
+        scales = self._token_scales(names, stream)
+        for x, *scale in self._calibration(stream, *[scales] if scales else []):
+            yield inputs(x) * scale[0] if scale else inputs(x)
 
     def _solve_alone(self, name: str, inputs: Batches) -> None:
         if self._method.is_calibrated:
-            self._ledger.solve([name], self._layer.weight(name), self._hessian(inputs), self._tokens)
+            hessian = hessian_of(self._weighted([name], lambda x: x, inputs))
+            self._ledger.solve([name], self._layer.weight(name), hessian, self._tokens)
         else:
             self._ledger.round([name])
 
@@ -129,11 +141,11 @@ class LayerPass:
             self._ledger.round(names)
             return
         weight = self._ledger.stacked(names)
-        moments = hessian_of(self._layer.normalize(norm, x) for (x,) in self._calibration(stream))
+        normalized = partial(self._weighted, names, partial(self._layer.normalize, norm))
+        moments = hessian_of(normalized(stream))
         if self._method.corrects_drift:
             drift = torch.zeros_like(moments)
-            for batch in self._calibration(stream, original):
-                actual, wanted = (self._layer.normalize(norm, x) for x in batch)
+            for actual, wanted in zip(normalized(stream), normalized(original), strict=True):
                 drift.addmm_((wanted - actual).T, actual)
             weight = aim_at_original(weight, moments, weight @ drift, self._tokens)
         self._ledger.solve(names, weight, moments, self._tokens)
@@ -145,10 +157,14 @@ class LayerPass:
         if self._method.is_calibrated and output.norm not in layer.shape.norms:
             weight = layer.weight(name)
             hessian, drift = Hessian(weight.shape[1], self._device), torch.zeros_like(weight)
-            for x, before, *after in self._calibration(inputs, stream, *[wanted] * self._method.corrects_drift):
+            batches = self._calibration(inputs, stream, *[wanted] * self._method.corrects_drift)
+            scales = self._token_scales([name], stream)
+            for number, (x, before, *after) in enumerate(batches):
                 # Later layers see the stream through a norm, so an error counts relative to its token's size.
                 size = (after[0] if after else before).norm(dim=1, keepdim=True).clamp(min=1e-6)
                 relative = (size.median() / size).clamp(max=4)
+                if scales:  # the gradients show that too, so the two share the weight
+                    relative = relative.sqrt() * scales[number].to(self._device).flatten(0, 1)
                 weighted = x * relative
                 hessian.add(weighted)
                 if after:

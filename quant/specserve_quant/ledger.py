@@ -3,7 +3,7 @@
 The layer keeps running on unscaled inputs; scales are folded only into the tensors that are stored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.layer import CalibrationLayer
+from specserve_quant.methods.output_feedback import LayerGradients
 from specserve_quant.methods.solver import Method, Solver, fitting_damping
 from specserve_quant.scale_sources import ScaleSource
 
@@ -22,11 +23,23 @@ class LayerResult:
     kv_peaks: tuple[float, float] | None = None  # a recurrent layer has none
     raised_damping: float | None = None  # the most that a singular Hessian needed
     error: float = 0.0  # of the layer's output on the held-out text, relative to the original's
+    # What rounding added to each matrix, if that was asked for. It leaves out the correction of earlier layers' drift.
+    noise: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 class Ledger:
-    def __init__(self, layer: CalibrationLayer, scheme: Scheme | None, method: Method, damping: float | None) -> None:
-        self.layer, self.method, self._scheme, self._damping = layer, method, scheme, damping
+    def __init__(
+        self,
+        layer: CalibrationLayer,
+        schemes: Mapping[str, Scheme],
+        method: Method,
+        damping: float | None,
+        keeps_noise: bool = False,
+        gradients: LayerGradients | None = None,
+    ) -> None:
+        """A matrix without a scheme stays as it is."""
+        self.layer, self.method, self._schemes, self._damping = layer, method, schemes, damping
+        self._keeps_noise, self.gradients = keeps_noise, gradients or LayerGradients()
         self.result = LayerResult(dict(layer.stored))
         self.folded: dict[str, torch.Tensor] = {}  # what each source's outputs are divided by
 
@@ -34,40 +47,54 @@ class Ledger:
         return torch.cat([self.layer.weight(name) for name in names])
 
     def round(self, names: Sequence[str]) -> None:
-        for name in names if self._scheme else ():
-            assert self._scheme
-            self._keep(name, round_to_nearest(self.layer.weight(name), self._scheme), 1.0)
+        for name in names:
+            if scheme := self._schemes.get(name):
+                weight = self.layer.weight(name)
+                self._keep(name, round_to_nearest(weight, scheme), weight, 1.0)
 
     def solve(self, names: Sequence[str], weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> None:
         """Matrices with the same inputs. If the source of those is scaled already, its scales are taken."""
-        assert self._scheme
-        rows, solver = [len(self.layer.weight(name)) for name in names], self._solver(weight, hessian, tokens)
+        rows = [len(self.layer.weight(name)) for name in names]
+        solver = self._solver(names[0], weight, hessian, tokens)
         scales: torch.Tensor | float = 1.0
-        if self.method.scales_inputs and (source := self.layer.scale_sources.get(names[0])):
+        if self.method.scales_inputs and (source := self._scale_source(names[0])):
             outputs = self._outputs(source)
             if source.name not in self.folded:
                 self._fold(source, solver.search_scales(outputs, rows))
             scales = self.folded[source.name][outputs]
             solver.rescale(scales)
-        matrix = solver.solve()
-        parts = (tensor.split(rows) for tensor in (matrix.codes, matrix.scales, matrix.zeros))
-        for name, *part in zip(names, *parts, strict=True):
-            self._keep(name, self._scheme.matrix(*part), scales)
+        fisher = self.gradients.fisher(names)
+        matrix, first = solver.solve(None if fisher is None else fisher.to(weight.device)), 0
+        for name, count in zip(names, rows, strict=True):
+            own = slice(first, first + count)
+            self._keep(name, matrix[own], weight[own], scales)
+            first += count
 
-    def scale_for(self, source: ScaleSource, sample: torch.Tensor, hessian: torch.Tensor, tokens: int) -> None:
-        """Settles the scales of a norm that many matrices read, by a sample of their rows."""
-        self._fold(source, self._solver(sample, hessian, tokens).search_scales(self._outputs(source), [len(sample)]))
+    def scale_for(self, reader: str, sample: torch.Tensor, hessian: torch.Tensor, tokens: int) -> None:
+        """Settles the scales of a norm that many matrices read, such as `reader`, by a sample of their rows."""
+        source, solver = self.layer.scale_sources[reader], self._solver(reader, sample, hessian, tokens)
+        self._fold(source, solver.search_scales(self._outputs(source), [len(sample)]))
 
-    def _solver(self, weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> Solver:
-        assert self._scheme
+    def _scale_source(self, name: str) -> ScaleSource | None:
+        """FP4's scales are too coarse to take a factor, so nothing is folded into such a matrix."""
+        source = self.layer.scale_sources.get(name)
+        scheme = self._schemes.get(source.name) if source else None
+        return None if scheme and scheme.is_fp4 else source
+
+    def _solver(self, name: str, weight: torch.Tensor, hessian: torch.Tensor, tokens: int) -> Solver:
         damping = fitting_damping(len(hessian), tokens) if self._damping is None else self._damping
-        solver = Solver(weight, hessian, self._scheme, self.method, damping)
+        solver = Solver(weight, hessian, self._schemes[name], self.method, damping)
         if solver.raised_damping:
             self.result.raised_damping = max(self.result.raised_damping or 0, solver.raised_damping)
         return solver
 
-    def _keep(self, name: str, matrix: QuantizedMatrix, input_scales: torch.Tensor | float) -> None:
-        self.layer.set_weight(name, matrix.dequantize() / input_scales)
+    def _keep(
+        self, name: str, matrix: QuantizedMatrix, target: torch.Tensor, input_scales: torch.Tensor | float
+    ) -> None:
+        weight = matrix.dequantize() / input_scales
+        if self._keeps_noise:
+            self.result.noise[name] = (weight - target).to("cpu", torch.bfloat16)
+        self.layer.set_weight(name, weight)
         self.result.matrices[name] = matrix
         del self.result.plain[f"{name}.weight"]
 
@@ -93,9 +120,9 @@ class Ledger:
         return effective.where(effective.isfinite() & (effective > 0), scales)
 
     def _divide_matrix(self, name: str, scales: torch.Tensor) -> torch.Tensor:
-        assert self._scheme
         plain, matrix = self.result.plain, self.result.matrices[name]
-        self.result.matrices[name] = replace(matrix, scales=self._scheme.storable(matrix.scales / scales[:, None]))
+        divided = self._schemes[name].storable(matrix.scales / scales[:, None])
+        self.result.matrices[name] = replace(matrix, scales=divided)
         if (bias := f"{name}.bias") in plain:
             plain[bias] = (self.layer.bias(name) / scales).to(plain[bias].dtype)
         return scales

@@ -1,6 +1,7 @@
 """The model that is being quantized: its checked tensors, and all that it computes before and after its layers."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 
@@ -50,13 +51,30 @@ class SourceModel:
         )
         return run_stage(ops, embedding.embed, self.embed(tokens).to(ops.device))
 
-    def logprobs(self, stream: torch.Tensor) -> torch.Tensor:
-        """From the residual stream after the last layer, as [tokens, width]."""
-        device, norm, cap = self.ops.device, self._norm(FINAL_NORM), self.config.logit_cap
-        x = torch.nn.functional.rms_norm(stream.to(device), [self.config.hidden_size], norm.weight, norm.eps)
-        head = self.tensors.view(self._head)
-        logits = torch.cat([x @ rows.to(device, x.dtype).T for rows in head.split(_HEAD_ROWS)], dim=1)
+    @property
+    def head(self) -> torch.Tensor:
+        return self.tensors.view(self._head)
+
+    @cached_property
+    def has_own_head(self) -> bool:
+        """Otherwise the embedding is the head too."""
+        return not (self.config.tied_head and torch.equal(self.head, self.tensors.view(self._embedding)))
+
+    def head_inputs(self, stream: torch.Tensor) -> torch.Tensor:
+        """From the residual stream after the last layer."""
+        norm = self._norm(FINAL_NORM)
+        return torch.nn.functional.rms_norm(stream.to(self.ops.device), [len(norm.weight)], norm.weight, norm.eps)
+
+    def logprobs(self, head_inputs: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+        """The inputs are [tokens, width]. A head of another type, or on another device, is converted piece by piece."""
+        x, cap = head_inputs, self.config.logit_cap
+        is_ready = (head.device.type, head.dtype) == (x.device.type, x.dtype)
+        pieces = [x @ rows.to(x.device, x.dtype).T for rows in ([head] if is_ready else head.split(_HEAD_ROWS))]
+        logits = (pieces[0] if is_ready else torch.cat(pieces, dim=1)).float()
         return (cap * torch.tanh(logits / cap) if cap else logits).log_softmax(1)
+
+    def layer_weights(self, index: int) -> dict[str, torch.Tensor]:
+        return read_layer(self.tensors, self.config, self.naming, index)
 
     def layer_tensors(self, index: int) -> dict[str, torch.Tensor]:
         """As the files have them."""
@@ -69,11 +87,11 @@ class SourceModel:
 
     def tensors_after_layers(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Among them are those that we do not run as part of the model: image and audio encoders, and MTP layers."""
-        view = self.tensors.view
         yield from ((f"{self.naming(name)}.weight", self._weight(name)) for name in self._other_shapes())
-        yield from ((name, view(name)) for name in self.naming.foreign_in(self.tensors))
-        if not (self.config.tied_head and torch.equal(view(self._head), view(self._embedding))):
-            yield self._head, view(self._head)
+        yield from ((name, self.tensors.view(name)) for name in self.naming.foreign_in(self.tensors))
+
+    def head_tensors(self) -> dict[str, torch.Tensor]:
+        return {self._head: self.head} if self.has_own_head else {}
 
     def _weight(self, module: str) -> torch.Tensor:
         return self.tensors.view(f"{self.naming(module)}.weight")

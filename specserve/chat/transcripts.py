@@ -19,11 +19,11 @@ class Transcript(NamedTuple):
     reply: list[int]  # empty for a chat that has not been answered, and for a text without a completion
 
 
-def transcribe(sample: Sample, tokenizer: Tokenizer) -> Transcript:
+def transcribe(sample: Sample, tokenizer: Tokenizer, tool_parser: str | None = None) -> Transcript:
     try:
         if sample.messages:
             prompt, whole = (
-                tokenizer.encode(text, add_special_tokens=False) for text in _chat_texts(sample, tokenizer)
+                tokenizer.encode(text, add_special_tokens=False) for text in _chat_texts(sample, tokenizer, tool_parser)
             )
         else:
             prompt, whole = map(tokenizer.encode_with_one_bos, (sample.prompt, sample.text))
@@ -36,21 +36,23 @@ def transcribe(sample: Sample, tokenizer: Tokenizer) -> Transcript:
     return Transcript(whole[:shared], whole[shared:])
 
 
-def transcribe_traffic(samples: Iterable[Sample], tokenizer: Tokenizer) -> Iterator[Transcript]:
+def transcribe_traffic(
+    samples: Iterable[Sample], tokenizer: Tokenizer, tool_parser: str | None = None
+) -> Iterator[Transcript]:
     """Leaves out what the chat template refuses, as that of another model may, since nobody can mend traffic."""
     has_warned = False
     for sample in samples:
         try:
-            yield transcribe(sample, tokenizer)
+            yield transcribe(sample, tokenizer, tool_parser)
         except ConfigError as error:
             if not has_warned:
                 logger.warning("Leaving out requests that this model cannot take, such as %s", error)
             has_warned = True
 
 
-def _chat_texts(sample: Sample, tokenizer: Tokenizer) -> tuple[str, str]:
+def _chat_texts(sample: Sample, tokenizer: Tokenizer, tool_parser: str | None) -> tuple[str, str]:
     """Its prompt, and all of it."""
-    template, style = tokenizer.template_for(bool(sample.tools)), tool_format(None, tokenizer.template_text)
+    template, style = tokenizer.template_for(bool(sample.tools)), tool_format(tool_parser, tokenizer.template_text)
 
     def render(messages: list[dict[str, Any]], is_prompt: bool) -> str:
         flat = for_template(messages, sample.tools or (), template, style)

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -58,10 +58,18 @@ class Workspace:
 
     def load(self, name: str) -> tuple[dict[str, torch.Tensor], Any]:
         """Views of the file, and the notes."""
+        with self._open(name) as file:
+            return load_file(self._path(name)), json.loads(file.metadata()["notes"])
+
+    def load_one(self, name: str, tensor: str) -> torch.Tensor:
+        with self._open(name) as file:
+            return cast(torch.Tensor, file.get_tensor(tensor))
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
         try:
             with safe_open(self._path(name), "pt") as file:
-                notes = json.loads(file.metadata()["notes"])
-            return load_file(self._path(name)), notes
+                yield file
         except (OSError, SafetensorError) as error:
             raise self._fault(f"the progress in {self._work} is damaged ({error}); delete that folder") from error
 

@@ -50,7 +50,8 @@ def compare(
     """Compare variants with their original in quality, memory and speed, and write an HTML report."""
     terms = gate_flags.pop_settings(flags)
     with any_failure_is_an_error():
-        settings = read_settings({"model": baseline, **flags})[0].settings()
+        config, server = read_settings({"model": baseline, **flags})
+        settings = config.settings() | vars(server.chat)
         from specserve_eval import reports
         from specserve_eval.reports.terminal import print_comparison
 
@@ -62,7 +63,7 @@ def compare(
         comparison = run_comparison(
             settings.pop("model"),
             variants,
-            gate=gate,
+            gate=server.gate if gate is None else gate,
             workloads=workload,
             prompts=prompts,
             rounds=rounds,

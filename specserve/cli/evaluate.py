@@ -45,11 +45,12 @@ def evaluate(
         result = run_gate(
             settings.pop("model"),
             baseline,
-            gate=gate,
+            gate=server.gate if gate is None else gate,
             record=record or server.gate_record,
             baseline_revision=baseline_revision,
             use_cache=cache,
             **terms,
+            **vars(server.chat),
             **settings,
         )
         if json:

@@ -19,7 +19,7 @@ def serve(model: Annotated[str | None, Argument(help="A hub id or a folder.")] =
         if server.is_gated:
             from specserve_eval.admission import admit
 
-            admission = admit(config, server.gate_record, server.override_gate)
+            admission = admit(config, server.gate_record, server.override_gate, server.chat, server.gate)
             gate = GateStatus(admission.plan, None if admission.plan else server.override_gate)
             server.served_model_name = server.model_names(config.model)
             config = admission.config

@@ -14,6 +14,7 @@ from specserve.deploy.judge import RolloutRules
 from specserve.deploy.scaling import Autoscaling, section
 from specserve.errors import ConfigError
 from specserve.server.settings import PROTECTIONS, ServerConfig, split_settings
+from specserve_eval.settings import GateSettings
 
 # There is one endpoint, so all models have the same.
 _OF_THE_ENDPOINT = (
@@ -22,6 +23,8 @@ _OF_THE_ENDPOINT = (
 )
 # All variants of a model are recorded in one sample.
 _OF_THE_RECORDING = ("record_traffic", "traffic_max_requests", "traffic_max_bytes")
+# A variant can neither rename its model nor choose the gate that it must pass.
+_OF_THE_MODEL = ("served_model_name", "require_gate", "gate")
 # A variant does not inherit these: they speak of other weights.
 _OF_THE_WEIGHTS = ("revision", "gate_record", "override_gate")
 
@@ -67,7 +70,7 @@ class ModelEntry:
         """Of the model itself, or of the variant with these changes, which the gate must pass."""
         settings = self.settings
         if changes is not None:
-            if shared := changes.keys() & {*_OF_THE_ENDPOINT, *_OF_THE_RECORDING, "served_model_name", "require_gate"}:
+            if shared := changes.keys() & {*_OF_THE_ENDPOINT, *_OF_THE_RECORDING, *_OF_THE_MODEL}:
                 raise ConfigError(f"a variant cannot set {min(shared)}")
             inherited = {name: value for name, value in settings.items() if name not in _OF_THE_WEIGHTS}
             same = {"revision": settings.get("revision")} if "model" not in changes else {}
@@ -82,7 +85,8 @@ class ModelEntry:
                 "model": _absolute(engine.speculative_config["model"])
             }
         paths["download_dir"] = engine.download_dir and str(Path(engine.download_dir).expanduser().absolute())
-        return replace(engine, **paths), replace(server, gate_record=_absolute(server.gate_record))
+        gate = _absolute(server.gate) if server.gate and Path(server.gate).expanduser().is_file() else server.gate
+        return replace(engine, **paths), replace(server, gate_record=_absolute(server.gate_record), gate=gate)
 
     def recording_config(self) -> ServerConfig:
         """Each model has a folder of its own inside the given one, since its drafter and calibration are its own."""
@@ -151,7 +155,8 @@ def _entry(name: str, settings: dict[str, Any]) -> ModelEntry:
     )
     declared = mapping("variants", settings.pop("variants", None), keeps_nulls=True)
     entry.settings = {key: value for key, value in settings.items() if value is not None}
-    entry.configs()
+    if gate := entry.configs()[1].gate:
+        GateSettings.read(gate, {})
     for label, given in declared.items():
         changes = mapping(f"the variant {check_label(label)}", given)
         if (exposure := Exposure.read(changes.pop("split", None), changes.pop("shadow", None))).mode == "rollout":

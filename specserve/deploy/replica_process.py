@@ -2,7 +2,7 @@
 
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specserve.config.engine import EngineConfig
 from specserve.config.speculation import DrafterSource
@@ -13,6 +13,7 @@ from specserve.process.logs import log_to_stderr
 from specserve.server import engine_process
 from specserve.server.engine_client.messages import Credentials, StartupFailure
 from specserve.server.engine_client.wire import MessageWriter
+from specserve.server.settings import ChatSettings, ServerConfig
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,13 @@ class Orders:
     gate_record: str | None
     override_gate: str | None
     drafter: DrafterSource | None = None  # that has replaced the configured one
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    gate: str | None = None
+
+    @classmethod
+    def of(cls, config: EngineConfig, server: ServerConfig) -> "Orders":
+        gating = server.is_gated, server.gate_record, server.override_gate
+        return cls(config, server.log_format, *gating, chat=server.chat, gate=server.gate)
 
 
 def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
@@ -32,13 +40,13 @@ def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
 
     config, passed_plan = orders.config, None
     if orders.is_gated:
-        admission = admit(config, orders.gate_record, orders.override_gate)
+        admission = admit(config, orders.gate_record, orders.override_gate, orders.chat, orders.gate)
         config, identity, passed_plan = admission.config, admission.identity, admission.plan
     elif config.has_dummy_weights:
         return config, Credentials("dummy", "", None, os.getpid())
     else:
         target = ModelPlan.for_target(config)
-        identity = identify(config, target)
+        identity = identify(config, target, orders.chat)
         config = pin(config, target.checkpoint, target.checkpoint.tokenizer.templates)
     return config, Credentials(identity.fingerprint, identity.backend, passed_plan, os.getpid())
 

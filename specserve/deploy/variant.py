@@ -46,10 +46,7 @@ class Variant(Dispatcher[Replica]):
     ) -> None:
         self.entry, self.label, self.changes, self.exposure = entry, label, changes, exposure
         config, self.config = entry.configs(changes)
-        server = self.config
-        self.orders = Orders(
-            for_serving(config), server.log_format, server.is_gated, server.gate_record, server.override_gate
-        )
+        self.orders = Orders.of(for_serving(config), self.config)
         self.pool = f"specserve-{label_for(entry.name)}-{label}-{secrets.token_hex(3)}"  # its name in Serve
         self.metrics, self.evidence = Metrics(entry.name, GateStatus(), label), Evidence()
         super().__init__(self.metrics.record_stats)

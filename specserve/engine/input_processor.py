@@ -31,10 +31,16 @@ _TOKENS_AT_ONCE = 1 << 16  # a call into C holds the GIL, and so every stream, u
 
 class InputProcessor:
     def __init__(
-        self, info: EngineInfo, tokenizer: Tokenizer, seed: int | None = None, tool_parser: str | None = None
+        self,
+        info: EngineInfo,
+        tokenizer: Tokenizer,
+        seed: int | None = None,
+        tool_parser: str | None = None,
+        fixes_date: bool = False,
     ) -> None:
         self.info, self.tokenizer = info, tokenizer
         self.tool_format = tool_format(tool_parser, tokenizer.template_text)
+        self._render = tokenizer.render_chat_repeatably if fixes_date else tokenizer.render_chat
         self._seeds = random.Random(seed)
         self.trials = Trials(partial(tokenizer.vocabulary, info.eos_tokens))
 
@@ -53,7 +59,7 @@ class InputProcessor:
         flat = for_template(messages, tools if may_call else (), template, self.tool_format)
         # Some templates read as many fields as the square of the messages.
         with stopping_at_calls_of("jinja2.sandbox"):
-            return self.tokenizer.render_chat(flat, variables or {}, **options)
+            return self._render(flat, variables or {}, **options)
 
     def marker_tokens(self, markers: Iterable[str]) -> dict[str, int]:
         return {marker: token for marker in markers if (token := self.tokenizer.token_of(marker)) is not None}

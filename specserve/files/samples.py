@@ -134,9 +134,9 @@ def _data_set_rows(source: str) -> Iterator[tuple[str, Any]]:
 def _sample(place: str, record: Any) -> Sample:
     match record:
         case {"messages": [_, *_] as messages} | {"conversations": [_, *_] as messages}:
-            return Sample(place, [_message(message, place) for message in messages], *_template_inputs(record))
+            return Sample(place, [read_chat_message(message, place) for message in messages], *_template_inputs(record))
         case [_, *_] as messages:
-            return Sample(place, [_message(message, place) for message in messages])
+            return Sample(place, [read_chat_message(message, place) for message in messages])
         case {"prompt": str(prompt), "completion": str(completion)}:
             return Sample(place, prompt=prompt, completion=completion)
         case str(text) | {"text": str(text)} | {"content": str(text)} | {"prompt": str(text)}:
@@ -157,7 +157,7 @@ def _column(record: Json, name: str, kind: type) -> Any:
     return value if value and isinstance(value, kind) else None
 
 
-def _message(message: Any, place: str) -> Json:
+def read_chat_message(message: Any, place: str) -> Json:
     match message:
         case {"from": str(speaker), "value": content}:
             message = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker), "content": content}

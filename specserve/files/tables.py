@@ -12,6 +12,10 @@ _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 20
 
 
+class NoHeaderError(ConfigError):
+    pass
+
+
 def read_table(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> list[tuple[str, dict[str, str]]]:
     """The rows that are not empty, each after the words that locate it, by column name in lower case.
 
@@ -28,7 +32,7 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
                 if repeated := [name for name in names if name and names.count(name) > 1]:
                     raise ConfigError(f"{path}, line {number} has two columns named {repeated[0]}")
                 return list(_rows(path, lines, number, delimiter, names))
-    raise ConfigError(f"{path} has no header row with {wanted}")
+    raise NoHeaderError(f"{path} has no header row with {wanted}")
 
 
 def _rows(

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MAX_REQUEST_BYTES = 1 << 20
 HALF_LIFE_SECONDS = 7 * 86400
+SERVER_DEFAULTS = "template_kwargs_from_server"  # in a request: the names of those that its client did not send
 
 _FILE_NAME = re.compile(r"(\d{8}T\d{6}Z)-([0-9a-f]{12})\.json")
 _TIME_FORMAT = "%Y%m%dT%H%M%SZ"
@@ -69,6 +70,11 @@ def read_requests(folder: Path, backwards: bool = False) -> Iterator[tuple[str, 
     # Not by the noise itself, which is related to age among the requests that have been kept.
     paths.sort(key=lambda path: hashlib.sha256(path.name.encode()).digest(), reverse=backwards)
     return ((str(path), record) for path in paths if (record := _read(path)))
+
+
+def is_traffic(path: Path) -> bool:
+    """Whether it is a folder with recorded requests, or with a folder of them."""
+    return any(RequestKey.of_file(file.name) for pattern in ("*.json", "*/*.json") for file in path.glob(pattern))
 
 
 def _request_files(folder: Path) -> list[Path]:

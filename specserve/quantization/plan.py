@@ -7,13 +7,14 @@ from dataclasses import replace
 import torch
 
 from specserve.checkpoint.digests import file_digest
-from specserve.checkpoint.scheme import Scheme, fitting_group_size
+from specserve.checkpoint.scheme import MXFP4, NVFP4, Scheme, fitting_group_size
 from specserve.errors import ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.recipe import FOUR_BIT_METHODS, MAX_CALIBRATION_TOKENS, PER_OUTPUT, Recipe
 
 logger = logging.getLogger(__name__)
 
+_FP4_SCHEMES = {"nvfp4": NVFP4, "mxfp4": MXFP4}
 _DEFAULT_TOKENS = {"cpu": 32 * 512, "cuda": 128 * 1024}
 _DEFAULT_LENGTH = {"cpu": 512, "cuda": 1024}
 
@@ -50,6 +51,8 @@ def _group_size(recipe: Recipe, checkpoint: Checkpoint) -> int:
         for size in (size for matrix in matrices for size in (matrix.inputs, matrix.outputs)):
             if size % 8:
                 raise ConfigError(f"the format {recipe.format} cannot pack a width of {size}; use compressed-tensors")
+    if fp4 := _FP4_SCHEMES.get(recipe.method):
+        return _fp4_group_size(recipe, fp4, widths)
     fitting = fitting_group_size(widths) or PER_OUTPUT
     if recipe.group_size is None:
         if recipe.method in FOUR_BIT_METHODS and fitting == PER_OUTPUT:
@@ -63,7 +66,19 @@ def _group_size(recipe: Recipe, checkpoint: Checkpoint) -> int:
     return recipe.group_size
 
 
+def _fp4_group_size(recipe: Recipe, scheme: Scheme, widths: list[int]) -> int:
+    assert scheme.group_size
+    fixed = f"the method {recipe.method} has groups of {scheme.group_size}"
+    if recipe.group_size not in (None, scheme.group_size):
+        raise ConfigError(f"{fixed}; leave group_size out")
+    if odd := [width for width in widths if width % scheme.group_size]:
+        raise ConfigError(f"{fixed}, which do not divide this model's width of {odd[0]}; use the method auto")
+    return scheme.group_size
+
+
 def scheme_of(recipe: Recipe, checkpoint: Checkpoint) -> Scheme | None:
+    if recipe.method in _FP4_SCHEMES:
+        return _FP4_SCHEMES[recipe.method]
     if recipe.method == "none":
         return None
     return Scheme(

@@ -1,7 +1,7 @@
 """The settings of a quantization. Flags, recipe files and Python's keywords all follow from `Recipe`'s fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Self
 
 from specserve.config.checks import choice, integer, refuse_unknown, text
@@ -10,7 +10,9 @@ from specserve.config.setting import Setting, check_settings, declared, integer_
 from specserve.errors import ConfigError
 
 FOUR_BIT_METHODS = ("auto", "awq", "gptq", "rtn")
-METHODS = (*FOUR_BIT_METHODS, "int8", "fp8", "none")
+FP4_METHODS = ("nvfp4", "mxfp4")
+METHODS = (*FOUR_BIT_METHODS, *FP4_METHODS, "int8", "fp8", "none")
+_HIGH_EFFORT_METHODS = ("auto", "awq", "gptq", *FP4_METHODS)
 FORMATS = ("awq", "gptq", "compressed-tensors")
 PER_OUTPUT = -1  # as a group size
 MAX_CALIBRATION_TOKENS = 1 << 22
@@ -36,8 +38,8 @@ class Recipe:
         Setting(
             one_of(*METHODS),
             "NAME",
-            "The quantization method. auto, awq, gptq and rtn write 4-bit weights; int8 and fp8 write 8-bit weights; "
-            "none only calibrates the KV cache.",
+            "The quantization method. auto, awq, gptq and rtn write 4-bit integers; nvfp4 and mxfp4 write 4-bit "
+            "floats; int8 and fp8 write 8-bit weights; none only calibrates the KV cache.",
         ),
     ] = "auto"
     format: Annotated[
@@ -106,6 +108,36 @@ class Recipe:
             "The device to quantize on: cpu or cuda. With auto, a GPU is used if there is one.",
         ),
     ] = "auto"
+    effort: Annotated[
+        str,
+        Setting(
+            one_of("normal", "high"),
+            "LEVEL",
+            "normal or high. High effort takes several times as long, and loses less at the same size.",
+        ),
+    ] = "normal"
+    max_kl: Annotated[
+        float | None,
+        Setting(
+            number_in(1e-9, 100),
+            "X",
+            "Give 8 bits to as few matrices as it takes to keep the KL from the original within X nats a token. "
+            "The KL is measured on calibration text that is set aside.",
+        ),
+    ] = None
+    max_size: Annotated[
+        int | None,
+        Setting(
+            integer_in(1, 2**50),
+            "BYTES",
+            "Give 8 bits to the most sensitive matrices, as far as the weights' files stay within this size, "
+            "such as 5G or 126M.",
+        ),
+    ] = None
+    threads: Annotated[
+        int | None,
+        Setting(integer_in(1, 1024), "N", "The number of CPU threads. Default: the number of usable physical cores."),
+    ] = None
 
     @classmethod
     def read(cls, file: str | None, settings: Mapping[str, Any]) -> Self:
@@ -122,6 +154,15 @@ class Recipe:
     def calibrates_kv(self) -> bool:
         return self.kv_cache_dtype == "fp8"
 
+    @property
+    def has_target(self) -> bool:
+        return self.max_kl is not None or self.max_size is not None
+
+    def decisive_settings(self) -> dict[str, Any]:
+        """Those that shape the result. Later ones are left out at their defaults, so older runs still resume."""
+        unused = {"effort": "normal", "max_kl": None, "max_size": None, "threads": self.threads}
+        return {name: value for name, value in asdict(self).items() if (name, value) not in unused.items()}
+
     def __post_init__(self) -> None:
         check_settings(self)
         if self.method == "none" and not self.calibrates_kv:
@@ -130,10 +171,17 @@ class Recipe:
         self.symmetric = self._resolve_symmetric()
         if self.group_size not in (None, PER_OUTPUT) and self.method in ("fp8", "none"):
             raise ConfigError(f"the method {self.method} has no groups; leave group_size out")
+        if self.effort == "high" and self.method not in _HIGH_EFFORT_METHODS:
+            raise ConfigError(f"effort high needs one of the methods {', '.join(_HIGH_EFFORT_METHODS)}")
+        if self.has_target and self.method not in FOUR_BIT_METHODS:
+            raise ConfigError(f"max_kl and max_size need one of the methods {', '.join(FOUR_BIT_METHODS)}")
 
     def _resolve_format(self) -> str:
         if self.format is None:
-            return "awq" if self.method == "awq" and not self.calibrates_kv else "compressed-tensors"
+            is_plain_awq = self.method == "awq" and not self.calibrates_kv and not self.has_target
+            return "awq" if is_plain_awq else "compressed-tensors"
+        if self.format != "compressed-tensors" and self.has_target:
+            raise ConfigError(f"the format {self.format} cannot mix 4 and 8 bits; use compressed-tensors")
         if self.format != "compressed-tensors" and self.calibrates_kv:
             raise ConfigError(f"the format {self.format} cannot hold KV scales; use compressed-tensors")
         if self.format != "compressed-tensors" and self.method not in FOUR_BIT_METHODS:
@@ -146,6 +194,6 @@ class Recipe:
             return self.method not in FOUR_BIT_METHODS or self.format == "gptq"
         if self.symmetric and self.format == "awq":
             raise ConfigError("the format awq always has zero points, so it cannot be symmetric")
-        if not self.symmetric and self.method == "fp8":
-            raise ConfigError("the method fp8 is always symmetric")
+        if not self.symmetric and self.method in ("fp8", *FP4_METHODS):
+            raise ConfigError(f"the method {self.method} is always symmetric")
         return self.symmetric

@@ -1,7 +1,7 @@
 """The settings of `specserve serve` that do not concern the engine."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 from specserve.chat.reasoning import REASONING_PARSERS
@@ -14,7 +14,7 @@ from specserve.errors import ConfigError
 from specserve.files.traffic import MAX_REQUEST_BYTES
 
 MAX_REASON_CHARACTERS = 500
-PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate_record")
+PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate", "gate_record")
 
 
 def _reason(name: str, value: object) -> str:
@@ -22,6 +22,19 @@ def _reason(name: str, value: object) -> str:
     if not (0 < len(reason) <= MAX_REASON_CHARACTERS and reason.isprintable()):
         raise ConfigError(f"{name} needs a reason: one line of 1 to {MAX_REASON_CHARACTERS} characters")
     return reason
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """Those of the server's settings that shape a chat's prompt and the reading of its reply. The gate needs them."""
+
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [one.name for one in fields(cls)]
 
 
 @dataclass
@@ -129,20 +142,38 @@ class ServerConfig:
     ] = 256 << 20
     log_format: Annotated[str, Setting(one_of("text", "json"), "NAME", "The format of the log: text or json.")] = "text"
     disable_log_stats: Annotated[bool, switch("Do not log statistics every ten seconds.")] = False
+    gate: Annotated[
+        str | None,
+        Setting(
+            text, "FILE", "Start only on a PASS from a plan that is at least as strict as this gate file or preset."
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         check_settings(self)
+        if self.gate is not None and self.require_gate is False:
+            raise ConfigError("gate names a gate to require, but require_gate is off; leave one of them out")
 
     @property
     def is_gated(self) -> bool:
-        """Whoever names a record expects it to be checked."""
+        """Whoever names a record or a gate expects it to be checked."""
         has_record = self.gate_record is not None and self.require_gate is not False
-        return bool(self.require_gate or has_record or self.override_gate)
+        return bool(self.require_gate or has_record or self.gate or self.override_gate)
+
+    @property
+    def chat(self) -> ChatSettings:
+        return ChatSettings(**{name: getattr(self, name) for name in ChatSettings.names()})
 
     def model_names(self, model: str) -> list[str]:
         """The names that requests may use. Replies carry the first."""
         names = self.served_model_name or model
         return [text("served_model_name", name) for name in (names if isinstance(names, list) else [names])]
+
+
+def split_chat_settings(settings: Mapping[str, Any]) -> tuple[ChatSettings, dict[str, Any]]:
+    """Checks those, and returns the others as they are."""
+    own = {name: settings[name] for name in ChatSettings.names() if settings.get(name) is not None}
+    return ServerConfig(**own).chat, {name: one for name, one in settings.items() if name not in ChatSettings.names()}
 
 
 def split_settings(

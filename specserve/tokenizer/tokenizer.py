@@ -21,8 +21,14 @@ from specserve.tokenizer import files as tokenizer_files
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")  # as a template asks for it, with the format
 _FIXED_DATE = date(2026, 1, 15)
+_DATE_FIELDS = [*(f"%{letter}" for letter in "aAbBdDeFHIjmMpSTuwxXyYzZ"), "%-d", "%-m"]
+# Put before a template, it takes the place of the function that gives the date. transformers passes on no functions.
+_FIXED_DATE_MACRO = (
+    "{% macro strftime_now(form) %}{{ form"
+    + "".join(f"|replace('{field}', '{_FIXED_DATE.strftime(field)}')" for field in _DATE_FIELDS)
+    + " }}{% endmacro +%}"
+)
 
 
 def _load(source: TokenizerSource) -> Any:
@@ -152,11 +158,8 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
     ) -> str:
         """Gives the same text on any day. Some templates, such as gpt-oss's, write the date into the prompt."""
-        template = self.templates.get("default") if isinstance(self.templates, dict) else self.templates
-        if options.get("tools"):
-            template = self.template_for(has_tools=True)
-        if template:
-            options["chat_template"] = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
+        if "strftime_now" in (template := self.template_for(has_tools=bool(options.get("tools")))):
+            options["chat_template"] = _FIXED_DATE_MACRO + template
         return self.render_chat(messages, variables or {}, **options)
 
     def token_text(self, token: int) -> str:

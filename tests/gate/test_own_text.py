@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from specserve import ConfigError, GateError, compare, evaluate, quantize
+from specserve import GateError, compare, evaluate, quantize
 from specserve.checkpoint.workspace import Workspace
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.calibration import read_calibration
@@ -176,7 +176,5 @@ def test_unfit_text_is_refused_before_the_slow_part(base, int8, small_gate, tmp_
     folder = write_traffic(tmp_path / "traffic", chats([1, 1, 1, 2, 3]))
     with pytest.raises(GateError, match=r"at least 4 different texts, and .*traffic has 3"):
         evaluate(int8, gate=small_gate, guard_text=folder)
-    with pytest.raises(ConfigError, match="has no right answers; give it to --guard-text"):
-        evaluate(int8, gate=small_gate, tasks=[folder])
     result = run("quantize", base, "--out", tmp_path / "out", "--gate", small_gate, "--guard-text", folder)
     assert (result.exit_code, (tmp_path / "out").exists(), loads) == (2, False, [])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from specserve_eval import statistics
+from specserve_eval import power, statistics
 from specserve_eval.guards import kl_guard, length_guard
 from specserve_eval.results import Verdict
 from specserve_eval.rule import POOLED, Rule
@@ -124,3 +124,26 @@ def test_the_length_guard_trips_in_both_directions_and_not_on_noise(factor, verd
     lengths = np.random.default_rng(0).integers(50, 400, size=(2, 64))
     before, after = ["x" * length for length in lengths[0]], ["x" * int(length * factor) for length in lengths[1]]
     assert length_guard("length", before, after, 10).verdict == verdict
+
+
+@pytest.mark.parametrize(("prompts", "limit"), [(15, 0.2), (32, 0.1), (100, 0.1), (300, 0.05), (1000, 0.1)])
+def test_without_labels_a_share_on_the_limit_rarely_passes(prompts, limit):
+    assert 0.015 < power.unlabelled_pass_rate(prompts, limit, limit, runs=2000) <= 0.05
+
+
+def test_without_labels_a_small_share_passes_and_the_fewest_prompts_are_known():
+    assert power.unlabelled_pass_rate(300, 0.03, 0.1, runs=200) > 0.98
+    fewest = statistics.fewest_prompts(0.1)
+    assert [power.unlabelled_pass_rate(count, 0, 0.1, runs=1) for count in (fewest - 1, fewest)] == [0, 1]
+
+
+def test_the_default_gate_passes_a_harmless_change_of_a_lossy_cache():
+    assert power.preset_pass_rate("default", 0.1, 0, has_lossy_cache=True, runs=100) >= 0.9
+
+
+def test_a_task_needs_items_until_its_own_test_and_the_pooled_one_are_decided():
+    rule = Rule(["a", "b"], 0.02, ["c"], 0.1)
+    rule.look({"a": Tally(200), "b": Tally(20, 5, 5), "c": Tally(100)}, is_last=False)
+    assert [rule.needs(name) for name in "abc"] == [True, True, False]
+    rule.look({"a": Tally(2000), "b": Tally(40, 9, 9), "c": Tally(100)}, is_last=False)
+    assert [rule.needs(name) for name in "abc"] == [False, True, False]

@@ -71,7 +71,7 @@ def test_a_file_of_answers_reads_the_same_however_it_was_saved(tmp_path, name):
         ("a.csv", CLEAN.encode("cp1252"), "as UTF-8 text"),
         ("a.xlsx", b"PK", "save it as .csv"),
         ("a.jsonl", '{"prompt": "x", "answer": "y"}\n{"prompt": "x"', "line 2 is not valid JSON"),
-        ("a.jsonl", '{"prompt": "x", "answer": {"a": 1}}', "one that is not text"),
+        ("a.jsonl", '{"prompt": "x", "answer": [["y"]]}', "one that is not text"),
         ("a.jsonl", '{"prompt": "\\ud800", "answer": "y"}', "not valid Unicode"),
         ("a.jsonl", '{"prompt": "x", "choices": ["p", "q"], "answer": 1}', "neither one of the choices nor its letter"),
         ("a.jsonl", '{"prompt": "x", "choices": ["p", "q"], "answer": "p"}\n' + LINES[0], "every item has choices"),

@@ -6,7 +6,7 @@ from specserve_kernels.quantized import Fp4Matrix
 from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.buffers import assert_same_bits, linear
 from tests.kernels.fp4 import EACH_FP4, check_experts, every_code_and_scale, random_fp4
-from tests.kernels.test_quantized_matmul import EITHER_ROUNDING
+from tests.kernels.test_quantized_matmul import EITHER_ROUNDING, check_outliers
 
 
 @pytest.fixture(autouse=True)
@@ -78,3 +78,9 @@ def test_experts_match_the_reference_whatever_the_other_rows(cpu, scheme):
 def test_weights_stay_packed(cpu, scheme):
     weight = cpu(1).pack([random_fp4(64, 2880, scheme)], torch.bfloat16)
     assert weight.nbytes * 8 / (64 * 2880) == pytest.approx(4 + 8 / scheme.group_size, abs=0.05)
+
+
+@EACH_FP4
+def test_outliers_are_not_rounded(cpu, scheme):
+    check_outliers(cpu, [random_fp4(40, 1408, scheme, 0.37)])
+    check_outliers(cpu, [random_fp4(40, 352, scheme) for _ in range(2)])

@@ -59,7 +59,7 @@ def test_a_row_does_not_depend_on_its_batch_or_on_threads(cpu, scheme, rounded):
         assert_same_bits(linear(cpu(count % 4 + 1), x[picked], weight, norm), whole[picked])
 
 
-def test_an_outlier_spoils_only_its_own_small_group(cpu):
+def test_an_outlier_spoils_no_other_group(cpu):
     x, matrix, backend = torch.randn(1, 512), random_matrix(8, 512, Scheme(4, None, False)), cpu(1)
     x[0, :128], x[0, 5] = 0, 1e4
     matrix.codes[:, 5] = matrix.zeros[:, 0]
@@ -110,3 +110,33 @@ def test_an_8_bit_embedding_reads_back_its_rows(cpu):
 def test_weights_stay_packed(cpu):
     weight = cpu(1).pack([random_matrix(64, 2048, Scheme(4, 128, False))], torch.bfloat16)
     assert weight.nbytes * 8 / (64 * 2048) == 4.25
+
+
+def with_outliers(rows, inputs):
+    """Rows with none, a few, and as many as there can be; at the ends of a row too."""
+    x = torch.randn(rows, inputs)
+    for number, row in enumerate(x[1:]):
+        places = torch.randperm(inputs)[: (1, 3, inputs // 11)[number % 3]]
+        row[places] = 1000 * row[places].sign()
+    x[-1, [0, -1]] = 900.0
+    return x
+
+
+def check_outliers(cpu, parts):
+    x, gated = with_outliers(30, parts[0].shape[1]), len(parts) == 2
+    actual, expected = (linear(b, x, b.pack(parts, torch.float32, gated=gated)) for b in (cpu(2), ReferenceBackend()))
+    torch.testing.assert_close(actual, expected, atol=1e-5 * float(expected.abs().max()), rtol=0)
+    weight = cpu(1).pack(parts, torch.float32, gated=gated)
+    for count in (1, 2, 7):
+        picked = torch.randperm(30)[:count]
+        assert_same_bits(linear(cpu(count % 4 + 1), x[picked], weight), actual[picked])
+    if not gated:  # rounded with the rest, each outlier would cost about 0.3
+        torch.testing.assert_close(actual, x @ parts[0].dequantize().T, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEMES if "int4" in name])
+def test_outliers_are_not_rounded(cpu, name):
+    for inputs in (330, 1400):
+        check_outliers(cpu, [random_matrix(40, inputs, SCHEMES[name])])
+    check_outliers(cpu, [random_matrix(40, 330, SCHEMES[name]) for _ in range(2)])
+    check_outliers(cpu, [replace(random_matrix(40, 384, SCHEMES[name]), order=torch.randperm(384))])

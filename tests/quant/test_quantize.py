@@ -57,7 +57,7 @@ def test_the_engine_serves_what_was_written(variant, original, settings):
     assert result.kl < (0.03 if bits == 4 else 0.003)
 
 
-@pytest.mark.parametrize("method", ["auto", "awq"])
+@pytest.mark.parametrize("method", ["auto", "awq", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize(
     ("family", "shape"),
     [
@@ -98,6 +98,8 @@ def test_calibrated_methods_beat_plain_rounding_on_a_real_model(smol_135m, tmp_p
         {"method": "int8"},
         {"method": "int8", "symmetric": False, "group_size": 32},
         {"method": "fp8"},
+        {"method": "nvfp4"},
+        {"method": "mxfp4"},
         {"method": "awq", "kv_cache_dtype": "fp8"},
         {"method": "none", "kv_cache_dtype": "fp8"},
     ],

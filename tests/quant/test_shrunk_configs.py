@@ -15,6 +15,10 @@ from specserve.engine.logits import next_token_logits
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization import own_text
 from specserve.quantization.run import held_out_tokens
+from specserve_kernels.quantized import QuantizedMatrix
+from specserve_quant.layer_weights import read_stored_layer
+from specserve_quant.source_model import SourceModel
+from specserve_quant.whole_model import WholeModel
 from tests.support.engines import Rig
 from tests.support.mtp import save_with_mtp
 from tests.support.shrunk import CONFIGS, save_shrunk
@@ -31,6 +35,7 @@ METHODS = {
     "auto": {"kv_cache_dtype": "fp8"},
     "int8": {},
     "fp8": {},
+    "nvfp4": {},
 }
 
 
@@ -86,6 +91,33 @@ def test_the_served_variant_is_the_one_that_was_measured(source_of, variant_of, 
     result = variant_of(name, method)
     assert 0 < result.kl < {"int8": 0.01, "fp8": 0.05}.get(method, 0.25)
     assert kl(served(result.path), served(source_of(name))) == pytest.approx(result.kl, rel=0.1)
+
+
+@EACH_CONFIG
+@pytest.mark.slow
+def test_a_mixture_of_widths_at_high_effort_is_served_as_it_was_measured(source_of, variant_of, quick, tmp_path, name):
+    source, narrow = source_of(name), variant_of(name, "auto")
+    limit = int(1.2 * len(weight_bytes(narrow.path)))
+    result = quantize(source, tmp_path, max_size=limit, effort="high", **quick | {"num_samples": 4})
+    assert len(weight_bytes(tmp_path)) <= limit
+    assert {matrix.bits for matrix in layer_matrices(tmp_path)} == {4, 8}
+    assert kl(served(tmp_path), served(source)) == pytest.approx(result.kl, rel=0.1)
+
+
+def layer_matrices(folder):
+    checkpoint = Checkpoint(str(folder))
+    for index in range(len(checkpoint.model_config.layers)):
+        parts = checkpoint.tensors, checkpoint.format, checkpoint.model_config, checkpoint.naming, index
+        yield from (one for one in read_stored_layer(*parts).values() if isinstance(one, QuantizedMatrix))
+
+
+@EACH_CONFIG
+def test_the_model_with_gradients_is_the_served_one(source_of, name):
+    checkpoint = Checkpoint(str(source_of(name)))
+    tokens = held_out_tokens(checkpoint)
+    source = SourceModel(checkpoint.tensors, checkpoint.model_config, checkpoint.naming, tokens.shape[1], "cpu")
+    actual = source.logprobs(WholeModel(source, source.layer_weights).head_inputs(tokens), source.head)
+    assert kl(actual, served(source_of(name))) < 1e-3
 
 
 @EACH_CONFIG

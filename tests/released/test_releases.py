@@ -9,11 +9,13 @@ import pytest
 from specserve import GateError, evaluate, quantize
 from specserve.config.engine import EngineConfig
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
+from specserve.server.settings import ChatSettings
 from specserve_eval.admission import admit
 from specserve_eval.record import RECORD_FILE as GATE_RECORD
 from tests.gate.conftest import flip_a_bit
 from tests.released import reading, surface
 from tests.support.quizzes import choice_rows, write_rows
+from tests.support.tiny_models import edit_json
 
 
 @pytest.fixture(params=[path.parent for path in Path(__file__).parent.glob("*/names.txt")], ids=lambda path: path.name)
@@ -61,6 +63,18 @@ def test_a_pass_holds_for_the_same_bytes_and_no_others(release):
     flip_a_bit(folder)
     with pytest.raises(GateError, match="no verdict on these weights"):
         admit(EngineConfig(str(folder)), None, None)
+
+
+def test_a_pass_meets_the_gate_that_it_was_made_with(release, monkeypatch):
+    monkeypatch.chdir(release / "checkpoints")
+    runs = json.loads(Path("int8", GATE_RECORD).read_text())["runs"]
+    runs[0]["plan"]["tasks"] = {"arc_easy": runs[0]["plan"]["tasks"]["quiz"]}  # the file of its own task is not kept
+    runs[0]["tasks"][0]["name"] = "arc_easy"
+    edit_json(Path("int8", GATE_RECORD), runs=runs)
+    Path("gate.yaml").write_text("tasks: [arc_easy]\nmargin: 10\nguard-prompts: 6\nlong-document-tokens: 128\n")
+    assert admit(EngineConfig("int8"), None, None, ChatSettings(reasoning_parser="qwen3"), "gate.yaml").plan
+    with pytest.raises(GateError, match="its margin is 10 points, not 2"):
+        admit(EngineConfig("int8"), None, None, gate="quick")
 
 
 def test_the_records_name_the_baseline_and_keep_their_runs_and_keys(release, monkeypatch):

@@ -20,6 +20,8 @@ KINDS = {
     "int8": {"method": "int8"},
     "int8-asymmetric": {"method": "int8", "symmetric": False, "group_size": 32},
     "fp8": {"method": "fp8"},
+    "nvfp4": {"method": "nvfp4"},
+    "mxfp4": {"method": "mxfp4"},
     "awq-fp8-kv": {"method": "awq", "kv_cache_dtype": "fp8"},
     "fp8-kv": {"method": "none", "kv_cache_dtype": "fp8"},
 }

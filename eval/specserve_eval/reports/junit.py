@@ -10,7 +10,8 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
 def of_gate(result: GateResult) -> str:
-    cases = [("gate", "verdict", result.verdict, " ".join(result.reasons))]
+    earlier = [f"Earlier, on the same weights: {run.summary}." for run in result.earlier]
+    cases = [("gate", "verdict", result.verdict, " ".join([*result.reasons, *earlier]))]
     cases += [
         ("accuracy", task.name, task.verdict, f"{task.difference.value:+.2f} points on {task.items} items")
         for task in result.tasks

@@ -16,21 +16,28 @@ def of_gate(result: GateResult) -> str:
         f"Judged {_text(result.candidate.model)}{against}, on {result.candidate.backend}.",
         "\n".join(f"- {_text(line)}" for line in (*result.reasons, *tables.context(result))),
         *map(_table, tables.of_gate(result)),
+        *(_list(heading, lines) for heading, lines in tables.notes(result, quotes_traffic=False).items()),
         f"{tables.INTERVALS} Plan `{result.plan['id']}`, fingerprint `{result.candidate.fingerprint[:16]}`.",
     )
 
 
 def of_comparison(comparison: Comparison) -> str:
+    earlier = [f"{one.name}: {run.summary}" for one in comparison.variants if one.gate for run in one.gate.earlier]
     return _document(
         f"## {_text(comparison.baseline.name)} and its variants",
         "\n".join(f"- {_text(line)}" for line in tables.conclusions(comparison)),
         *map(_table, tables.of_comparison(comparison)),
+        *([_list("Earlier verdicts", earlier)] if earlier else []),
         f"{tables.INTERVALS} Timed on {comparison.machine}.",
     )
 
 
 def _document(*blocks: str) -> str:
     return "\n\n".join(blocks) + "\n"
+
+
+def _list(heading: str, lines: list[str]) -> str:
+    return "\n".join([f"### {heading}", "", *(f"- {_text(line)}" for line in lines)])
 
 
 def _table(table: tables.Table) -> str:

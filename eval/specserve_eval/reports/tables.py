@@ -1,12 +1,26 @@
 """The figures of a result as plain text in rows, which every format lays out in its own way."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from specserve.config.limits import size_text
-from specserve_eval.results import Comparison, Estimate, GateResult, GuardResult, TaskResult, VariantResult
+from specserve_eval.results import (
+    CUT_OFF_UNIT,
+    SAME_RESULT,
+    ChangedAnswer,
+    Comparison,
+    Estimate,
+    GateResult,
+    GuardResult,
+    TaskResult,
+    VariantResult,
+)
+from specserve_eval.rule import POOLED
 
 INTERVALS = "Accuracy is in points. Brackets hold 92% intervals, which are those of the gate's final test."
 _NOTHING = "-"
+_UNLABELLED_HEADINGS = ["Task", "Prompts", "Changed", "Share, %", "Limit, %", "Verdict"]
+_SHOWN_ITEMS, _SHOWN_CHARACTERS = 5, 160
 
 
 class Table(NamedTuple):
@@ -24,7 +38,7 @@ def of_gate(result: GateResult) -> list[Table]:
     accuracy = [
         [
             task.name,
-            f"{task.items}" if task.items == task.planned_items else f"{task.items} of {task.planned_items}",
+            _items(task),
             _figure(task.baseline.value if task.baseline else None, ".2f"),
             _figure(task.candidate.value, ".2f") if task.baseline else _estimate(task.candidate, ".2f"),
             _estimate(task.difference, "+.2f"),
@@ -34,13 +48,23 @@ def of_gate(result: GateResult) -> list[Table]:
             task.verdict or _NOTHING,
         ]
         for task in result.tasks
-        if task.candidate
+        if task.candidate and task.metric != SAME_RESULT
+    ]
+    unlabelled = [
+        [task.name, _items(task), f"{task.lost}", _changed_percent(task), _figure(task.margin, "g"), task.verdict]
+        for task in result.tasks
+        if task.verdict and task.metric == SAME_RESULT
     ]
     others = [
         [f"{task.name}: {metric}", *(_figure(task.metrics.get(role, {}).get(metric), ".5g") for role in _ROLES)]
         for task in result.tasks
         for metric in task.metrics.get("candidate", ())
         if not (task.candidate and metric == task.metric)
+    ]
+    others += [
+        [f"{task.name}: replies cut off", *(_figure(task.cut_off.get(role), "d") for role in _ROLES)]
+        for task in result.tasks
+        if task.cut_off
     ]
     if result.perplexity:
         others.append(["guard passages: perplexity", *(_figure(result.perplexity[role], ".5g") for role in _ROLES)])
@@ -49,6 +73,7 @@ def of_gate(result: GateResult) -> list[Table]:
     ]
     return _filled(
         Table("Accuracy", headings, accuracy),
+        Table("Results that differ from the baseline's", _UNLABELLED_HEADINGS, unlabelled),
         Table("Guards", ["Guard", "Measured", "Unit", "Limit", "Verdict"], guards),
         Table("Other metrics", ["Metric", "Baseline", "Candidate"], others),
     )
@@ -97,10 +122,44 @@ def conclusions(comparison: Comparison) -> list[str]:
 
 def context(result: GateResult) -> list[str]:
     lines = [f"Left out {name}: {why}." for name, why in result.plan["left_out"].items()]
+    refused = {name: entry.get("refused") for name, entry in result.plan["tasks"].items()}
+    lines += [
+        f"Left out {count} requests of {name} that the model cannot take." for name, count in refused.items() if count
+    ]
     return [*lines, *(["It stopped early."] if result.stopped_early else [])]
 
 
+def notes(result: GateResult, quotes_traffic: bool) -> dict[str, list[str]]:
+    """Lines of plain text under their headings."""
+    lost = sum(task.lost or 0 for task in result.tasks if task.name != POOLED)
+    private = [name for name, entry in result.plan["tasks"].items() if entry.get("source") == "traffic"]
+    shown = [item for item in result.lost_items if quotes_traffic or item.task not in private][:_SHOWN_ITEMS]
+    sections = {
+        "Why each guard held or tripped": [guard.explanation for guard in result.guards if guard.explanation],
+        f"Lost items ({len(shown)} of {lost})": [*map(_lost_item, shown)],
+        "Earlier verdicts on these weights": [earlier.summary for earlier in result.earlier],
+    }
+    return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def _lost_item(item: ChangedAnswer) -> str:
+    """A prompt has its question at its end. As literals, texts bring no control character to a terminal."""
+    prompt = item.prompt if len(item.prompt) <= _SHOWN_CHARACTERS else f"...{item.prompt[-_SHOWN_CHARACTERS:]}"
+    before, after = _where_they_differ(item.baseline, item.candidate)
+    expected = f" Expected: {item.expected[:_SHOWN_CHARACTERS]!r}." if item.expected else ""
+    return f"{item.task}: {prompt!r}.{expected} Baseline: {before!r}. Candidate: {after!r}."
+
+
+def _where_they_differ(*texts: str) -> list[str]:
+    shared = sum(1 for _ in takewhile(lambda pair: len(set(pair)) == 1, zip(*texts, strict=False)))
+    start = max(0, shared - _SHOWN_CHARACTERS // 2)
+    end = start + _SHOWN_CHARACTERS
+    return [("..." if start else "") + text[start:end] + ("..." if len(text) > end else "") for text in texts]
+
+
 def guard_figure(guard: GuardResult) -> str:
+    if guard.unit == CUT_OFF_UNIT:
+        return f"{guard.estimate.value:.1f}"
     return _estimate(guard.estimate, "+.1f" if guard.unit.startswith("%") else ".4f")
 
 
@@ -177,3 +236,12 @@ def _estimate(estimate: Estimate | None, spec: str) -> str:
 
 def _flips(task: TaskResult) -> str:
     return _NOTHING if task.gained is None else f"{task.gained}, {task.lost}"
+
+
+def _items(task: TaskResult) -> str:
+    return f"{task.items}" if task.items == task.planned_items else f"{task.items} of {task.planned_items}"
+
+
+def _changed_percent(task: TaskResult) -> str:
+    same = task.candidate
+    return _estimate(same and Estimate(100 - same.value, 100 - same.high, 100 - same.low), ".1f")

@@ -16,7 +16,9 @@ _WIDTH_IN_A_LOG = 160
 
 def print_gate(result: GateResult) -> None:
     console = _print_tables(tables.of_gate(result))
-    _print_lines(console, [*tables.context(result), *([f"Recorded in {result.record}"] if result.record else [])])
+    for heading, lines in tables.notes(result, quotes_traffic=True).items():
+        _print_lines(console, ["", heading, *(f"- {line}" for line in lines)])
+    _print_lines(console, ["", *tables.context(result), *([f"Recorded in {result.record}"] if result.record else [])])
     console.print(Text.assemble((result.verdict, _COLOURS[result.verdict]), ": ", " ".join(result.reasons)))
 
 
@@ -25,6 +27,7 @@ def print_comparison(comparison: Comparison) -> None:
     for variant in comparison.variants:
         if variant.gate:
             _print_lines(console, [f"{variant.name}: {variant.gate.verdict}. {' '.join(variant.gate.reasons)}"])
+            _print_lines(console, [f"  Earlier: {earlier.summary}" for earlier in variant.gate.earlier])
     _print_lines(console, tables.conclusions(comparison))
 
 

@@ -1,28 +1,26 @@
-"""A user's own file of prompts and expected answers, as an lm-eval task."""
+"""A user's own file of prompts with texts or choices as their answers, as an lm-eval task."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specserve.errors import ConfigError
-from specserve.files.records import JSON_SUFFIXES
 from specserve_eval.settings import TaskSpec
 from specserve_eval.tasks import definitions
-from specserve_eval.tasks.answer_items import read_items
-from specserve_eval.tasks.matching import is_match, last_number
+from specserve_eval.tasks.answer_items import items_of
+from specserve_eval.tasks.matching import check_answers, is_match
+from specserve_eval.tasks.rows import Row
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 DEFAULT_MAX_TOKENS = 128
 
 
-def load(path: Path, spec: TaskSpec) -> Any:
-    placed = read_items(path)
+def load(path: Path, rows: Sequence[Row], spec: TaskSpec) -> Any:
+    placed = items_of(rows)
     has_choices, match = "choices" in placed[0][1], spec.match or "contains"
-    for place, item in placed:
-        if match == "last_number" and not has_choices and None in map(last_number, item["answers"]):
-            raise ConfigError(f"{place} has an answer without a number, and match is last_number")
+    for place, item in () if has_choices else placed:
+        check_answers(match, item["answers"], place)
     items = list({repr(item): item for _, item in placed}.values())
     if len(items) < len(placed):
         logger.warning("%s repeats %d of its items; a repeat is no new evidence", path, len(placed) - len(items))

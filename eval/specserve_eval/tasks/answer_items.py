@@ -1,22 +1,19 @@
-"""Reads the items in a user's file of prompts and expected answers."""
+"""The items of a user's file whose answers are texts or choices."""
 
+import json
 import re
 import reprlib
-import unicodedata
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.files.records import JSON_SUFFIXES, read_records
-from specserve.files.tables import read_table
+from specserve_eval.tasks.lm_eval_task import HISTORY
+from specserve_eval.tasks.rows import Row, read_rows
 
-_PROMPT_KEYS = ("instruction", "context", "prompt", "question", "input")  # in the order in which they are joined
-_ANSWER_KEYS = ("answer", "expected", "expected_answer", "expected_output", "answers", "target", "output")
 _CHOICE_KEY = re.compile(r"(?:(?:option|choice)_?)?([a-z])")
-_WANTED = "a prompt (or question, input) and an answer (or expected, target, output)"
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class _Row:
     prompt: str
     answers: list[str]
     choices: dict[str, str]  # by letter
+    history: list[dict[str, Any]]  # the messages before the prompt
 
     def by_letter(self) -> int | None:
         letter = self.answers[0].lower()
@@ -37,21 +35,26 @@ class _Row:
         return texts.index(answer) if answer in texts else alike[0] if len(alike) == 1 else None
 
 
+def has_choices(row: Row) -> bool:
+    return bool(_choices(row))
+
+
 def read_items(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    return items_of(read_rows(path))
+
+
+def items_of(given: Sequence[Row]) -> list[tuple[str, dict[str, Any]]]:
     """Each after the words that locate it: `prompt` and `answers`, or `prompt`, `choices` and the `right` one."""
-    is_json = path.suffix.lower() in JSON_SUFFIXES
-    records = read_records(path) if is_json else read_table(path, _has_both, _WANTED)
-    rows = [_row(record, place) for place, record in records]
-    if not rows:
-        raise ConfigError(f"{path} has no prompts")
+    rows = [*map(_row, given)]
     if odd := next((row for row in rows if bool(row.choices) != bool(rows[0].choices)), None):
         raise ConfigError(f"{odd.place}: either every item has choices, or none")
-    if not rows[0].choices:
-        return [(row.place, {"prompt": row.prompt, "answers": row.answers}) for row in rows]
-    return [
-        (row.place, {"prompt": row.prompt, "choices": list(row.choices.values()), "right": right})
-        for row, right in zip(rows, _right_choices(rows), strict=True)
-    ]
+    items: list[dict[str, Any]] = [{"prompt": row.prompt, "answers": row.answers} for row in rows]
+    if rows[0].choices:
+        rights = zip(rows, _right_choices(rows), strict=True)
+        items = [{"prompt": row.prompt, "choices": list(row.choices.values()), "right": right} for row, right in rights]
+    if any(row.history for row in rows):
+        items = [item | {HISTORY: json.dumps(row.history)} for item, row in zip(items, rows, strict=True)]
+    return [(row.place, item) for row, item in zip(rows, items, strict=True)]
 
 
 def _right_choices(rows: list[_Row]) -> list[int]:
@@ -69,29 +72,17 @@ def _right_choices(rows: list[_Row]) -> list[int]:
     return rights
 
 
-def _spelled(key: str) -> str:
-    return key.replace(" ", "_").replace("-", "_")
+def _row(row: Row) -> _Row:
+    answers, history = row.answer_texts(row.answer()), row.system()
+    if chat := row.chat():
+        history, prompt = history + chat[:-1], row.text(chat[-1]["content"], "prompt")
+    else:
+        prompt = row.prompt()
+    return _Row(row.place, prompt, answers, _choices(row), history)
 
 
-def _has_both(keys: Collection[str]) -> bool:
-    found = set(map(_spelled, keys))
-    return not found.isdisjoint(_PROMPT_KEYS) and not found.isdisjoint(_ANSWER_KEYS)
-
-
-def _row(record: Any, place: str) -> _Row:
-    fields = {_spelled(key): value for key, value in record.items()} if isinstance(record, dict) else {}
-    if not _has_both(fields):
-        raise ConfigError(f"{place} needs {_WANTED}")
-    answer = next(fields[key] for key in _ANSWER_KEYS if key in fields)
-    answers = [_text(entry, place, "answer") for entry in (answer if isinstance(answer, list) and answer else [answer])]
-    filled = {key: value for key, value in fields.items() if value not in (None, "")}
-    parts = {key: _text(filled[key], place, "prompt") for key in _PROMPT_KEYS if key in filled}
-    # A file may hold a question beside the whole prompt that was made of it.
-    whole = [part for key, part in parts.items() if key == "prompt" or part not in parts.get("prompt", "")]
-    return _Row(place, _text("\n\n".join(whole), place, "prompt"), answers, _choices(filled, place))
-
-
-def _choices(fields: dict[str, Any], place: str) -> dict[str, str]:
+def _choices(row: Row) -> dict[str, str]:
+    fields = {key: value for key, value in row.fields.items() if value not in (None, "")}
     listed = fields.get("choices", fields.get("options"))
     if listed is None:
         lettered = {found[1]: value for key, value in fields.items() if (found := _CHOICE_KEY.fullmatch(key))}
@@ -99,14 +90,5 @@ def _choices(fields: dict[str, Any], place: str) -> dict[str, str]:
     elif isinstance(listed, list) and 2 <= len(listed) <= len(ascii_lowercase):
         given = dict(zip(ascii_lowercase, listed, strict=False))
     else:
-        raise ConfigError(f"{place} needs 2 to 26 choices: a JSON list, or columns named A, B, C and so on")
-    return {letter: _text(choice, place, "choice") for letter, choice in given.items()}
-
-
-def _text(value: Any, place: str, what: str) -> str:
-    text = str(value).strip() if isinstance(value, str | int | float) else ""
-    if not text:
-        raise ConfigError(f"{place} has an empty {what}, or one that is not text")
-    if any(unicodedata.category(character) == "Cs" for character in text):
-        raise ConfigError(f"{place} is not valid Unicode")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+        raise ConfigError(f"{row.place} needs 2 to 26 choices: a JSON list, or columns named A, B, C and so on")
+    return {letter: row.text(choice, "choice") for letter, choice in given.items()}

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 
+from specserve.errors import ConfigError
+
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?"  # any other comma is a decimal one
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?<!\d)(?:{_GROUPED}|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{{1,3}}\b)?")
 _CAPITAL = re.compile(r"\b(?!I [a-z]|I')[A-Z]\b")
@@ -17,16 +19,21 @@ def is_match(method: str, reply: str, answers: Sequence[str]) -> bool:
     return any(
         _names_letter(reply, answer)
         if method == "contains" and re.fullmatch("[A-Za-z]", answer)
-        else _matches(method, _plain(reply), _plain(answer))
+        else _matches(method, plain(reply), plain(answer))
         for answer in answers
     )
+
+
+def check_answers(method: str, answers: Sequence[str], place: str) -> None:
+    if method == "last_number" and None in map(last_number, answers):
+        raise ConfigError(f"{place} has an answer without a number, and match is last_number")
 
 
 def last_number(text: str) -> Decimal | None:
     return next(reversed(_numbers(text)), None)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     words = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").casefold().split()
     return " ".join(words).rstrip(".") or text.strip()
 

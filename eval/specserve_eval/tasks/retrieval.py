@@ -9,12 +9,13 @@ import re
 from typing import Any
 
 from specserve.tokenizer.tokenizer import Tokenizer
+from specserve_eval.settings import RETRIEVAL, RETRIEVAL_ITEMS
 from specserve_eval.tasks import definitions
 
-NAME = "retrieval"
+NAME = RETRIEVAL
 SHORTEST = 512  # tokens; in fewer, the numbers would be most of the text
-_TEXTS = 32
 _OWNERS = ("baker", "pilot", "nurse", "farmer", "painter", "sailor", "judge", "tailor", "miner", "dancer")
+_TEXTS = RETRIEVAL_ITEMS // len(_OWNERS)
 _SPARE_TOKENS = 48  # for the question and its answer
 _DEFINITION = {
     "task": NAME,

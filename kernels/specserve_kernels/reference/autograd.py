@@ -1,4 +1,4 @@
-"""The layer ops with gradients, on any torch device. The trainer of drafters runs the server's own layers on these.
+"""The layer ops with gradients, on any torch device. Training and tuning run the server's own layers on these.
 
 Autograd needs every result to stay as it was, so an op gives its buffer a new tensor instead of writing to the old one.
 A batch is whole documents, laid end to end. A first pass computes their context, and later passes compute guesses that
@@ -23,6 +23,7 @@ from specserve_kernels.reference.backend import (
     rotated,
     split_heads,
 )
+from specserve_kernels.reference.recurrent_windows import WindowRecurrentOps
 from specserve_kernels.reference.windows import attend_densely
 
 _CONTEXT = -2  # in place of a root; a guess before all context has the root -1
@@ -58,10 +59,18 @@ def _rebind(buffer: Activations | Routes, name: str, tensor: torch.Tensor) -> No
     object.__setattr__(buffer, name, tensor)  # buffers are frozen, because the other backends record their addresses
 
 
+class _AutogradRecurrentOps(WindowRecurrentOps):
+    """Only for a context of documents that are equally long."""
+
+    def _write(self, out: Activations, values: torch.Tensor) -> None:
+        _rebind(out, "data", values)
+
+
 class AutogradBackend(ReferenceBackend):
     """`pack` copies no matrix that is on the device, so gradients reach the tensors that a loader has read."""
 
     name = "autograd"
+    recurrent_ops = _AutogradRecurrentOps()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -34,17 +34,26 @@ class WindowRecurrentOps(RecurrentOps):
         self, inputs: Activations, weights: DeltaWeights, batch: Batch, cache: StateCache, layer: int, out: Activations
     ) -> None:
         assert isinstance(batch, WindowBatch)
-        spec, reach = cache.spec, cache.spec.conv_width - 1
-        rows, results = (x.live.unflatten(0, (-1, batch.length)) for x in (inputs, out))
-        state = rows.new_zeros(len(rows), spec.value_heads, spec.key_dim, spec.value_dim)
-        for first in range(0, batch.length, _CHUNK):
-            own = rows[:, max(0, first - reach) : first + _CHUNK]
-            terms = delta_terms(functional.pad(own, (0, 0, max(0, reach - first), 0)), weights, spec)
-            mixed, state = _run_chunk(terms, state)
-            results[:, first : first + _CHUNK] = gated_norm(mixed, terms.gates, weights)
+        self._write(out, _run_windows(inputs.live.unflatten(0, (-1, batch.length)), weights, cache.spec).flatten(0, 1))
 
     def move_accepted(self, batch: Batch, cache: StateCache) -> None:
         raise ValueError("whole windows have no draft tokens")
+
+    def _write(self, out: Activations, values: torch.Tensor) -> None:
+        out.live.copy_(values)
+
+
+def _run_windows(rows: torch.Tensor, weights: DeltaWeights, spec: StateSpec) -> torch.Tensor:
+    """`rows` are [windows, positions, inputs]."""
+    state = rows.new_zeros(len(rows), spec.value_heads, spec.key_dim, spec.value_dim)
+    reach, results = spec.conv_width - 1, []
+    with torch.autocast(rows.device.type, enabled=False):  # the state sums over the whole window
+        for first in range(0, rows.shape[1], _CHUNK):
+            own = rows[:, max(0, first - reach) : first + _CHUNK]
+            terms = delta_terms(functional.pad(own, (0, 0, max(0, reach - first), 0)), weights, spec)
+            mixed, state = _run_chunk(terms, state)
+            results.append(gated_norm(mixed, terms.gates, weights))
+    return torch.cat(results, dim=1)
 
 
 def _run_chunk(terms: DeltaTerms, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,7 +61,7 @@ def _run_chunk(terms: DeltaTerms, state: torch.Tensor) -> tuple[torch.Tensor, to
     queries, keys, values, _, betas, log_decays = (term.transpose(1, 2) for term in terms)
     logs = log_decays.cumsum(dim=2)
     since_start, until_end = _decay(logs), _decay(logs[:, :, -1:] - logs)
-    between = _decay((logs - logs.mT).clamp_(max=0)).tril_()  # from the column's token to the row's
+    between = _decay((logs - logs.mT).clamp(max=0)).tril()  # from the column's token to the row's
     coupling, wanted = betas * between * (keys @ keys.mT), betas * (values - since_start * (keys @ state))
     updates = torch.linalg.solve_triangular(coupling, wanted, upper=False, unitriangular=True)
     mixed = since_start * (queries @ state) + (between * (queries @ keys.mT)) @ updates
@@ -60,4 +69,4 @@ def _run_chunk(terms: DeltaTerms, state: torch.Tensor) -> tuple[torch.Tensor, to
 
 
 def _decay(logs: torch.Tensor) -> torch.Tensor:
-    return logs.clamp(min=_LEAST_LOG_DECAY).exp_().masked_fill_(logs < _LEAST_LOG_DECAY, 0)
+    return logs.clamp(min=_LEAST_LOG_DECAY).exp().masked_fill(logs < _LEAST_LOG_DECAY, 0)

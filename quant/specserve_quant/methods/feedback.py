@@ -18,35 +18,35 @@ class Feedback:
         pivots = factor.diagonal().clone()
         # What an error in an input costs, once the inputs after it have made up for it.
         self.importance = pivots.flip(0).square()[self.order.argsort()]
-        self._coupling = factor.div_(pivots).T.flip(0, 1)
-        self._coupling.fill_diagonal_(0)
+        self.coupling = factor.div_(pivots).T.flip(0, 1)
+        self.coupling.fill_diagonal_(0)
 
     def rescale(self, scales: torch.Tensor) -> None:
         """For inputs that are divided by `scales`."""
         ordered = scales[self.order]
-        self._coupling.mul_(ordered[:, None]).div_(ordered)
+        self.coupling.mul_(ordered[:, None]).div_(ordered)
         self.importance = self.importance / scales.square()
 
     def round(self, weight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, scheme: Scheme) -> torch.Tensor:
         """Codes less their zero points, [outputs, inputs] in FP32."""
-        return _sweep(weight, None, self._coupling, self.order, scales, zeros, scheme)
+        return _sweep(weight, None, self.coupling, self.order, scales, zeros, scheme)
 
 
-def polish(
-    weight: torch.Tensor,
-    levels: torch.Tensor,
-    scales: torch.Tensor,
-    zeros: torch.Tensor,
-    hessian: torch.Tensor,
-    feedback: Feedback,
-    scheme: Scheme,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Better levels and scales, by coordinate descent on the same loss. `hessian` is damped in place."""
-    hessian.diagonal().add_(importance(hessian), alpha=feedback.damping)
-    order = feedback.order
-    coupling = hessian[order[:, None], order].div_(hessian.diagonal()[order, None]).fill_diagonal_(0)
-    scales, errors = _refit_scales(weight, levels, scales, hessian, scheme)
-    return _sweep(weight, errors, coupling, order, scales, zeros, scheme), scales
+class Polish:
+    """Finds better levels and scales, by coordinate descent on the same loss."""
+
+    def __init__(self, hessian: torch.Tensor, feedback: Feedback) -> None:
+        """`hessian` is damped in place."""
+        hessian.diagonal().add_(importance(hessian), alpha=feedback.damping)
+        order = feedback.order
+        self._hessian, self._order = hessian, order
+        self._coupling = hessian[order[:, None], order].div_(hessian.diagonal()[order, None]).fill_diagonal_(0)
+
+    def improve(
+        self, weight: torch.Tensor, levels: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, scheme: Scheme
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        scales, errors = _refit_scales(weight, levels, scales, self._hessian, scheme)
+        return _sweep(weight, errors, self._coupling, self._order, scales, zeros, scheme), scales
 
 
 def _refit_scales(
@@ -88,7 +88,7 @@ def _sweep(
         rows = (wanted, coupling[block, block], levels[block], targets[block] - before, own_errors, groups[block])
         for want, weights, level, target, change, group in zip(*rows, strict=True):
             scale, lowest, highest = grids[group]
-            torch.clamp(want.addmv_(changes, weights).div_(scale).round_(), lowest, highest, out=level)
+            level.copy_(scheme.nearest_levels(want.addmv_(changes, weights).div_(scale), lowest, highest))
             torch.addcmul(target, level, scale, value=-1, out=change)
         own_errors += before
     return levels[order.argsort()].T

@@ -41,7 +41,7 @@ def search_grids(
         scales, zeros = scheme.grid(low * factors[:, 0], high * factors[:, 1])
         losses = []
         for scale, zero in zip(scales[..., None], zeros[..., None], strict=True):
-            levels = (groups / scale).round_().clamp_(-zero, scheme.largest_code - zero)
+            levels = scheme.nearest_levels(groups / scale, -zero, scheme.largest_code - zero)
             losses.append(loss(levels.mul_(scale).sub_(groups)))
         best = torch.stack(losses, dim=-1).argmin(dim=-1)[None]
         chosen.append((scales.gather(0, best)[0].T, zeros.gather(0, best)[0].T))

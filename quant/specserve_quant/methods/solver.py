@@ -1,22 +1,27 @@
 """The methods, each a choice among the same few steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from specserve.checkpoint.scheme import Scheme
 from specserve_kernels.quantized import QuantizedMatrix
 from specserve_quant.methods import ranges
-from specserve_quant.methods.feedback import Feedback, polish
+from specserve_quant.methods.feedback import Feedback, Polish
 from specserve_quant.methods.hessian import damped_cholesky, importance
+from specserve_quant.methods.output_feedback import solve_by_outputs
 from specserve_quant.methods.scaling import search_scales
 
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.73, 0.65)
 # Feedback moves the weights after their grid is fixed, so a finer search would be lost.
 _SHRINKS_BEFORE_FEEDBACK = (1.0, 0.93, 0.86, 0.78)
+# FP4's levels are uneven and its scales coarse, so a wider range than the weights' own may fit them better.
+_FP4_SHRINKS = (1.0, 1.5, 1.35, 1.2, 1.1, 0.93, 0.86)
 # Times inputs over tokens: the fewer tokens a Hessian has seen, the more of its correlations are chance.
 _DAMPING = 4
 _DRIFT_DAMPING = 12
+_HIGH_EFFORT_POLISH = 3
 # An error in a value reaches the output directly; one in a query or a key only shifts the attention.
 _QKV_WEIGHTS = (1, 1, 2)
 
@@ -27,15 +32,19 @@ class Method:
     compensates: bool = False
     # Aims at the original model's activations, so that each matrix makes up for the errors of those before it.
     corrects_drift: bool = False
-    polishes: bool = False
+    polish_rounds: int = 0
 
     @property
     def is_calibrated(self) -> bool:
         return self.scales_inputs or self.compensates
 
+    def at_high_effort(self) -> "Method":
+        return replace(self, polish_rounds=_HIGH_EFFORT_POLISH if self.compensates else 0)
 
+
+_EVERY_STEP = Method(scales_inputs=True, compensates=True, corrects_drift=True, polish_rounds=1)
 METHODS = {
-    "auto": Method(scales_inputs=True, compensates=True, corrects_drift=True, polishes=True),
+    **dict.fromkeys(("auto", "nvfp4", "mxfp4"), _EVERY_STEP),
     "awq": Method(scales_inputs=True),
     "gptq": Method(compensates=True),
     **dict.fromkeys(("rtn", "int8", "fp8", "none"), Method()),
@@ -76,9 +85,14 @@ class Solver:
         if self._feedback:
             self._feedback.rescale(scales)
 
-    def solve(self) -> QuantizedMatrix:
-        weight, scheme, feedback = self._weight, self._scheme, self._feedback
-        inputs = weight.shape[1]
+    def solve(self, fisher: torch.Tensor | None = None) -> QuantizedMatrix:
+        """With the Fisher information of the outputs, they too make up for each other's errors."""
+        polish = Polish(self._hessian, self._feedback) if self._feedback and self._method.polish_rounds else None
+        solve_rows = partial(self._solve_rows, self._scheme.fitted_to(self._weight), polish)
+        return solve_rows(self._weight) if fisher is None else solve_by_outputs(self._weight, fisher, solve_rows)
+
+    def _solve_rows(self, scheme: Scheme, polish: Polish | None, weight: torch.Tensor) -> QuantizedMatrix:
+        feedback, inputs = self._feedback, weight.shape[1]
         if feedback is None:
             loss = ranges.correlated_loss(self._hessian, self._importance(), scheme)
             scales, zeros = ranges.search_grids(weight, scheme, loss, _SHRINKS)
@@ -87,9 +101,10 @@ class Solver:
             )
 
         loss = ranges.independent_loss(feedback.importance, scheme)
-        scales, zeros = ranges.search_grids(weight, scheme, loss, _SHRINKS_BEFORE_FEEDBACK)
+        shrinks = _FP4_SHRINKS if scheme.is_fp4 else _SHRINKS_BEFORE_FEEDBACK
+        scales, zeros = ranges.search_grids(weight, scheme, loss, shrinks)
         levels = feedback.round(weight, scales, zeros, scheme)
-        if self._method.polishes:
-            levels, scales = polish(weight, levels, scales, zeros, self._hessian, feedback, scheme)
-        codes = (scheme.grouped(levels) + zeros[..., None]).flatten(1)[:, :inputs]
-        return scheme.matrix(codes.to(torch.uint8).contiguous(), scales, zeros)
+        for _ in range(self._method.polish_rounds):
+            assert polish
+            levels, scales = polish.improve(weight, levels, scales, zeros, scheme)
+        return scheme.matrix_of_levels(levels, scales, zeros)

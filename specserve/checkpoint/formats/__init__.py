@@ -44,13 +44,18 @@ def _is_modelopt(settings: Settings, has_file: bool) -> bool:
     return has_file or "quant_algo" in settings
 
 
+def read_format(settings: Settings) -> Format:
+    """Of a quantization_config."""
+    return _READERS[setting(settings, "quant_method", _READERS)](settings)
+
+
 def detect_format(folder: Path) -> Format | None:
     """None for a checkpoint that is not quantized."""
     (path, settings), modelopt_path = _stated_settings(folder), folder / MODELOPT_FILE
     has_file, source = modelopt_path.exists(), f"the quantization_config in {path}"
     try:
         if not _is_modelopt(settings, has_file):
-            return _READERS[setting(settings, "quant_method", _READERS)](settings) if settings else None
+            return read_format(settings) if settings else None
         if has_file:
             source = f"{source} with {MODELOPT_FILE}" if settings else str(modelopt_path)
         return modelopt.ModelOpt(modelopt.merge_settings(settings, read_json(modelopt_path) if has_file else {}))

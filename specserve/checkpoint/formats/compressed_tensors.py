@@ -26,10 +26,12 @@ from specserve.checkpoint.formats.modules import ModuleList, pattern, spellings
 from specserve.checkpoint.scheme import MXFP4, NVFP4, Scheme
 from specserve.checkpoint.tensors import TensorReader
 from specserve.errors import CheckpointError
-from specserve_kernels.quantized import Matrix, QuantizedMatrix
+from specserve_kernels.quantized import FLOAT8, Fp4Matrix, Matrix, QuantizedMatrix
 
 _FP4_LAYOUTS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense", *_FP4_LAYOUTS)
+_NVFP4_SETTINGS = {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+_MXFP4_SETTINGS = {"scale_dtype": "torch.uint8"}
 KV_CACHE_SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -190,6 +192,15 @@ def _zeros(tensors: TensorReader, name: str, weights: _Weights, shape: torch.Siz
 
 
 def _tensors(matrix: QuantizedMatrix, scheme: Scheme) -> dict[str, torch.Tensor]:
+    if isinstance(matrix, Fp4Matrix):
+        if scheme == MXFP4:
+            return {"weight_packed": matrix.codes, "weight_scale": matrix.scales}
+        divisor = torch.tensor([1 / matrix.global_scale])
+        return {
+            "weight_packed": matrix.codes,
+            "weight_scale": matrix.scales.view(FLOAT8),
+            "weight_global_scale": divisor,
+        }
     tensors = {"weight_scale": matrix.scales.to(scheme.scale_dtype)}
     if scheme.is_float:
         return tensors | {"weight": matrix.codes}
@@ -201,31 +212,39 @@ def _tensors(matrix: QuantizedMatrix, scheme: Scheme) -> dict[str, torch.Tensor]
     }
 
 
+def _layout(scheme: Scheme) -> str:
+    if scheme.is_fp4:
+        return f"{scheme.number_type}-pack-quantized"
+    return "float-quantized" if scheme.is_float else "pack-quantized"
+
+
+def config_group(scheme: Scheme, targets: Sequence[str]) -> dict[str, Any]:
+    weights = {
+        "num_bits": scheme.bits,
+        "type": "float" if scheme.is_float else "int",
+        "symmetric": scheme.symmetric,
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+        "dynamic": False,
+    }
+    if scheme.is_fp4:
+        weights |= _NVFP4_SETTINGS if scheme == NVFP4 else _MXFP4_SETTINGS
+    return {
+        "targets": list(targets),
+        "format": _layout(scheme),
+        "weights": weights,
+        "input_activations": None,
+        "output_activations": None,
+    }
+
+
 def config(scheme: Scheme | None) -> dict[str, Any]:
     """None is for weights that stay as they are."""
-    layout = "dense" if scheme is None else "float-quantized" if scheme.is_float else "pack-quantized"
-    groups = {}
-    if scheme:
-        weights = {
-            "num_bits": scheme.bits,
-            "type": "float" if scheme.is_float else "int",
-            "symmetric": scheme.symmetric,
-            "strategy": "group" if scheme.group_size else "channel",
-            "group_size": scheme.group_size,
-            "dynamic": False,
-        }
-        groups["group_0"] = {
-            "targets": ["Linear"],
-            "format": layout,
-            "weights": weights,
-            "input_activations": None,
-            "output_activations": None,
-        }
     return {
         "quant_method": "compressed-tensors",
-        "format": layout,
+        "format": _layout(scheme) if scheme else "dense",
         "quantization_status": "compressed" if scheme else "frozen",
-        "config_groups": groups,
+        "config_groups": {"group_0": config_group(scheme, ["Linear"])} if scheme else {},
         "ignore": ["lm_head"],
         "kv_cache_scheme": None,
     }

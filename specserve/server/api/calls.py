@@ -87,6 +87,14 @@ class Call(ABC):
         self._usage_prompt_tokens = 0  # each prompt once, whatever n is
 
     @property
+    def parses_reasoning(self) -> bool:
+        return self._form.reasoning is not None
+
+    @property
+    def may_write_prose(self) -> bool:
+        return not (self._form.must_call or self._form.structure)
+
+    @property
     def has_untried_grammar(self) -> bool:
         return bool(self._grammars) and self._grammar is None
 

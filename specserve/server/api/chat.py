@@ -11,6 +11,7 @@ from specserve.chat.reasoning import reasoning_format
 from specserve.chat.reply_form import ReplyForm
 from specserve.chat.reply_parser import ReplyParser, ReplyPart
 from specserve.engine.messages import Update
+from specserve.files.traffic import SERVER_DEFAULTS
 from specserve.server.api.calls import Call, Context, Json, finite
 from specserve.server.api.chat_schemas import ChatBody, Conversation
 from specserve.server.api.events import TEXT_SLOT, event_pieces
@@ -179,7 +180,10 @@ def _recorded_prompt(body: ChatBody, context: Context) -> Json:
     fields = body.model_dump(include=_RECORDED_FIELDS, exclude_none=True, exclude_defaults=True)
     fields["messages"] = [message | {"content": content_text(message)} for message in fields["messages"]]
     variables = _template_variables(body, context)
-    return fields | ({"chat_template_kwargs": variables} if variables else {})
+    # So that the gate can judge other defaults on the same requests.
+    own = {*(body.chat_template_kwargs or ()), *(["reasoning_effort"] if body.reasoning_effort else ())}
+    added = {"chat_template_kwargs": variables, SERVER_DEFAULTS: sorted(variables.keys() - own)}
+    return fields | {name: value for name, value in added.items() if value}
 
 
 def _recorded_reply(form: ReplyForm, hides_reasoning: bool, whole: Update) -> Json:

@@ -1,0 +1,39 @@
+// Activations that are too large to be rounded to 8 bits with the others of their row.
+//
+// One such value would set the scale of its whole segment, and leave the rest only a few levels. So it is taken out,
+// and multiplied in FP32. Whether it is one depends on its own row alone.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+// Times the row's mean magnitude. In SmolLM2-1.7B that is one activation in 400, and three quarters of the error.
+constexpr int OUTLIER_RATIO = 10;
+
+struct Outlier {
+  int32_t input;
+  float value;
+};
+
+// No more can be so far above the mean. The one is for the rounding of that mean.
+constexpr int most_outliers(int width) { return width / OUTLIER_RATIO + 1; }
+
+// Lists them in order, and writes the row with zeros in their place. `x` is padded with zeros to whole vectors.
+INLINE int take_outliers(const float* x, int width, float* rest, Outlier* outliers) {
+  F32 magnitudes{};
+  for (int k = 0; k < width; k += LANES) magnitudes += abs(load<F32>(x + k));
+  const float limit = sum_lanes(magnitudes) * OUTLIER_RATIO / width;
+  int count = 0;
+  for (int first = 0; first < width; first += LANES) {
+    const F32 values = load<F32>(x + first);
+    store(rest + first, values);
+    if (max_lanes(abs(values)) <= limit) continue;
+    for (int k = first; k < first + LANES && count < most_outliers(width); k++) {
+      if (!(__builtin_fabsf(rest[k]) > limit)) continue;
+      outliers[count++] = {k, rest[k]};
+      rest[k] = 0;
+    }
+  }
+  return count;
+}

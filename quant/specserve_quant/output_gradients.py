@@ -1,0 +1,59 @@
+"""How the model's predictions depend on the outputs of each matrix, token by token. High effort rounds by this.
+
+An error E in a matrix costs a KL of half the mean of (g . E x)^2, where x is a token's input and g the gradient at
+its output. That is split into a Hessian of the inputs, in which each token counts by |g|, and the Fisher information
+of the outputs, in which each counts by 1 / |g|. The first token, on which attention rests, counts many times over.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+from specserve.models.layer_shape import DENSE, LayerShape
+from specserve_quant.methods.output_feedback import LayerGradients
+from specserve_quant.stored_model import StoredModel
+from specserve_quant.whole_model import WholeModel, product_type
+
+# The gate makes the outputs of an MLP's first matrices nearly independent, so a wide one is not worth its memory.
+_WIDEST_GATED = 2048
+
+
+def _is_watched(shape: LayerShape, name: str) -> bool:
+    return not (shape.experts and name.startswith("mlp."))
+
+
+class OutputGradients:
+    def __init__(self, stored: StoredModel) -> None:
+        """They are kept among the entries of `stored`."""
+        self._stored, self._source = stored, stored.source
+        self._fishers: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)  # on the host
+        self._norms: dict[int, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+
+    @property
+    def is_measured(self) -> bool:
+        return f"norms-{len(self._source.config.layers) - 1}" in self._stored
+
+    def of_layer(self, index: int) -> LayerGradients:
+        return LayerGradients(*(self._stored.load(f"{kind}-{index}")[0] for kind in ("fishers", "norms")))
+
+    def measure(self, windows: torch.Tensor, seed: int) -> Iterator[int]:
+        """Yields the number of windows in each batch that it has done."""
+        source = self._source
+        model = WholeModel(source, source.layer_weights, product_type(source.ops.device), self._add)
+        yield from model.backward_on_own_samples(windows, seed)
+        for index in range(len(source.config.layers)):
+            self._stored.save(f"fishers-{index}", self._fishers.pop(index, {}))
+            norms = self._norms.pop(index, {})
+            self._stored.save(f"norms-{index}", {name: torch.cat(batches) for name, batches in norms.items()})
+
+    def _add(self, index: int, name: str, gradients: torch.Tensor) -> None:
+        if not _is_watched(self._source.config.layers[index], name):
+            return
+        norms = gradients.float().norm(dim=1)
+        self._norms[index][name].append(norms.cpu())
+        if name not in DENSE[:2] or gradients.shape[1] <= _WIDEST_GATED:
+            scaled = (gradients * norms.clamp(min=1e-20).rsqrt()[:, None]).to(gradients.dtype)
+            fishers = self._fishers[index]
+            product = (scaled.T @ scaled).float().cpu()
+            fishers[name] = fishers[name].add_(product) if name in fishers else product
