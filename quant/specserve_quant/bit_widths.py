@@ -1,5 +1,6 @@
 """Which matrices get 8 bits in place of 4."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,9 @@ from specserve_quant.job import Job
 from specserve_quant.layer_weights import layer_prefix
 
 _HEADER_BYTES = 200  # at most, for each tensor in a safetensors file
+_MOST_GUESSES = 4
+_AIM = 0.98  # of the limit, since a prediction is off by a little, and a miss costs a whole pass
+_NEAR_ENOUGH = 0.92
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,50 @@ def choose(ranked: Iterable[Upgrade], spare_bytes: float, kl_to_remove: float) -
             chosen.append(upgrade)
             spare_bytes, kl_to_remove = spare_bytes - upgrade.extra_bytes, kl_to_remove - upgrade.kl
     return chosen
+
+
+class KlSearch:
+    """Proposes choices until one is just within a limit of KL. Each costs a whole pass over the model."""
+
+    def __init__(self, ranked: list[Upgrade], spare_bytes: float, max_kl: float, kl_in_4_bits: float) -> None:
+        self._ranked, self._spare_bytes, self._max_kl = ranked, spare_bytes, max_kl
+        self.most = choose(ranked, spare_bytes, math.inf)
+        self._total = sum(upgrade.kl for upgrade in ranked)
+        # The KL that the matrices in 4 bits were predicted to cause, and the KL that was measured.
+        self._points = [(0.0, 0.0), (self._total, kl_in_4_bits)]
+        self._tried: list[list[Upgrade]] = []
+        self._best_bytes = math.inf
+
+    def note(self, chosen: list[Upgrade], kl: float) -> None:
+        self._tried.append(chosen)
+        if chosen:
+            self._points.append((self._total - sum(upgrade.kl for upgrade in chosen), kl))
+        else:  # high effort has made 4 bits better than they were in the first pass
+            self._points = [(0.0, 0.0), (self._total, kl)]
+        if kl <= self._max_kl:
+            self._best_bytes = _extra_bytes(chosen)
+
+    def next_choice(self) -> list[Upgrade] | None:
+        """It is smaller than any that was within the limit."""
+        has_passed, kl = self._best_bytes < math.inf, self._points[-1][1]
+        if has_passed and (len(self._tried) > _MOST_GUESSES + 1 or _NEAR_ENOUGH * self._max_kl <= kl <= self._max_kl):
+            return None
+        chosen = choose(self._ranked, self._spare_bytes, self._total - self._allowed())
+        if not has_passed and (len(self._tried) >= _MOST_GUESSES or chosen in self._tried):
+            chosen = self.most
+        return None if chosen in self._tried or _extra_bytes(chosen) >= self._best_bytes else chosen
+
+    def _allowed(self) -> float:
+        """By the line through the last two points, which also finds what even 8 bits lose."""
+        (predicted_before, kl_before), (predicted, kl) = self._points[-2:]
+        slope = (kl - kl_before) / (predicted - predicted_before) if predicted != predicted_before else 0.0
+        if not slope > 0:  # the measurements differ only by chance
+            slope = max(kl, 1e-30) / max(predicted, 1e-30)
+        return predicted + (_AIM * self._max_kl - kl) / slope
+
+
+def _extra_bytes(chosen: Iterable[Upgrade]) -> int:
+    return sum(upgrade.extra_bytes for upgrade in chosen)
 
 
 def upgraded(job: Job, chosen: Iterable[Upgrade]) -> Job:

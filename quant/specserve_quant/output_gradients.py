@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from specserve.models.config import ModelConfig
 from specserve.models.layer_shape import DENSE, LayerShape
 from specserve_quant.methods.output_feedback import LayerGradients
 from specserve_quant.stored_model import StoredModel
@@ -21,6 +22,20 @@ _WIDEST_GATED = 2048
 
 def _is_watched(shape: LayerShape, name: str) -> bool:
     return not (shape.experts and name.startswith("mlp."))
+
+
+def _has_fisher(shape: LayerShape, name: str) -> bool:
+    return _is_watched(shape, name) and (name not in DENSE[:2] or shape.matrices[name].outputs <= _WIDEST_GATED)
+
+
+def fisher_bytes(model: ModelConfig) -> int:
+    """Those of all layers are in host memory at once."""
+    return sum(
+        4 * matrix.outputs**2
+        for shape in model.layers
+        for name, matrix in shape.matrices.items()
+        if _has_fisher(shape, name)
+    )
 
 
 class OutputGradients:
@@ -48,11 +63,12 @@ class OutputGradients:
             self._stored.save(f"norms-{index}", {name: torch.cat(batches) for name, batches in norms.items()})
 
     def _add(self, index: int, name: str, gradients: torch.Tensor) -> None:
-        if not _is_watched(self._source.config.layers[index], name):
+        shape = self._source.config.layers[index]
+        if name not in shape.matrices or not _is_watched(shape, name):
             return
         norms = gradients.float().norm(dim=1)
         self._norms[index][name].append(norms.cpu())
-        if name not in DENSE[:2] or gradients.shape[1] <= _WIDEST_GATED:
+        if _has_fisher(shape, name):
             scaled = (gradients * norms.clamp(min=1e-20).rsqrt()[:, None]).to(gradients.dtype)
             fishers = self._fishers[index]
             product = (scaled.T @ scaled).float().cpu()

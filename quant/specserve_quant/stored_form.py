@@ -15,6 +15,14 @@ from specserve_kernels.quantized import FLOAT8, QuantizedMatrix
 from specserve_quant.layer_weights import layer_prefix
 from specserve_quant.ledger import LayerResult
 
+# By the name of the first of its parts.
+_FUSED_IN_VLLM = {
+    "q_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "q_a_proj": "fused_qkv_a_proj",
+    "in_proj_qkv": "in_proj_qkvz",
+}
+
 
 def matrix_tensors(name: str, matrix: QuantizedMatrix, writer: Writer, scheme: Scheme) -> dict[str, torch.Tensor]:
     tensors = writer.tensors(matrix.map_rows(torch.Tensor.cpu), scheme)
@@ -58,6 +66,9 @@ def targets(model: ModelConfig, naming: Naming, matrices: Collection[str]) -> li
         prefix = layer_prefix(index)
         own = [name for name in shape.matrices if f"{prefix}.{name}" in matrices]
         modules += [f"{prefix}.{naming.holder(shape, name)[0]}" for name in own if not name.startswith(EXPERTS)]
+        # Some releases of vLLM try the class Linear before they look up the parts of a module that they have fused.
+        parts = (name.rpartition(".") for name in own if not name.startswith(EXPERTS))
+        modules += [f"{prefix}.{parent}.{_FUSED_IN_VLLM[last]}" for parent, _, last in parts if last in _FUSED_IN_VLLM]
         if any(name.startswith(EXPERTS) for name in own):  # each runtime has names of its own for them
             patterns.append(rf"re:.*\blayers\.{index}\.(.*\.)?experts(\.|$)")
     return _spelled(dict.fromkeys(modules), naming) + patterns

@@ -35,10 +35,13 @@ class StoredModel:
     def load_one(self, entry: str, name: str) -> torch.Tensor:
         return self.workspace.load_one(self.prefix + entry, name)
 
+    def delete(self, entry: str) -> None:
+        self.workspace.delete(self.prefix + entry)
+
     def discard(self) -> None:
         """Frees the space of its weights. Its notes stay, so that a resumed run need not make it again."""
         for entry in ("streams", "head", *(f"layer-{index}" for index in range(len(self.source.config.layers)))):
-            self.workspace.delete(self.prefix + entry)
+            self.delete(entry)
 
     def save_layer(self, index: int, result: LayerResult) -> None:
         job, naming = self.job, self.source.naming

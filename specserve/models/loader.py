@@ -52,7 +52,7 @@ class WeightLoader(MatrixLoader):
             ):
                 head = self._pack({head_name: stored}, scheme)
         short_head, short_vocab = None, torch.tensor(self._precision.short_vocab, dtype=torch.int32)
-        if len(short_vocab) and isinstance(stored, torch.Tensor):
+        if len(short_vocab):
             short_head = Head(self._pack({HEAD: stored[short_vocab]}, scheme), short_vocab.to(self._backend.device))
         final_norm = self._norm(FINAL_NORM, model_config.hidden_size)
         per_layer = self._per_layer_embedding() if model_config.per_layer_size else None

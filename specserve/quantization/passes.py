@@ -27,10 +27,6 @@ from specserve_quant.whole_model import Divergence
 
 logger = logging.getLogger(__name__)
 
-_MOST_ATTEMPTS = 4
-_AIM = 0.98  # of max_kl, since a prediction is off by a little, and a miss costs a whole pass
-_NEAR_ENOUGH = 0.92
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -56,34 +52,22 @@ class Passes:
         return Outcome(self._attempt(0, bit_widths.choose(self._ranked, self._spare_bytes, math.inf)))
 
     def _reach_kl(self, first: Quantizer, max_kl: float) -> Outcome:
-        """The prediction is scaled to fit each attempt's measured KL. The smallest attempt within the limit wins."""
-        kl, chosen = self._validation_kl(first), list[bit_widths.Upgrade]()
+        """The smallest attempt that is measured to be within the limit wins."""
+        kl = self._validation_kl(first)
         if kl <= max_kl and self._recipe.effort != "high":
             return Outcome(first, kl)
-        total = sum(upgrade.kl for upgrade in self._ranked)
-        most = bit_widths.choose(self._ranked, self._spare_bytes, math.inf)
-        best, best_size, tried = None, math.inf, list[list[bit_widths.Upgrade]]()
-        for number in range(_MOST_ATTEMPTS):
-            allowed = (total - sum(upgrade.kl for upgrade in chosen)) * _AIM * max_kl / max(kl, 1e-30)
-            chosen = bit_widths.choose(self._ranked, self._spare_bytes, total - allowed)
-            if best is None and (number == _MOST_ATTEMPTS - 1 or chosen in tried):
-                chosen = most
-            size = sum(upgrade.extra_bytes for upgrade in chosen)
-            if chosen in tried or size >= best_size:
-                break
-            tried.append(chosen)
+        search, best = bit_widths.KlSearch(self._ranked, self._spare_bytes, max_kl, kl), None
+        for number, chosen in enumerate(iter(search.next_choice, None)):
             attempt = self._attempt(number, chosen)
-            kl = self._validation_kl(attempt)
-            if kl > max_kl:
+            search.note(chosen, kl := self._validation_kl(attempt))
+            if not kl <= max_kl:
                 attempt.stored.discard()
                 continue
             if best:
                 best.quantizer.stored.discard()
-            best, best_size = Outcome(attempt, kl), size
-            if kl >= _NEAR_ENOUGH * max_kl:
-                break
+            best = Outcome(attempt, kl)
         if best is None:
-            reach = "that max_size allows" if len(most) < len(self._ranked) else "in 8 bits"
+            reach = "that max_size allows" if len(search.most) < len(self._ranked) else "in 8 bits"
             raise QuantizationError(f"max_kl is {max_kl:g}, but even the model {reach} has a KL of {kl:.3g}")
         return best
 

@@ -27,6 +27,7 @@ from specserve.quantization.texts import Texts, TextSource, digest, held_out_tok
 from specserve_quant.bit_widths import size_in_4_bits
 from specserve_quant.job import Job
 from specserve_quant.methods.solver import METHODS
+from specserve_quant.output_gradients import fisher_bytes
 from specserve_quant.source_model import SourceModel
 
 logger = logging.getLogger(__name__)
@@ -96,6 +97,8 @@ def _job(recipe: Recipe, checkpoint: Checkpoint) -> Job:
         raise ConfigError(
             f"max_size is {size_text(recipe.max_size)}, but 4 bits take {size_text(least)} ({least} bytes)"
         )
+    if recipe.effort == "high" and (needed := fisher_bytes(source.config)) > (free := host.available_memory()):
+        raise ConfigError(f"effort high needs over {size_text(needed)} of memory here, and {size_text(free)} are free")
     return job
 
 

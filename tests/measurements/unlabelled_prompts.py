@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 COUNT = 300
-NAMES = ["Ana", "Ben", "Chen", "Dara", "Emil", "Fatima", "Goran", "Hana", "Ivan", "Jade", "Kofi", "Lena", "Marco", "Nina", "Omar", "Priya", "Rosa", "Sven", "Tara", "Yuki"]
-CITIES = ["Oslo", "Lima", "Cairo", "Perth", "Denver", "Osaka", "Porto", "Quito", "Dublin", "Accra", "Turin", "Hanoi", "Boston", "Krakow", "Nairobi"]
+NAMES = ["Ana", "Ben", "Chen", "Dara", "Emil", "Fatima", "Goran", "Hana", "Ivan", "Jade", "Kofi", "Lena", "Omar"]
+CITIES = ["Oslo", "Lima", "Cairo", "Perth", "Denver", "Osaka", "Porto", "Quito", "Dublin", "Accra", "Turin", "Hanoi"]
 JOBS = ["nurse", "pilot", "baker", "teacher", "lawyer", "chemist", "driver", "farmer", "painter", "dentist"]
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -16,7 +16,7 @@ def schema(**properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def tool(name, description, **properties):
+def tool(name, description, /, **properties):
     return {
         "type": "function",
         "function": {"name": name, "description": description, "parameters": schema(**properties)},

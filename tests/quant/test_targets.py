@@ -16,6 +16,7 @@ from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.passes import Passes
 from specserve.quantization.run import held_out_tokens
 from specserve_eval.quality import compare_weights
+from specserve_quant.bit_widths import KlSearch, Upgrade
 from specserve_quant.methods.solver import METHODS, Solver
 from specserve_quant.quantizer import Quantizer
 from tests.quant.conftest import SHAPE
@@ -76,6 +77,22 @@ def test_sensitivity_finds_the_matrices_that_matter_and_predicts_the_kl(quick, t
     assert predicted["model.layers.0.mlp.up_proj"] < 1e-3 * predicted["model.layers.1.mlp.up_proj"]
     assert result.matrices_in_8_bits and not any(".0.mlp" in name for name in result.matrices_in_8_bits)
     assert "lm_head" in quantization_config(result.path)["ignore"]
+
+
+@pytest.mark.parametrize(("max_kl", "most_passes"), [(0.03, 2), (0.005, 3), (0.002, 3)])
+def test_the_search_finds_the_floor_of_8_bits_in_few_passes(max_kl, most_passes):
+    ranked = [Upgrade(frozenset([str(number)]), 0.97**number, 1) for number in range(200)]
+    total = sum(upgrade.kl for upgrade in ranked)
+
+    def measure(chosen):
+        return 0.003 + 0.062 * (1 - sum(upgrade.kl for upgrade in chosen) / total)
+
+    search, found = KlSearch(ranked, 1000, max_kl, measure([])), []
+    for chosen in iter(search.next_choice, None):
+        found.append(measure(chosen))
+        search.note(chosen, found[-1])
+    assert len(found) <= most_passes
+    assert 0.9 * max_kl < found[-1] <= max_kl or found[-1] == pytest.approx(0.003)
 
 
 def test_feedback_among_outputs_lowers_their_weighted_error():

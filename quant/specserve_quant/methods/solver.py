@@ -22,6 +22,8 @@ _FP4_SHRINKS = (1.0, 1.5, 1.35, 1.2, 1.1, 0.93, 0.86)
 _DAMPING = 4
 _DRIFT_DAMPING = 12
 _HIGH_EFFORT_POLISH = 3
+# Solving holds seven copies of its rows, so an output head is solved in pieces.
+_MOST_ROWS, _PIECE_ROWS = 1 << 16, 1 << 13
 # An error in a value reaches the output directly; one in a query or a key only shifts the attention.
 _QKV_WEIGHTS = (1, 1, 2)
 
@@ -89,7 +91,10 @@ class Solver:
         """With the Fisher information of the outputs, they too make up for each other's errors."""
         polish = Polish(self._hessian, self._feedback) if self._feedback and self._method.polish_rounds else None
         solve_rows = partial(self._solve_rows, self._scheme.fitted_to(self._weight), polish)
-        return solve_rows(self._weight) if fisher is None else solve_by_outputs(self._weight, fisher, solve_rows)
+        if fisher is not None:
+            return solve_by_outputs(self._weight, fisher, solve_rows)
+        pieces = self._weight.split(_PIECE_ROWS) if len(self._weight) > _MOST_ROWS else [self._weight]
+        return QuantizedMatrix.stacked([*map(solve_rows, pieces)])
 
     def _solve_rows(self, scheme: Scheme, polish: Polish | None, weight: torch.Tensor) -> QuantizedMatrix:
         feedback, inputs = self._feedback, weight.shape[1]
