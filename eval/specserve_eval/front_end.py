@@ -55,7 +55,7 @@ class FrontEnd:
         if is_chat := "messages" in body:
             call = ChatCall(ChatBody.of({**body, **_GREEDY}), self._context)
         else:
-            call = CompletionCall(CompletionBody.of({**body, **_GREEDY, "max_tokens": 1}), self._context)
+            call = CompletionCall(CompletionBody.of({**body, **_GREEDY}), self._context)
         (request,), processor = call.requests, self._input_processor
         reasoning = self._filter.after(processor.tokenizer.decode(list(request.prompt[-_PROMPT_END_TOKENS:])), is_chat)
         if is_chat and call.parses_reasoning:

@@ -195,6 +195,13 @@ class Plan:
         what = "called a tool" if task.spec.match == "tool_call" else "gave an answer or a call"
         return f"the baseline {what} for only {answered} of {len(items)} prompts, so a silent model would pass"
 
+    def _lack_of_room(self, items: Sequence[Item], baseline: Subject) -> str | None:
+        """An optional task is better left out than left to block every verdict."""
+        unanswered = sum(baseline.outcomes[item].is_unanswered for item in items)
+        if 100 * unanswered / len(items) <= self.settings.max_cut_off:
+            return None
+        return f"max_tokens cut off {unanswered} of the baseline's {len(items)} replies, so raise --max-tokens"
+
     def _weakness(self, task: Task, baseline: Subject) -> str | None:
         items = self.items(task)[: _OPTIONAL_TASK_ITEMS if task in self.optional else None]
         chance, right, seen = task.chance([item.number for item in items]), 0, 0
@@ -204,7 +211,7 @@ class Plan:
             right, seen = right + sum(baseline.outcomes[item].score or 0 for item in batch), seen + len(batch)
             low, high = statistics.accuracy_interval(right, seen, FINAL_ALPHA if seen == len(items) else EARLY_ALPHA)
             if low > chance + margin:
-                return None
+                return self._lack_of_room(items[:seen], baseline) if task in self.optional else None
             if high < chance + margin:
                 break
         unanswered = sum(baseline.outcomes[item].is_unanswered for item in items[:seen])

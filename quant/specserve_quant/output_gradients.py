@@ -43,7 +43,9 @@ class OutputGradients:
         """They are kept among the entries of `stored`."""
         self._stored, self._source = stored, stored.source
         self._fishers: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)  # on the host
-        self._norms: dict[int, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+        # Each is made once. A small new tensor for every batch would fragment the heap, by gigabytes.
+        self._norms: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        self._tokens = self._tokens_done = 0
 
     @property
     def is_measured(self) -> bool:
@@ -56,18 +58,22 @@ class OutputGradients:
         """Yields the number of windows in each batch that it has done."""
         source = self._source
         model = WholeModel(source, source.layer_weights, product_type(source.ops.device), self._add)
-        yield from model.backward_on_own_samples(windows, seed)
+        self._tokens = windows.numel()
+        for count in model.backward_on_own_samples(windows, seed):
+            self._tokens_done += count * windows.shape[1]
+            yield count
         for index in range(len(source.config.layers)):
             self._stored.save(f"fishers-{index}", self._fishers.pop(index, {}))
-            norms = self._norms.pop(index, {})
-            self._stored.save(f"norms-{index}", {name: torch.cat(batches) for name, batches in norms.items()})
+            self._stored.save(f"norms-{index}", self._norms.pop(index, {}))
 
     def _add(self, index: int, name: str, gradients: torch.Tensor) -> None:
         shape = self._source.config.layers[index]
         if name not in shape.matrices or not _is_watched(shape, name):
             return
         norms = gradients.float().norm(dim=1)
-        self._norms[index][name].append(norms.cpu())
+        if name not in self._norms[index]:
+            self._norms[index][name] = torch.empty(self._tokens)
+        self._norms[index][name][self._tokens_done : self._tokens_done + len(norms)] = norms
         if _has_fisher(shape, name):
             scaled = (gradients * norms.clamp(min=1e-20).rsqrt()[:, None]).to(gradients.dtype)
             fishers = self._fishers[index]

@@ -112,6 +112,8 @@ def test_cut_off_replies_are_shown_and_too_many_block_a_verdict(model, tmp_path,
     assert (result.verdict, result.tasks[0].cut_off) == ("INCONCLUSIVE", {"baseline": 20, "candidate": 20})
     assert "40% of a model's replies" in result.reasons[0] and "raise --max-tokens" in result.reasons[0]
     assert "| a: replies cut off | 20 | 20 |" in markdown.of_gate(result)
+    (other := tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, rows("<brief>", answer="Lisbon"))))
+    assert "cut off 20" in judge(model, model, other, optional_tasks=[path], max_tokens=3).plan["left_out"]["a"]
     assert judge(model, model, path, max_tokens=3, max_cut_off=40).verdict == "PASS"
     assert judge(model, model, path, max_tokens=5).tasks[0].cut_off == {"baseline": 0, "candidate": 0}
     with pytest.raises(GateError, match="max_tokens cut off 40 of its replies"):
