@@ -95,7 +95,12 @@ class Plan:
     def new_rule(self) -> Rule:
         unlabelled = [task.name for task in self.tasks if task.is_unlabelled]
         margin, max_changed = self.settings.margin / 100, self.settings.max_changed / 100
-        return Rule([task.name for task in self.labelled], margin, unlabelled, max_changed)
+        least = {retrieval.NAME: self.settings.retrieval_margin / 100} if self._has_optional_retrieval else {}
+        return Rule([task.name for task in self.labelled], margin, unlabelled, max_changed, least)
+
+    @property
+    def _has_optional_retrieval(self) -> bool:
+        return any(task.name == retrieval.NAME and task in self.optional for task in self.tasks)
 
     @property
     def total(self) -> int:
@@ -130,6 +135,8 @@ class Plan:
             "long_document_tokens": min(settings.long_document_tokens, self.context),
             "context": self.context,
         }
+        if self._has_optional_retrieval:
+            terms["retrieval_margin"] = settings.retrieval_margin
         if self.tried:
             terms["left_out_tasks"] = {task.name: self._describe_task(task) for task in self.tried}
         if self.own_text:

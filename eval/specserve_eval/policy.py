@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from specserve_eval.tasks.task import Task
 
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".yaml", ".yml")
-_UPPER_LIMITS = ("max_kl", "max_length_change", "max_cut_off", "max_changed")
+_UPPER_LIMITS = ("max_kl", "max_length_change", "max_cut_off", "max_changed", "retrieval_margin")
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,8 @@ class Policy:
             yield f"it lacks the task {demand.name}"
             return
         entry = entries[name]
+        if name == RETRIEVAL and "retrieval_margin" in plan and spec not in self.settings.optional_tasks:
+            yield f"it has {name} only as an optional task, with a wider margin"
         if not _is_the_same(demand, entry):
             yield f"its task {name} has other items or settings"
         if usual := entry.get("usual_max_tokens"):  # more would only cut off fewer replies
@@ -131,7 +133,8 @@ class Policy:
             return True
         tallies = {name: Tally(*(results[name][key] for key in ("items", "gained", "lost"))) for name in demanded}
         is_whole = all(results[name]["items"] == results[name]["planned_items"] for name in demanded)
-        return Rule(demanded, self.settings.margin / 100).look(tallies, is_whole) == Verdict.PASS
+        least = {RETRIEVAL: plan.get("retrieval_margin", 0) / 100}
+        return Rule(demanded, self.settings.margin / 100, least_margins=least).look(tallies, is_whole) == Verdict.PASS
 
 
 def _has_content(demand: _Demand, entry: Mapping[str, Any]) -> bool:

@@ -48,7 +48,8 @@ def preset_pass_rate(preset: str, flip_rate: float, loss: float, has_lossy_cache
     sizes |= {RETRIEVAL: RETRIEVAL_ITEMS} if has_lossy_cache else {}
     margin = settings.margin / 100
     gained, lost = (flip_rate - loss * margin) / 2, (flip_rate + loss * margin) / 2
-    return pass_rate(sizes, {"tasks": list(sizes), "margin": margin}, gained, lost, runs, settings.batch_items)
+    rule = {"tasks": list(sizes), "margin": margin, "least_margins": {RETRIEVAL: settings.retrieval_margin / 100}}
+    return pass_rate(sizes, rule, gained, lost, runs, settings.batch_items)
 
 
 def unlabelled_pass_rate(prompts: int, changed: float, limit: float, runs: int = _RUNS) -> float:

@@ -58,16 +58,23 @@ class ChangeTest(LossTest):
 
 
 class Rule:
-    """A lone task is tested at the margin. Several are pooled at the margin, and each is tested at twice that.
+    """A lone task is tested at the margin. Several are pooled at the margin, and each is tested at twice that,
+    or at its entry in `least_margins` if that is more.
 
     Tasks without labels are not pooled: each is tested by itself, at `max_changed`.
     """
 
     def __init__(
-        self, tasks: Sequence[str], margin: float, unlabelled: Sequence[str] = (), max_changed: float = 0.0
+        self,
+        tasks: Sequence[str],
+        margin: float,
+        unlabelled: Sequence[str] = (),
+        max_changed: float = 0.0,
+        least_margins: Mapping[str, float] | None = None,
     ) -> None:
         self.pooled = list(tasks) if len(tasks) > 1 else []
-        self.tests = {task: LossTest(2 * margin if self.pooled else margin) for task in tasks}
+        own = {task: max(2 * margin, (least_margins or {}).get(task, 0.0)) for task in self.pooled}
+        self.tests = {task: LossTest(own.get(task, margin)) for task in tasks}
         self.tests |= {task: ChangeTest(max_changed) for task in unlabelled}
         if self.pooled:
             self.tests[POOLED] = LossTest(margin)

@@ -137,6 +137,8 @@ class GateSettings:
         ),
     ] = None
     max_cut_off: Annotated[float, Setting(number_in(0, 100, "percent"))] = 20
+    # Where retrieval is optional, it is there to catch a cache that forgets. Its few items can resolve no small loss.
+    retrieval_margin: Annotated[float, Setting(number_in(0, 98, "points"))] = 10
 
     @property
     def all_tasks(self) -> list[TaskSpec]:

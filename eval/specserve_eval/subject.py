@@ -77,13 +77,13 @@ class Subject:
     def score(self, items: Sequence[Item], total: int) -> None:
         """Fills in `outcomes`. `total` is the most items that the run will ask of this model."""
         asked = {item: self._questions(item) for item in items if item not in self.outcomes}
-        questions = [question for own in asked.values() for question in own]
-        if unanswered := [question for question in questions if self.recall(question.key) is None]:
+        missing = [item for item, own in asked.items() if self._unanswered(own)]
+        wider = dict.fromkeys(Item(task, other) for task, number in missing for other in task.companions(number))
+        if unanswered := self._unanswered([one for item in wider for one in asked.get(item) or self._questions(item)]):
             self.model  # noqa: B018  loading has a progress bar of its own
-            share = len(asked) / len(questions)
-            done = len(self.outcomes) + share * (len(questions) - len(unanswered))
+            done = len(self.outcomes) + len(asked) - len(missing)
             with self.stage.progress(f"{self.name}: items", done, total) as advance:
-                self._ask(unanswered, lambda: advance(share))
+                self._ask(unanswered, lambda: advance(len(missing) / len(unanswered)))
         for item, own in asked.items():
             self.outcomes[item] = self._outcome(item, own)
             self.prompt_digests[item] = digest([self._prompt(question.request) for question in own])
@@ -91,7 +91,7 @@ class Subject:
     def write_answers(self, items: Sequence[Item]) -> None:
         """Has the model write the answers that scoring has not shown, all at once."""
         questions = [self._writing(item) for item in items if self.outcomes[item].answer is None]
-        if unanswered := [question for question in questions if self.recall(question.key) is None]:
+        if unanswered := self._unanswered(questions):
             self._ask(unanswered, lambda: None)
 
     def answer(self, item: Item) -> str:
@@ -107,6 +107,9 @@ class Subject:
     def _questions(self, item: Item) -> list[_Question]:
         requests = item.task.requests(item.number, self.front_end.render_chat)
         return [_Question(request, item.task.is_chat) for request in requests]
+
+    def _unanswered(self, questions: list[_Question]) -> list[_Question]:
+        return [question for question in questions if self.recall(question.key) is None]
 
     def _stored(self, question: _Question) -> Any:
         return json.loads(self.recall(question.key) or b"")

@@ -16,32 +16,36 @@ logger = logging.getLogger(__name__)
 _CHARACTERS_PER_TOKEN = 32
 
 
-def read_calibration(source: str, checkpoint: Checkpoint, num_samples: int, seq_len: int) -> torch.Tensor:
+def read_calibration(
+    source: str, checkpoint: Checkpoint, num_samples: int, seq_len: int, spare_samples: int = 0
+) -> torch.Tensor:
+    """`spare_samples` further windows follow, as far as the source has them."""
     samples: Iterable[Sample] = read_samples(source)
     kind = source_kind(source)
     if kind is SourceKind.TRAFFIC:
         # Only the end of each, or a long system prompt that they all share would be most of the text.
         ends = ((prompt + reply)[-seq_len:] for prompt, reply in transcribe_traffic(samples, checkpoint.tokenizer))
-        return cut_windows(ends, checkpoint, num_samples, seq_len, source)
+        return cut_windows(ends, checkpoint, num_samples, seq_len, source, spare_samples)
     if kind is SourceKind.LINES:
         samples = [Sample(source, prompt="\n".join(sample.prompt for sample in samples))]
-    documents = (_tokens(sample, checkpoint, _CHARACTERS_PER_TOKEN * num_samples * seq_len) for sample in samples)
-    return cut_windows(documents, checkpoint, num_samples, seq_len, source)
+    most_characters = _CHARACTERS_PER_TOKEN * (num_samples + spare_samples) * seq_len
+    documents = (_tokens(sample, checkpoint, most_characters) for sample in samples)
+    return cut_windows(documents, checkpoint, num_samples, seq_len, source, spare_samples)
 
 
 def cut_windows(
-    documents: Iterable[list[int]], checkpoint: Checkpoint, num_samples: int, seq_len: int, source: str
+    documents: Iterable[list[int]], checkpoint: Checkpoint, num_samples: int, seq_len: int, source: str, spare: int = 0
 ) -> torch.Tensor:
-    """The documents end to end, cut into [at most num_samples, seq_len]. Reads no more of them than that takes."""
+    """The documents end to end, cut into [at most num_samples + spare, seq_len]. Reads no more than that takes."""
     tokens: list[int] = []
     for document in documents:
         tokens += [token for token in document if token < checkpoint.num_tokens]
-        if len(tokens) >= num_samples * seq_len:
+        if len(tokens) >= (num_samples + spare) * seq_len:
             break
     if len(tokens) < 2:
         raise ConfigError(f"{source} has no text to calibrate on")
     length = min(seq_len, len(tokens))
-    windows = min(num_samples, len(tokens) // length)
+    windows = min(num_samples + spare, len(tokens) // length)
     if windows * length < num_samples * seq_len:
         logger.warning("%s gives only %d of the %d calibration tokens", source, windows * length, num_samples * seq_len)
     return torch.tensor(tokens[: windows * length]).view(windows, length)

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _HELD_OUT_LENGTH = 256
 _NO_TOKENS = torch.empty(0, 0, dtype=torch.long)
 _VALIDATION_SHARE = 3  # one window in so many
+_SPREAD_TOKENS = 1 << 18  # of a file or a data set, over which the validation windows are spread
 _MORE_TEXT, _MOST_MORE_TOKENS = 5, 1 << 17  # that high effort adds: times the calibration text, and at most
 
 
@@ -56,13 +57,16 @@ class TextSource:
         self._windows = recipe.num_samples + set_aside
         self._is_needed = METHODS[recipe.method].is_calibrated or recipe.calibrates_kv or recipe.has_target
         self._tokens, self._source = _NO_TOKENS, None
-        if recipe.calibration:
-            given = read_calibration(recipe.calibration, checkpoint, self._windows, self._length)
+        self._is_traffic = False
+        if source := recipe.calibration:
+            # Traffic comes in a random order already, and its other end is kept for the gate.
+            is_traffic = source_kind(source) is SourceKind.TRAFFIC
+            spare = _SPREAD_TOKENS // self._length if set_aside and not is_traffic else 0
+            given = read_calibration(source, checkpoint, self._windows, self._length, spare)
             if self._is_needed:
-                self._tokens, self._source = self._checked(given), recipe.calibration
+                self._tokens, self._source, self._is_traffic = self._checked(given), source, is_traffic
             else:
                 logger.info("The method %s takes no calibration", recipe.method)
-        self._is_traffic = self._source is not None and source_kind(self._source) is SourceKind.TRAFFIC
 
     @property
     def identity(self) -> str:
@@ -71,17 +75,24 @@ class TextSource:
 
     def texts(self, workspace: Workspace) -> Texts:
         recipe, (tokens, source) = self._recipe, self._kept_text(workspace)
-        # Spread over the whole text, they are of the same kind as the windows that calibrate.
-        is_set_aside = torch.zeros(len(tokens), dtype=torch.bool)
-        is_set_aside[1::_VALIDATION_SHARE] = bool(recipe.max_kl)
-        calibration = extended = tokens[~is_set_aside]
+        calibration, validation = self._split(tokens)
+        extended = calibration
         if recipe.effort == "high":
             if "more-text" not in workspace:
                 windows = max(1, min(_MORE_TEXT * len(calibration), _MOST_MORE_TOKENS // calibration.shape[1]))
                 more = write_more(self._checkpoint, calibration, windows, recipe.seed + 1, recipe.device)
                 workspace.save("more-text", {"tokens": more})
             extended = torch.cat([calibration, workspace.load("more-text")[0]["tokens"]])
-        return Texts(source, calibration, extended, tokens[is_set_aside], held_out_tokens(self._checkpoint))
+        return Texts(source, calibration, extended, validation, held_out_tokens(self._checkpoint))
+
+    def _split(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Validation takes windows that are far from those that calibrate. Within one article, the KL is far lower."""
+        if not self._recipe.max_kl:
+            return tokens, tokens[:0]
+        used = min(len(tokens), self._windows)
+        count = max(1, used // _VALIDATION_SHARE)
+        calibration, rest = tokens[: used - count], tokens[used - count :]
+        return calibration, rest.flip(0)[:: len(rest) // count][:count]
 
     def _kept_text(self, workspace: Workspace) -> tuple[torch.Tensor, str | None]:
         recipe, tokens, source = self._recipe, self._tokens, self._source

@@ -10,6 +10,8 @@ from specserve.models.checkpoint import Checkpoint
 from specserve_eval import compression_table, guard_text
 from specserve_eval.admission import admit
 from specserve_eval.lm import SpecserveLM
+from specserve_eval.rule import POOLED, Rule
+from specserve_eval.statistics import Tally
 from specserve_eval.tasks import retrieval
 
 COMPRESSED = {"kv_compression": "snapkv", "kv_budget": 64}
@@ -60,3 +62,17 @@ def test_the_table_has_a_row_for_each_method(base, tmp_path, capsys):
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
     assert len({perplexity for *_, perplexity in rows}) == 4
     assert all(int(row[1]) > int(rows[0][1]) for row in rows[1:])
+
+
+@pytest.mark.parametrize(("lost", "verdict"), [(17, "PASS"), (70, "FAIL")])
+def test_optional_retrieval_lets_a_small_loss_pass_and_fails_a_cache_that_forgets(lost, verdict):
+    rule = Rule(["arc_easy", "retrieval"], 0.02, least_margins={"retrieval": 0.1})
+    assert [rule.tests[name].margin for name in ("arc_easy", "retrieval", POOLED)] == [0.04, 0.1, 0.02]
+    assert rule.look({"arc_easy": Tally(2376, 40, 40), "retrieval": Tally(320, 6, lost)}, is_last=True) == verdict
+
+
+def test_the_questions_on_one_text_are_asked_together(base, small_gate, tmp_path, monkeypatch):
+    asked, score = [], SpecserveLM.loglikelihood
+    monkeypatch.setattr(SpecserveLM, "loglikelihood", lambda lm, some: asked.extend(some) or score(lm, some))
+    evaluate(base, tasks=["retrieval"], long_document_tokens=512, max_items=1)
+    assert len(asked) == 10 and len({one.args[0].partition("Question:")[0] for one in asked}) == 1

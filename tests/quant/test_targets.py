@@ -14,7 +14,9 @@ from specserve.checkpoint.workspace import Workspace
 from specserve.cli import app
 from specserve.models.checkpoint import Checkpoint
 from specserve.quantization.passes import Passes
+from specserve.quantization.recipe import Recipe
 from specserve.quantization.run import held_out_tokens
+from specserve.quantization.texts import TextSource
 from specserve_eval.quality import compare_weights
 from specserve_quant.bit_widths import KlSearch, Upgrade
 from specserve_quant.methods.solver import METHODS, Solver
@@ -131,6 +133,18 @@ def test_an_interrupted_search_resumes_to_the_same_bytes(variant, original, quic
         quantize(original, tmp_path, **quick | settings)
     resumed, whole = quantize(original, tmp_path, **quick | settings), variant(**settings)
     assert weight_bytes(tmp_path) == weight_bytes(whole.path) and replace(resumed, path=whole.path) == whole
+
+
+def test_the_kl_is_measured_far_from_the_text_that_calibrates(original, tmp_path):
+    (path := tmp_path / "articles.txt").write_text("".join(f"{letter * 640}\n" for letter in "ABCDEFGH"))
+    checkpoint = Checkpoint(str(original))
+    recipe = Recipe(calibration=str(path), num_samples=8, seq_len=64, max_kl=0.1)
+    texts = TextSource(recipe, checkpoint).texts(Workspace(tmp_path, QuantizationError))
+    calibration, validation = (
+        set(checkpoint.tokenizer.decode(one.flatten().tolist())) for one in (texts.calibration, texts.validation)
+    )
+    assert (len(texts.calibration), len(texts.validation), calibration) == (8, 4, {"A"})
+    assert "A" not in validation and len(validation) >= 4
 
 
 def test_a_kl_that_is_out_of_reach_is_an_error(original, quick, tmp_path):

@@ -35,6 +35,7 @@ def load_tasks(
         with blaming(spec.name), definitions.quietly():
             if make_retrieval and spec.name.lower() == retrieval.NAME:
                 task = _task(retrieval.NAME, make_retrieval(), spec, can_chat, max_tokens)
+                task.items_per_prefix = retrieval.QUESTIONS_PER_TEXT
             else:
                 task = _load(spec, folder, can_chat, max_tokens)
         if (path := Path(spec.name).expanduser()).is_file() or is_traffic(path):

@@ -15,7 +15,8 @@ from specserve_eval.tasks import definitions
 NAME = RETRIEVAL
 SHORTEST = 512  # tokens; in fewer, the numbers would be most of the text
 _OWNERS = ("baker", "pilot", "nurse", "farmer", "painter", "sailor", "judge", "tailor", "miner", "dancer")
-_TEXTS = RETRIEVAL_ITEMS // len(_OWNERS)
+QUESTIONS_PER_TEXT = len(_OWNERS)
+_TEXTS = RETRIEVAL_ITEMS // QUESTIONS_PER_TEXT
 _SPARE_TOKENS = 48  # for the question and its answer
 _DEFINITION = {
     "task": NAME,

@@ -47,6 +47,7 @@ class Task(ABC):
     digest: str  # of all that decides its scores
     content_digest: str  # the same, but for max_tokens
     usual_max_tokens: int | None = None  # unless its spec says otherwise; None if it generates nothing
+    items_per_prefix = 1
     source = "name"  # or "file", or "traffic"
     num_refused = 0  # requests of recorded traffic that the model cannot take
     filter = "none"
@@ -66,6 +67,11 @@ class Task(ABC):
     @property
     def is_judged(self) -> bool:
         return self.is_right_or_wrong or self.is_unlabelled
+
+    def companions(self, index: int) -> range:
+        """The items that share its long prefix, itself among them. Asked together, they compute that only once."""
+        first = index - index % self.items_per_prefix
+        return range(first, first + self.items_per_prefix)
 
     def difference(self, baseline: Outcome, candidate: Outcome) -> int:
         """1 if the item is gained, -1 if it is lost, and else 0."""
