@@ -58,11 +58,14 @@ def task_documents(baseline: Subject, kind: str, items: Sequence[Item]) -> list[
 
 
 def _answers(subject: Subject, prompts: Sequence[list[int]], context: int) -> list[Answer]:
-    """Sampled, since greedy text is too sure of itself to show a change. All models draw the same noise."""
-    questions = [["answer", prompt, _ANSWER_TOKENS] for prompt in prompts]
+    """Sampled, since greedy text is too sure of itself to show a change.
+
+    All models draw the same noise. Each prompt has its own, or the answers would run long or short together.
+    """
+    questions = [["answer", prompt, _ANSWER_TOKENS, seed] for seed, prompt in enumerate(prompts)]
     if missing := [index for index, question in enumerate(questions) if subject.recall(question) is None]:
-        params = SamplingParams(max_tokens=min(_ANSWER_TOKENS, context // 2), seed=0)
-        requests = [subject.model.request(prompts[index], params) for index in missing]
+        most = min(_ANSWER_TOKENS, context // 2)
+        requests = [subject.model.request(prompts[at], SamplingParams(max_tokens=most, seed=at)) for at in missing]
         with subject.stage.progress(
             f"{subject.name}: guard answers", len(prompts) - len(missing), len(prompts)
         ) as advance:

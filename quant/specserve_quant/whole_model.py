@@ -216,9 +216,14 @@ class Divergence:
         self._source, self._batches = source, in_batches(windows, _BATCH_TOKENS)
         self._wanted = self._head_inputs(source.layer_weights)
 
-    def of(self, weights: LayerWeights, head: Matrix) -> float:
-        source, wanted = self._source, self._wanted
-        return summed_kl(source, wanted, source.head, self._head_inputs(weights), dense(head)) / len(wanted)
+    def of(self, weights: LayerWeights, head: Matrix) -> tuple[float, float]:
+        """The mean over the windows, and its standard error."""
+        source, matrix, length = self._source, dense(head), self._batches[0].shape[1]
+        pairs = zip(self._wanted.split(length), self._head_inputs(weights).split(length), strict=True)
+        means = torch.tensor(
+            [summed_kl(source, wanted, source.head, actual, matrix) / length for wanted, actual in pairs]
+        )
+        return float(means.mean()), float(means.std() / len(means) ** 0.5) if len(means) > 1 else 0.0
 
     def _head_inputs(self, weights: LayerWeights) -> torch.Tensor:
         return torch.cat([*map(WholeModel(self._source, weights).head_inputs, self._batches)])

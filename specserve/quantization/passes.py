@@ -31,7 +31,11 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Outcome:
     quantizer: Quantizer  # that has run
-    validation_kl: float | None = None  # with max_kl
+
+    @property
+    def validation_kl(self) -> float | None:
+        stored = self.quantizer.stored
+        return float(stored.load("kl")[1][0]) if "kl" in stored else None
 
 
 class Passes:
@@ -53,19 +57,19 @@ class Passes:
 
     def _reach_kl(self, first: Quantizer, max_kl: float) -> Outcome:
         """The smallest attempt that is measured to be within the limit wins."""
-        kl = self._validation_kl(first)
+        kl = self._kl_bound(first)
         if kl <= max_kl and self._recipe.effort != "high":
-            return Outcome(first, kl)
+            return Outcome(first)
         search, best = bit_widths.KlSearch(self._ranked, self._spare_bytes, max_kl, kl), None
         for number, chosen in enumerate(iter(search.next_choice, None)):
             attempt = self._attempt(number, chosen)
-            search.note(chosen, kl := self._validation_kl(attempt))
+            search.note(chosen, kl := self._kl_bound(attempt))
             if not kl <= max_kl:
                 attempt.stored.discard()
                 continue
             if best:
                 best.quantizer.stored.discard()
-            best = Outcome(attempt, kl)
+            best = Outcome(attempt)
         if best is None:
             reach = "that max_size allows" if len(search.most) < len(self._ranked) else "in 8 bits"
             raise QuantizationError(f"max_kl is {max_kl:g}, but even the model {reach} has a KL of {kl:.3g}")
@@ -91,13 +95,14 @@ class Passes:
     def _divergence(self) -> Divergence:
         return Divergence(self._job.source, self._texts.validation)
 
-    def _validation_kl(self, quantizer: Quantizer) -> float:
+    def _kl_bound(self, quantizer: Quantizer) -> float:
+        """Other text of the same kind gives a little more or less, so one standard error is added."""
         stored = quantizer.stored
         if "kl" not in stored:
             stored.save("kl", {}, self._divergence.of(stored.layer_weights, stored.head()))
-        kl = float(stored.load("kl")[1])
-        logger.info("The KL on calibration text that was set aside is %.4f", kl)
-        return kl
+        mean, error = stored.load("kl")[1]
+        logger.info("The KL on calibration text that was set aside is %.4f, give or take %.4f", mean, error)
+        return float(mean + error)
 
     def _measure(self, label: str, measurement: Sensitivity | OutputGradients, windows: torch.Tensor) -> None:
         if not measurement.is_measured:

@@ -69,7 +69,7 @@ def test_sensitivity_finds_the_matrices_that_matter_and_predicts_the_kl(quick, t
 
     def spy(passes):
         outcome = run(passes)
-        runs.append((passes._sensitivity.kl_by_matrix(), passes._first.load("kl")[1]))
+        runs.append((passes._sensitivity.kl_by_matrix(), passes._first.load("kl")[1][0]))
         return outcome
 
     monkeypatch.setattr(Passes, "run", spy)
