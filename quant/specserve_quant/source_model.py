@@ -65,7 +65,11 @@ class SourceModel:
         norm = self._norm(FINAL_NORM)
         return torch.nn.functional.rms_norm(stream.to(self.ops.device), [len(norm.weight)], norm.weight, norm.eps)
 
-    def logprobs(self, head_inputs: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+    def logprobs(self, stream: torch.Tensor) -> torch.Tensor:
+        """From the residual stream after the last layer, as [tokens, width]."""
+        return self.head_logprobs(self.head_inputs(stream), self.head)
+
+    def head_logprobs(self, head_inputs: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
         """The inputs are [tokens, width]. A head of another type, or on another device, is converted piece by piece."""
         x, cap = head_inputs, self.config.logit_cap
         is_ready = (head.device.type, head.dtype) == (x.device.type, x.dtype)

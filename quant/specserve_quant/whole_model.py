@@ -107,7 +107,7 @@ def summed_kl(
     """Between two models, each given by its head and the inputs of that."""
     total = 0.0
     for rows in in_slices(len(wanted)):
-        logprobs = source.logprobs(actual[rows], head), source.logprobs(wanted[rows], wanted_head)
+        logprobs = source.head_logprobs(actual[rows], head), source.head_logprobs(wanted[rows], wanted_head)
         total += float(functional.kl_div(*logprobs, reduction="sum", log_target=True))
     return total
 
@@ -151,7 +151,7 @@ class WholeModel:
                 ends = self.head_inputs(batch)
                 inputs = ends.detach().requires_grad_()
                 for rows in in_slices(len(inputs)):
-                    torch.autograd.backward(_loss_on_samples(self._source.logprobs(inputs[rows], head), generator))
+                    torch.autograd.backward(_loss_on_samples(self._source.head_logprobs(inputs[rows], head), generator))
                 torch.autograd.backward(ends, inputs.grad)
             if take_head and head.grad is not None:
                 take_head(head.grad.float())

@@ -96,8 +96,8 @@ def test_the_served_variant_is_the_one_that_was_measured(source_of, variant_of, 
 @EACH_CONFIG
 @pytest.mark.slow
 def test_a_mixture_of_widths_at_high_effort_is_served_as_it_was_measured(source_of, variant_of, quick, tmp_path, name):
-    source, narrow = source_of(name), variant_of(name, "auto")
-    limit = int(1.2 * len(weight_bytes(narrow.path)))
+    source = source_of(name)
+    limit = sum(len(weight_bytes(variant_of(name, method).path)) for method in ("auto", "int8")) // 2
     result = quantize(source, tmp_path, max_size=limit, effort="high", **quick | {"num_samples": 4})
     assert len(weight_bytes(tmp_path)) <= limit
     assert {matrix.bits for matrix in layer_matrices(tmp_path)} == {4, 8}
@@ -116,7 +116,7 @@ def test_the_model_with_gradients_is_the_served_one(source_of, name):
     checkpoint = Checkpoint(str(source_of(name)))
     tokens = held_out_tokens(checkpoint)
     source = SourceModel(checkpoint.tensors, checkpoint.model_config, checkpoint.naming, tokens.shape[1], "cpu")
-    actual = source.logprobs(WholeModel(source, source.layer_weights).head_inputs(tokens), source.head)
+    actual = source.head_logprobs(WholeModel(source, source.layer_weights).head_inputs(tokens), source.head)
     assert kl(actual, served(source_of(name))) < 1e-3
 
 

@@ -21,6 +21,7 @@ from specserve_eval.quality import compare_weights
 from specserve_quant.bit_widths import KlSearch, Upgrade
 from specserve_quant.methods.solver import METHODS, Solver
 from specserve_quant.quantizer import Quantizer
+from specserve_quant.whole_model import Divergence
 from tests.quant.conftest import SHAPE
 from tests.support.quizzes import write_rows
 from tests.support.tiny_models import edit_tensors, save_tiny_model
@@ -69,7 +70,9 @@ def test_sensitivity_finds_the_matrices_that_matter_and_predicts_the_kl(quick, t
 
     def spy(passes):
         outcome = run(passes)
-        runs.append((passes._sensitivity.kl_by_matrix(), passes._first.load("kl")[1][0]))
+        first = passes._first
+        measured, _ = Divergence(first.source, passes._texts.calibration).of(first.layer_weights, first.head())
+        runs.append((passes._sensitivity.kl_by_matrix(), measured))
         return outcome
 
     monkeypatch.setattr(Passes, "run", spy)

@@ -47,7 +47,8 @@ def _run_windows(rows: torch.Tensor, weights: DeltaWeights, spec: StateSpec) -> 
     """`rows` are [windows, positions, inputs]."""
     state = rows.new_zeros(len(rows), spec.value_heads, spec.key_dim, spec.value_dim)
     reach, results = spec.conv_width - 1, []
-    with torch.autocast(rows.device.type, enabled=False):  # the state sums over the whole window
+    # Never in BF16, since the state sums over the whole window.
+    with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
         for first in range(0, rows.shape[1], _CHUNK):
             own = rows[:, max(0, first - reach) : first + _CHUNK]
             terms = delta_terms(functional.pad(own, (0, 0, max(0, reach - first), 0)), weights, spec)
