@@ -1,5 +1,6 @@
 """Reads the files of prompts and texts that users bring: plain text, JSON Lines, or a JSON array."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,14 @@ def read_records(path: Path, keep_keys: bool = False) -> list[tuple[str, Any]]:
     if kind in JSON_SUFFIXES:
         return [(place, _parse(line.strip(), place, keep_keys)) for place, line in lines]
     return [(place, line.strip()) for place, line in lines]
+
+
+def from_json_text(value: Any) -> Any:
+    """Tables and data sets hold lists and objects as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _with_plain_keys(entry: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Reads the chats and texts that users bring, from a file, a hub data set or recorded traffic, into one form."""
 
-import contextlib
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.files.records import JSON_SUFFIXES, read_lines, read_message, read_records
+from specserve.files.records import JSON_SUFFIXES, from_json_text, read_lines, read_message, read_records
 from specserve.files.traffic import Json, read_requests
 
 _DATA_SET = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?")
@@ -149,11 +147,8 @@ def _template_inputs(record: Json) -> tuple[list[Json] | None, Json | None]:
 
 
 def _column(record: Json, name: str, kind: type) -> Any:
-    """Data sets often hold these as JSON text. A column of that name with anything else in it is not ours."""
-    value = record.get(name)
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    """A column of that name with anything else in it is not ours."""
+    value = from_json_text(record.get(name))
     return value if value and isinstance(value, kind) else None
 
 

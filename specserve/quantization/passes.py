@@ -6,7 +6,7 @@ bits, measures from it how sensitive the model is to each matrix, and then quant
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -28,14 +28,9 @@ from specserve_quant.whole_model import Divergence
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    quantizer: Quantizer  # that has run
-
-    @property
-    def validation_kl(self) -> float | None:
-        stored = self.quantizer.stored
-        return float(stored.load("kl")[1][0]) if "kl" in stored else None
+def validation_kl(stored: StoredModel) -> float | None:
+    """It is measured only with max_kl."""
+    return float(stored.load("kl")[1][0]) if "kl" in stored else None
 
 
 class Passes:
@@ -45,21 +40,21 @@ class Passes:
         self._first = StoredModel(replace(job, keeps_noise=True), workspace, "first-")
         self._sensitivity = Sensitivity(self._first)
 
-    def run(self) -> Outcome:
+    def run(self) -> Quantizer:
         recipe = self._recipe
         if not recipe.has_target:
-            return Outcome(self._quantize_in_full(StoredModel(self._job, self._workspace)))
+            return self._quantize_in_full(StoredModel(self._job, self._workspace))
         logger.info("A first pass shows how much each matrix loses")
         first = self._quantize(Quantizer(self._first), self._texts.calibration)
         if recipe.max_kl is not None:
             return self._reach_kl(first, recipe.max_kl)
-        return Outcome(self._attempt(0, bit_widths.choose(self._ranked, self._spare_bytes, math.inf)))
+        return self._attempt(0, bit_widths.choose(self._ranked, self._spare_bytes, math.inf))
 
-    def _reach_kl(self, first: Quantizer, max_kl: float) -> Outcome:
+    def _reach_kl(self, first: Quantizer, max_kl: float) -> Quantizer:
         """The smallest attempt that is measured to be within the limit wins."""
         kl = self._kl_bound(first)
         if kl <= max_kl and self._recipe.effort != "high":
-            return Outcome(first)
+            return first
         search, best = bit_widths.KlSearch(self._ranked, self._spare_bytes, max_kl, kl), None
         for number, chosen in enumerate(iter(search.next_choice, None)):
             attempt = self._attempt(number, chosen)
@@ -68,8 +63,8 @@ class Passes:
                 attempt.stored.discard()
                 continue
             if best:
-                best.quantizer.stored.discard()
-            best = Outcome(attempt)
+                best.stored.discard()
+            best = attempt
         if best is None:
             reach = "that max_size allows" if len(search.most) < len(self._ranked) else "in 8 bits"
             raise QuantizationError(f"max_kl is {max_kl:g}, but even the model {reach} has a KL of {kl:.3g}")

@@ -20,7 +20,7 @@ from specserve.errors import ConfigError, QuantizationError
 from specserve.models.checkpoint import Checkpoint
 from specserve.process import host
 from specserve.quantization import plan
-from specserve.quantization.passes import Outcome, Passes
+from specserve.quantization.passes import Passes, validation_kl
 from specserve.quantization.recipe import Recipe
 from specserve.quantization.record import RECORD_FILE, RECORD_VERSION, QuantizeResult
 from specserve.quantization.texts import Texts, TextSource, digest, held_out_tokens
@@ -28,6 +28,7 @@ from specserve_quant.bit_widths import size_in_4_bits
 from specserve_quant.job import Job
 from specserve_quant.methods.solver import METHODS
 from specserve_quant.output_gradients import fisher_bytes
+from specserve_quant.quantizer import Quantizer
 from specserve_quant.source_model import SourceModel
 
 logger = logging.getLogger(__name__)
@@ -62,9 +63,9 @@ def quantize(
                 *(checkpoint.name, chosen.method, chosen.device, chosen.format, chosen.group_size),
                 *texts.calibration.shape,
             )
-            outcome = Passes(job, chosen, workspace, texts, use_tqdm).run()
-            result = _stage(outcome, chosen, checkpoint, workspace)
-            record = _record(outcome, result, chosen, checkpoint, weights, texts)
+            quantizer = Passes(job, chosen, workspace, texts, use_tqdm).run()
+            result = _stage(quantizer, chosen, checkpoint, workspace)
+            record = _record(quantizer, result, chosen, checkpoint, weights, texts)
             writing.write_json(workspace.staging / RECORD_FILE, record)
             workspace.publish()
     return result
@@ -102,8 +103,8 @@ def _job(recipe: Recipe, checkpoint: Checkpoint) -> Job:
     return job
 
 
-def _stage(outcome: Outcome, recipe: Recipe, checkpoint: Checkpoint, workspace: Workspace) -> QuantizeResult:
-    quantizer, job = outcome.quantizer, outcome.quantizer.stored.job
+def _stage(quantizer: Quantizer, recipe: Recipe, checkpoint: Checkpoint, workspace: Workspace) -> QuantizeResult:
+    job = quantizer.stored.job
     workspace.clear_staging()
     size = writing.write_weights(workspace.staging, quantizer.stored.tensors())
     writing.write_settings(checkpoint.folder, workspace.staging, job.config())
@@ -116,12 +117,12 @@ def _stage(outcome: Outcome, recipe: Recipe, checkpoint: Checkpoint, workspace: 
         kl=quantizer.divergence(),
         layer_errors=[report.error for report in quantizer.reports()],
         matrices_in_8_bits=sorted(map(checkpoint.naming, job.in_8_bits)),
-        validation_kl=outcome.validation_kl,
+        validation_kl=validation_kl(quantizer.stored),
     )
 
 
 def _record(
-    outcome: Outcome, result: QuantizeResult, recipe: Recipe, checkpoint: Checkpoint, weights: str, texts: Texts
+    quantizer: Quantizer, result: QuantizeResult, recipe: Recipe, checkpoint: Checkpoint, weights: str, texts: Texts
 ) -> dict[str, Any]:
     tokens = texts.calibration
     choice = {"matrices_in_8_bits": result.matrices_in_8_bits, "validation_kl": result.validation_kl}
@@ -140,6 +141,6 @@ def _record(
         "calibration": texts.source and {"source": texts.source, "shape": tokens.shape, "sha256": digest(tokens)},
         "size_bytes": result.size_bytes,
         "kl": result.kl,
-        "layers": [*map(asdict, outcome.quantizer.reports())],
+        "layers": [*map(asdict, quantizer.reports())],
         **(choice if recipe.has_target else {}),
     }

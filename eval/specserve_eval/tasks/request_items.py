@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
+from specserve.files.records import from_json_text
 from specserve.files.traffic import SERVER_DEFAULTS, read_requests
 from specserve_eval.settings import TaskSpec
 from specserve_eval.tasks import rows as columns
@@ -40,7 +41,7 @@ def are_requests(rows: Sequence[Row], spec: TaskSpec) -> bool:
     """Whether they are more than prompts with texts as their answers."""
     if spec.match in ("json", "tool_call") or spec.labels is False or not any(map(_has_label, rows)):
         return True
-    as_text = (columns.from_json_text(row.first(columns.ANSWER_KEYS)) for row in rows)
+    as_text = (from_json_text(row.first(columns.ANSWER_KEYS)) for row in rows)
     if not (spec.match or spec.num_fewshot) and all(isinstance(answer, dict) for answer in as_text):
         return True
     return any(
@@ -134,7 +135,7 @@ def _label(row: Row, asked: str | None) -> tuple[str, tuple[str, ...]]:
     if (listed := listed or turn.get("tool_calls") or (listed if given is None else None)) is not None:
         return "tool_call", (_calls(row, listed),)
     answer = turn["content"] if given is None and turn else row.answer() if given is None else given
-    value = columns.from_json_text(answer)
+    value = from_json_text(answer)
     # Where a chat with tools ends in prose, what it shows is that no call is wanted.
     is_prose = turn and given is None and isinstance(value, str)
     if asked == "tool_call" or (asked is None and is_prose and "tools" in fields):

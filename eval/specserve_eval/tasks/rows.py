@@ -1,7 +1,5 @@
 """The rows of a user's task file, under the names that such files give their columns."""
 
-import contextlib
-import json
 import re
 import unicodedata
 from collections.abc import Collection
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.errors import ConfigError
-from specserve.files.records import JSON_SUFFIXES, read_lines, read_records
+from specserve.files.records import JSON_SUFFIXES, from_json_text, read_lines, read_records
 from specserve.files.samples import read_chat_message
 from specserve.files.tables import NoHeaderError, read_table
 
@@ -87,14 +85,6 @@ class Row:
         if any(unicodedata.category(character) == "Cs" for character in text):
             raise ConfigError(f"{self.place} is not valid Unicode")
         return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
-
-
-def from_json_text(value: Any) -> Any:
-    """Tables and data sets hold lists and objects as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The layer ops with gradients, on any torch device. Training and tuning run the server's own layers on these.
+"""The layer ops with gradients, on any torch device. Training and quantization run the server's own layers on these.
 
 Autograd needs every result to stay as it was, so an op gives its buffer a new tensor instead of writing to the old one.
 A batch is whole documents, laid end to end. A first pass computes their context, and later passes compute guesses that
