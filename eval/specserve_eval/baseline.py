@@ -19,7 +19,7 @@ LOSSLESS: dict[str, Any] = {
 
 
 def as_baseline(config: EngineConfig, model: str, revision: str | None) -> EngineConfig:
-    """It takes over the candidate's other settings, which change only speed, memory and the order of sums."""
+    """It takes over the candidate's other settings, which change only speed, memory and the last bits."""
     return replace(config, model=model, revision=revision, **LOSSLESS)
 
 

@@ -77,7 +77,7 @@ def identify(config: EngineConfig, plan: ModelPlan, chat: ChatSettings | None = 
     if config.kv_compression:
         parts["kv_compression"] = f"{config.kv_compression} to {config.kv_budget} tokens"
     backend = f"{kernels.device} {kernels.instruction_set}"
-    # Like an instruction set, the number of ranks changes only the order of sums. So it is no part of the fingerprint.
+    # Like an instruction set, the number of ranks changes only how numbers round. So it is no part of the fingerprint.
     if plan.ranks > 1:
         backend += f"{_BEFORE_RANKS}{plan.ranks}"
     return ModelIdentity(config.model, digest(parts), parts, backend)

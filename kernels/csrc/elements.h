@@ -49,17 +49,17 @@ struct Float16 {
 // Read as an FP16 whose top exponent bit is clear, which is right for subnormals too.
 struct Float8E4M3 {
   using Stored = uint8_t;
-  static constexpr float READ_SCALE = 256;
+  static constexpr float READ_SCALE = 256, LARGEST = 448;
   static INLINE F32 read(const void* from) { return from_float16(widen(load<I8>(from)) << 7 & 0xbfff); }
-  static INLINE U8 narrow(F32 value) { return __builtin_convertvector(round_to_small_float<4, 3>(value, 448), U8); }
+  static INLINE U8 narrow(F32 value) { return __builtin_convertvector(round_to_small_float<4, 3>(value, LARGEST), U8); }
 };
 
 // The upper byte of an FP16.
 struct Float8E5M2 {
   using Stored = uint8_t;
-  static constexpr float READ_SCALE = 1;
+  static constexpr float READ_SCALE = 1, LARGEST = 57344;
   static INLINE F32 read(const void* from) { return from_float16(widen(load<I8>(from)) << 8); }
-  static INLINE U8 narrow(F32 value) { return __builtin_convertvector(round_to_small_float<5, 2>(value, 57344), U8); }
+  static INLINE U8 narrow(F32 value) { return __builtin_convertvector(round_to_small_float<5, 2>(value, LARGEST), U8); }
 };
 
 template <class Visitor>

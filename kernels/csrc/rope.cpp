@@ -1,6 +1,7 @@
 // Per-head norms, the rotary embedding and the write to the KV cache, in one pass over each row.
 #include <algorithm>
 
+#include "key_rounding.h"
 #include "kv_layout.h"
 #include "runtime.h"
 
@@ -27,7 +28,7 @@ void write_strided(const float* from, int count, float scale, typename Element::
 }
 
 template <class Element>
-void rope_row(const RopeOp& op, int row) {
+void rope_row(const RopeOp& op, int row, Scratch& scratch) {
   const int head_dim = op.cache.head_dim, key_dim = op.cache.key_dim();
   const int block = op.metadata.slots[row] / op.cache.block_size, offset = op.metadata.slots[row] % op.cache.block_size;
   const float* angles = op.table + size_t(op.metadata.positions[row]) * 2 * op.angles;
@@ -46,7 +47,16 @@ void rope_row(const RopeOp& op, int row) {
     float *key = keys + head * key_dim, *value = values + head * head_dim;
     norm_and_rotate(op, key, op.key_norm, angles);
     if (op.value_norm.weight) rms_norm(value, op.value_norm.weight, op.value_norm.eps, head_dim, value);
-    write_strided<Element>(key, key_dim, cache.key_scale, cache.keys(block) + offset, cache.block_size);
+    const float* to_store = key;
+    float scale = cache.key_scale;
+    if constexpr (sizeof(typename Element::Stored) == 1) {
+      if (!op.cache.rope_dim) {  // as in CacheSpec.rounds_keys_for_queries
+        const int group = (keys - queries) / (op.cache.heads * key_dim);
+        to_store = KeyRounding<Element>(queries + head * group * key_dim, group, key_dim, scratch).round(key, scale);
+        scale = 1;
+      }
+    }
+    write_strided<Element>(to_store, key_dim, scale, cache.keys(block) + offset, cache.block_size);
     write_strided<Element>(value, head_dim, cache.value_scale, cache.values(block) + offset * head_dim, 1);
   }
 }
@@ -56,6 +66,8 @@ void rope_row(const RopeOp& op, int row) {
 void specserve_rope(Runtime* runtime, const void* arguments) {
   const auto& op = *static_cast<const RopeOp*>(arguments);
   with_element(op.cache.type, [&](auto element) {
-    runtime->pool.for_each(*op.qkv.count, [&](int row, int) { rope_row<decltype(element)>(op, row); });
+    runtime->pool.for_each(*op.qkv.count, [&](int row, int thread) {
+      rope_row<decltype(element)>(op, row, runtime->own[thread]);
+    });
   });
 }

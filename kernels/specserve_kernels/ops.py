@@ -144,6 +144,11 @@ class CacheSpec:
         return self.stated_scale or self.head_dim**-0.5
 
     @property
+    def rounds_keys_for_queries(self) -> bool:
+        """See `reference.key_rounding`. All the queries share a latent key, and are too many for errors to cancel."""
+        return self.dtype.itemsize == 1 and not self.rope_dim and not self.is_borrowed
+
+    @property
     def row_heads(self) -> int:
         """The KV heads that the layer itself computes."""
         return 0 if self.is_borrowed else self.heads
@@ -203,6 +208,7 @@ class Stopwatch:
 
 
 WHOLE_WEIGHT = 1 << 30  # of a query's attention, as `weigh_keys` counts it
+KEY_MOVES = 4  # elements of an FP8 key that may be rounded to their farther neighbour; more gain next to nothing
 
 
 class Backend(ABC):

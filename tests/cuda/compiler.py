@@ -226,6 +226,8 @@ def compile_newer_attention(backend, batch):
         backend.attention(qkv, batch.groups[0], cache, out, sinks)
     rope = Rope(torch.empty(32, 128, device=META), norm, norm, norm, 256, scales)
     backend.rope_and_cache(qkv, rope, batch.groups[0], cache)
+    qkv = backend.activations(batch.tokens, 18 * 512, torch.bfloat16)
+    backend.rope_and_cache(qkv, rope, batch.groups[0], backend.kv_cache(CacheSpec(1, 512, FLOAT8), 2, 16))
 
 
 def main(architecture, extent="some"):

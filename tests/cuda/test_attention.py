@@ -11,7 +11,7 @@ from specserve_kernels.ops import CacheSpec
 from specserve_kernels.reference.backend import ReferenceBackend
 from tests import ON_GPU
 from tests.cuda.devices import gpu_backend
-from tests.kernels.attending import attend, check_tree, make_inputs
+from tests.kernels.attending import FP8_KEY_CASES, attend, check_fp8_keys, check_tree, make_inputs
 from tests.kernels.buffers import assert_same_bits
 
 LENGTHS = [67, 9, 1]
@@ -108,3 +108,8 @@ def test_rows_that_see_their_whole_span_match_the_reference(window):
 )
 def test_a_node_of_a_tree_has_the_bits_of_plain_decoding(spec, context):
     check_tree(gpu_backend(), 2, spec, context)
+
+
+@pytest.mark.parametrize(("heads", "spec"), FP8_KEY_CASES)
+def test_fp8_keys_are_those_of_the_reference(heads, spec):
+    check_fp8_keys(gpu_backend(), heads, spec)

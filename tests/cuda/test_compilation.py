@@ -9,7 +9,7 @@ import pytest
 from tests import ON_GPU
 
 KERNELS = {
-    *("matmul", "attention", "rope_and_cache", "prepare_inputs"),
+    *("matmul", "attention", "rope_and_cache", "rope_and_cache_fp8", "prepare_inputs"),
     *("embed", "select", "place", "copy_slots", "activate"),
     *("choose", "adjust", "summarize", "summarize_for_scores", "score"),
     *("start_trees", "propose_lookup", "start_drafter_pass", "add_guesses", "choose_for_drafter", "choose_for_target"),

@@ -5,7 +5,8 @@ import numpy as np
 import torch
 
 from specserve_kernels import records
-from specserve_kernels.ops import Norm, Rope
+from specserve_kernels.ops import CacheSpec, Norm, Rope
+from specserve_kernels.reference.backend import ReferenceBackend
 from tests.kernels.batches import load_spans, make_batch, write
 from tests.kernels.buffers import assert_same_bits, nan_rows, rows_of
 
@@ -86,3 +87,29 @@ def check_tree(backend, heads, spec, context):
     for node in (5, 7, 8):  # the leaves
         load_spans(batch, [(context, len(paths[node]), blocks)])
         assert_same_bits(in_tree[[token - context + 1 for token in paths[node]]], run(paths[node]))
+
+
+FP8_KEY_CASES = [
+    (6, CacheSpec(2, 64, torch.float8_e4m3fn)),
+    (2, CacheSpec(2, 128, torch.float8_e4m3fn)),
+    (2, CacheSpec(1, 22, torch.float8_e5m2)),
+]
+
+
+def stored_keys(backend, spec, rows, rope):
+    """What the cache holds for these rows, as [rows, heads, width]."""
+    cache, batch = backend.kv_cache(spec, 1, 64), make_batch(backend, len(rows), 1, 1, 64)
+    metadata = load_spans(batch, [(0, len(rows), [0])])
+    rope = replace(rope, table=rope.table.to(backend.device))
+    backend.rope_and_cache(rows_of(backend, rows, batch.tokens), rope, metadata, cache)
+    return backend.kv_views(cache)[0].cpu().float()[0, :, : len(rows)].transpose(0, 1)
+
+
+def check_fp8_keys(backend, heads, spec):
+    """With half of a head rotated, and with keys that are subnormal or saturate."""
+    (rows,), _ = make_inputs(heads, spec, lengths=[24])
+    rows[:8, heads * spec.head_dim :] *= torch.logspace(-7, 5, 8)[:, None]
+    angles = torch.randn(len(rows), spec.head_dim // 4)
+    rope = Rope(torch.cat([angles.cos(), angles.sin()], dim=1))
+    actual, expected = (stored_keys(each, spec, rows, rope) for each in (backend, ReferenceBackend()))
+    assert torch.equal(actual, expected)

@@ -50,8 +50,9 @@ def test_config_recipe_gate_key_and_deploy_files_mean_the_same(release):
 
 def test_quantized_checkpoints_give_the_same_logprobs(release):
     for name, then in expected(release, "logprobs").items():
-        # Instruction sets round differently, and an FP8 cache magnifies that.
-        assert reading.logprobs(release / "checkpoints" / name) == pytest.approx(then, abs=0.1), name
+        # Instruction sets round differently, and the first release rounded FP8 keys to the nearest value.
+        tolerance = 0.15 if name.endswith("fp8-kv") else 0.1
+        assert reading.logprobs(release / "checkpoints" / name) == pytest.approx(then, abs=tolerance), name
 
 
 def test_a_pass_holds_for_the_same_bytes_and_no_others(release):

@@ -12,10 +12,12 @@ from specserve_kernels.cuda.attention_jobs import MAX_PARTIALS, NARROW_QUERIES, 
 from specserve_kernels.cuda.attention_tiles import AttentionTile, keys_in_a_tile, operand_type, padded
 from specserve_kernels.cuda.device import CudaDevice
 from specserve_kernels.cuda.device_code import attention as attention_code
+from specserve_kernels.cuda.device_code import rope as rope_code
 from specserve_kernels.cuda.device_code import rows as rows_code
-from specserve_kernels.ops import WHOLE_WEIGHT, KvCache, Rope
+from specserve_kernels.ops import KEY_MOVES, WHOLE_WEIGHT, KvCache, Rope
 
 _MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+_QUERY_PAIRS_IN_A_WARP = 512
 _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -60,29 +62,41 @@ def rope_and_cache(
     cache: KvCache,
 ) -> None:
     spec, constants, norms = cache.spec, _constants(qkv, cache), (rope.query_norm, rope.key_norm, rope.value_norm)
-    gpu.launch(
-        rows_code.rope_and_cache,
-        (max_num_tokens, 1 if spec.is_borrowed else 2),
-        *(
-            index,
-            metadata.batch.positions,
-            metadata.slots.values,
-            qkv,
-            rope.table,
-            rope.query_scales,
-            *(norm and norm.weight for norm in norms),
-        ),
+    arguments = (
+        *(index, metadata.batch.positions, metadata.slots.values, qkv, rope.table, rope.query_scales),
+        *(norm and norm.weight for norm in norms),
         *(_stored(cache), cache.scales),
-        **constants,
-        EPS=next((norm.eps for norm in norms if norm), 0.0),
-        SCALE_PERIOD=rope.scale_period,
-        ANGLES=rope.angles,
-        DISTANCE=rope.distance,
-        LIMIT=torch.finfo(spec.dtype).max,
-        BLOCK_HEADS=triton.next_power_of_2(constants["HEADS"]),
-        BLOCK_KV_HEADS=triton.next_power_of_2(spec.heads),
-        BLOCK_HALF=triton.next_power_of_2(spec.key_dim // 2),
     )
+    constants |= {
+        "EPS": next((norm.eps for norm in norms if norm), 0.0),
+        "SCALE_PERIOD": rope.scale_period,
+        "ANGLES": rope.angles,
+        "DISTANCE": rope.distance,
+        "LIMIT": torch.finfo(spec.dtype).max,
+        "BLOCK_HALF": triton.next_power_of_2(spec.key_dim // 2),
+    }
+    if spec.rounds_keys_for_queries:
+        del constants["ROPE_DIM"], constants["ROW_KV_HEADS"]
+        group = triton.next_power_of_2(constants["HEADS"] // spec.heads)
+        gpu.launch(
+            rope_code.rope_and_cache_fp8,
+            (max_num_tokens, spec.heads),
+            *arguments,
+            **constants,
+            MOVES=KEY_MOVES,
+            BLOCK_GROUP=group,
+            # As few as hold the queries in registers, since a reduction across warps needs a barrier.
+            num_warps=min(8, triton.cdiv(group * constants["BLOCK_HALF"], _QUERY_PAIRS_IN_A_WARP)),
+        )
+    else:
+        gpu.launch(
+            rope_code.rope_and_cache,
+            (max_num_tokens, 1 if spec.is_borrowed else 2),
+            *arguments,
+            **constants,
+            BLOCK_HEADS=triton.next_power_of_2(constants["HEADS"]),
+            BLOCK_KV_HEADS=triton.next_power_of_2(spec.heads),
+        )
 
 
 def copy_slots(gpu: CudaDevice, cache: KvCache, sources: torch.Tensor, targets: torch.Tensor) -> None:

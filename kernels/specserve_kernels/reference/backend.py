@@ -24,6 +24,7 @@ from specserve_kernels.ops import (
 )
 from specserve_kernels.quantized import OUTLIER_RATIO, Matrix, QuantizedMatrix
 from specserve_kernels.recurrent_ops import RecurrentOps
+from specserve_kernels.reference.key_rounding import round_keys
 from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
 from specserve_kernels.reference.step_ops import ReferenceStepOps, live_spans
 
@@ -299,9 +300,11 @@ class ReferenceBackend(Backend):
         if spec.is_borrowed:
             return
         limit, (key_scales, value_scales) = torch.finfo(spec.dtype).max, cache.scales[..., None]
-        entries = torch.cat([keys / key_scales, values / value_scales], dim=2)
+        keys, values = (keys / key_scales).clamp(-limit, limit), (values / value_scales).clamp(-limit, limit)
+        if spec.rounds_keys_for_queries:
+            keys = round_keys(keys, split_heads(qkv, spec)[0].float().unflatten(1, (spec.heads, -1)), spec.dtype)
         slots, size = metadata.slots.values[:rows], cache.block_size
-        cache.data[slots // size, slots % size] = entries.clamp(-limit, limit).to(spec.dtype)
+        cache.data[slots // size, slots % size] = torch.cat([keys, values], dim=2).to(spec.dtype)
 
     def attention(
         self,
