@@ -20,7 +20,7 @@ from specserve_eval.baseline import as_baseline, origin
 from specserve_eval.front_end import FrontEnd
 from specserve_eval.guards import Guards
 from specserve_eval.own_text import OwnText
-from specserve_eval.plan import DEFAULT_CONTEXT, Plan, check_requests
+from specserve_eval.plan import Plan, check_requests, default_context
 from specserve_eval.results import GateResult
 from specserve_eval.settings import GateSettings
 from specserve_eval.stage import Stage
@@ -101,10 +101,10 @@ def check_gate(
     tasks = load_tasks(
         terms.all_tasks, terms.data_dir, checkpoint.tokenizer.has_chat_template, max_tokens=terms.max_tokens
     )
-    context = min(max(DEFAULT_CONTEXT, terms.long_document_tokens), checkpoint.model_config.rope.max_positions)
+    context = default_context(terms, checkpoint.model_config.rope.max_positions)
     check_requests(tasks, terms, FrontEnd(checkpoint, chat, context))
     if terms.guard_text:
-        OwnText.read(terms.guard_text, terms.guard_samples, checkpoint, DEFAULT_CONTEXT, chat)
+        OwnText.read(terms.guard_text, terms.guard_samples, checkpoint, context, chat)
 
 
 def _is_a_task(source: str, terms: GateSettings) -> bool:

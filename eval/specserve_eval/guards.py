@@ -17,7 +17,7 @@ from specserve_eval.plan import Plan
 from specserve_eval.results import CUT_OFF_UNIT, KL_UNIT, LENGTH_UNIT, Estimate, GuardResult, Verdict
 from specserve_eval.statistics import FINAL_ALPHA
 from specserve_eval.subject import Subject
-from specserve_eval.tasks.task import Outcome
+from specserve_eval.tasks.task import Outcome, unanswered_percent
 
 _RESAMPLES = 2000
 _MOST_DRAWS = 1 << 22  # at a time
@@ -114,10 +114,6 @@ def length_guard(name: str, baseline: Sequence[str], candidate: Sequence[str], l
     change = _ratio(100.0 * (after - before), before, np.zeros(len(before)))
     verdict = Verdict.FAIL if change.low > limit or change.high < -limit else Verdict.PASS
     return GuardResult(name, change, limit, LENGTH_UNIT, verdict)
-
-
-def unanswered_percent(outcomes: Sequence[Outcome]) -> float:
-    return 100 * sum(outcome.is_unanswered for outcome in outcomes) / len(outcomes)
 
 
 def cut_off_guard(task: str, baseline: Sequence[Outcome], candidate: Sequence[Outcome], limit: float) -> GuardResult:

@@ -1,7 +1,6 @@
 """What will be asked, and in which order. It is fixed before the candidate answers anything."""
 
 import logging
-import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from specserve.server.settings import ChatSettings
 from specserve_eval import guard_text, statistics
 from specserve_eval.fingerprint import digest
 from specserve_eval.front_end import FrontEnd
+from specserve_eval.outlook import with_labels, without_labels
 from specserve_eval.own_text import OwnText
 from specserve_eval.rule import POOLED, ChangeTest, Rule
 from specserve_eval.settings import GateSettings, TaskSpec
@@ -20,14 +20,13 @@ from specserve_eval.statistics import EARLY_ALPHA, FINAL_ALPHA
 from specserve_eval.subject import Item, Subject
 from specserve_eval.tasks import load_tasks, retrieval
 from specserve_eval.tasks.request_task import RequestTask
-from specserve_eval.tasks.task import Task
+from specserve_eval.tasks.task import Task, unanswered_percent
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 8192
 # An optional task on which the baseline has not beaten chance by then is not worth more time.
 _OPTIONAL_TASK_ITEMS = 200
-_TYPICAL_FLIP_RATE = 0.1
 _BUDGETS_IN_A_TEXT = 4  # or the gate might never see a token evicted
 
 
@@ -48,9 +47,9 @@ class Plan:
         settings = replace(
             settings, long_document_tokens=max(settings.long_document_tokens, _BUDGETS_IN_A_TEXT * budget)
         )
-        wanted = max(DEFAULT_CONTEXT, settings.long_document_tokens)
-        context = first.config.max_model_len or min(wanted, *(subject.positions for subject in subjects))
-        if context < min(2 * budget, *(subject.positions for subject in subjects)):
+        positions = min(subject.positions for subject in subjects)
+        context = first.config.max_model_len or default_context(settings, positions)
+        if context < min(2 * budget, positions):
             raise GateError(
                 f"max_model_len {context} is too short to judge a kv_budget of {budget}; give at least twice that"
             )
@@ -172,7 +171,7 @@ class Plan:
         sizes = {task.name: len(self.items(task)) for task in self.judged}
         sizes[POOLED] = sum(sizes[task.name] for task in self.labelled)
         lines = [
-            (_unlabelled_outlook if isinstance(test, ChangeTest) else _outlook)(name, sizes[name], test.margin)
+            (without_labels if isinstance(test, ChangeTest) else with_labels)(name, sizes[name], test.margin)
             for name, test in self.new_rule().tests.items()
         ]
         unjudged = [task.name for task in self.tasks if not task.is_judged]
@@ -204,10 +203,10 @@ class Plan:
 
     def _lack_of_room(self, items: Sequence[Item], baseline: Subject) -> str | None:
         """An optional task is better left out than left to block every verdict."""
-        unanswered = sum(baseline.outcomes[item].is_unanswered for item in items)
-        if 100 * unanswered / len(items) <= self.settings.max_cut_off:
+        percent = unanswered_percent([baseline.outcomes[item] for item in items])
+        if percent <= self.settings.max_cut_off:
             return None
-        return f"max_tokens cut off {unanswered} of the baseline's {len(items)} replies, so raise --max-tokens"
+        return f"max_tokens cut off {percent:.0f}% of the baseline's {len(items)} replies, so raise --max-tokens"
 
     def _weakness(self, task: Task, baseline: Subject) -> str | None:
         items = self.items(task)[: _OPTIONAL_TASK_ITEMS if task in self.optional else None]
@@ -229,6 +228,10 @@ class Plan:
         )
 
 
+def default_context(settings: GateSettings, positions: int) -> int:
+    return min(max(DEFAULT_CONTEXT, settings.long_document_tokens), positions)
+
+
 def _most_items(task: Task, settings: GateSettings) -> int | None:
     return min(filter(None, (task.spec.max_items, settings.max_items)), default=None)
 
@@ -238,24 +241,3 @@ def check_requests(tasks: Sequence[Task], settings: GateSettings, front_end: Fro
     for task in tasks:
         if isinstance(task, RequestTask):
             task.check(front_end, _most_items(task, settings))
-
-
-def _unlabelled_outlook(name: str, items: int, limit: float) -> str:
-    opening = f"{name}, {items} prompts without answers, of whose results under {100 * limit:g}% may change"
-    if items < (fewest := statistics.fewest_prompts(limit)):
-        return f"{opening}: cannot PASS, which takes at least {fewest} prompts"
-    most = max(count for count in range(items) if statistics.accuracy_interval(count, items)[1] <= limit)
-    return f"{opening}: it will PASS if at most {most} of them do"
-
-
-def _outlook(name: str, items: int, margin: float) -> str:
-    power = statistics.resolving_power()
-    loss = 100 * (margin + math.sqrt(power * _TYPICAL_FLIP_RATE / items))
-    failing = (
-        f"a loss of about {loss:.1f} points or more will probably FAIL" if loss < 100 else "it is unlikely to FAIL"
-    )
-    opening = f"{name}, {items} items at a margin of {100 * margin:g} points"
-    if items < (fewest := statistics.fewest_items(margin)):
-        return f"{opening}: cannot PASS, which takes at least {fewest} items; {failing}"
-    flips = min(1.0, items * margin**2 / power)
-    return f"{opening}: a harmless change will probably PASS if it flips under {flips:.1%} of them; {failing}"

@@ -13,13 +13,12 @@ from specserve_eval.own_text import OwnText
 from specserve_eval.record import Run
 from specserve_eval.results import Verdict
 from specserve_eval.rule import POOLED, Rule
-from specserve_eval.settings import RETRIEVAL, GateSettings, TaskSpec
+from specserve_eval.settings import DEFINITION_SUFFIXES, RETRIEVAL, ROW_SUFFIXES, GateSettings, TaskSpec
 from specserve_eval.statistics import Tally
 
 if TYPE_CHECKING:
     from specserve_eval.tasks.task import Task
 
-_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".yaml", ".yml")
 _UPPER_LIMITS = ("max_kl", "max_length_change", "max_cut_off", "max_changed", "retrieval_margin")
 
 
@@ -81,7 +80,7 @@ class Policy:
         path, settings = Path(spec.name).expanduser(), self.settings
         if is_traffic(path):
             return _Demand(path.absolute().name, spec, "traffic")
-        is_file = path.is_file() or path.suffix.lower() in _FILE_SUFFIXES
+        is_file = path.is_file() or path.suffix.lower() in (*ROW_SUFFIXES, *DEFINITION_SUFFIXES)
         has_data = (
             settings.data_dir and Path(settings.data_dir).expanduser().is_dir() and spec.name.lower() != RETRIEVAL
         )

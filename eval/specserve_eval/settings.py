@@ -12,6 +12,7 @@ from specserve.config.checks import boolean, choice, refuse_blank, refuse_unknow
 from specserve.config.files import read_config
 from specserve.config.setting import Setting, check_settings, declared, integer_in, number_in
 from specserve.errors import ConfigError
+from specserve.files.records import JSON_SUFFIXES
 from specserve.files.traffic import is_traffic
 
 MAX_TASKS = 64
@@ -19,6 +20,7 @@ MAX_GUARD_PROMPTS = 48
 FEWEST_GUARD_SAMPLES = 4
 MATCHES = ("contains", "exact", "last_number", "json", "tool_call")
 RETRIEVAL, RETRIEVAL_ITEMS = "retrieval", 320  # the task that a lossy KV cache adds
+ROW_SUFFIXES, DEFINITION_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES), (".yaml", ".yml")  # of tasks' files
 _MOST_ITEMS = 10**7
 
 

@@ -9,13 +9,13 @@ from specserve.errors import GateError
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
 from specserve_eval import findings
 from specserve_eval.explanations import explain
-from specserve_eval.guards import Guards, cut_off_guard, differing_prompts, length_guard, unanswered_percent
+from specserve_eval.guards import Guards, cut_off_guard, differing_prompts, length_guard
 from specserve_eval.plan import Plan
 from specserve_eval.results import GateResult, GuardResult, TaskResult, Verdict
 from specserve_eval.rule import POOLED, combine
 from specserve_eval.statistics import Tally
 from specserve_eval.subject import Item, Subject
-from specserve_eval.tasks.task import Task
+from specserve_eval.tasks.task import Task, unanswered_percent
 
 logger = logging.getLogger(__name__)
 

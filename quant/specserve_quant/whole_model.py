@@ -19,7 +19,7 @@ from specserve.models.layers.mixer import LayerCache
 from specserve.models.projection import Projection
 from specserve.models.workspace import Workspace
 from specserve_kernels.buffers import Activations
-from specserve_kernels.cpu.library import instruction_set
+from specserve_kernels.cpu.library import has_fast_bf16, instruction_set
 from specserve_kernels.ops import KvCache, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.reference.autograd import AutogradBackend, Documents
@@ -92,8 +92,8 @@ def dense(matrix: Matrix) -> torch.Tensor:
 
 
 def product_type(device: torch.device) -> torch.dtype:
-    """For gradients, which need no more. A CPU without instructions for BF16 multiplies it many times slower."""
-    return torch.bfloat16 if device.type == "cuda" or instruction_set() == "avx512_bf16" else torch.float32
+    """For gradients, which need no more."""
+    return torch.bfloat16 if device.type == "cuda" or has_fast_bf16(instruction_set()) else torch.float32
 
 
 def in_slices(rows: int) -> list[slice]:

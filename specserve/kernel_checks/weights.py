@@ -11,6 +11,7 @@ from specserve.checkpoint.scheme import Scheme, round_to_nearest
 from specserve.kernel_checks.harness import FP32_TOLERANCE, Harness, rounding_tolerance, seeded
 from specserve_kernels.checking import type_name
 from specserve_kernels.cpu.backend import CpuBackend
+from specserve_kernels.cpu.library import has_fast_bf16
 from specserve_kernels.ops import Backend, Weight
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
 from specserve_kernels.reference.backend import ReferenceBackend
@@ -49,7 +50,7 @@ class WeightFormat:
         if self.scheme and not self.is_fp8:
             return ("int8" if self.scheme.bits == 4 else "int16") if self.round_activations else "float32"
         is_narrow = self.is_fp8 or self.dtype == torch.bfloat16
-        return "bfloat16" if is_narrow and instruction_set == "avx512_bf16" else "float32"
+        return "bfloat16" if is_narrow and has_fast_bf16(instruction_set) else "float32"
 
     def tolerance(self, backend: Backend) -> float:
         if not isinstance(backend, CpuBackend):

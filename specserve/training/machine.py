@@ -11,6 +11,7 @@ from specserve.config.engine import EngineConfig
 from specserve.errors import ConfigError
 from specserve.process import host
 from specserve.startup.devices import choose_kernels
+from specserve_kernels.cpu.library import has_fast_bf16
 from specserve_kernels.cuda.device import CudaDevice
 
 
@@ -18,8 +19,7 @@ class Machine:
     def __init__(self, config: EngineConfig) -> None:
         kernels = choose_kernels(config)
         self.is_gpu, self._threads = kernels.device == "cuda", config.threads or host.usable_cores()
-        # A CPU without instructions for BF16 multiplies it many times slower than FP32.
-        self.is_mixed_precision = self.is_gpu or kernels.instruction_set == "avx512_bf16"
+        self.is_mixed_precision = self.is_gpu or has_fast_bf16(kernels.instruction_set)
         self.device = torch.device(kernels.device)
         cores = "1 CPU core" if self._threads == 1 else f"{self._threads} CPU cores"
         self.name = CudaDevice.current().name if self.is_gpu else cores

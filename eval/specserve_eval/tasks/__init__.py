@@ -9,7 +9,7 @@ from typing import Any
 from specserve.errors import ConfigError
 from specserve.files.traffic import is_traffic
 from specserve_eval.rule import POOLED
-from specserve_eval.settings import TaskSpec
+from specserve_eval.settings import DEFINITION_SUFFIXES, TaskSpec
 from specserve_eval.tasks import answer_file, answer_items, definitions, request_items, retrieval, rows
 from specserve_eval.tasks.lm_eval_task import LmEvalTask
 from specserve_eval.tasks.request_task import RequestTask
@@ -75,7 +75,7 @@ def _load(spec: TaskSpec, data_dir: Path | None, can_chat: bool, max_tokens: int
         return RequestTask(path.stem, items, generating)
     if spec.match or spec.labels is not None:
         raise ConfigError(f"match and labels are for files of prompts and answers; {spec.name} has its own metrics")
-    if path.suffix.lower() in (".yaml", ".yml"):
+    if path.suffix.lower() in DEFINITION_SUFFIXES:
         return _task(*definitions.load_file(path, data_dir), spec, can_chat, max_tokens)
     if path.is_file() or path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise ConfigError(f"{path} is not a kind of task file; save it as .csv, .tsv, .jsonl, .json or .yaml")

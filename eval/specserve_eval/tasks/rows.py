@@ -11,8 +11,9 @@ from specserve.errors import ConfigError
 from specserve.files.records import JSON_SUFFIXES, from_json_text, read_lines, read_records
 from specserve.files.samples import read_chat_message
 from specserve.files.tables import NoHeaderError, read_table
+from specserve_eval.settings import ROW_SUFFIXES
 
-SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
+SUFFIXES = ROW_SUFFIXES
 PROMPT_KEYS = ("instruction", "context", "prompt", "question", "input")  # in the order in which they are joined
 CHAT_KEYS = ("messages", "conversations", "input", "prompt")
 SYSTEM_KEYS = ("system", "system_prompt", "system_message")

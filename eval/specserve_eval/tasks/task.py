@@ -42,6 +42,10 @@ class Outcome:
     is_unanswered: bool = False  # cut off, and more tokens might have changed how it counts
 
 
+def unanswered_percent(outcomes: Sequence[Outcome]) -> float:
+    return 100 * sum(outcome.is_unanswered for outcome in outcomes) / len(outcomes)
+
+
 class Task(ABC):
     metric: str
     digest: str  # of all that decides its scores

@@ -33,6 +33,11 @@ def instruction_set(isa: str | None = None) -> str:
     return isa or supported[0]
 
 
+def has_fast_bf16(isa: str | None) -> bool:
+    """A CPU without instructions for BF16 multiplies it many times slower than FP32."""
+    return isa == "avx512_bf16"
+
+
 def library_path(isa: str | None = None) -> Path:
     return _installed(instruction_set(isa))
 
