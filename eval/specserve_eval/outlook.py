@@ -23,6 +23,6 @@ def with_labels(name: str, items: int, margin: float) -> str:
     )
     opening = f"{name}, {items} items at a margin of {100 * margin:g} points"
     if items < (fewest := statistics.fewest_items(margin)):
-        return f"{opening}: cannot PASS, which takes at least {fewest} items; {failing}"
+        return f"{opening}: cannot PASS on an equal score, which takes at least {fewest} items; {failing}"
     flips = min(1.0, items * margin**2 / power)
     return f"{opening}: a harmless change will probably PASS if it flips under {flips:.1%} of them; {failing}"

@@ -65,7 +65,7 @@ def test_too_few_items_are_inconclusive_and_say_how_many_would_do(base, small_ga
     arguments = ["--gate", small_gate, "--margin", 2, "--max-items", 40, "--record", tmp_path / "record.json"]
     ended = run("eval", base, "--baseline", base, *arguments, "-o", tmp_path / "a.xml")
     assert ended.exit_code == 3
-    assert "cannot PASS, which takes at least 151 items" in ended.stderr
+    assert "cannot PASS on an equal score, which takes at least 151 items" in ended.stderr
     assert "40 items of quiz do not show whether the loss is below 2 points; about 337 would" in ended.stdout
     assert ElementTree.parse(tmp_path / "a.xml").find(".//failure").get("type") == "INCONCLUSIVE"
     assert not (base / RECORD_FILE).exists()
