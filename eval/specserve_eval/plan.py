@@ -203,10 +203,11 @@ class Plan:
 
     def _lack_of_room(self, items: Sequence[Item], baseline: Subject) -> str | None:
         """An optional task is better left out than left to block every verdict."""
-        percent = unanswered_percent([baseline.outcomes[item] for item in items])
-        if percent <= self.settings.max_cut_off:
+        outcomes = [baseline.outcomes[item] for item in items]
+        if unanswered_percent(outcomes) <= self.settings.max_cut_off:
             return None
-        return f"max_tokens cut off {percent:.0f}% of the baseline's {len(items)} replies, so raise --max-tokens"
+        unanswered = sum(outcome.is_unanswered for outcome in outcomes)
+        return f"max_tokens cut off {unanswered} of the baseline's {len(items)} replies, so raise --max-tokens"
 
     def _weakness(self, task: Task, baseline: Subject) -> str | None:
         items = self.items(task)[: _OPTIONAL_TASK_ITEMS if task in self.optional else None]

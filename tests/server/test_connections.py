@@ -61,7 +61,9 @@ def test_the_soft_limit_on_open_files_is_raised():
 
 def test_idle_connections_make_room_for_a_request_and_all_hear_why_they_are_closed(limited):
     idle = [connect(limited, b"GET /hea" * (number % 2)) for number in range(CONNECTIONS)]
-    assert limited.http.post("/v1/completions", json={"prompt": [5]}).status_code == 200
+    # On a new connection: one that a client has kept alive is the oldest idle one, and the first to be closed.
+    with connect(limited, completion(max_tokens=1)) as fresh:
+        assert fresh.recv(1000).startswith(b"HTTP/1.1 200")
     statuses = Counter(read_to_the_end(connection).split()[1] for connection in idle)
     assert statuses.keys() == {b"408", b"429"}
     assert statuses[b"429"] >= CONNECTIONS - OPEN_FILES
