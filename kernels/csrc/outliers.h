@@ -5,11 +5,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "simd.h"
 
-// Times the row's mean magnitude. In SmolLM2-1.7B that is one activation in 400, and three quarters of the error.
-constexpr int OUTLIER_RATIO = 10;
+// Times the row's mean magnitude. The error that an outlier causes grows as its square, and is confined to one segment.
+// So a row of four times the width can bear one of twice the size.
+constexpr int OUTLIER_RATIO = 10, OUTLIER_RATIO_WIDTH = 2048;
+inline float outlier_ratio(int width) { return OUTLIER_RATIO * std::sqrt(std::max(1.0f, float(width) / OUTLIER_RATIO_WIDTH)); }
 
 struct Outlier {
   int32_t input;
@@ -23,7 +26,7 @@ constexpr int most_outliers(int width) { return width / OUTLIER_RATIO + 1; }
 INLINE int take_outliers(const float* x, int width, float* rest, Outlier* outliers) {
   F32 magnitudes{};
   for (int k = 0; k < width; k += LANES) magnitudes += abs(load<F32>(x + k));
-  const float limit = sum_lanes(magnitudes) * OUTLIER_RATIO / width;
+  const float limit = sum_lanes(magnitudes) * outlier_ratio(width) / width;
   int count = 0;
   for (int first = 0; first < width; first += LANES) {
     const F32 values = load<F32>(x + first);

@@ -10,7 +10,6 @@ import torch
 FLOAT8 = torch.float8_e4m3fn
 GROUP_MULTIPLE = 16  # of a group that is narrower than its matrix
 NVFP4_GROUP, MXFP4_GROUP = 16, 32
-OUTLIER_RATIO = 10  # an activation above so many times its token's mean magnitude is not rounded to 8 bits
 _WIDEST_KERNEL_GROUP = 256
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = _E2M1_MAGNITUDES[-1]
@@ -146,3 +145,8 @@ def nearest_e2m1(values: torch.Tensor) -> torch.Tensor:
 
 
 Matrix = torch.Tensor | QuantizedMatrix
+
+
+def outlier_ratio(width: int) -> float:
+    """An activation above so many times its token's mean magnitude is not rounded to 8 bits."""
+    return 10 * math.sqrt(max(1, width / 2048))

@@ -140,3 +140,16 @@ def test_outliers_are_not_rounded(cpu, name):
         check_outliers(cpu, [random_matrix(40, inputs, SCHEMES[name])])
     check_outliers(cpu, [random_matrix(40, 330, SCHEMES[name]) for _ in range(2)])
     check_outliers(cpu, [replace(random_matrix(40, 384, SCHEMES[name]), order=torch.randperm(384))])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "size", "is_kept"), [(2048, 9, False), (2048, 11, True), (8192, 19, False), (8192, 21, True)]
+)
+def test_the_limit_for_outliers_grows_with_the_width(cpu, inputs, size, is_kept):
+    """Equal magnitudes are rounded without any error, unless a larger one sets their scale."""
+    matrix, x = random_matrix(40, inputs, Scheme(4, 128, False)), torch.randn(1, inputs).sign()
+    x[0, 5] = size
+    exact = x @ matrix.dequantize().T
+    for backend in (cpu(1), ReferenceBackend()):
+        error = (linear(backend, x, backend.pack([matrix], torch.float32)) - exact).abs().max() / exact.abs().max()
+        assert (error < 2e-5) == is_kept

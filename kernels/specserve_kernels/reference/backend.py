@@ -22,7 +22,7 @@ from specserve_kernels.ops import (
     Routing,
     Weight,
 )
-from specserve_kernels.quantized import OUTLIER_RATIO, Matrix, QuantizedMatrix
+from specserve_kernels.quantized import Matrix, QuantizedMatrix, outlier_ratio
 from specserve_kernels.recurrent_ops import RecurrentOps
 from specserve_kernels.reference.key_rounding import round_keys
 from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
@@ -49,7 +49,7 @@ class DensePart:
             return x @ (self.matrix if is_mixed else self.matrix.to(x.dtype)).T
         order = torch.arange(x.shape[1]) if self.order is None else self.order
         size, limit = self.rounding
-        is_outlier = (x.abs() > OUTLIER_RATIO * x.abs().mean(dim=1, keepdim=True)) & (limit <= 127)
+        is_outlier = (x.abs() > outlier_ratio(x.shape[1]) * x.abs().mean(dim=1, keepdim=True)) & (limit <= 127)
         outliers, x = x.where(is_outlier, 0), x.masked_fill(is_outlier, 0)
         rounded = torch.empty_like(x)
         for inputs in order.split(size):
