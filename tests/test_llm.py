@@ -99,7 +99,7 @@ def test_an_interrupted_call_leaves_nothing_behind(llm, monkeypatch):
     assert (llm._engine.is_idle, llm._engine.stats().kv_usage) == (True, 0)
 
 
-@pytest.mark.parametrize("setting", [{"pipeline_parallel_size": 2}, {"quantization": "awq"}, {"enable_lora": True}])
+@pytest.mark.parametrize("setting", [{"pipeline_parallel_size": 2}, {"quantization": "awq"}, {"cpu_offload_gb": 4}])
 def test_what_is_not_supported_is_refused_by_name(tiny, setting):
     with pytest.raises(ConfigError, match=next(iter(setting))):
         LLM(tiny, **setting)

@@ -65,8 +65,7 @@ def with_flags(flags: Mapping[str, Declared], panel: str | None = None) -> Calla
 
 def _vllm_flag(name: str) -> Declared:
     """It has no help, so it is accepted but not listed."""
-    is_switch = name in (*vllm_settings.SWITCHES_WITHOUT_EFFECT, "enable_lora")
-    return Declared(Setting(checked_later, "" if is_switch else "VALUE", repeatable=name == "lora_modules"), None)
+    return Declared(Setting(checked_later, "" if name in vllm_settings.SWITCHES_WITHOUT_EFFECT else "VALUE"), None)
 
 
 _CONFIG = Setting(text, "FILE", "A YAML file of these flags, or the name of a bundled preset. Flags override it.")

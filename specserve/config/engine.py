@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from specserve.checkpoint.sources import PinnedFiles
 from specserve.config import vllm_settings
 from specserve.config.checks import choice, integer, mapping, refuse_unknown, text
+from specserve.config.lora import MAX_LORA_RANK, MAX_LORAS, lora_modules
 from specserve.config.setting import (
     Setting,
     check_settings,
@@ -302,6 +303,32 @@ class EngineConfig:
             integer_in(MIN_KV_BUDGET, 2**24), "TOKENS", "The number of tokens per sequence that --kv-compression keeps."
         ),
     ] = None
+    enable_lora: Annotated[bool, switch("Serve LoRA adapters beside the model. Many can share a batch.")] = False
+    lora_modules: Annotated[
+        dict[str, str] | None,
+        Setting(
+            lora_modules,
+            "NAME=PATH",
+            "A PEFT folder or hub id, and the model name by which requests ask for it. It implies --enable-lora.",
+            repeatable=True,
+        ),
+    ] = None
+    max_loras: Annotated[
+        int | None,
+        Setting(
+            integer_in(1, MAX_LORAS),
+            "N",
+            "The number of adapters that are held in memory. Default: 8, or with --lora-modules as many as it names.",
+        ),
+    ] = None
+    max_lora_rank: Annotated[
+        int | None,
+        Setting(
+            integer_in(1, MAX_LORA_RANK),
+            "N",
+            "The highest rank that an adapter may have. Default: 16, or the highest in --lora-modules.",
+        ),
+    ] = None
     # No setting: the gate fills it in, and it goes wherever this model is loaded.
     pinned_files: PinnedFiles | None = field(default=None, repr=False, compare=False)
     speculation: SpeculationConfig = field(init=False)
@@ -339,6 +366,7 @@ class EngineConfig:
         check_settings(self)
         if self.high_priority_slots and self.scheduling_policy != "priority":
             raise ConfigError("high_priority_slots needs the scheduling_policy priority")
+        self.enable_lora = self.enable_lora or bool(self.lora_modules)
         self._resolve_compression()
         self.speculation = resolve_speculation(
             self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens

@@ -22,8 +22,6 @@ _SPECULATIVE_WITHOUT_EFFECT = (
 )
 # Each with the one value that asks for nothing, and what any other asks for.
 LACKING: dict[str, tuple[Any, str]] = {
-    "enable_lora": (False, "LoRA adapters"),
-    "lora_modules": (None, "LoRA adapters"),
     "limit_mm_per_prompt": (None, "images and audio"),
     "task": ("generate", "embeddings and scores"),
     "runner": ("generate", "embeddings and scores"),

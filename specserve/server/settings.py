@@ -106,7 +106,7 @@ class ServerConfig:
         Setting(
             one_of(*TOOL_PARSERS),
             "NAME",
-            "The format of the model's tool calls: hermes, llama3_json or mistral. Default: detected from the chat "
+            f"The format of the model's tool calls: {', '.join(TOOL_PARSERS)}. Default: detected from the chat "
             "template.",
         ),
     ] = None
@@ -115,9 +115,8 @@ class ServerConfig:
         Setting(
             one_of(*REASONING_PARSERS),
             "NAME",
-            "The format of the model's reasoning: qwen3, deepseek_r1, mistral, gemma4 or openai_gptoss. The last "
-            "two are found from the chat template. Otherwise, without a parser, the reasoning "
-            "stays in the message's content.",
+            f"The format of the model's reasoning: {', '.join(REASONING_PARSERS)}. Those of Gemma 4 and gpt-oss are "
+            "detected from the chat template. Otherwise, without a parser, the reasoning stays in the content.",
         ),
     ] = None
     default_chat_template_kwargs: Annotated[
