@@ -13,13 +13,15 @@ from specserve.config.files import read_config, with_plain_switches
 from specserve.deploy.judge import RolloutRules
 from specserve.deploy.scaling import Autoscaling, section
 from specserve.errors import ConfigError
-from specserve.server.settings import PROTECTIONS, ServerConfig, split_settings
+from specserve.server.settings import PROTECTIONS, TLS_SETTINGS, ServerConfig, split_settings
 from specserve_eval.settings import GateSettings
 
 # There is one endpoint, so all models have the same.
 _OF_THE_ENDPOINT = (
     *("host", "port", "api_key", "api_key_file", "public_metrics"),
-    *("client_timeout", "shutdown_timeout", "log_format", "disable_log_stats"),
+    *("client_timeout", "shutdown_timeout", "log_format", "disable_log_stats", "root_path", "otlp_traces_endpoint"),
+    *(*TLS_SETTINGS, "allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
+    *("response_store_bytes", "response_store_entries", "response_store_ttl"),
 )
 # All variants of a model are recorded in one sample.
 _OF_THE_RECORDING = ("record_traffic", "traffic_max_requests", "traffic_max_bytes")

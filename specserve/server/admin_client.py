@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
@@ -10,7 +11,19 @@ from urllib.request import Request, urlopen
 from specserve.errors import ConfigError
 
 ADMIN_KEY_VARIABLE = "SPECSERVE_ADMIN_KEY"
+CERTIFICATE_VARIABLE = "SPECSERVE_CLIENT_CERT"
 _SERVED_BY = {"rollouts": "`specserve deploy`", "drafters": "`specserve serve` or `deploy` that can load drafters"}
+
+
+def _tls() -> ssl.SSLContext:
+    """It trusts the system's authorities, or those in OpenSSL's SSL_CERT_FILE."""
+    context = ssl.create_default_context()
+    if certificate := os.environ.get(CERTIFICATE_VARIABLE):
+        try:
+            context.load_cert_chain(certificate)
+        except OSError as error:
+            raise ConfigError(f"{CERTIFICATE_VARIABLE} must name a certificate with its key: {error}") from error
+    return context
 
 
 def ask(url: str, route: str, order: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -24,9 +37,10 @@ def ask(url: str, route: str, order: dict[str, Any] | None = None) -> dict[str, 
         f"{url.rstrip('/').removesuffix('/v1')}/admin/{route}", json.dumps(order).encode() if order else None
     )
     request.add_unredirected_header("Authorization", f"Bearer {key}")
+    tls = _tls() if request.type == "https" else None
     try:
         try:
-            with urlopen(request, timeout=None if order else 30) as response:
+            with urlopen(request, timeout=None if order else 30, context=tls) as response:
                 status: dict[str, Any] = json.load(response)
                 return status
         except HTTPError as error:

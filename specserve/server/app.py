@@ -7,8 +7,10 @@ from importlib import metadata, resources
 from typing import TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
 from specserve.server.api import openapi, tokenizing
@@ -47,10 +49,10 @@ _PAGE_POLICY = (
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    path = request.scope["path"]
+    path = get_route_path(request.scope)
     lacking = next((feature for feature, paths in _LACKING.items() if path.startswith(paths)), None)
     message = f"{lacking} are not supported" if lacking else f"{error.detail}: {request.method} {path[:200]}"
-    response = ApiError(error.status_code, message).response()
+    response = Exchange.of(request.scope).error_response(ApiError(error.status_code, message))
     response.headers.update(error.headers or {})
     return response
 
@@ -165,15 +167,27 @@ def _operating_routes(service: Service) -> APIRouter:
 
 def create_app(service: Service, admin: APIRouter | None = None) -> FastAPI:
     """The routes of `admin` check a key of their own."""
+    config = service.config
     app = FastAPI(title="specserve", version=_VERSION, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.root_path = config.root_path or ""
     for router in (_model_routes(service), _operating_routes(service), *([admin] if admin else [])):
         app.include_router(router)
-    open_paths = (*_OPEN_PATHS, *["/metrics"] * service.config.public_metrics)
+    open_paths = (*_OPEN_PATHS, *["/metrics"] * config.public_metrics)
 
     def is_open(path: str) -> bool:
         return path in open_paths or (admin is not None and path.startswith(f"{admin.prefix}/"))
 
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(Gateway, service.keys, is_open, service.history.open_exchanges.add, service.record)
+    if config.allowed_origins:
+        # Outside the gateway: a preflight request carries no key, and a page must be able to read an error.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=[method.upper() for method in config.allowed_methods],
+            allow_headers=config.allowed_headers,
+            allow_credentials=config.allow_credentials,
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
+        )
     openapi.complete(app, is_open if service.keys else lambda path: True)
     return app

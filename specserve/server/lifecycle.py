@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 import time
+from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 
@@ -21,7 +22,7 @@ from specserve.server.http.connections import LISTEN_BACKLOG, Connections, HttpC
 from specserve.server.http.errors import ApiError
 from specserve.server.monitoring.metrics import GateStatus
 from specserve.server.service import Service, shutting_down
-from specserve.server.settings import ServerConfig
+from specserve.server.settings import TLS_SETTINGS, ServerConfig
 from specserve.server.single_engine import SingleEngine
 from specserve.server.tasks import first_failure, tune_interpreter
 
@@ -37,10 +38,11 @@ def serve(engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -
 
 
 def run_service(service: Service, admin: APIRouter | None = None) -> None:
-    log_to_stderr(service.config.log_format, "uvicorn")
+    log_to_stderr(service.config.log_format, "uvicorn", "opentelemetry")
     tune_interpreter()
+    tracing = service.tracing.running() if service.tracing else nullcontext()
     # First of all, so that a busy port is not found out after the model has loaded.
-    with _listen(service.config) as listener, service.recorders.running():
+    with _listen(service.config) as listener, service.recorders.running(), tracing:
         uvloop.run(_DrainingServer(service, admin).run_on(listener))
 
 
@@ -64,10 +66,11 @@ def _listen(config: ServerConfig) -> socket.socket:
 
 
 class _DrainingServer(uvicorn.Server):
-    """The port stays open while it drains, so that probes and late requests handle_message why."""
+    """The port stays open while it drains, so that probes and late requests hear why."""
 
     def __init__(self, service: Service, admin: APIRouter | None) -> None:
         self._service, self._deadline = service, float("inf")
+        tls = {name: value for name in TLS_SETTINGS if (value := getattr(service.config, name))}
         config = uvicorn.Config(
             create_app(service, admin),
             log_config=None,
@@ -76,7 +79,14 @@ class _DrainingServer(uvicorn.Server):
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=_SECONDS_TO_SEND_ERRORS,
+            ssl_keyfile_password="-",  # or OpenSSL would wait for an encrypted key's password on the terminal
+            **tls,
         )
+        try:
+            config.load()
+        except OSError as error:
+            given = ", ".join(f"{name}={value}" for name, value in tls.items())
+            raise ConfigError(f"cannot use TLS with {given}: {error}. It takes unencrypted PEM files.") from error
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -87,8 +97,7 @@ class _DrainingServer(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket) -> None:
         service = self._service
-        self.config.load()
-        connections = Connections(raise_open_files_limit(), service.config.client_timeout)
+        connections = Connections(raise_open_files_limit(), service.config.client_timeout, self.config.ssl)
         protocol = partial(HttpConnection, config=self.config, server_state=self.server_state, app_state={})
         accepting = asyncio.create_task(connections.accept(listener, protocol))
         serving = asyncio.create_task(self.serve(sockets=[]))  # uvicorn's own accept loop has no limit
@@ -115,5 +124,6 @@ class _DrainingServer(uvicorn.Server):
         if not (self._service.keys or ipaddress.ip_address(host).is_loopback):
             logger.warning("No API key is set, so anyone who reaches this port can use the model")
         await self._service.has_opened.wait()
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        scheme, root = "https" if self.config.ssl else "http", self._service.config.root_path or ""
+        address = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{root}"
         logger.info("Serving %s at %s/v1, with a dashboard at %s/dashboard", self._service.names[0], address, address)

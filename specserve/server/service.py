@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from prometheus_client import CollectorRegistry, generate_latest
@@ -14,6 +14,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from specserve.engine.messages import Stats
+from specserve.errors import ConfigError
 from specserve.process.logs import with_fields
 from specserve.server.engine_client.request_state import RequestState
 from specserve.server.http.errors import ApiError
@@ -24,6 +25,9 @@ from specserve.server.monitoring.metrics import Metrics
 from specserve.server.recording.recorder import Recorders
 from specserve.server.served_model import ServedModel
 from specserve.server.settings import ServerConfig
+
+if TYPE_CHECKING:
+    from specserve.server.monitoring.tracing import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +43,23 @@ def still_loading() -> ApiError:
     return ApiError(503, "the model is still loading", code="loading")
 
 
+def _tracing(endpoint: str) -> "Tracing":
+    try:
+        from specserve.server.monitoring.tracing import Tracing
+
+        return Tracing(endpoint)
+    except ImportError as error:
+        raise ConfigError(
+            "otlp_traces_endpoint needs OpenTelemetry; install specserve with the extra [tracing]"
+        ) from error
+
+
 class Service(Collector, ABC):
     def __init__(self, config: ServerConfig, names: list[str]) -> None:
         self.config, self.names, self.keys, self.history = config, names, KeyRing(config), History()
         self.has_opened, self.is_draining = asyncio.Event(), False
         self.recorders = Recorders({names[0]: config})
+        self.tracing = _tracing(config.otlp_traces_endpoint) if config.otlp_traces_endpoint else None
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -92,6 +108,8 @@ class Service(Collector, ABC):
             metrics = exchange.model.metrics if exchange.model else self.metrics[0]
             metrics.count_request(exchange.route, exchange.method, exchange.status, exchange.code)
             self.history.record(exchange)
+            if self.tracing:
+                self.tracing.record(exchange)
 
     def dashboard(self) -> dict[str, Any]:
         try:

@@ -1,5 +1,8 @@
 """The settings of `specserve serve` that do not concern the engine."""
 
+import json
+import re
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
@@ -14,7 +17,8 @@ from specserve.errors import ConfigError
 from specserve.files.traffic import MAX_REQUEST_BYTES
 
 MAX_REASON_CHARACTERS = 500
-PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate", "gate_record")
+TLS_SETTINGS = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
+PROTECTIONS = ("api_key", "api_key_file", "require_gate", "gate", "gate_record", *TLS_SETTINGS)
 
 
 def _reason(name: str, value: object) -> str:
@@ -22,6 +26,34 @@ def _reason(name: str, value: object) -> str:
     if not (0 < len(reason) <= MAX_REASON_CHARACTERS and reason.isprintable()):
         raise ConfigError(f"{name} needs a reason: one line of 1 to {MAX_REASON_CHARACTERS} characters")
     return reason
+
+
+def _header_words(name: str, value: object) -> list[str]:
+    """A list, or its JSON as in vLLM, or one word."""
+    words = value
+    if isinstance(value, str):
+        try:
+            words = json.loads(value) if value.lstrip().startswith("[") else [value]
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{name} is not valid JSON: {error}") from error
+    if not (isinstance(words, list) and all(isinstance(one, str) and re.fullmatch("[!-+.-~-]+", one) for one in words)):
+        raise ConfigError(f"{name} must be a JSON list of words without spaces or commas, got {reprlib.repr(value)}")
+    return words
+
+
+def _origins(name: str, value: object) -> list[str]:
+    """As a browser sends them, since anything else would silently match nothing."""
+    origins = [origin.lower().removesuffix("/") for origin in _header_words(name, value)]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+            raise ConfigError(f"{name} takes * or origins such as https://example.com, got {reprlib.repr(origin)}")
+    return origins
+
+
+def _root_path(name: str, value: object) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"(/[\w.~:@+-]+)*/?", value, re.ASCII)):
+        raise ConfigError(f"{name} must be a path such as /llm, got {reprlib.repr(value)}")
+    return value.removesuffix("/")
 
 
 @dataclass(frozen=True)
@@ -147,9 +179,56 @@ class ServerConfig:
             text, "FILE", "Start only on a PASS from a plan that is at least as strict as this gate file or preset."
         ),
     ] = None
+    ssl_certfile: Annotated[str | None, Setting(text, "FILE", "Serve HTTPS with this certificate chain.")] = None
+    ssl_keyfile: Annotated[
+        str | None, Setting(text, "FILE", "The certificate's private key, if it is not in the same file.")
+    ] = None
+    ssl_ca_certs: Annotated[
+        str | None, Setting(text, "FILE", "The authorities that may sign the certificates of clients.")
+    ] = None
+    ssl_cert_reqs: Annotated[
+        int, Setting(integer_in(0, 2), "N", "A client's certificate is ignored (0), optional (1) or required (2).")
+    ] = 0
+    ssl_ciphers: Annotated[
+        str | None, Setting(text, "CIPHERS", "The cipher suites for TLS 1.2, in OpenSSL's notation.")
+    ] = None
+    allowed_origins: Annotated[
+        list[str], Setting(_origins, "JSON", "The origins whose web pages may call the server (CORS). Default: none.")
+    ] = field(default_factory=list)
+    allowed_methods: Annotated[
+        list[str], Setting(_header_words, "JSON", "The HTTP methods that those pages may use. Default: all.")
+    ] = field(default_factory=lambda: ["*"])
+    allowed_headers: Annotated[
+        list[str], Setting(_header_words, "JSON", "The headers that those pages may send. Default: all.")
+    ] = field(default_factory=lambda: ["*"])
+    allow_credentials: Annotated[bool, switch("Let those pages send cookies and client certificates.")] = False
+    root_path: Annotated[
+        str | None, Setting(_root_path, "PATH", "The prefix under which a proxy publishes the server, such as /llm.")
+    ] = None
+    otlp_traces_endpoint: Annotated[
+        str | None, Setting(text, "URL", "Send an OpenTelemetry span for each request to this collector.")
+    ] = None
+    response_store_bytes: Annotated[
+        int,
+        Setting(
+            integer_in(0, 2**40),
+            "BYTES",
+            "The memory for stored responses, which the API keys share equally. 0 stores none.",
+        ),
+    ] = 256 << 20
+    response_store_entries: Annotated[
+        int, Setting(integer_in(1, 10**7), "N", "The maximum number of stored responses for each API key.")
+    ] = 10_000
+    response_store_ttl: Annotated[
+        int, Setting(integer_in(1, 30 * 86400), "SECONDS", "The time for which a response is stored.")
+    ] = 3600
 
     def __post_init__(self) -> None:
         check_settings(self)
+        if not self.ssl_certfile and (given := [name for name in TLS_SETTINGS if getattr(self, name)]):
+            raise ConfigError(f"{given[0]} needs ssl_certfile; without it the server would use plain HTTP")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ConfigError("ssl_cert_reqs needs ssl_ca_certs, the authorities that sign the clients' certificates")
         if self.gate is not None and self.require_gate is False:
             raise ConfigError("gate names a gate to require, but require_gate is off; leave one of them out")
 

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 
 from fastapi import Request
 
-from specserve.errors import RequestError
 from specserve.server.api.calls import Call
 from specserve.server.http.errors import ApiError
 from specserve.server.http.worker_threads import WorkerThreads
@@ -59,7 +58,7 @@ class Bodies:
                     content += piece
                     self._unchecked_bytes += len(piece)
                     if max(stated, len(content)) > MAX_BODY_BYTES:
-                        raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes")
+                        raise ApiError(400, f"the body is larger than {MAX_BODY_BYTES} bytes", code="request_too_large")
                     if self._unchecked_bytes > MAX_UNCHECKED_BYTES and len(content) > 64 << 10:
                         raise ApiError(429, "too many large requests are arriving at once", code="queue_full")
         except TimeoutError:

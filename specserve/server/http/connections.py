@@ -4,15 +4,16 @@ import asyncio
 import json
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable
-from functools import partial
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from specserve.server.http import anthropic_errors
 from specserve.server.http.chunk_writer import ChunkWriter
 from specserve.server.http.errors import ApiError, too_many_connections
 
@@ -22,6 +23,7 @@ MAX_PIPELINED = 64
 LISTEN_BACKLOG = 4096
 _FILES_KEPT_FREE = 128  # for the server's own use: engines, logs, /proc
 _SECONDS_TO_SEND_A_REQUEST = 0.1  # before a full server may close a new connection for a newer one
+_SECONDS_TO_SHAKE_HANDS = 1.0  # likewise, for the round trips of TLS
 _ACCEPTS_AT_ONCE = 32
 
 
@@ -45,17 +47,19 @@ async def _accept_one(listener: socket.socket) -> socket.socket:
 class Connections:
     """A connection is idle from its opening, and from the end of each response, until a request's head is complete."""
 
-    def __init__(self, open_files: int, client_timeout: float) -> None:
+    def __init__(self, open_files: int, client_timeout: float, tls: ssl.SSLContext | None = None) -> None:
         self.client_timeout = client_timeout
+        timeouts = {"ssl_handshake_timeout": client_timeout, "ssl_shutdown_timeout": client_timeout}
+        self._tls_options: dict[str, Any] = {"ssl": tls, **timeouts} if tls else {}
         self._capacity = max(16, open_files - max(_FILES_KEPT_FREE, open_files // 16))
         self.max_requests = self._capacity * 3 // 4  # the rest is room in which to refuse requests and answer probes
-        self.num_open = self.num_requests = 0
+        self.open: set[HttpConnection] = set()
+        self.num_requests = 0
         self.idle_since: dict[HttpConnection, float] = {}  # the oldest first
-        self._opening: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+        self._opening: dict[asyncio.Task[None], float] = {}  # since when, the oldest first
 
     async def accept(self, listener: socket.socket, protocol: Callable[["Connections"], "HttpConnection"]) -> None:
         """Until it is cancelled."""
-        loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
             for _ in range(_ACCEPTS_AT_ONCE):
@@ -65,18 +69,27 @@ class Connections:
                 except OSError:  # the client has left already, or the whole machine is out of files
                     await asyncio.sleep(0.05)
                     continue
-                self.num_open += 1
-                opening = asyncio.create_task(loop.connect_accepted_socket(partial(protocol, self), accepted))
-                self._opening.add(opening)
-                opening.add_done_callback(self._opening.discard)
+                self.open.add(connection := protocol(self))
+                opening = asyncio.create_task(self._open(connection, accepted))
+                self._opening[opening] = time.monotonic()
+                opening.add_done_callback(self._opening.pop)
             await asyncio.sleep(0)
 
+    async def _open(self, connection: "HttpConnection", accepted: socket.socket) -> None:
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, **self._tls_options)
+        except (OSError, asyncio.CancelledError):  # in the TLS handshake, so the protocol never hears of the connection
+            self.open.discard(connection)
+
     async def _make_room(self) -> None:
-        while self.num_open >= self._capacity:
+        while len(self.open) >= self._capacity:
             long_enough = time.monotonic() - _SECONDS_TO_SEND_A_REQUEST
             for connection, since in list(islice(self.idle_since.items(), _ACCEPTS_AT_ONCE)):
                 if since < long_enough:
                     connection.refuse(too_many_connections())
+            for opening, since in islice(self._opening.items(), _ACCEPTS_AT_ONCE):
+                if self._tls_options and since < time.monotonic() - _SECONDS_TO_SHAKE_HANDS:
+                    opening.cancel()
             await asyncio.sleep(0.002)
 
 
@@ -85,18 +98,21 @@ class HttpConnection(HttpToolsProtocol):
         super().__init__(**uvicorn_state)
         self._pool = pool
         self._unanswered: list[RequestResponseCycle] = []
-        self._head_bytes = 0
+        self._head_bytes, self.url = 0, b""
         self._deadline: asyncio.TimerHandle | None = None
 
     def refuse(self, error: ApiError) -> None:
         """Answers before there is a request, so that one which is on its way hears why, and closes."""
         self._end_idling()
         if not self.transport.is_closing():
-            body = json.dumps(error.body())
+            is_anthropic = anthropic_errors.MESSAGES_PATH.encode() in self.url  # of this request, or of the last
+            body = json.dumps(anthropic_errors.body(error) if is_anthropic else error.body())
             head = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\ncontent-type: application/json\r\n"
             head += f"content-length: {len(body)}\r\nretry-after: 1\r\nconnection: close\r\n\r\n"
             self.transport.write((head + body).encode())
             self.transport.close()
+        if self.scheme == "https":  # TLS closes only when the client answers, and this one may never do so
+            self.loop.call_later(_SECONDS_TO_SEND_A_REQUEST, self.transport.abort)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -104,7 +120,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_idling()
-        self._pool.num_open -= 1
+        self._pool.open.discard(self)
         self._pool.num_requests -= bool(self._unanswered)
         for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests
             cycle.disconnected = True

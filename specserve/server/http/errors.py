@@ -26,16 +26,22 @@ class ApiError(Exception):
     def of(cls, error: RequestError) -> "ApiError":
         return cls(400, str(error), error.param, "context_length_exceeded" if isinstance(error, ContextError) else None)
 
+    @property
+    def message(self) -> str:
+        return str(self).encode(errors="replace").decode()
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status in (429, 503):
+            return {"Retry-After": str(max(1, math.ceil(self._retry_after)))}
+        return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
-        if self.status in (429, 503):
-            headers["Retry-After"] = str(max(1, math.ceil(self._retry_after)))
-        return JSONResponse(self.body(), self.status, headers)
+        return JSONResponse(self.body(), self.status, self.headers)
 
 
 def internal_error(fault: Exception, request_id: str) -> ApiError:

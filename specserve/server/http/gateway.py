@@ -8,13 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specserve.errors import RequestError
 from specserve.process.logs import with_fields
 from specserve.server.engine_client.request_state import RequestState
+from specserve.server.http import anthropic_errors
 from specserve.server.http.errors import ApiError, internal_error, too_many_connections
 from specserve.server.http.keys import Caller, KeyRing
 
@@ -26,11 +29,12 @@ logger = logging.getLogger(__name__)
 HUNG_UP = 499  # as nginx logs it
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE", "PATCH", "OPTIONS")
 _PROBES = ("/health", "/ready", "/ping", "/load", "/metrics", "/dashboard", "/dashboard/data")
+_TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 @dataclass(eq=False)
 class Exchange:
-    """One HTTP request. It holds no text of the client's but the id, which is checked."""
+    """One HTTP request. It holds no text of the client's but the id, which is checked, and the trace headers."""
 
     id: str
     method: str
@@ -42,6 +46,8 @@ class Exchange:
     code: str | None = None
     model: "ServedModel | None" = None
     request_state: RequestState | None = None
+    is_anthropic: bool = False  # whether the client expects Anthropic's shapes
+    trace_headers: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(scope: Scope) -> "Exchange":
@@ -51,6 +57,9 @@ class Exchange:
     @property
     def is_probe(self) -> bool:
         return self.route in _PROBES
+
+    def error_response(self, error: ApiError) -> Response:
+        return anthropic_errors.response(error, self.id) if self.is_anthropic else error.response()
 
     def summary(self) -> dict[str, Any]:
         """Its sizes, and where its time went, or has gone so far. The phases add up to `seconds`."""
@@ -86,32 +95,35 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
+        headers, path = Headers(scope=scope), get_route_path(scope)  # without --root-path, just as the router reads it
         given = headers.get("x-request-id", "")
         scope["exchange"] = exchange = Exchange(
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else uuid.uuid4().hex,
             scope["method"] if scope["method"] in _METHODS else "OTHER",
+            is_anthropic=path.startswith(anthropic_errors.MESSAGES_PATH) or "anthropic-version" in headers,
+            trace_headers={name: headers[name][:512] for name in _TRACE_HEADERS if name in headers},
         )
+        id_headers = (b"x-request-id", b"request-id") if exchange.is_anthropic else (b"x-request-id",)
         has_answered = False
 
         async def send_with_id(message: Message) -> None:
             nonlocal has_answered
             if message["type"] == "http.response.start":
                 has_answered, exchange.status = True, message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+                message["headers"] = [*message["headers"], *((name, exchange.id.encode()) for name in id_headers)]
             await send(message)
 
         self._on_start(exchange)
         try:
-            if scope.get("state", {}).get("is_over_capacity") and scope["path"] not in _PROBES:
+            if scope.get("state", {}).get("is_over_capacity") and path not in _PROBES:
                 raise too_many_connections()
-            if not self._is_open(scope["path"]):
-                exchange.caller = self._keys.identify(headers.get("authorization", ""))
+            if not self._is_open(path):
+                exchange.caller = self._keys.identify(headers.get("authorization", ""), headers.get("x-api-key", ""))
             await self._app(scope, receive, send_with_id)
         except Exception as fault:
             error = _as_api_error(fault, exchange)
             if not has_answered:
-                await error.response()(scope, receive, send_with_id)
+                await exchange.error_response(error)(scope, receive, send_with_id)
             exchange.status, exchange.code = error.status, error.code
         finally:
             exchange.ended, exchange.route = time.monotonic(), getattr(scope.get("route"), "path", "none")
@@ -119,8 +131,8 @@ class Gateway:
             if not exchange.is_probe:
                 fields = exchange.summary() | {"key": exchange.caller.name, "error": exchange.code}
                 # A path that matches no route is the client's own text, so it is cut short and escaped.
-                path = ascii(scope["path"][:100]) if exchange.status == 404 and "route" not in scope else exchange.route
-                logger.info("%s %s", exchange.method, path, extra=with_fields(**fields))
+                shown = ascii(path[:100]) if exchange.status == 404 and "route" not in scope else exchange.route
+                logger.info("%s %s", exchange.method, shown, extra=with_fields(**fields))
         return None
 
 

@@ -94,11 +94,14 @@ class KeyRing:
     def __len__(self) -> int:
         return len(self._callers)
 
-    def identify(self, authorization: str) -> Caller:
+    def identify(self, authorization: str, x_api_key: str = "") -> Caller:
+        """Some of Anthropic's clients send both headers, one of them with a placeholder."""
         if not self._callers:
-            return Caller(scope=authorization)
-        if (caller := self._callers.get(digest(bearer(authorization)))) is None:
-            raise ApiError(401, "send a valid API key, as 'Authorization: Bearer KEY'", code="invalid_api_key")
+            return Caller(scope=f"{authorization}\n{x_api_key}" if x_api_key else authorization)
+        caller = self._callers.get(digest(bearer(authorization))) or self._callers.get(digest(x_api_key.strip()))
+        if caller is None:
+            message = "send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            raise ApiError(401, message, code="invalid_api_key")
         return caller
 
     def _add(self, entry: Any, place: str) -> None:
