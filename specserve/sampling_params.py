@@ -32,8 +32,9 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
     "max_spec_tokens": (Integral, 0, 2**63),
+    "thinking_token_budget": (Integral, -1, 2**63),
 }
-_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "max_spec_tokens")
+_OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "max_spec_tokens", "thinking_token_budget")
 
 
 def check_number(name: str, value: object, kind: type, low: float, high: float) -> None:
@@ -67,6 +68,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None  # the most tokens of reasoning; None or -1 for no limit
     # These two change only the speed.
     max_spec_tokens: int | None = None  # drafted tokens in a step; 0 turns speculation off
     prediction: str | None = None  # text that the reply is likely to repeat, but for some edits

@@ -14,9 +14,11 @@ from numbers import Integral
 from typing import Any
 
 from specserve.chat.messages import for_template
+from specserve.chat.reasoning import REASONING_PARSERS, Reasoning
 from specserve.chat.tool_formats import tool_format
 from specserve.engine.messages import EngineInfo, Request
 from specserve.errors import ContextError, RequestError
+from specserve.grammar.thinking_budget import ThinkingBudget
 from specserve.grammar.token_filter import TokenFilter
 from specserve.grammar.trial import Trials
 from specserve.grammar.writer import GrammarWriter
@@ -26,6 +28,7 @@ from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.sampling import NO_BIAS, LogitBias
 
 _PIECE_CHARACTERS = 1 << 17
+_PROMPT_END_TOKENS = 32  # enough to show whether the prompt opens the reasoning
 _TOKENS_AT_ONCE = 1 << 16  # a call into C holds the GIL, and so every stream, until it returns
 
 
@@ -139,7 +142,33 @@ class InputProcessor:
         params.max_tokens = context - len(prompt) if max_tokens is None else max_tokens
         if params.seed in (None, -1):
             params.seed = self._seeds.getrandbits(64)
-        return replace(template, id=uuid.uuid4().hex, prompt=array("i", iter(prompt)), params=params)
+        request = replace(template, id=uuid.uuid4().hex, prompt=array("i", iter(prompt)), params=params)
+        return request if params.thinking_token_budget is None else self.with_thinking_budget(request)
+
+    def with_thinking_budget(self, request: Request, parsed: Reasoning | None = None) -> Request:
+        """`parsed` is the reasoning that the reply's parser and grammar expect. Without it, the model's own counts."""
+        num_tokens, max_tokens = request.params.thinking_token_budget, request.params.max_tokens
+        if num_tokens is None or not 0 <= num_tokens < (max_tokens or 0):  # it cannot be reached, so it costs nothing
+            return request
+        reasoning = parsed
+        if reasoning is None and (own := self._own_reasoning()):
+            reasoning = own.after(self.tokenizer.decode(list(request.prompt[-_PROMPT_END_TOKENS:])))
+        if reasoning is None:
+            return request
+        token = self.tokenizer.token_of(reasoning.closer)
+        budget = ThinkingBudget(
+            num_tokens,
+            reasoning.opener.encode(),
+            reasoning.closer.encode(),
+            tuple(self.tokenizer.encode(reasoning.closer, False) if token is None else [token]),
+            reasoning.is_open,
+            reopener=(reasoning.next_message + reasoning.opener).encode() if reasoning.next_message else b"",
+            precedes_grammar=parsed is not None,
+        )
+        return replace(request, thinking_budget=budget)
+
+    def _own_reasoning(self) -> Reasoning | None:
+        return next((one for one in REASONING_PARSERS.values() if self.tokenizer.token_of(one.closer)), None)
 
     def _grammar(self, params: SamplingParams) -> str | None:
         if params.structured_outputs is None:

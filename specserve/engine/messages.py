@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from specserve.checkpoint.sources import TokenizerSource
 from specserve.config.limits import Limits
+from specserve.grammar.thinking_budget import ThinkingBudget
 from specserve.grammar.token_filter import TokenFilter
 from specserve.sampling_params import SamplingParams
 from specserve.scheduler.score_table import PromptScores, ScoreTable
@@ -67,6 +68,7 @@ class Request:
     grammar: str | None = None  # for llguidance, and tried already
     bias: LogitBias = NO_BIAS
     token_filter: TokenFilter | None = None
+    thinking_budget: ThinkingBudget | None = None
     shown_tokens: frozenset[int] = frozenset()  # special ones that a parser must find in the text
     # For a request that has lost its engine: the choices that had not ended, each with the tokens that it had.
     resumed: Mapping[int, Sequence[int]] | None = None

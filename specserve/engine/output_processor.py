@@ -10,6 +10,7 @@ from specserve.engine.detokenizer import Detokenizer, StopScanner
 from specserve.engine.messages import EngineInfo, Request, Update
 from specserve.grammar.compiler import Compiler
 from specserve.grammar.constraint import Constraint
+from specserve.grammar.thinking_budget import ThinkingCounter
 from specserve.scheduler.score_table import PromptScores
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.prediction import Prediction
@@ -36,8 +37,7 @@ class OutputSettings:
         self.first_end_tokens = sorted(self.ending_tokens, key=lambda token: token not in info.eos_tokens)[
             :MAX_END_TOKENS
         ]
-        self.is_constrained = bool(grammar or request.token_filter)
-        self.early_banned = [] if self.is_constrained else sorted(self.end_tokens)  # a constraint sees to min_tokens
+        self.early_banned = sorted(self.end_tokens)
         self.skipped = tokenizer.special_tokens - request.shown_tokens if params.skip_special_tokens else frozenset()
 
 
@@ -46,7 +46,7 @@ def sampling_key(request: Request, index: int) -> int:
     return int.from_bytes(hashlib.sha256(identity).digest()[:8], "little")
 
 
-def _rule(request: Request, index: int, settings: OutputSettings) -> SamplingRule:
+def _rule(request: Request, index: int, settings: OutputSettings, is_constrained: bool) -> SamplingRule:
     params = request.params
     return SamplingRule(
         key=sampling_key(request, index),
@@ -59,7 +59,7 @@ def _rule(request: Request, index: int, settings: OutputSettings) -> SamplingRul
         presence_penalty=params.presence_penalty,
         prompt_length=len(request.prompt),
         bias=request.bias,
-        early_banned=settings.early_banned,
+        early_banned=[] if is_constrained else settings.early_banned,  # a constraint sees to min_tokens
         banned_until=len(request.prompt) + params.min_tokens if params.min_tokens else 0,
         end_tokens=settings.first_end_tokens,
         num_logprobs=params.logprobs,
@@ -68,10 +68,13 @@ def _rule(request: Request, index: int, settings: OutputSettings) -> SamplingRul
 
 
 def _constraint(request: Request, settings: OutputSettings) -> Constraint | None:
-    if not settings.is_constrained:
+    budget, thinking = request.thinking_budget, None
+    if budget and (budget.precedes_grammar or not settings.grammar):
+        thinking = ThinkingCounter(budget, settings.tokenizer.token_bytes)
+    if not (settings.grammar or request.token_filter or thinking):
         return None
     vocab, min_tokens = settings.info.num_tokens, request.params.min_tokens
-    return Constraint(vocab, settings.grammar, request.token_filter, settings.end_tokens, min_tokens)
+    return Constraint(vocab, settings.grammar, request.token_filter, settings.end_tokens, min_tokens, thinking)
 
 
 class OutputProcessor:
@@ -90,17 +93,18 @@ class OutputProcessor:
         assert params.max_tokens is not None
         self.request, self.index = request, index
         self._settings = settings
+        constraint = _constraint(request, settings)
         self.sequence = Sequence(
             tokens=prompt.copy(),
             max_length=len(prompt) + params.max_tokens,
-            rule=_rule(request, index, settings),
+            rule=_rule(request, index, settings, constraint is not None),
             end_tokens=settings.ending_tokens,
             # Without prefix caching, blocks are still shared among the choices of one request.
             cache_salt=request.scope if settings.info.prefix_caching else request.id.encode(),
             prompt_scores=prompt_scores,
             max_draft_tokens=params.max_spec_tokens,
             prediction=Prediction(request.prediction) if request.prediction else None,
-            constraint=_constraint(request, settings),
+            constraint=constraint,
             priority=request.priority,
             caller=request.caller,
             call=settings,

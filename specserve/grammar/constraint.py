@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from llguidance import LLMatcher, LLTokenizer
 
 from specserve.grammar.compiler import error_of
+from specserve.grammar.thinking_budget import ThinkingCounter
 from specserve.grammar.token_filter import TokenFilter, token_bits
 from specserve_kernels.sampling import mask_size
 
@@ -57,10 +58,12 @@ class Constraint:
         token_filter: TokenFilter | None,
         end_tokens: Iterable[int],
         min_tokens: int,
+        thinking: ThinkingCounter | None = None,
     ) -> None:
         self._vocab, self._min_tokens, self._ends = vocab, min_tokens, token_bits(end_tokens, vocab)
         self._parser = _Parser(grammar) if grammar else None
         self._filter = token_filter or TokenFilter(vocab, None, ())
+        self._thinking = thinking
         self._reply: list[int] = []
         self._known: dict[Path, int] = {}
 
@@ -93,14 +96,19 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         self._reply.append(token)
+        if self._thinking:
+            self._thinking.advance(token)
         self._known = {path[1:]: bits for path, bits in self._known.items() if path[:1] == (token,)}
 
     def _next(self, path: Path) -> int:
         if path not in self._known:
             start = max(0, len(self._reply) - self._filter.longest_opening)
             bits = self._filter.allowed_after([*self._reply[start:], *path])
-            if self._parser:
-                bits &= self._parser.allowed(self._reply, path)
+            grammatical = self._parser.allowed(self._reply, path) if self._parser else -1  # every bit
+            closer = self._thinking.forced(path) if self._thinking else None
+            if closer is not None and grammatical >> closer & 1:  # the budget beats the filter, but not the grammar
+                bits = 1 << closer
+            bits &= grammatical
             if len(self._reply) + len(path) < self._min_tokens:  # a grammar that is complete beats min_tokens
                 bits = bits & ~self._ends or bits
             self._known[path] = bits

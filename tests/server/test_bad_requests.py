@@ -52,7 +52,7 @@ BAD_ANYWHERE = {
     "allowed_token_ids": [[], [49152]],
     "bad_words": [[""], ["a"] * 1025],
     "priority": ["high", 2**63],
-    "thinking_token_budget": [5],
+    "thinking_token_budget": [-2, 1.5],
 }
 BAD = {
     CHAT: BAD_ANYWHERE

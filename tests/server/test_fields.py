@@ -89,6 +89,7 @@ WORKING = {
     "truncation": ("auto", {"input": [*[{"role": "user", "content": "x " * 400}] * 3, *HI]}),
     "model": ("another", {}),
     "best_of": (2, {}),
+    "thinking_token_budget": (2, {}),
 }
 
 

@@ -64,6 +64,8 @@ class ChatCall(Call):
         )
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         self._add_requests([prompt], "messages", body.max_completion_tokens or body.max_tokens, None, logprobs=logprobs)
+        if reasoning:
+            self.requests = [input_processor.with_thinking_budget(one, reasoning) for one in self.requests]
         last = body.messages[-1]
         self._echo = last.content if body.echo and last.role == "assistant" and isinstance(last.content, str) else ""
         self._repeats_prompt |= bool(self._echo)

@@ -40,7 +40,6 @@ REFUSED_IN_GENERATION: Refusals = {
     "structured_outputs.structural_tag": (),
     "structured_outputs.whitespace_pattern": (),
     "suffix": ("",),
-    "thinking_token_budget": (),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "vllm_xargs": ({},),

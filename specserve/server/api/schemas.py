@@ -96,6 +96,7 @@ class SamplingFields(BaseModel):
     max_spec_tokens: int | None = None
     allowed_token_ids: ListOf[int] | None = None
     bad_words: ListOf[str] | None = None
+    thinking_token_budget: int | None = None
 
 
 class Body(BaseModel):
