@@ -26,7 +26,7 @@ function(add_kernel_library isa)
   cmake_parse_arguments(ARG "" "" "DEFINE;FLAGS" ${ARGN})
   add_library(${isa} MODULE
     csrc/attention.cpp csrc/copies.cpp csrc/layout.cpp csrc/matmul.cpp csrc/pack.cpp csrc/peak.cpp csrc/rope.cpp
-    csrc/activate.cpp csrc/recurrent.cpp
+    csrc/activate.cpp csrc/lora.cpp csrc/recurrent.cpp
     csrc/routing.cpp csrc/runtime.cpp csrc/sampling.cpp csrc/thread_pool.cpp csrc/trees.cpp csrc/collectives.cpp)
   target_compile_definitions(${isa} PRIVATE ${ARG_DEFINE})
   target_compile_options(${isa} PRIVATE ${ARG_FLAGS})

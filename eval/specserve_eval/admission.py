@@ -13,7 +13,7 @@ from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
 from specserve.server.settings import ChatSettings
 from specserve.startup.model_plan import ModelPlan
 from specserve.tokenizer.tokenizer import Tokenizer
-from specserve_eval.fingerprint import differences, identify, pin, with_templates, without_ranks
+from specserve_eval.fingerprint import differences, identify, pin, with_adapter, with_templates, without_ranks
 from specserve_eval.policy import Policy
 from specserve_eval.record import Run, read_runs, record_path, summary
 from specserve_eval.results import ModelIdentity, Verdict
@@ -37,36 +37,44 @@ def admit(
     chat: ChatSettings | None = None,
     gate: str | None = None,
 ) -> Admission:
-    """With `gate`, the PASS must come from a plan that is at least as strict as that file or preset."""
+    """With `gate`, the PASS must come from a plan that is at least as strict as that file or preset.
+
+    Each LoRA adapter needs a PASS of its own, beside that of the model.
+    """
     plan, path, chat = ModelPlan.for_target(config), record_path(config.model, record), chat or ChatSettings()
-    identity, runs, tokenizer = identify(config, plan, chat), [], plan.checkpoint.tokenizer
+    identity, tokenizer = identify(config, plan, chat), plan.checkpoint.tokenizer
     templates, context = tokenizer.templates, config.max_model_len or plan.checkpoint.model_config.rope.max_positions
     policy = None if gate is None else Policy(gate, plan.checkpoint, chat, context)
-    try:
-        runs = _evidence(read_runs(path), identity)
-        templates = _judged_templates(runs, identity, tokenizer)
-        identity = with_templates(identity, templates)
-        run = _passing_run(runs, identity, path)
-        if policy:
-            run = _passing_run(_strict_enough(runs, identity, policy), identity, path)
-        _check_parsers(run, chat)
-    except GateError as refusal:
-        if override_reason is None:
-            verdicts = [run["verdict"] for run in runs if run["candidate"]["parts"] == identity.parts]
-            has_failed = verdicts and verdicts[-1] != Verdict.PASS
-            advice = "Change the variant, or give the gate more items, and run" if has_failed else "Run"
-            command = _eval_command(config, plan, record, runs, gate) + _chat_flags(chat)
-            raise GateError(
-                f"the gate refuses to serve {config.model}: {refusal}\n"
-                f"{advice} `{shlex.join(command)}`, "
-                'or serve without evidence by --override-gate "REASON"'
-            ) from refusal
-        logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
-        return Admission(pin(config, plan.checkpoint, templates), None, identity)
-    _tell(run, runs, identity, context)
+    passed: list[Run] = []
+    for adapter in (None, *(config.lora_modules or ())):
+        own, runs = with_adapter(identity, plan, adapter), []
+        try:
+            runs = _evidence(read_runs(path), own)
+            if adapter is None:
+                templates = _judged_templates(runs, identity, tokenizer)
+                own = identity = with_templates(identity, templates)
+            run = _passing_run(runs, own, path)
+            if policy:
+                run = _passing_run(_strict_enough(runs, own, policy), own, path)
+            _check_parsers(run, chat)
+        except GateError as refusal:
+            if override_reason is None:
+                verdicts = [run["verdict"] for run in runs if run["candidate"]["parts"] == own.parts]
+                has_failed = verdicts and verdicts[-1] != Verdict.PASS
+                advice = "Change the variant, or give the gate more items, and run" if has_failed else "Run"
+                command = _eval_command(config, plan, adapter, record, runs, gate) + _chat_flags(chat)
+                raise GateError(
+                    f"the gate refuses to serve {own.model}: {refusal}\n"
+                    f"{advice} `{shlex.join(command)}`, "
+                    'or serve without evidence by --override-gate "REASON"'
+                ) from refusal
+            logger.warning("The gate is overridden, for the reason %r. It would refuse: %s", override_reason, refusal)
+            return Admission(pin(config, plan, templates), None, identity)
+        _tell(run, runs, own, context)
+        passed.append(run)
     if override_reason is not None:
         logger.info("The override %r is not needed", override_reason)
-    return Admission(pin(config, plan.checkpoint, templates), run["plan"]["id"], identity)
+    return Admission(pin(config, plan, templates), passed[0]["plan"]["id"], identity)
 
 
 def _judged_templates(runs: list[Run], identity: ModelIdentity, tokenizer: Tokenizer) -> ChatTemplates | None:
@@ -90,8 +98,12 @@ def _is_against_itself(run: Run) -> bool:
 
 
 def _evidence(runs: list[Run], identity: ModelIdentity) -> list[Run]:
-    """The finished runs. An original may be judged against itself, but not one that has another baseline."""
-    finished = [run for run in runs if run["verdict"]]
+    """The finished runs with this adapter, or with none.
+
+    An original may be judged against itself, but not one that has another baseline.
+    """
+    adapter = identity.parts.get("adapter")
+    finished = [run for run in runs if run["verdict"] and run["candidate"]["parts"].get("adapter") == adapter]
     is_variant = any(
         not _is_against_itself(run) and run["baseline"]["parts"].get("weights") != identity.parts["weights"]
         for run in finished
@@ -102,7 +114,10 @@ def _evidence(runs: list[Run], identity: ModelIdentity) -> list[Run]:
 def _passing_run(runs: list[Run], identity: ModelIdentity, path: Path) -> Run:
     """Of the runs on this fingerprint, the latest must have passed, and so must the latest on this backend."""
     if not runs:
-        raise GateError(f"there is no finished gate run in {path}" if path.exists() else f"there is no record {path}")
+        which = " with this adapter's weights" if "adapter" in identity.parts else ""
+        raise GateError(
+            f"there is no finished gate run{which} in {path}" if path.exists() else f"there is no record {path}"
+        )
     matching = [run for run in runs if run["candidate"]["parts"] == identity.parts]
     if not matching:
         nearest = min((differences(run["candidate"]["parts"], identity.parts) for run in runs[::-1]), key=len)
@@ -156,7 +171,7 @@ def _chat_flags(chat: ChatSettings) -> list[str]:
 
 
 def _eval_command(
-    config: EngineConfig, plan: ModelPlan, record: str | None, runs: list[Run], gate: str | None
+    config: EngineConfig, plan: ModelPlan, adapter: str | None, record: str | None, runs: list[Run], gate: str | None
 ) -> list[str]:
     """With the demanded gate or else the latest run's, and that run's baseline, so that the advice loosens nothing."""
     command = ["specserve", "eval", config.model, *(["--gate", gate] if gate else [])]
@@ -164,8 +179,10 @@ def _eval_command(
         words = [*map(str, runs[-1]["flags"])]
         pairs = zip(words[0::2], words[1::2], strict=False)
         command += [word for pair in pairs if not gate or pair[0] in _FLAGS_BESIDE_A_GATE for word in pair]
-    elif not (plan.checkpoint.folder / QUANTIZATION_RECORD).exists():
+    elif not (adapter or plan.checkpoint.is_adapter or (plan.checkpoint.folder / QUANTIZATION_RECORD).exists()):
         command += ["--baseline", "ORIGINAL_MODEL"]
+    if adapter and plan.lora:
+        command += ["--lora-modules", f"{adapter}={plan.lora.adapters[adapter].folder}"]
     for name in (
         "revision",
         "dtype",

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from specserve.checkpoint.folder import read_json
+from specserve.checkpoint.peft import base_model
 from specserve.checkpoint.sources import Overrides
 from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError, GateError
@@ -20,11 +21,23 @@ LOSSLESS: dict[str, Any] = {
 
 def as_baseline(config: EngineConfig, model: str, revision: str | None) -> EngineConfig:
     """It takes over the candidate's other settings, which change only speed, memory and the last bits."""
-    return replace(config, model=model, revision=revision, **LOSSLESS)
+    return replace(config, model=model, revision=revision, lora_modules=None, enable_lora=None, **LOSSLESS)
 
 
 def origin(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig | None:
-    """The model that the candidate was made from, if that is known."""
+    """The model that the candidate was made from, if that is known.
+
+    A LoRA adapter on lossy weights or settings is judged against the same adapter on the original ones. On the
+    original ones, it is judged against the model without it.
+    """
+    if lossless := _lossless_origin(replace(config, lora_modules=None, enable_lora=None), checkpoint):
+        return replace(lossless, lora_modules=config.lora_modules)
+    if config.lora_modules and not checkpoint.format:
+        return as_baseline(config, config.model, config.revision)
+    return as_baseline(config, *base_model(checkpoint.folder)) if checkpoint.is_adapter else None
+
+
+def _lossless_origin(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig | None:
     if not checkpoint.format:
         itself = as_baseline(config, config.model, config.revision)
         # Activations are rounded only where weights are.

@@ -76,7 +76,8 @@ def compare(
         changed: list[list[Item]] = []
         for index, subject in enumerate(tested, 1):
             trial = Trial(plan, guards, reference, subject)
-            results[index] = replace(results[index], gate=_with_earlier_verdicts(trial.run(may_stop_early=False)))
+            judged = _with_earlier_verdicts(trial.run(may_stop_early=False), named[index][1].model)
+            results[index] = replace(results[index], gate=judged)
             changed.append(findings.changed_items(trial.paired, reference, subject))
             subject.write_answers(changed[-1])
         reference.write_answers([item for items in changed for item in items])  # last, to load it once at most
@@ -88,9 +89,9 @@ def compare(
     return Comparison(results[0], results[1:], fastest, machine, datetime.now(UTC).isoformat(timespec="seconds"))
 
 
-def _with_earlier_verdicts(result: GateResult) -> GateResult:
+def _with_earlier_verdicts(result: GateResult, model: str) -> GateResult:
     try:
-        return replace(result, earlier=earlier_verdicts(record_path(result.candidate.model, None), result))
+        return replace(result, earlier=earlier_verdicts(record_path(model, None), result))
     except GateError as error:  # a comparison needs no record, and has taken long
         logger.warning("%s", error)
         return result

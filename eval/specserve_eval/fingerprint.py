@@ -17,7 +17,7 @@ from specserve.checkpoint.formats.modelopt import ModelOpt
 from specserve.checkpoint.sources import ChatTemplates, PinnedFiles
 from specserve.config.engine import EngineConfig
 from specserve.errors import GateError
-from specserve.models.checkpoint import CONFIG_FILES, Checkpoint
+from specserve.models.checkpoint import CONFIG_FILES
 from specserve.server.settings import ChatSettings
 from specserve.startup.devices import Kernels, choose_kernels
 from specserve.startup.model_plan import ModelPlan
@@ -30,7 +30,7 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "qwen.tiktoken"),
 )
-_HASHED = ("weights", "config", "tokenizer", "chat_template")
+_HASHED = ("weights", "config", "tokenizer", "chat_template", "adapter")
 _BEFORE_RANKS = ", tp "
 
 
@@ -38,13 +38,20 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def pin(config: EngineConfig, checkpoint: Checkpoint, templates: ChatTemplates | None) -> EngineConfig:
+def pin(config: EngineConfig, plan: ModelPlan, templates: ChatTemplates | None) -> EngineConfig:
     """A config that loads exactly what `identify` has hashed, in any process, or else fails."""
+    checkpoint, adapters = plan.checkpoint, plan.lora.adapters if plan.lora else {}
     tokenizer_files = checkpoint.tokenizer.source.file_digests or {}
     files = PinnedFiles(checkpoint.tensors.digests(), checkpoint.config_digests, tokenizer_files, templates or "")
     # By folder, since a hub id could come to mean other files.
     tokenizer = config.tokenizer and str(checkpoint.tokenizer.source.folder)
-    return replace(config, model=str(checkpoint.folder), tokenizer=tokenizer, pinned_files=files)
+    return replace(
+        config,
+        model=str(checkpoint.folder),
+        tokenizer=tokenizer,
+        lora_modules=dict(adapters) or None,
+        pinned_files=files,
+    )
 
 
 def identify(config: EngineConfig, plan: ModelPlan, chat: ChatSettings | None = None) -> ModelIdentity:
@@ -53,8 +60,8 @@ def identify(config: EngineConfig, plan: ModelPlan, chat: ChatSettings | None = 
         raise GateError("load_format dummy makes random weights, on which the gate can give no verdict")
     checkpoint, kernels = plan.checkpoint, choose_kernels(config)
     modelopt_files = [MODELOPT_FILE] if isinstance(checkpoint.format, ModelOpt) else []
-    with unchanged_files(checkpoint.folder, CONFIG_FILES, checkpoint.config_digests):
-        config_digest = _settings_digest(checkpoint.folder, ("config.json", *SIDE_FILES, *modelopt_files))
+    with unchanged_files(checkpoint.config_folder, CONFIG_FILES, checkpoint.config_digests):
+        config_digest = _settings_digest(checkpoint.config_folder, ("config.json", *SIDE_FILES, *modelopt_files))
     parts = {
         "weights": digest(checkpoint.tensors.digests().files),  # an FP8 cache's scales among them
         "config": config_digest,
@@ -81,6 +88,18 @@ def identify(config: EngineConfig, plan: ModelPlan, chat: ChatSettings | None = 
     if plan.ranks > 1:
         backend += f"{_BEFORE_RANKS}{plan.ranks}"
     return ModelIdentity(config.model, digest(parts), parts, backend)
+
+
+def with_adapter(identity: ModelIdentity, plan: ModelPlan, name: str | None) -> ModelIdentity:
+    """Of the model as a request for that LoRA adapter meets it. Neither its name nor the other adapters matter."""
+    if name is None or plan.lora is None:
+        return identity
+    parts = identity.parts | {"adapter": plan.lora.adapters[name].digest}
+    return replace(identity, model=f"{identity.model} + {name}", fingerprint=digest(parts), parts=parts)
+
+
+def have_same_weights(parts: Mapping[str, str], others: Mapping[str, str]) -> bool:
+    return all(parts.get(name) == others.get(name) for name in ("weights", "adapter"))
 
 
 def without_ranks(backend: str) -> str:

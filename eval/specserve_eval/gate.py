@@ -59,8 +59,8 @@ def evaluate(
         if reference_config is None:
             return score_alone(Plan.make(terms, [tested]), tested)
 
-        logger.info("Judging %s against %s", config.model, reference_config.model)
         reference = Subject("baseline", reference_config, stage, store)
+        logger.info("Judging %s against %s", tested.identity.model, reference.identity.model)
         check_comparable(tested, reference)
         _warn_of_calibration(terms, tested.plan.checkpoint)
         path = records.record_path(config.model, record)
@@ -75,7 +75,9 @@ def evaluate(
 
 def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str, Any]) -> list[str]:
     """The words of `specserve eval` that ask for this baseline and this gate again, as far as flags can."""
-    asked: dict[str, Any] = {"baseline": baseline.model, "baseline_revision": baseline.revision, "gate": gate}
+    # One that has an adapter cannot be named, and is found again in the same way.
+    named = {} if baseline.lora_modules else {"baseline": baseline.model, "baseline_revision": baseline.revision}
+    asked: dict[str, Any] = {**named, "gate": gate}
     asked |= {name: settings.get(name) for name in _REPEATED_FLAGS}
     words = []
     for name, value in asked.items():

@@ -137,7 +137,7 @@ def _ratio(numerators: np.ndarray, denominators: np.ndarray, kinds: np.ndarray) 
 
 
 def _logits(subject: Subject, document: Document) -> Iterator[torch.Tensor]:
-    for rows in next_token_logits(subject.model.engine, document.tokens[:-1], document.scored_from - 1):
+    for rows in next_token_logits(subject.model.engine, document.tokens[:-1], document.scored_from - 1, subject.lora):
         yield rows[:, : subject.plan.checkpoint.num_tokens]
 
 

@@ -18,6 +18,7 @@ from rich.progress import track
 
 from specserve.config.checks import boolean, integer, mapping, refuse_unknown, text
 from specserve.config.engine import EngineConfig
+from specserve.config.lora import sole_adapter
 from specserve.engine.engine import Engine
 from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request, Update
@@ -66,11 +67,14 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
         self.max_gen_toks = integer("max_gen_toks", max_gen_toks, 1, 2**20)
         if not isinstance(pretrained, Engine):
             usual = {"block_size": SHARING_BLOCK_SIZE, "max_model_len": settings.pop("max_length", None)}
+            if (adapter := settings.pop("lora_local_path", None)) is not None:  # as for lm-eval's model of vLLM
+                usual["lora_modules"] = {"adapter": adapter}
             given = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT}
             pretrained = start_engine(
                 EngineConfig.from_settings(usual | given | {"model": pretrained}).for_large_batches()
             )
         self.engine, self._show_progress = pretrained, use_tqdm
+        self.lora = sole_adapter(self.engine.info.loras)
         tokenizer = self.engine.tokenizer
         self.tokenizer = tokenizer.transformers
         self.max_length = self.engine.info.limits.max_model_len
@@ -164,7 +168,7 @@ class SpecserveLM(TemplateLM):  # type: ignore[misc]
                 # Enough to fill every step. The scheduler looks through all that wait, each time.
                 while len(numbers) < 2 * engine.info.limits.max_num_seqs and (entry := next(unsent, None)):
                     numbers[entry[1].id] = entry[0]
-                    engine.add(entry[1])
+                    engine.add(replace(entry[1], lora=self.lora))
                 if not numbers:
                     return
                 for update in engine.step():

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from specserve.errors import GateError
 from specserve.process.cache import cache_folder
-from specserve_eval.fingerprint import differences
+from specserve_eval.fingerprint import differences, have_same_weights
 from specserve_eval.results import EarlierVerdict, GateResult, ModelIdentity, Verdict
 
 RECORD_FILE = "specserve_gate.json"
@@ -88,7 +88,7 @@ def earlier_verdicts(path: Path, result: GateResult) -> list[EarlierVerdict]:
     for run in read_runs(path):
         then = run["candidate"]
         is_this_run = run["plan"]["id"] == result.plan["id"] and (then["backend"] == now.backend or not run["verdict"])
-        if then["parts"].get("weights") == now.parts["weights"] and not is_this_run:
+        if have_same_weights(then["parts"], now.parts) and not is_this_run:
             text = "; ".join([summary(run), *differences(then["parts"], now.parts)])
             found.append(EarlierVerdict(run["time"], run["verdict"] and Verdict(run["verdict"]), text))
     return found

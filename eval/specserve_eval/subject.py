@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from lm_eval.api.instance import Instance
 
 from specserve.config.engine import EngineConfig
+from specserve.config.lora import sole_adapter
 from specserve.startup.model_plan import ModelPlan
 from specserve_eval.build import build_digest
-from specserve_eval.fingerprint import digest, identify, pin
+from specserve_eval.fingerprint import digest, identify, pin, with_adapter
 from specserve_eval.front_end import FrontEnd
 from specserve_eval.lm import SHARING_BLOCK_SIZE, SpecserveLM
 from specserve_eval.replies import Reply
@@ -42,14 +43,15 @@ class _Question(NamedTuple):
 class Subject:
     def __init__(self, name: str, config: EngineConfig, stage: Stage, store: Store) -> None:
         self.name, self.stage, self._store = name, stage, store
+        self.lora = sole_adapter(config.lora_modules)
         self.plan = ModelPlan.for_target(config)
-        self.identity = identify(config, self.plan, stage.chat)
+        self.identity = with_adapter(identify(config, self.plan, stage.chat), self.plan, self.lora)
         self.tokenizer = self.plan.checkpoint.tokenizer
         self.positions = self.plan.checkpoint.model_config.rope.max_positions
         self.outcomes: dict[Item, Outcome] = {}
         self.prompt_digests: dict[Item, str] = {}  # of the tokens that the model was given
         # It is loaded many times, and its files could change in between.
-        self.config = self._scoring_config = pin(config, self.plan.checkpoint, self.tokenizer.templates)
+        self.config = self._scoring_config = pin(config, self.plan, self.tokenizer.templates)
         self.front_end = FrontEnd(self.plan.checkpoint, stage.chat, config.max_model_len or self.positions)
 
     def prepare(self, context: int, has_choices: bool) -> None:

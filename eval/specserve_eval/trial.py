@@ -9,6 +9,7 @@ from specserve.errors import GateError
 from specserve.quantization.record import RECORD_FILE as QUANTIZATION_RECORD
 from specserve_eval import findings
 from specserve_eval.explanations import explain
+from specserve_eval.fingerprint import have_same_weights
 from specserve_eval.guards import Guards, cut_off_guard, differing_prompts, length_guard
 from specserve_eval.plan import Plan
 from specserve_eval.results import GateResult, GuardResult, TaskResult, Verdict
@@ -123,7 +124,7 @@ class Trial:
     def _may_be_retrained(self, guards: Sequence[GuardResult]) -> bool:
         """It has weights of its own that we did not quantize, a guard has tripped, and no loss has shown."""
         tally, candidate = sum(self._tallies.values(), Tally()), self._candidate
-        is_other = candidate.identity.parts["weights"] != self._baseline.identity.parts["weights"]
+        is_other = not have_same_weights(candidate.identity.parts, self._baseline.identity.parts)
         is_ours = (candidate.plan.checkpoint.folder / QUANTIZATION_RECORD).exists()
         is_tripped = any(guard.verdict == Verdict.FAIL for guard in guards)
         return is_tripped and is_other and not is_ours and tally.gained >= tally.lost

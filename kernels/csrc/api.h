@@ -250,6 +250,27 @@ struct BatchOp {
   Batch batch;
 };
 
+struct AssignLoraOp {
+  Batch batch;
+  const int32_t* request_slots;
+  int32_t* token_slots;
+  int32_t* output_slots;
+};
+
+struct AddLoraOp {
+  Activations x;
+  Activations out;
+  Norm norm;
+  const int32_t* slots;  // [x.count]: that of each row's adapter, from 1, or 0
+  // The fields of LoraWeight in specserve_kernels/lora_ops.py.
+  const void* down;
+  const void* up;
+  const int32_t* ranks;
+  const int32_t* starts;
+  ElementType type;
+  int32_t parts, max_rank;
+};
+
 struct LookupOp {
   PersistentBatch state;
   const float* confidences;
@@ -335,6 +356,8 @@ EXPORT void specserve_select(Runtime* runtime, const void* op);
 EXPORT void specserve_place(Runtime* runtime, const void* op);
 EXPORT void specserve_copy_slots(Runtime* runtime, const void* op);
 EXPORT void specserve_linear(Runtime* runtime, const void* op);
+EXPORT void specserve_assign_lora(Runtime* runtime, const void* op);
+EXPORT void specserve_add_lora(Runtime* runtime, const void* op);
 EXPORT void specserve_activate(Runtime* runtime, const void* op);
 EXPORT void specserve_route(Runtime* runtime, const void* op);
 EXPORT void specserve_expert_linear(Runtime* runtime, const void* op);

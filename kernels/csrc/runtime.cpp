@@ -51,7 +51,7 @@ int32_t specserve_size_of(const char* wanted) {
   SIZE(PlaceOp) SIZE(CopySlotsOp) SIZE(LinearOp) SIZE(RouteOp) SIZE(ExpertLinearOp) SIZE(MixOp) SIZE(RopeOp)
   SIZE(AttentionOp) SIZE(WeighKeysOp) SIZE(BatchOp) SIZE(LookupOp) SIZE(DrafterPassOp) SIZE(GuessesOp)
   SIZE(NextOutputsOp) SIZE(LogitsOp) SIZE(RankGroup) SIZE(CollectiveOp) SIZE(Call) SIZE(ScatterPairsOp)
-  SIZE(StateCache) SIZE(GatedDeltaOp) SIZE(MoveAcceptedOp) SIZE(ActivateOp)
+  SIZE(StateCache) SIZE(GatedDeltaOp) SIZE(MoveAcceptedOp) SIZE(ActivateOp) SIZE(AssignLoraOp) SIZE(AddLoraOp)
 #undef SIZE
   return 0;
 }

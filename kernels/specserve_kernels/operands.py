@@ -3,6 +3,7 @@
 import torch
 
 from specserve_kernels.buffers import Activations, Index
+from specserve_kernels.lora_ops import LoraWeight
 from specserve_kernels.ops import CacheSpec, ExpertWeights, Norm, Rope, Routes, Routing
 
 
@@ -67,6 +68,14 @@ def expect_pairs(
     if norm:
         expect_floats("a norm", norm.weight, weights.inputs, x.data.device)
     return top_k
+
+
+def expect_lora(x: Activations, weight: LoraWeight, routes: Routes, out: Activations, norm: Norm | None) -> None:
+    expect("the choices of a row, and their range", (routes.top_k, routes.experts), (1, 1 + len(weight.ranks)))
+    expect_rows(x, weight.inputs, routes.index)
+    expect_rows(out, sum(weight.widths), routes.index)
+    if norm:
+        expect_floats("a norm", norm.weight, weight.inputs, x.data.device)
 
 
 def expect_scatter(x: Activations, routes: Routes, columns: torch.Tensor, out: Activations) -> None:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index, Part, Table, words_of
 from specserve_kernels.findings import Findings
+from specserve_kernels.lora_ops import LoraOps
 from specserve_kernels.quantized import Matrix
 from specserve_kernels.records import Records
 from specserve_kernels.recurrent_ops import RecurrentOps
@@ -215,6 +216,7 @@ class Backend(ABC):
     name: str
     step_ops: StepOps
     recurrent_ops: RecurrentOps
+    lora_ops: LoraOps
     findings: Findings | None = None  # if it tests itself
     device = torch.device("cpu")  # where norms and rope tables must lie
     is_async = False  # whether ops return before they have run; the host may then read results only by `download`

@@ -49,12 +49,13 @@ class PersistentBatch:
 
         # One allocation, so that all changes are one scatter. A request at its longest still samples one token.
         rows = capacity.num_requests
-        sizes = [rows * words_of(records.REQUEST), rows * (capacity.max_length + 1), rows]
+        sizes = [rows * words_of(records.REQUEST), rows * (capacity.max_length + 1), rows, rows]
         self._memory = backend.words(sum(sizes) + capacity.num_groups * rows * capacity.max_blocks)
-        self._first_token, self._first_state_slot, self._first_block = accumulate(sizes)
+        self._first_token, self._first_state_slot, self._first_lora_slot, self._first_block = accumulate(sizes)
         self.requests = Table(self._memory[: self._first_token], records.REQUEST, rows)
         self.tokens = self._memory[self._first_token : self._first_state_slot].view(rows, -1)
-        self.state_slots = self._memory[self._first_state_slot : self._first_block]  # of recurrent layers
+        self.state_slots = self._memory[self._first_state_slot : self._first_lora_slot]  # of recurrent layers
+        self.lora_slots = self._memory[self._first_lora_slot : self._first_block]
         self.block_tables = self._memory[self._first_block :].view(capacity.num_groups, rows, -1)
 
         # Another allocation, so that a step is one upload.
@@ -102,6 +103,9 @@ class PersistentBatch:
 
     def set_state_slot(self, row: int, slot: int) -> None:
         self._write_run(self._first_state_slot + row, np.array([slot], np.int32))
+
+    def set_lora_slot(self, row: int, slot: int) -> None:
+        self._write_run(self._first_lora_slot + row, np.array([slot], np.int32))
 
     def set_block_table(self, group: int, row: int, blocks: Sequence[int]) -> None:
         if len(blocks) > self.capacity.max_blocks:

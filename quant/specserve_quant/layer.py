@@ -17,7 +17,7 @@ from specserve.models.layers.per_layer_inputs import PerLayerInput
 from specserve.models.workspace import Workspace
 from specserve_kernels.buffers import Activations
 from specserve_kernels.ops import KvCache, Norm
-from specserve_kernels.reference.backend import normalize
+from specserve_kernels.reference.norms import normalize
 from specserve_kernels.reference.recurrent_windows import WindowBatch
 from specserve_kernels.reference.windows import WholeWindows
 from specserve_quant.layer_weights import WorkingCopyLoader

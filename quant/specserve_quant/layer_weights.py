@@ -36,7 +36,7 @@ def read_stored_layer(
     loader = LayerLoader(_model_loader(tensors, model, naming, ReferenceBackend(), layout), prefix, shape)
     stored: dict[str, Matrix] = {}
     for name in (*shape.matrices, *shape.routers):
-        stored[f"{name}.weight"], bias = loader.projection(name)
+        stored[f"{name}.weight"], bias, _ = loader.projection(name)
         if bias is not None:
             stored[f"{name}.bias"] = bias
     for name, norm in shape.norms.items():

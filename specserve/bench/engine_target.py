@@ -2,6 +2,8 @@
 
 import time
 from collections import deque
+from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 from specserve.bench.measurements import Run, Speculation, Timing
@@ -23,6 +25,8 @@ class EngineTarget:
         if config.has_dummy_weights:
             self.name += ", random weights"
         self.engine = start_engine(config, loaded.backend if loaded else None, loaded=loaded)
+        if adapters := len(self.engine.info.loras):
+            self.name += f", {adapters} LoRA adapter{'s in turn' if adapters > 1 else ''}"
         if synthetic_acceptance is not None:
             self.name += f", synthetic acceptance {synthetic_acceptance:g}"
             self.engine.runner.impose_acceptance(synthetic_acceptance)
@@ -30,7 +34,7 @@ class EngineTarget:
 
     def run(self, workload: Workload) -> Run:
         engine = self.engine
-        unsent = deque(self.request(messages, workload) for messages in workload.prompts)
+        unsent = deque(self.requests(workload))
         before = self._counters()
         timings: dict[str, Timing] = {}
         in_flight = 0
@@ -56,6 +60,11 @@ class EngineTarget:
     def _counters(self) -> Speculation:
         stats = self.engine.stats()
         return Speculation(stats.drafted, stats.accepted, stats.decode_seconds, stats.plain_decode_seconds)
+
+    def requests(self, workload: Workload) -> list[Request]:
+        """They take the engine's LoRA adapters in turn."""
+        pairs = zip(workload.prompts, cycle(self.engine.info.loras or [None]))
+        return [replace(self.request(messages, workload), lora=lora) for messages, lora in pairs]
 
     def request(self, messages: Messages, workload: Workload) -> Request:
         is_chat = self.engine.tokenizer.has_chat_template

@@ -9,12 +9,13 @@ from specserve.errors import CheckpointError
 
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 _TEMPLATE_FOLDER_FILES = "additional_chat_templates/*.jinja"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "tiktoken.model", "*.tiktoken", "vocab.json")
 # Patterns of every file from which transformers reads a tokenizer or a chat template.
 TOKENIZER_FILES = (
-    *("tokenizer*.json", "tokenizer.model*", "tekken.json", "tiktoken.model", "*.tiktoken", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _TEMPLATE_FOLDER_FILES),
-    *PROCESSOR_FILES,
+    *("tokenizer*.json", *_VOCABULARY_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", _TEMPLATE_FOLDER_FILES, *PROCESSOR_FILES),
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _GGUF = "a GGUF file, which is llama.cpp's format; give the folder or hub id of the model that it was made from"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Most repositories hold the weights several times over. The first form that is there is taken.
@@ -47,7 +48,8 @@ def locate(
     folder = _download(model, revision, _SMALL_FILES, download_dir)
     _download(model, revision, [_TEMPLATE_FOLDER_FILES], download_dir)
     vet(folder)
-    for pattern in _WEIGHT_FILES if weights else ():
+    weight_files = ADAPTER_WEIGHTS if is_adapter(folder) else _WEIGHT_FILES
+    for pattern in weight_files if weights else ():
         folder = _download(model, revision, [pattern], download_dir)
         if any(folder.glob(pattern)):
             break
@@ -55,6 +57,16 @@ def locate(
     if weights and (missing := [name for name in indexed_files(folder) if not (folder / name).exists()]):
         folder = _download(model, revision, missing, download_dir)
     return folder
+
+
+def is_adapter(folder: Path) -> bool:
+    """Some trainers save a config.json beside an adapter, and some an adapter beside the merged model."""
+    has_model = any(folder.glob("*.index.json")) or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES[:2])
+    return (folder / ADAPTER_CONFIG).exists() and not has_model
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
 
 
 def indexed_files(folder: Path, weights: str = "model.safetensors") -> list[str]:
@@ -96,12 +108,8 @@ def read_config_json(folder: Path) -> dict[str, Any]:
     """If there is none, the error says what the folder holds instead of a model."""
     if (folder / "config.json").exists():
         return read_json(folder / "config.json")
-    if (folder / "adapter_config.json").exists():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
-        raise CheckpointError(
-            f"{folder} is a PEFT adapter for {base}, not a whole model; "
-            "merge the two with PEFT's merge_and_unload(), save the result, and give that folder"
-        )
+    if is_adapter(folder):
+        raise CheckpointError(f"{folder} is a PEFT adapter, and a whole model is needed here")
     if (folder / "params.json").exists():
         raise CheckpointError(
             f"{folder} has params.json and no config.json, so it is in Mistral's or Meta's own format; "

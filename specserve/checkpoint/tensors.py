@@ -131,6 +131,14 @@ class TensorReader:
     def nbytes(self, name: str) -> int:
         return self._mapped(name).nbytes
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._mapped(name).shape)
+
+    def file_of(self, name: str) -> Path:
+        if name not in self._files:
+            raise CheckpointError(f"{self.folder} lacks the tensor {name}")
+        return self._files[name]
+
     def view(self, name: str) -> torch.Tensor:
         """It may be a view of the file. Do not write to it."""
         tensor = self._mapped(name)
@@ -142,9 +150,7 @@ class TensorReader:
         return tensor
 
     def _mapped(self, name: str) -> torch.Tensor:
-        if name not in self._files:
-            raise CheckpointError(f"{self.folder} lacks the tensor {name}")
-        path = self._files[name]
+        path = self.file_of(name)
         with _reading(path):
             if path not in self._open:
                 self._open[path] = _open_file(path)

@@ -13,7 +13,7 @@ from specserve.checkpoint.workspace import save_tensors
 
 # A shard is in memory whole while it is written.
 SHARD_BYTES = 1_500_000_000
-_COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
+_COMPANIONS = ("generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -50,17 +50,18 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
     return total
 
 
-def copy_companions(source: Path, folder: Path, further: Iterable[str] = ()) -> None:
-    """The source's tokenizer, defaults and licence, and the files of any further patterns."""
-    for path in (path for pattern in (*_COMPANIONS, *further) for path in source.glob(pattern) if path.is_file()):
-        copy = folder / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+def copy_companions(source: Path, tokenizer: Path, folder: Path, further: Iterable[str] = ()) -> None:
+    """The tokenizer in its folder, and the source's defaults, licence and files of any further patterns."""
+    for origin, patterns in ((source, (*_COMPANIONS, *further)), (tokenizer, TOKENIZER_FILES)):
+        for path in {path for pattern in patterns for path in origin.glob(pattern) if path.is_file()}:
+            copy = folder / path.relative_to(origin)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
-def write_settings(source: Path, folder: Path, quantization: dict[str, Any]) -> None:
+def write_settings(source: Path, tokenizer: Path, folder: Path, quantization: dict[str, Any]) -> None:
     """The source's companions, and its config with `quantization` added."""
-    copy_companions(source, folder)
+    copy_companions(source, tokenizer, folder)
     config = read_json(source / "config.json")
     # transformers 4 does not know the newer spellings, and silently runs with a rope_theta of 10,000.
     if rope := dict(config.get("rope_parameters") or {}):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from specserve.checkpoint.sources import PinnedFiles
 from specserve.config import vllm_settings
 from specserve.config.checks import choice, integer, mapping, refuse_unknown, text
-from specserve.config.lora import MAX_LORA_RANK, MAX_LORAS, lora_modules
+from specserve.config.lora import MAX_LORA_RANK, MAX_LORAS, AdapterSource, adapter_sources
 from specserve.config.setting import (
     Setting,
     check_settings,
@@ -303,11 +303,13 @@ class EngineConfig:
             integer_in(MIN_KV_BUDGET, 2**24), "TOKENS", "The number of tokens per sequence that --kv-compression keeps."
         ),
     ] = None
-    enable_lora: Annotated[bool, switch("Serve LoRA adapters beside the model. Many can share a batch.")] = False
+    enable_lora: Annotated[
+        bool | None, switch("Serve LoRA adapters beside the model. Turning it off also drops those of a config file.")
+    ] = None
     lora_modules: Annotated[
-        dict[str, str] | None,
+        dict[str, AdapterSource] | None,
         Setting(
-            lora_modules,
+            adapter_sources,
             "NAME=PATH",
             "A PEFT folder or hub id, and the model name by which requests ask for it. It implies --enable-lora.",
             repeatable=True,
@@ -318,7 +320,7 @@ class EngineConfig:
         Setting(
             integer_in(1, MAX_LORAS),
             "N",
-            "The number of adapters that are held in memory. Default: 8, or with --lora-modules as many as it names.",
+            "The number of adapters that are held in memory. Default: those in --lora-modules, or else 8.",
         ),
     ] = None
     max_lora_rank: Annotated[
@@ -359,6 +361,10 @@ class EngineConfig:
         return replace(self, spec_method=source.method, spec_model=source.model, speculative_config=others)
 
     @property
+    def has_lora(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules)
+
+    @property
     def has_dummy_weights(self) -> bool:
         return self.load_format == "dummy"
 
@@ -366,7 +372,8 @@ class EngineConfig:
         check_settings(self)
         if self.high_priority_slots and self.scheduling_policy != "priority":
             raise ConfigError("high_priority_slots needs the scheduling_policy priority")
-        self.enable_lora = self.enable_lora or bool(self.lora_modules)
+        if self.enable_lora is False:
+            self.lora_modules = None
         self._resolve_compression()
         self.speculation = resolve_speculation(
             self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens

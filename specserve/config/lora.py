@@ -2,21 +2,36 @@
 
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 from specserve.config.checks import mapping, refuse_unknown, text
 from specserve.errors import ConfigError
 
-MAX_LORAS = 256
-MAX_LORA_RANK = 512
+DEFAULT_LORAS, MAX_LORAS = 8, 256
+DEFAULT_LORA_RANK, MAX_LORA_RANK = 16, 512
 MAX_NAME_CHARACTERS = 256
 _KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
 
 
-def lora_modules(setting: str, value: object) -> dict[str, str]:
+@dataclass(frozen=True)
+class PinnedAdapter:
+    """In place of a path: an adapter as it was first read. A later load reads the same bytes, or fails."""
+
+    folder: Path
+    digest: str
+
+
+AdapterSource = str | PinnedAdapter
+
+
+def adapter_sources(setting: str, value: object) -> dict[str, AdapterSource]:
     """Each adapter's path by its name, from `NAME=PATH`, vLLM's JSON object, a list of those, or such a mapping."""
+    if isinstance(value, Mapping) and all(isinstance(source, PinnedAdapter) for source in value.values()):
+        return dict(value)
     if isinstance(value, Mapping) and not {"name", "path"} <= value.keys():
         value = [{"name": name, "path": path} for name, path in value.items()]
-    paths: dict[str, str] = {}
+    paths: dict[str, AdapterSource] = {}
     for entry in value if isinstance(value, list | tuple) else [value]:
         name, path = _name_and_path(setting, entry)
         if len(name) > MAX_NAME_CHARACTERS or not name.isprintable():
@@ -27,6 +42,13 @@ def lora_modules(setting: str, value: object) -> dict[str, str]:
     if len(paths) > MAX_LORAS:
         raise ConfigError(f"{setting} may have at most {MAX_LORAS} adapters, got {len(paths)}")
     return paths
+
+
+def sole_adapter(adapters: Mapping[str, AdapterSource] | None) -> str | None:
+    """Its name, for a command that runs a model with an adapter as one variant."""
+    if adapters and len(adapters) > 1:
+        raise ConfigError(f"lora_modules has {len(adapters)} adapters, and each is a variant by itself; name only one")
+    return next(iter(adapters or ()), None)
 
 
 def _name_and_path(setting: str, entry: object) -> tuple[str, str]:

@@ -47,7 +47,7 @@ def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
     else:
         target = ModelPlan.for_target(config)
         identity = identify(config, target, orders.chat)
-        config = pin(config, target.checkpoint, target.checkpoint.tokenizer.templates)
+        config = pin(config, target, target.checkpoint.tokenizer.templates)
     return config, Credentials(identity.fingerprint, identity.backend, passed_plan, os.getpid())
 
 

@@ -1,7 +1,7 @@
 """The engine's step: schedule, draft, verify, commit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,8 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from specserve.checkpoint.peft import LoraUpdate
+from specserve.engine.lora_slots import LoraSlots
 from specserve.engine.messages import EngineInfo, Request, Stats, Update
 from specserve.engine.output_processor import OutputProcessor, OutputSettings
 from specserve.grammar.compiler import Compiler
@@ -69,6 +71,8 @@ class Engine:
         )
         # Prompts point to these, where an int object for each of their tokens would take five times the memory.
         self._token_ids = list(range(info.num_tokens))
+        lora = runner.model.decoder.lora
+        self.loras = LoraSlots(lora.limits.slots if lora else 0)
         self._outputs: dict[Sequence, OutputProcessor] = {}
         self._stats = Stats(max_draft_tokens=info.max_draft_tokens)
         self._at_last_swap = Stats()  # the speculator counts drafts from there
@@ -103,6 +107,7 @@ class Engine:
             sibling: Sequence | None = None
             for index, tokens in request.choices.items():
                 output = OutputProcessor(request, index, settings, prompt, None if tokens else prompt_scores)
+                self.loras.apply(request.lora, output.sequence)
                 output.resume(tokens)
                 if sibling:
                     output.sequence.copy_block_hashes(sibling, self.info.limits.block_size)
@@ -110,6 +115,11 @@ class Engine:
                 self._outputs[output.sequence] = output
                 self.scheduler.add(output.sequence)
                 yield
+
+    def load_lora(self, name: str, digest: str, updates: Mapping[str, LoraUpdate]) -> None:
+        """It may take the slot of another adapter, so the engine must be idle."""
+        assert self.is_idle
+        self.runner.store_lora(self.loras.assign(name, digest), updates)
 
     def cancel(self, request_ids: set[str]) -> None:
         for sequence in [sequence for sequence, output in self._outputs.items() if output.request.id in request_ids]:

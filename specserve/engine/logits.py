@@ -14,7 +14,9 @@ from specserve_kernels.records import RESULT
 from specserve_kernels.sampling import SamplingRule
 
 
-def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> Iterator[torch.Tensor]:
+def next_token_logits(
+    engine: Engine, tokens: Tokens[int], first: int = 0, lora: str | None = None
+) -> Iterator[torch.Tensor]:
     """The logits that follow each of `tokens[first:]`, as a reply from there on would meet them, a few at a time.
 
     The engine must stay idle until the last slice, and each slice lasts until the next.
@@ -23,6 +25,7 @@ def next_token_logits(engine: Engine, tokens: Tokens[int], first: int = 0) -> It
     assert engine.is_idle
     rule = SamplingRule(prompt_length=length)
     sequence = Sequence([*tokens], length, rule, cache_salt=secrets.token_bytes(16), context_length=first + 1)
+    engine.loras.apply(lora, sequence)
     scheduler.add(sequence)
     try:
         while step := scheduler.schedule():

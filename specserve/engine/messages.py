@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from specserve.checkpoint.sources import TokenizerSource
 from specserve.config.limits import Limits
+from specserve.config.lora import PinnedAdapter
 from specserve.grammar.thinking_budget import ThinkingBudget
 from specserve.grammar.token_filter import TokenFilter
 from specserve.sampling_params import SamplingParams
@@ -34,6 +35,7 @@ class EngineInfo:
     sampling_defaults: dict[str, Any]
     prefix_caching: bool
     max_draft_tokens: int
+    loras: Mapping[str, PinnedAdapter] = field(default_factory=dict)  # that were loaded at the start, by name
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Request:
     token_filter: TokenFilter | None = None
     thinking_budget: ThinkingBudget | None = None
     shown_tokens: frozenset[int] = frozenset()  # special ones that a parser must find in the text
+    lora: str | None = None  # the name of an adapter that the engine holds
     # For a request that has lost its engine: the choices that had not ended, each with the tokens that it had.
     resumed: Mapping[int, Sequence[int]] | None = None
 

@@ -13,6 +13,7 @@ from specserve.kernel_checks.activations import activation_checks
 from specserve.kernel_checks.attention import AttentionShape, attention_check, key_weights_check
 from specserve.kernel_checks.copies import copy_checks
 from specserve.kernel_checks.harness import Check, Harness
+from specserve.kernel_checks.lora import LoraShape, lora_check
 from specserve.kernel_checks.matmuls import (
     MatmulShape,
     embedding_check,
@@ -251,7 +252,7 @@ _SMALL_MOE = MoEConfig(count=6, top_k=2, size=64, scale=1.5)
 
 
 def uncommon_checks(dtype: torch.dtype) -> list[Check]:
-    """Small ones of the kernels that Llama does not launch, such as those of MoE, sliding windows and MLA."""
+    """Small ones of the kernels that Llama does not launch, such as those of MoE, MLA and LoRA."""
     form, size = WeightFormat(dtype), _SMALL_MOE.size
     gate_up = MatmulShape(form, _SMALL_WIDTH, size, FP32, dtype, norm_eps=1e-6, gated=True)
     sliding = AttentionShape(CacheSpec(2, 64, dtype, window=70), 4, dtype, qk_norm_eps=1e-6)
@@ -264,6 +265,7 @@ def uncommon_checks(dtype: torch.dtype) -> list[Check]:
         scatter_check(MoEConfig(count=70, top_k=9, size=120)),
         per_head_check("values", MatmulShape(form, 64, 32, dtype, dtype), heads=4),
         *activation_checks(dtype),
+        lora_check(LoraShape(2 * _SMALL_WIDTH + 1, (300, 24, 7), 32, dtype)),
         ranking_check(replace(_SMALL_MOE, count=24, top_k=4, routing=Routing(True, 6, 3, 2)), scales_experts=True),
         attention_check(replace(sliding, angles=12, has_sinks=True, block_width=384), SHORT_CONTEXT),
         attention_check(replace(borrower, angles=4, distance=16, scales_queries=True), SHORT_CONTEXT),
@@ -292,6 +294,7 @@ def cpu_library_checks() -> list[Check]:
         *checks,
         *copy_checks(_SMALL_WIDTH),
         *uncommon_checks(bf16),
+        *(lora_check(LoraShape(40, (2100, 40), 16, dtype)) for dtype in (torch.float16, FP32)),
         *(attention_check(shape, SHORT_CONTEXT) for shape in shapes),
         key_weights_check(shapes[0], SHORT_CONTEXT),
         sampler_check(SMALL_CAPACITY.vocab + 3),

@@ -8,10 +8,12 @@ import torch
 
 from specserve.checkpoint.digests import unchanged_files
 from specserve.checkpoint.dummy import RandomMatrices, RandomTensors
-from specserve.checkpoint.folder import locate, read_config_json
+from specserve.checkpoint.folder import ADAPTER_CONFIG, has_tokenizer, is_adapter, locate, read_config_json
 from specserve.checkpoint.formats import MODELOPT_FILE, SIDE_FILES, detect_format
 from specserve.checkpoint.formats.base import Format
 from specserve.checkpoint.generation_defaults import read_eos_tokens, read_generation_config
+from specserve.checkpoint.merged import MergedTensors, base_digests
+from specserve.checkpoint.peft import base_model, read_adapter
 from specserve.checkpoint.read_ahead import reading_ahead
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.sources import Overrides, TokenizerSource
@@ -22,7 +24,8 @@ from specserve.models.config import ModelConfig
 from specserve.models.decoder import Decoder
 from specserve.models.families import parse_model_config
 from specserve.models.loader import WeightLoader
-from specserve.models.naming import FINAL_NORM, HEAD, Naming
+from specserve.models.lora import LoraBank, LoraLimits
+from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD, Naming
 from specserve.models.precision import Precision
 from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.ops import Backend
@@ -53,37 +56,69 @@ class Checkpoint:
         vet: Callable[["Checkpoint"], None] = lambda checkpoint: None,
         overrides: Overrides | None = None,
     ) -> None:
-        """`vet` sees all but the tensors, before any weights are downloaded."""
+        """`vet` sees all but the tensors, before any weights are downloaded.
+
+        A PEFT adapter stands for its base model with the adapter merged in. `config_folder` is then the base model's.
+        """
         self.name, self.is_dummy, self._overrides = name, is_dummy, overrides or Overrides()
         cache = self._overrides.download_dir
-        self.folder = locate(name, revision, lambda folder: self._describe(folder, vet), not is_dummy, cache)
+        self.folder = locate(name, revision, lambda folder: self._find_model(folder, vet), not is_dummy, cache)
         pinned = self._overrides.pinned_files
+        expected = pinned.weights if pinned else None
+        adapter = read_adapter(self.folder) if self.is_adapter and not is_dummy else None
+        if adapter and expected:
+            expected = base_digests(expected, adapter)
         self.tensors = (
-            RandomTensors(self.folder, torch.device("cpu"))
+            RandomTensors(self.config_folder, torch.device("cpu"))
             if is_dummy
-            else TensorReader(self.folder, pinned.weights if pinned else None)
+            else TensorReader(self.config_folder, expected)
         )
         found = (naming for naming in self.model_config.namings if f"{naming(FINAL_NORM)}.weight" in self.tensors)
         # A quantization config lists modules by the family's own names, so random weights need those too.
         self.naming = Naming() if is_dummy and not self.format else next(found, self.model_config.namings[0])
+        if adapter:
+            ends = f"{self.naming(EMBEDDING)}.weight", f"{self.naming(HEAD)}.weight"
+            tied = ends if self.model_config.tied_head else None
+            self.tensors = MergedTensors(self.tensors, adapter, tied, self.naming.foreign)
 
-    def _describe(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
+    def _find_model(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
+        self.is_adapter = is_adapter(folder)
+        if not self.is_adapter:
+            self._describe(folder, folder)
+            vet(self)
+            return
+        base, revision = base_model(folder)
+
+        def describe(base_folder: Path) -> None:
+            self._describe(base_folder, folder if has_tokenizer(folder) else base_folder)
+            if self.format:
+                raise CheckpointError("it is quantized, so nothing can be merged into it")
+            vet(self)
+
+        try:
+            locate(base, revision, describe, not self.is_dummy, self._overrides.download_dir)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{self.name} is a PEFT adapter for {base}, which cannot be used: {error}. Name a 16-bit model as "
+                f"base_model_name_or_path in {ADAPTER_CONFIG}, or serve a base model with this in --lora-modules"
+            ) from error
+
+    def _describe(self, folder: Path, tokenizer_folder: Path) -> None:
         name, is_dummy, overrides = self.name, self.is_dummy, self._overrides
-        pinned = overrides.pinned_files
+        pinned, self.config_folder = overrides.pinned_files, folder
         with unchanged_files(folder, CONFIG_FILES, pinned.config_files if pinned else None) as self.config_digests:
             self.config, self.model_config, self.format = read_model_config(folder, overrides)
             self.generation_config = read_generation_config(folder)
         eos_sources = (overrides.config, self.generation_config, self.config, self.config.get("text_config") or {})
         if overrides.tokenizer not in (None, name):
-            folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
+            tokenizer_folder = locate(str(overrides.tokenizer), weights=False, download_dir=overrides.download_dir)
         stand_in_size = self.model_config.vocab_size if is_dummy else None
         digests = pinned.tokenizer_files if pinned else None
-        source = TokenizerSource(folder, self.config, overrides.chat_template, stand_in_size, digests)
+        source = TokenizerSource(tokenizer_folder, self.config, overrides.chat_template, stand_in_size, digests)
         self.tokenizer = Tokenizer(source)
         self._eos_tokens = read_eos_tokens(name, eos_sources, self.tokenizer.eos_token_id)
         # Embeddings are often padded past the tokenizer's last id. Those rows are no tokens.
         self.num_tokens = min(self.tokenizer.size, self.model_config.vocab_size)
-        vet(self)
 
     @property
     def is_local(self) -> bool:
@@ -127,11 +162,17 @@ class Checkpoint:
         return int(matrices + (table + config.per_layer_parameters) * dtype.itemsize)
 
     def load_weights(
-        self, backend: Backend, precision: Precision, workers: int = 1, tp_group: TPGroup | None = None
+        self,
+        backend: Backend,
+        precision: Precision,
+        workers: int = 1,
+        tp_group: TPGroup | None = None,
+        lora: LoraLimits | None = None,
     ) -> Decoder:
         """`workers` bounds the files that are read at once."""
+        bank = LoraBank(backend.lora_ops, lora, precision.dtype) if lora else None
         with reading_ahead([] if self.is_dummy else self.tensors.files[1:], workers - 1):
-            return self.loader(backend, precision, tp_group).load(self.name)
+            return self.loader(backend, precision, tp_group).load(self.name, bank)
 
     def loader(self, backend: Backend, precision: Precision, tp_group: TPGroup | None = None) -> WeightLoader:
         tensors = RandomTensors(self.folder, backend.device) if self.is_dummy else self.tensors

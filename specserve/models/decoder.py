@@ -10,6 +10,7 @@ from specserve.models.layers.gated_delta import LayerState
 from specserve.models.layers.mixer import LayerCache, TokenMixer
 from specserve.models.layers.mlp import DenseMLP, MoE
 from specserve.models.layers.per_layer_inputs import PerLayerEmbedding, PerLayerInput
+from specserve.models.lora import LoraBank
 from specserve.models.workspace import Workspace
 from specserve_kernels.buffers import Activations
 from specserve_kernels.ops import Activation, Norm, Weight
@@ -60,6 +61,7 @@ class Decoder:
     dtype: torch.dtype  # of the activations, where a backend keeps them narrow
     short_head: Head | None = None
     per_layer_embedding: PerLayerEmbedding | None = None
+    lora: LoraBank | None = None
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from specserve.checkpoint.formats.base import read_scales
 from specserve.checkpoint.formats.kv_scales import read_kv_scales
+from specserve.checkpoint.peft import bare_name
 from specserve.distributed.tp_group import TPGroup
 from specserve.errors import CheckpointError
 from specserve.models.decoder import DecoderLayer
@@ -23,8 +24,9 @@ from specserve.models.layer_shape import (
 from specserve.models.layers import per_layer_inputs
 from specserve.models.layers.mlp import DenseMLP, MoE, load_mlps, load_moe
 from specserve.models.layers.normed_moe import NormedMoEConfig, load_normed_moe
+from specserve.models.lora import LoraBank
 from specserve.models.matrix_loader import MatrixLoader
-from specserve.models.projection import Projection
+from specserve.models.projection import Origin, Projection
 from specserve.models.sharding import can_shard_inputs, shard_inputs
 from specserve.models.stacked_experts import StackedExperts
 from specserve_kernels.ops import ExpertWeights, Norm, Weight
@@ -39,9 +41,10 @@ class MixerEnds(TypedDict):
 class LayerLoader(MatrixLoader):
     """All names are those within the layer."""
 
-    def __init__(self, model: MatrixLoader, prefix: str, shape: LayerShape) -> None:
+    def __init__(self, model: MatrixLoader, prefix: str, shape: LayerShape, lora: LoraBank | None = None) -> None:
         super().__init__(*model.sources)
-        self.prefix, self.shape = prefix, shape
+        self.prefix, self.shape, self._lora = prefix, shape, lora
+        self._adaptable = shape.adaptable if lora else []
         self._stacked = StackedExperts(self._tensors, self._layout, self._naming(f"{prefix}.{EXPERTS}"), shape)
 
     @property
@@ -88,10 +91,12 @@ class LayerLoader(MatrixLoader):
         inputs, _, has_bias = self.shape.matrix(name)
         holder, outputs, own = self._naming.holder(self.shape, name)
         matrix = self._matrix(f"{self.prefix}.{holder}", outputs, inputs)
-        bias = f"{self._naming(f'{self.prefix}.{holder}')}.bias"
+        module = self._naming(f"{self.prefix}.{holder}")
+        bias = f"{module}.bias"
         if bias in self._tensors.unread and not self._tensors.view(bias).any():  # auto-gptq gives every matrix one
             self._tensors.unread.discard(bias)
-        return Projection(matrix, self._tensors.read(bias, outputs) if has_bias else None).rows(own)
+        origin = Origin(bare_name(module), torch.arange(outputs)) if name in self._adaptable else None
+        return Projection(matrix, self._tensors.read(bias, outputs) if has_bias else None, origin).rows(own)
 
     def own_outputs(self, name: str) -> Projection:
         return self.projection(name).rows(self.shape.own_outputs(self._tp_group, name))
@@ -113,7 +118,7 @@ class LayerLoader(MatrixLoader):
 
     def router(self, name: str) -> Weight:
         """Whole on every rank. A near tie picks another expert, so it is as exact as the device is fast at."""
-        matrix, bias = self.projection(name)
+        matrix, bias, _ = self.projection(name)
         dtype = torch.float32 if self._backend.has_fast_fp32 else self._precision.dtype
         return self._backend.pack([matrix], dtype, bias, round_activations=False)
 
@@ -122,7 +127,10 @@ class LayerLoader(MatrixLoader):
         biases = [shard.bias for shard in shards.values() if shard.bias is not None]
         matrices = {self._naming(f"{self.prefix}.{name}"): shard.matrix for name, shard in shards.items()}
         routers = [self._naming(f"{self.prefix}.{name}") for name in self.shape.routers]
-        return self._pack(matrices, self._precision.layers, torch.cat(biases) if biases else None, gated, routers)
+        bias, origins = torch.cat(biases) if biases else None, [one.origin for one in shards.values() if one.origin]
+        if self._lora and origins:
+            return self._lora.adapt(self._pack(matrices, self._precision.layers, bias, False, routers), origins, gated)
+        return self._pack(matrices, self._precision.layers, bias, gated, routers)
 
     def pack_unrounded(self, matrix: torch.Tensor) -> Weight:
         return self._pack({self.prefix: matrix}, None)
@@ -147,4 +155,5 @@ class LayerLoader(MatrixLoader):
         """The ranks' results are summed, so only the first has the bias."""
         own = self._tp_group.share(whole.matrix.shape[1])
         matrix = shard_inputs(whole.matrix, self._precision.layers, own, self.device)
-        return Projection(matrix, whole.bias if self._tp_group.rank == 0 else None)
+        origin = whole.origin and whole.origin._replace(inputs=own)
+        return Projection(matrix, whole.bias if self._tp_group.rank == 0 else None, origin)

@@ -184,6 +184,12 @@ class LayerShape(Parts):
             return None
         return SHARED if self.experts else DENSE
 
+    @property
+    def adaptable(self) -> list[str]:
+        """The matrices to which a request's LoRA adapter can add. MLA's `LATENT_UP` is absorbed into others."""
+        names = dict.fromkeys([*self.mixer.readers, *self.matrices])
+        return [name for name in names if name != LATENT_UP and not name.startswith(f"{EXPERTS}.")]
+
     def own_outputs(self, tp_group: TPGroup, name: str) -> slice:
         """A rank's share of a matrix that is sharded by its outputs."""
         outputs = self.matrices[name].outputs

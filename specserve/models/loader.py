@@ -13,6 +13,7 @@ from specserve.models.decoder import Decoder, DecoderLayer, Head
 from specserve.models.layer_loader import LayerLoader
 from specserve.models.layer_shape import LayerShape
 from specserve.models.layers import per_layer_inputs
+from specserve.models.lora import LoraBank
 from specserve.models.matrix_loader import MatrixLoader
 from specserve.models.naming import EMBEDDING, FINAL_NORM, HEAD
 from specserve_kernels.quantized import Matrix, QuantizedMatrix
@@ -21,15 +22,15 @@ logger = logging.getLogger(__name__)
 
 
 class WeightLoader(MatrixLoader):
-    def load(self, label: str) -> Decoder:
+    def load(self, label: str, lora: LoraBank | None = None) -> Decoder:
         model_config, tensors, tp_group = self._model_config, self._tensors, self._tp_group
         console, description = Console(stderr=True), f"Loading {escape(label)}"
         is_shown = console.is_terminal and tp_group.rank == 0
         indexes = track(
             range(len(model_config.layers)), description, console=console, transient=True, disable=not is_shown
         )
-        layers = [self.load_layer(f"model.layers.{index}", model_config.layers[index]) for index in indexes]
-        weights = replace(self.load_ends(), layers=layers)
+        layers = [self.load_layer(f"model.layers.{index}", model_config.layers[index], lora) for index in indexes]
+        weights = replace(self.load_ends(), layers=layers, lora=lora)
         tensors.unread.difference_update(self._naming.foreign_in(tensors))
         tensors.refuse_unread()
         where = f" on rank {tp_group.rank}" if tp_group.size > 1 else ""
@@ -80,5 +81,5 @@ class WeightLoader(MatrixLoader):
 
         return table.map_rows(cut) if isinstance(table, QuantizedMatrix) else cut(table)
 
-    def load_layer(self, prefix: str, shape: LayerShape) -> DecoderLayer:
-        return LayerLoader(self, prefix, shape).load()
+    def load_layer(self, prefix: str, shape: LayerShape, lora: LoraBank | None = None) -> DecoderLayer:
+        return LayerLoader(self, prefix, shape, lora).load()

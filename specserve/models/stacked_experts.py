@@ -48,7 +48,7 @@ class StackedExperts:
     def _read(self, kind: str, outputs: int, inputs: int) -> list[Projection]:
         name, count = f"{self._module}.{kind}", self._experts.count
         biases = self._tensors.read(f"{name}_bias", count, outputs) if self._experts.has_bias else [None] * count
-        return [Projection(*parts) for parts in zip(self._matrices(name, outputs, inputs), biases, strict=True)]
+        return [Projection(one, bias) for one, bias in zip(self._matrices(name, outputs, inputs), biases, strict=True)]
 
     def _matrices(self, name: str, outputs: int, inputs: int) -> Sequence[Matrix]:
         tensors, count = self._tensors, self._experts.count

@@ -4,14 +4,18 @@ import torch
 
 from specserve.distributed.tp_group import TPGroup
 from specserve.models.layer_shape import MoEConfig
+from specserve.models.lora import AdaptedWeight, LoraBank
 from specserve_kernels.buffers import Activations, Index
-from specserve_kernels.ops import Backend, ExpertWeights, Norm, Routes, Weight
+from specserve_kernels.ops import Activation, Backend, ExpertWeights, Norm, Routes, Weight
 
 
 class Workspace:
     """A buffer is made when a step that uses it is first recorded, and all layers share it."""
 
-    def __init__(self, ops: Backend, index: Index, tp_group: TPGroup, dtype: torch.dtype) -> None:
+    def __init__(
+        self, ops: Backend, index: Index, tp_group: TPGroup, dtype: torch.dtype, lora: LoraBank | None = None
+    ) -> None:
+        self.lora_routes = ops.routes(index, 1 + lora.limits.slots, 1) if lora else None  # each token's slot
         self.index, self.ops, self._tp_group, self._dtype = index, ops, tp_group, dtype
         self._buffers: dict[tuple[str, int, torch.dtype], Activations] = {}
         self._routes: Routes | None = None
@@ -40,7 +44,7 @@ class Workspace:
         dtype: torch.dtype | None = None,
         gelu: bool = False,
     ) -> Activations:
-        self.ops.linear(x, weight, out := self.activations(name, weight.outputs, dtype), norm, gelu=gelu)
+        self._linear(x, weight, out := self.activations(name, weight.outputs, dtype), norm, gelu=gelu)
         return out
 
     def expert_linear(
@@ -60,7 +64,7 @@ class Workspace:
 
     def add_linear(self, x: Activations, weight: Weight, stream: Activations, output_norm: Norm | None) -> None:
         if self._tp_group.size == 1 and output_norm is None:
-            self.ops.linear(x, weight, stream, accumulate=True)
+            self._linear(x, weight, stream, accumulate=True)
             return
         addend = self.linear("addend", x, weight, dtype=torch.float32)
         if output_norm is None:
@@ -89,7 +93,7 @@ class Workspace:
             self.ops.mix(results, routes, stream, accumulate=True)
         out = stream if is_alone else self.mix(results, routes)
         if shared:
-            self.ops.linear(*shared, out, accumulate=True)
+            self._linear(*shared, out, accumulate=True)
         if not is_alone:
             self._join(out, stream, accumulate=True)
 
@@ -97,6 +101,25 @@ class Workspace:
         self.ops.embed(table, self.index, stream, self._tp_group.rank * table.outputs, scale)
         if self._tp_group.size > 1:  # one rank has the token, and the others add zeros
             self._tp_group.collectives.all_reduce(stream, stream)
+
+    def _linear(
+        self,
+        x: Activations,
+        weight: Weight,
+        out: Activations,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        gelu: bool = False,
+    ) -> None:
+        if not isinstance(weight, AdaptedWeight):
+            self.ops.linear(x, weight, out, norm, accumulate, gelu)
+            return
+        assert self.lora_routes
+        sums = self.activations("gates and ups", weight.base.outputs, torch.float32) if weight.gated else out
+        self.ops.linear(x, weight.base, sums, norm, accumulate)
+        self.ops.lora_ops.add(x, weight.lora, self.lora_routes, sums, norm)
+        if weight.gated:
+            self.ops.activate(sums, Activation("gelu" if gelu else "silu"), out, sums, out.width)
 
     def _join(self, result: Activations, out: Activations, accumulate: bool) -> None:
         """A row-parallel weight gives a partial sum of every output, and any other gives some of the outputs."""

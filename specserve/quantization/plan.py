@@ -93,5 +93,5 @@ def scheme_of(recipe: Recipe, checkpoint: Checkpoint) -> Scheme | None:
 
 def weights_digest(checkpoint: Checkpoint) -> str:
     """SHA-256 over those of config.json and of each file of weights, in the order of their names."""
-    paths = (checkpoint.folder / "config.json", *checkpoint.tensors.files)
+    paths = (checkpoint.config_folder / "config.json", *checkpoint.tensors.files)
     return hashlib.sha256(b"".join(bytes.fromhex(file_digest(path)) for path in paths)).hexdigest()

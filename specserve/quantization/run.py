@@ -49,7 +49,7 @@ def quantize(
     asked = Recipe.read(None if recipe is None else text("recipe", recipe), settings)
     folder = Path(text("out", out)).expanduser()
     checkpoint = Checkpoint(text("model", model), revision, vet=plan.require_unquantized)
-    if folder.exists() and folder.samefile(checkpoint.folder):
+    if folder.exists() and any(map(folder.samefile, (checkpoint.folder, checkpoint.config_folder))):
         raise ConfigError("out is the model's own folder; choose another")
     chosen = plan.complete(asked, checkpoint)
     with _torch_threads(chosen.threads):
@@ -107,13 +107,15 @@ def _stage(quantizer: Quantizer, recipe: Recipe, checkpoint: Checkpoint, workspa
     job = quantizer.stored.job
     workspace.clear_staging()
     size = writing.write_weights(workspace.staging, quantizer.stored.tensors())
-    writing.write_settings(checkpoint.folder, workspace.staging, job.config())
+    writing.write_settings(
+        checkpoint.config_folder, checkpoint.tokenizer.source.folder, workspace.staging, job.config()
+    )
     return QuantizeResult(
         path=workspace.out,
         method=recipe.method,
         format=job.format,
         size_bytes=size,
-        original_size_bytes=sum(checkpoint.tensors.view(name).nbytes for name in checkpoint.tensors),
+        original_size_bytes=sum(map(checkpoint.tensors.nbytes, checkpoint.tensors)),
         kl=quantizer.divergence(),
         layer_errors=[report.error for report in quantizer.reports()],
         matrices_in_8_bits=sorted(map(checkpoint.naming, job.in_8_bits)),

@@ -80,6 +80,8 @@ class ForwardPass:
     def run(self, totals: Sequence[torch.Tensor | None] | None = None) -> None:
         decoder, before_layer = self.model.decoder, self.hidden_states.before_layer if self.hidden_states else None
         self.model.backend.step_ops.lay_out(self.batch)
+        if self.tokens.lora_routes and self.outputs.lora_routes:
+            self.model.backend.lora_ops.assign(self.batch, self.tokens.lora_routes, self.outputs.lora_routes)
         self.tokens.embed(decoder.embedding, self.stream, self.model.model_config.embedding_scale)
         decoder.run_layers(
             self.tokens, self.outputs, self.caches, self.stream, None, before_layer, totals, self.finishes_all
@@ -112,8 +114,8 @@ class ModelRunner:
         self.hidden_states = HiddenStateCache(fusion, batch, limits) if fusion else None
         if self.hidden_states:
             self.pool.set_hidden_states(self.hidden_states.rows.data)
-        tokens = Workspace(backend, batch.tokens, model.tp_group, decoder.dtype)
-        outputs = Workspace(backend, batch.outputs, model.tp_group, decoder.dtype)
+        tokens = Workspace(backend, batch.tokens, model.tp_group, decoder.dtype, decoder.lora)
+        outputs = Workspace(backend, batch.outputs, model.tp_group, decoder.dtype, decoder.lora)
         self._pass = ForwardPass(model, batch, self._layer_caches(), tokens, outputs, self.hidden_states, finishes_all)
         self.forward = backend.capture(self._forward_ops(), batch.tokens)
 

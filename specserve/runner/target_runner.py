@@ -4,12 +4,13 @@ Nothing here waits for the device. With tensor parallelism every rank runs the s
 alike; only the first has drafters, and it broadcasts their trees.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from specserve.checkpoint.peft import LoraUpdate
 from specserve.config.limits import Limits
 from specserve.distributed.tp_group import Replicated, on_every_rank
 from specserve.kv_cache.ops import CacheOp, CopyState, Evict, ForgetAttention, MeasureAttention, SwapIn, SwapOut
@@ -88,13 +89,20 @@ class TargetRunner(Replicated):
     def update(self, update: BatchUpdate) -> None:
         for op in update.cache_ops:
             self._run_cache_op(op)
-        for row, tokens, num_computed, rule, state_slot in update.new_requests:
+        for row, tokens, num_computed, rule, state_slot, lora_slot in update.new_requests:
             self.state.add_request(row, tokens, num_computed, rule)
+            if self.model.decoder.lora:
+                self.state.set_lora_slot(row, lora_slot)
             if state_slot is not None:
                 self.state.set_state_slot(row, state_slot)
         if update.blocks:
             self.state.set_blocks(*update.blocks)
         self.state.flush()
+
+    @on_every_rank
+    def store_lora(self, slot: int, updates: Mapping[str, LoraUpdate]) -> None:
+        assert self.model.decoder.lora
+        self.model.decoder.lora.store(slot, updates)
 
     @on_every_rank
     def load(self, inputs: StepInputs) -> None:

@@ -18,6 +18,7 @@ class NewRequest(NamedTuple):
     num_computed: int
     rule: SamplingRule
     state_slot: int | None = None  # of the recurrent layers
+    lora_slot: int = 0
 
 
 class BatchUpdate(NamedTuple):

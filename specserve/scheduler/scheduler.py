@@ -412,7 +412,12 @@ class Scheduler:
         running, cache, settings = self.running, self.kv_cache, self.running.settings(plan.rows)
         new_requests = tuple(
             NewRequest(
-                row, sequence.tokens.copy(), int(running.num_computed[row]), sequence.rule, cache.state_slot(row)
+                row,
+                sequence.tokens.copy(),
+                int(running.num_computed[row]),
+                sequence.rule,
+                cache.state_slot(row),
+                sequence.lora_slot,
             )
             for sequence in self._admitted
             if (row := sequence.row) is not None

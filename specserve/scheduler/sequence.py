@@ -30,6 +30,7 @@ class Sequence:
     caller: str = ""
     call: object = field(default_factory=object)  # the same for all choices of one API call
     context_length: int = 0  # tokens that are prefilled before any is evicted
+    lora_slot: int = 0  # that holds its adapter, if it has one
 
     # The scheduler sets these.
     row: int | None = None  # while it runs

@@ -157,7 +157,7 @@ class SelfPlan(DrafterPlan):
             raise ConfigError(f"spec_method self drafts for an unquantized model, and this is {target}")
         _refuse_recurrent_drafter(target.checkpoint)
         precision = Precision(target.precision.dtype, scheme_at_load("rtn", target.checkpoint), _INT8)
-        self._model = replace(target, precision=precision, is_drafter=True, ranks=1, windows=None)
+        self._model = replace(target, precision=precision, is_drafter=True, ranks=1, windows=None, lora=None)
         self._shares_kv = target.ranks == 1  # one rank holds only some of the target's heads
 
     def fixed_bytes(self, max_num_tokens: int, max_num_logits: int) -> int:

@@ -25,6 +25,7 @@ from specserve.models.precision import Precision
 from specserve.runner.kv_layout import paged_windows
 from specserve.runner.model_runner import activation_bytes
 from specserve.startup.fp8_cache import Fp8Cache
+from specserve.startup.lora_plan import LoraPlan
 from specserve_kernels.ops import Backend
 from specserve_kernels.quantized import FLOAT8
 
@@ -87,6 +88,7 @@ class ModelPlan:
     loading_workers: int = 1
     ranks: int = 1
     windows: Windows | None = None
+    lora: LoraPlan | None = None
 
     @classmethod
     def for_target(cls, config: EngineConfig) -> Self:
@@ -108,7 +110,8 @@ class ModelPlan:
         windows = paged_windows(checkpoint.model_config, ranks)
         if windows and config.kv_budget and config.kv_budget < windows.tokens:
             windows = None  # compression then bounds the sliding layers more tightly than their window does
-        return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows)
+        lora = LoraPlan.of(config, checkpoint, dtype) if config.has_lora else None
+        return cls(checkpoint, precision, kv_dtype, False, config.max_parallel_loading_workers, ranks, windows, lora)
 
     def __str__(self) -> str:
         layout, scheme = self.checkpoint.format, self.precision.layers
@@ -144,7 +147,8 @@ class ModelPlan:
         buffers = activation_bytes(
             self.checkpoint.model_config, max_num_tokens, min(max_num_tokens, max_num_logits) * min(2, self.ranks)
         )
-        return self.checkpoint.weight_bytes(self.precision) // self.ranks + buffers * min(2, self.ranks)
+        adapters = self.lora.nbytes if self.lora else 0
+        return self.checkpoint.weight_bytes(self.precision) // self.ranks + adapters + buffers * min(2, self.ranks)
 
     def kv_bytes_per_token(self) -> int:
         """In one KV cache group, on one rank."""
@@ -165,7 +169,8 @@ class ModelPlan:
     def load_weights(self, backend: Backend, tp_group: TPGroup | None = None) -> LoadedModel:
         """It only reads and packs. The model may run once it is `calibrated`."""
         tp_group = tp_group or TPGroup()
-        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, tp_group)
+        lora = self.lora.limits if self.lora else None
+        weights = self.checkpoint.load_weights(backend, self.precision, self.loading_workers, tp_group, lora)
         tp_group.rendezvous()
         return LoadedModel(
             self.checkpoint.model_config, weights, backend, self.kv_dtype, None, self.is_drafter, tp_group, self.windows

@@ -73,6 +73,9 @@ class DriverGroup(TPGroup):
         config = replace(
             config, model=str(checkpoint.folder), revision=None, tokenizer=str(checkpoint.tokenizer.source.folder)
         )
+        if target.lora:  # they are sent each adapter, and need only the room for it
+            slots, max_rank = target.lora.limits
+            config = replace(config, enable_lora=True, lora_modules=None, max_loras=slots, max_lora_rank=max_rank)
         self._children = [
             Child(RANK_MODULE, WorkerSettings(config, rank, self._rendezvous_file, current_format()))
             for rank in range(1, self.size)

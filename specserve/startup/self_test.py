@@ -9,15 +9,19 @@ from specserve.errors import ConfigError
 from specserve.kernel_checks import suites, whole_pass
 from specserve.kernel_checks.attention import attention_check
 from specserve.kernel_checks.harness import Harness
+from specserve.kernel_checks.lora import LoraShape, lora_check
 from specserve.kernel_checks.sampler import sampler_check
 from specserve.kernel_checks.suites import ModelShapes
+from specserve.models.lora import LoraBank
 from specserve.runner.target_runner import TargetRunner
 from specserve_kernels.ops import Backend
 from specserve_kernels.persistent_batch import Capacity
 
 
-def check_untuned_kernels(backend: Backend, target: ModelShapes, head: ModelShapes | None, capacity: Capacity) -> None:
-    """The sampler, the MoE and recurrent kernels, and a draft head's attention where it is not causal.
+def check_untuned_kernels(
+    backend: Backend, target: ModelShapes, head: ModelShapes | None, capacity: Capacity, lora: LoraBank | None = None
+) -> None:
+    """The sampler, the MoE, recurrent and LoRA kernels, and a draft head's attention where it is not causal.
 
     It runs after a trial has compiled them, and before the KV pool takes the memory.
     """
@@ -25,6 +29,10 @@ def check_untuned_kernels(backend: Backend, target: ModelShapes, head: ModelShap
     if findings is None:
         return
     checks = [sampler_check(target.config.vocab_size), *target.expert_checks(), *target.recurrent_checks()]
+    weights = lora.weights if lora else []
+    checks += suites.distinct(
+        lora_check(LoraShape(one.inputs, one.widths, one.max_rank, one.up.dtype)) for one in weights
+    )
     for shape in head.attention_shapes() if head else []:
         if not shape.spec.is_causal:
             checks.append(attention_check(shape, suites.SHORT_CONTEXT))

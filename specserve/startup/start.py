@@ -76,7 +76,7 @@ def start_engine_with_swapper(
     choice = DrafterChoice(config, target, budget, is_optional=will_swap)
     others = drafters_without_weights(config, drafters, choice.plan is not None, vocab, backend.device)
     estimated = _with_drafts(budget.with_drafter(choice.plan).estimate(), config, others, choice.plan)
-    info = _describe(config, checkpoint, estimated, backend)
+    info = replace(_describe(config, checkpoint, estimated, backend), loras=target.lora.adapters if target.lora else {})
     if not budget.needs_measuring:
         announce(info)
     logger.info("Running %s on %s", target, backend.name)
@@ -103,7 +103,8 @@ def start_engine_with_swapper(
         limits = _with_drafts(own_budget.estimate(), config, others, plan)
         if budget.needs_measuring:
             limits = _with_drafts(own_budget.measure(runners_for, limits), config, others, plan)
-            check_untuned_kernels(backend, target.shapes, plan.head_shapes if plan else None, capacity_for(limits))
+            head_shapes = plan.head_shapes if plan else None
+            check_untuned_kernels(backend, target.shapes, head_shapes, capacity_for(limits), model.decoder.lora)
             backend.memory()  # gives back what the trial and the self-test took
         else:  # the context has been announced, even if the first choice of drafter has failed since
             limits = replace(limits, max_model_len=min(limits.max_model_len, estimated.max_model_len))
@@ -116,6 +117,8 @@ def start_engine_with_swapper(
         announce(info)
     budget.with_drafter(choice.plan).report(limits)
     engine = _assemble(config, info, checkpoint.tokenizer, runners, others, choice.plan)
+    if target.lora:
+        target.lora.load_configured(engine)
     return engine, DrafterSwapper(engine, config, target, budget, others, LoadedDrafter(choice.plan, make_runners))
 
 

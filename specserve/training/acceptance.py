@@ -10,7 +10,7 @@ from specserve.training.batch import ReplyBatch
 from specserve.training.loss import OutputHead
 from specserve.training.replies import Reply
 from specserve.training.unrolling import Drafter, unroll
-from specserve_kernels.reference.backend import normalize
+from specserve_kernels.reference.norms import normalize
 
 _MOST_BLOCKS = 128  # of a DFlash head in one pass, whose attention grows with their square
 

@@ -114,7 +114,7 @@ class HeadSource(Source):
         if verifier := (stated.get("speculators_config") or {}).get("verifier"):
             verifier["name_or_path"] = self._target.portable_name
         write_json(folder / "config.json", stated)
-        copy_companions(self._folder, folder, further=("*.py",))  # its config may name its own code
+        copy_companions(self._folder, self._folder, folder, further=("*.py",))  # its config may name its own code
 
 
 class MtpSource(Source):
@@ -190,4 +190,6 @@ class DraftModelSource(Source):
         return load
 
     def write_settings(self, folder: Path) -> None:
-        copy_companions(self._checkpoint.folder, folder, further=("config.json",))
+        copy_companions(
+            self._checkpoint.config_folder, self._checkpoint.tokenizer.source.folder, folder, further=("config.json",)
+        )

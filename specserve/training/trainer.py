@@ -21,7 +21,7 @@ from specserve.training.soap import Soap
 from specserve.training.sources import CHAIN_DEPTH, Source
 from specserve.training.unrolling import Drafter, unroll
 from specserve_kernels.reference.autograd import AutogradBackend
-from specserve_kernels.reference.backend import normalize
+from specserve_kernels.reference.norms import normalize
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from specserve.runner.kv_layout import owner_of
 from specserve.training.batch import ReplyBatch
 from specserve_kernels.buffers import Activations
 from specserve_kernels.reference.autograd import AutogradBackend, Documents
-from specserve_kernels.reference.backend import normalize
+from specserve_kernels.reference.norms import normalize
 
 Drafter = LoadedModel | ChainedHead | DFlashHead
 AtDepth = Callable[[int, torch.Tensor], torch.Tensor]

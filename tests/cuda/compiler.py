@@ -230,6 +230,15 @@ def compile_newer_attention(backend, batch):
     backend.rope_and_cache(qkv, rope, batch.groups[0], backend.kv_cache(CacheSpec(1, 512, FLOAT8), 2, 16))
 
 
+def compile_lora(backend):
+    batch = make_batch(backend)
+    tokens, outputs = (backend.routes(index, 9, 1) for index in (batch.tokens, batch.outputs))
+    backend.lora_ops.assign(batch, tokens, outputs)
+    weight = backend.lora_ops.weight(HIDDEN, (HIDDEN, 1024, 1024), 8, 64, torch.bfloat16)
+    x, out = (backend.activations(batch.tokens, width, torch.bfloat16) for width in (HIDDEN, HIDDEN + 2048))
+    backend.lora_ops.add(x, weight, tokens, out)
+
+
 def main(architecture, extent="some"):
     target = GPUTarget("cuda", int(architecture), 32)
     compile_for(target)
@@ -239,6 +248,7 @@ def main(architecture, extent="some"):
     compile_the_rest(backend, [torch.bfloat16, FLOAT8])
     compile_attention_without_trees(backend)
     compile_step_ops(backend)
+    compile_lora(backend)
     compile_tiles_with_tma(backend)
     compile_other_families(backend, extent)
     Layers(backend, PUBLISHED, torch.bfloat16, max_depth=32).step()

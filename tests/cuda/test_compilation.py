@@ -16,6 +16,17 @@ KERNELS = {
     *("place_spans", "lay_out", "list_attention_jobs", "next_outputs", "accept"),
     *("route", "list_pairs", "expert_matmul", "mix", "scatter_pairs", "weigh_keys"),
     *("list_delta_jobs", "prepare_chunks", "scan_chunks", "finish_tokens", "move_accepted"),
+    *("assign_lora", "lora_down", "lora_up"),
+}
+ON_TENSOR_CORES = {
+    "matmul",
+    "expert_matmul",
+    "attention",
+    "weigh_keys",
+    "prepare_chunks",
+    "scan_chunks",
+    "lora_down",
+    "lora_up",
 }
 
 
@@ -31,9 +42,7 @@ def test_every_kernel_compiles_and_fits_the_card(architecture):
     for report in reports:
         assert report["spare_shared_memory"] >= 0, report
         assert report["spilled_bytes"] <= 256, report
-        assert bool(report["tensor_cores"]) == (
-            report["kernel"] in ("matmul", "expert_matmul", "attention", "weigh_keys", "prepare_chunks", "scan_chunks")
-        ), report
+        assert bool(report["tensor_cores"]) == (report["kernel"] in ON_TENSOR_CORES), report
 
     # Operands of widths 2 and 4 are summed in different orders, so all tiles for the same data must agree.
     widths = defaultdict(set)

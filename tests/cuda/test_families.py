@@ -8,7 +8,7 @@ from specserve.kernel_checks.harness import Harness
 from tests.cuda.devices import gpu_backend
 
 
-@pytest.mark.parametrize("trait", ["activate", "MoE ranking", "sinks", "borrowed cache"])
+@pytest.mark.parametrize("trait", ["activate", "MoE ranking", "sinks", "borrowed cache", "LoRA"])
 @pytest.mark.slow
 def test_a_variant_matches_the_reference_and_is_batch_invariant(trait):
     checks = [check for check in suites.uncommon_checks(torch.bfloat16) if trait in check.name]

@@ -189,7 +189,7 @@ def test_an_unsupported_modelopt_checkpoint_is_refused_before_its_weights_are_do
 @pytest.mark.parametrize(
     ("name", "content", "given", "message"),
     [
-        ("adapter_config.json", '{"base_model_name_or_path": "org/base"}', "", "PEFT adapter for org/base.*merge"),
+        ("adapter_config.json", '{"base_model_name_or_path": "./gone"}', "", "PEFT adapter for ./gone.*not a folder"),
         ("model-Q4_K_M.gguf", "GGUF", "model-Q4_K_M.gguf", "is a GGUF file.*give the folder"),
         ("model-Q4_K_M.gguf", "GGUF", "", "is a GGUF file.*give the folder"),
         ("params.json", "{}", "", "Mistral's or Meta's own format"),

@@ -17,7 +17,7 @@ from specserve.training.replies import Reply
 from specserve.training.sources import Source, source_of
 from specserve.training.unrolling import unroll
 from specserve_kernels.reference.autograd import AutogradBackend
-from specserve_kernels.reference.backend import normalize
+from specserve_kernels.reference.norms import normalize
 from tests.support.guesses import guesses_in_the_engine
 from tests.support.heads import save_dflash, save_eagle3
 from tests.support.mtp import save_with_mtp

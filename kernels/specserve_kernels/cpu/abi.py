@@ -191,4 +191,13 @@ GatedDeltaOp = _struct(
     layer=c_int32,
 )
 MoveAcceptedOp = _struct("MoveAcceptedOp", state=PersistentBatch, batch=Batch, cache=StateCache)
+AssignLoraOp = _struct("AssignLoraOp", batch=Batch, **_pointers("request_slots token_slots output_slots"))
+AddLoraOp = _struct(
+    "AddLoraOp",
+    x=Activations,
+    out=Activations,
+    norm=Norm,
+    **_pointers("slots down up ranks starts"),
+    **_integers("type parts max_rank"),
+)
 Call = _struct("Call", op=c_void_p, arguments=c_void_p)

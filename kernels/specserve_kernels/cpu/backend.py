@@ -15,6 +15,7 @@ from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.collectives import SharedMemoryCollectives
 from specserve_kernels.cpu.library import Library, Op, Recorder, library_path
+from specserve_kernels.cpu.lora import CpuLoraOps
 from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
 from specserve_kernels.cpu.recurrent import CpuRecurrentOps
 from specserve_kernels.cpu.step_ops import CpuStepOps
@@ -104,6 +105,7 @@ class CpuBackend(Backend):
         self._submit = self._recorder.submit
         self.step_ops = CpuStepOps(self._submit)
         self.recurrent_ops = CpuRecurrentOps(self._submit)
+        self.lora_ops = CpuLoraOps(self._submit)
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
 
     @property

@@ -24,6 +24,7 @@ from specserve_kernels.cuda.device_code import rows as rows_code
 from specserve_kernels.cuda.experts import DeviceRoutes
 from specserve_kernels.cuda.index import MAX_NUM_TOKENS, DeviceIndex, bucket
 from specserve_kernels.cuda.linear import Linear, row_block
+from specserve_kernels.cuda.lora import CudaLoraOps
 from specserve_kernels.cuda.packing import DeviceExperts, DeviceWeight
 from specserve_kernels.cuda.recurrent import CudaRecurrentOps
 from specserve_kernels.cuda.step_ops import CudaStepOps
@@ -76,6 +77,7 @@ class CudaBackend(Backend):
         self.findings = tuner.findings if tuner else None
         self.step_ops: CudaStepOps = CudaStepOps(gpu, lambda index: self._sized(index)[1])
         self.recurrent_ops = CudaRecurrentOps(gpu, self.step_ops, lambda index: self._sized(index)[1])
+        self.lora_ops = CudaLoraOps(gpu, lambda index: self._sized(index)[1])
         self._bucket: int | None = None  # of the captured step that is being launched
 
     def memory(self) -> Memory:

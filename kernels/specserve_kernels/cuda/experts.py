@@ -49,6 +49,10 @@ def route(
         BLOCK_K=triton.next_power_of_2(routes.top_k),
         num_warps=1,
     )
+    list_pairs(gpu, index, routes)
+
+
+def list_pairs(gpu: CudaDevice, index: torch.Tensor, routes: DeviceRoutes) -> None:
     gpu.launch(
         routing_code.list_pairs,
         (routes.experts,),

@@ -19,10 +19,10 @@ from specserve_kernels.reference.backend import (
     DensePart,
     DenseWeight,
     ReferenceBackend,
-    normalize,
     rotated,
     split_heads,
 )
+from specserve_kernels.reference.norms import normalize
 from specserve_kernels.reference.recurrent_windows import WindowRecurrentOps
 from specserve_kernels.reference.windows import attend_densely
 

@@ -25,6 +25,8 @@ from specserve_kernels.ops import (
 from specserve_kernels.quantized import Matrix, QuantizedMatrix, outlier_ratio
 from specserve_kernels.recurrent_ops import RecurrentOps
 from specserve_kernels.reference.key_rounding import round_keys
+from specserve_kernels.reference.lora import ReferenceLoraOps
+from specserve_kernels.reference.norms import normalize
 from specserve_kernels.reference.recurrent import ReferenceRecurrentOps
 from specserve_kernels.reference.step_ops import ReferenceStepOps, live_spans
 
@@ -79,13 +81,6 @@ def _multiply(x: torch.Tensor, weight: Weight, gelu: bool = False) -> torch.Tens
         return torch.cat(results, dim=1) if len(results) > 1 else results[0]
     gate, up = results
     return _FUNCTIONS["gelu" if gelu else "silu"](gate) * up
-
-
-def normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-    if norm is None:
-        return x
-    x = x.unflatten(-1, (-1, len(norm.weight)))
-    return (x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight).flatten(-2)
 
 
 def _best(values: torch.Tensor, count: int) -> torch.Tensor:
@@ -166,6 +161,7 @@ class ReferenceBackend(Backend):
     name = "reference"
     step_ops = ReferenceStepOps()
     recurrent_ops: RecurrentOps = ReferenceRecurrentOps()
+    lora_ops = ReferenceLoraOps()
 
     def pack(
         self,

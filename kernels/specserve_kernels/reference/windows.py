@@ -10,7 +10,8 @@ from torch.nn import functional
 from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.ops import CacheSpec, KvCache, Norm, Rope, Routes, Weight
-from specserve_kernels.reference.backend import DenseWeight, ReferenceBackend, normalize, rotate, split_heads
+from specserve_kernels.reference.backend import DenseWeight, ReferenceBackend, rotate, split_heads
+from specserve_kernels.reference.norms import normalize
 from specserve_kernels.reference.recurrent_windows import WindowRecurrentOps
 
 
