@@ -1,4 +1,4 @@
-"""The three standard workloads, from the bundled prompts or from public data, and Spec-Bench by category."""
+"""The three standard workloads, from the bundled prompts or from public data, the agent workload, and Spec-Bench."""
 
 import re
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from specserve.bench.agent import agent_prompts
 from specserve.bench.prompt_file import Messages, as_chat
 from specserve.config.checks import refuse_unknown
 from specserve.errors import ConfigError
@@ -19,6 +20,7 @@ PROMPT_FILE_MAX_TOKENS = 128
 SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 
 _CHAT_CATEGORIES = "writing roleplay reasoning math coding stem humanities qa math_reasoning translation"
+_AGENT_MAX_TOKENS = 400  # enough to write its file whole
 _EDIT_CHARACTERS = range(450, 601)
 _ARTICLE_WORDS = 140  # about 190 tokens
 
@@ -35,7 +37,9 @@ class Workload:
 
 
 def standard_workload(name: str, data_dir: Path | None = None) -> Workload:
-    refuse_unknown("workload", [name], [*STANDARD, *SPEC_BENCH])
+    refuse_unknown("workload", [name], [*STANDARD, "agent", *SPEC_BENCH])
+    if name == "agent":
+        return Workload(name, agent_prompts(), _AGENT_MAX_TOKENS, 1)
     count, max_tokens, concurrency = STANDARD.get(name, (None, PROMPT_FILE_MAX_TOKENS, 1))
     if data_dir is None:
         if name in SPEC_BENCH:

@@ -28,7 +28,8 @@ def bench(
     url: Annotated[str | None, Option(help="An OpenAI-compatible server.")] = None,
     api_key: Annotated[str | None, Option(help="Sent to --url as a bearer token.")] = None,
     workload: Annotated[
-        list[str] | None, Option(help="chat, edit, load (default: all three), spec_bench or one of its categories.")
+        list[str] | None,
+        Option(help="chat, edit, load (default: all three), agent, spec_bench or one of its categories."),
     ] = None,
     prompts: Annotated[
         Path | None, Option(help="Your own prompts: .txt (one a line), .jsonl, .json, or a folder of recorded traffic.")

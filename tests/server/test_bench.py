@@ -1,6 +1,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import pytest
 from typer.testing import CliRunner
@@ -33,6 +34,21 @@ def test_a_server_and_the_in_process_engine_count_the_same(server, smol_135m, tm
     assert remote["output_tokens"] == 24
     assert remote["tokens_per_step"] > 1.5
     assert 0 < remote["ttft_p50"] < remote["latency_p50"] <= remote["latency_p99"] <= remote["seconds"]
+
+
+def test_the_agent_workload_is_one_growing_conversation_whose_edits_apply():
+    prompts = standard_workload("agent").prompts
+    assert len(prompts) == 8
+    assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(prompts))
+    assert {prompt[-1]["role"] for prompt in prompts} == {"user"}
+    texts = [message["content"] for message in prompts[-1]]
+    calls = [json.loads(text[11:-12])["arguments"] for text in texts if text.startswith("<tool_call>")]
+    source = next(call["text"] for call in calls if "text" in call)
+    for edit in (call for call in calls if "old" in call):
+        assert source.count(edit["old"]) == 1
+        source = source.replace(edit["old"], edit["new"])
+    exec(source, module := {"__name__": __name__})
+    assert module["Basket"]([module["Item"]("tea", 3.33, 3)]).total(0.15) == 8.49
 
 
 def test_the_table_and_the_standard_workloads(tiny):
