@@ -33,6 +33,28 @@ def test_the_chart_renders_a_command_that_starts(tmp_path, monkeypatch):
     assert (received[1].port, received[1].shutdown_timeout) == (container["ports"][0]["containerPort"], 60)
 
 
+@pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
+@pytest.mark.parametrize(
+    ("values", "secrets"),
+    [
+        ("replicas=1", {}),
+        ("hfTokenSecret=hub", {"HF_TOKEN": ("hub", "token")}),
+        (
+            "hfTokenSecret=s,hfTokenKey=hf,apiKeySecret=k",
+            {"HF_TOKEN": ("s", "hf"), "SPECSERVE_API_KEY": ("k", "api-key")},
+        ),
+    ],
+)
+def test_the_pod_gets_its_secrets_and_shared_memory(values, secrets):
+    made = by_kind(subprocess.check_output(["helm", "template", "llm", DEPLOY / "helm/specserve", "--set", values]))
+    pod = made["Deployment"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    references = {one["name"]: one["valueFrom"]["secretKeyRef"] for one in container.get("env", ())}
+    assert {name: (one["name"], one["key"]) for name, one in references.items()} == secrets
+    (mounted,) = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    assert {"name": mounted, "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}} in pod["volumes"]
+
+
 def test_the_deploy_file_of_the_ray_cluster_is_valid(tmp_path):
     made = by_kind((DEPLOY / "kuberay/specserve.yaml").read_text())
     (path := tmp_path / "deploy.yaml").write_text(made["ConfigMap"]["data"]["deploy.yaml"])

@@ -10,10 +10,17 @@ config:
 # A Secret whose entry `api-key` requests must bring. /metrics is then opened for Prometheus.
 apiKeySecret: ""
 
+# For a gated or private model: a Secret with a Hugging Face token, and the entry that holds it.
+hfTokenSecret: ""
+hfTokenKey: token
+
 # The engine fits its KV cache and its threads to these limits. For a GPU, add nvidia.com/gpu: 1.
 resources:
   requests: {cpu: "4", memory: 12Gi}
   limits: {cpu: "4", memory: 12Gi}
+
+# The limit of /dev/shm, which NCCL uses between GPUs. What is written there counts against the memory limit.
+shmSize: 2Gi
 
 # For downloading and loading the model.
 startupSeconds: 1800

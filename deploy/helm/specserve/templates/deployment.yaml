@@ -25,11 +25,18 @@ spec:
         - name: specserve
           image: {{ .Values.image | quote }}
           args: [serve, --config, /etc/specserve/serve.yaml, --host, 0.0.0.0, --port, "8000", --public-metrics]
-          {{- with .Values.apiKeySecret }}
+          {{- if or .Values.apiKeySecret .Values.hfTokenSecret }}
           env:
+            {{- with .Values.apiKeySecret }}
             - name: SPECSERVE_API_KEY
               valueFrom:
                 secretKeyRef: {name: {{ quote . }}, key: api-key}
+            {{- end }}
+            {{- with .Values.hfTokenSecret }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: {{ quote $.Values.hfTokenKey }}}
+            {{- end }}
           {{- end }}
           ports:
             - {name: http, containerPort: 8000}
@@ -52,7 +59,10 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/specserve}
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.shmSize }}}
         - name: config
           configMap: {name: {{ .Release.Name }}}
         - name: cache
