@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -143,6 +144,43 @@ def test_open_and_preempted_requests_bad_ones_and_a_stopped_server_on_a_phone(en
         server.process.terminate()
         page.get_by_text("these figures are from").wait_for()
         assert float(page.locator("main").evaluate("main => getComputedStyle(main).opacity")) < 0.5
+
+
+def test_the_series_of_vllms_dashboards_have_real_values(watched):
+    def totals():
+        ours = [one for one in watched.samples() if one.labels.get("model_name") == HOSTILE]
+        total = Counter()
+        for name, labels, value, *_ in ours:
+            total[name.removeprefix("vllm:"), labels.get("le") or labels.get("finished_reason")] += value
+        return total
+
+    wait_until(watched.is_idle)
+    before = totals()
+    body = {"prompt": [[5] * 7, [6] * 30], "n": 2, "max_tokens": 12, "ignore_eos": True, "max_spec_tokens": 0}
+    assert watched.http.post("/v1/completions", json=body).status_code == 200
+    wait_until(lambda: (totals() - before)["generation_tokens_total", None] == 48)
+    gained = totals() - before
+    expected = {
+        ("request_success_total", "length"): 4,
+        ("prompt_tokens_total", None): 37,
+        ("request_prompt_tokens_bucket", "10.0"): 2,
+        ("request_prompt_tokens_bucket", "50.0"): 4,
+        ("request_generation_tokens_bucket", "10.0"): 0,
+        ("request_generation_tokens_bucket", "20.0"): 4,
+        ("request_max_num_generation_tokens_sum", None): 24,
+        ("request_params_n_sum", None): 4,
+        ("request_params_max_tokens_sum", None): 24,
+    }
+    assert {key: gained[key] for key in expected} == expected
+    assert gained["iteration_tokens_total_count", None] >= 12
+    phases = [f"request_{phase}_time" for phase in ("queue", "prefill", "decode")]
+    latencies = ["e2e_request_latency", "time_to_first_token", "inter_token_latency", "request_time_per_output_token"]
+    for name in (*phases, *latencies):
+        assert gained[f"{name}_seconds_sum", None] > 0, name
+        assert gained[f"{name}_seconds_bucket", "+Inf"] == gained[f"{name}_seconds_count", None] >= 4, name
+    assert {(name, None) for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")} <= {
+        *before
+    }
 
 
 def test_alerts_and_panels_use_only_metrics_that_exist(watched):

@@ -12,6 +12,7 @@ import pytest
 from specserve import SamplingParams
 from specserve.bench import stream_cost
 from specserve.engine.messages import Request, Stats, Update
+from specserve.engine.vllm_metrics import BucketCounts
 from specserve.server.api import calls, chat
 from specserve.server.api.calls import Context
 from specserve.server.api.chat import ChatCall
@@ -22,7 +23,7 @@ from specserve.server.api.schemas import CompletionBody
 from specserve.server.engine_client.dispatcher import Dispatcher, EngineHandle
 from specserve.server.engine_client.messages import Report
 from specserve.server.engine_client.request_state import RequestState
-from specserve.server.monitoring.histogram import Histogram
+from specserve.server.monitoring.histogram import histogram_family
 from specserve.server.settings import ServerConfig
 from tests.support.engines import Rig
 from tests.support.servers import running_server
@@ -83,12 +84,12 @@ def test_templates_write_the_same_bytes_as_the_json_writer(rig, monkeypatch, bod
 
 def test_the_histogram_gives_the_samples_of_the_client_librarys():
     bounds, generator = [0.001, 0.25, 1, 5], random.Random(0)
-    ours = Histogram("vllm:seconds", "Help.", {"engine": "0"}, bounds)
+    ours = BucketCounts(bounds)
     theirs = prometheus_client.Histogram("vllm:seconds", "Help.", ["engine"], registry=None, buckets=bounds)
     for value in [0, *bounds, 1e9, *(generator.expovariate(1) for _ in range(500))]:
         ours.observe(value)
         theirs.labels("0").observe(value)
-    family, (expected,) = ours.family(), theirs.collect()
+    family, (expected,) = histogram_family("vllm:seconds", "Help.", {"engine": "0"}, ours, 0), theirs.collect()
     assert family.samples.pop()[:2] == expected.samples.pop()[:2]  # the times of their creation differ
     assert family == expected
 

@@ -9,38 +9,15 @@ from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from specserve.engine import vllm_metrics
 from specserve.engine.messages import EngineInfo, Stats, Update
 from specserve.server.engine_client.request_state import ChoiceState, RequestState
 from specserve.server.monitoring.drafter_history import DrafterHistory
-from specserve.server.monitoring.histogram import Histogram
+from specserve.server.monitoring.histogram import histogram_family
 
 _LABELS = ["model_name", "engine"]
-_SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5, 7.5)]
-_TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
 
-# name: (field of Stats, help)
-_GAUGES = {
-    "num_requests_running": ("running", "Choices that hold KV blocks."),
-    "num_requests_waiting": ("waiting", "Choices waiting for a slot or for blocks."),
-    "kv_cache_usage_perc": ("kv_usage", "Share of the KV blocks in use, from 0 to 1."),
-    "gpu_cache_usage_perc": ("kv_usage", "The older name of kv_cache_usage_perc."),
-}
-_COUNTERS = {
-    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
-    "prompt_tokens_cached": ("cached_prompt_tokens", "Prompt tokens that came from the prefix cache."),
-    "prefix_cache_queries": ("prompt_tokens", "Tokens looked up in the prefix cache."),
-    "prefix_cache_hits": ("cached_prompt_tokens", "Tokens found in the prefix cache."),
-    "generation_tokens": ("generated_tokens", "Tokens generated."),
-    "num_preemptions": ("preemptions", "Times that a choice lost its blocks or its slot to another."),
-    "spec_decode_num_drafts": ("drafts", "Drafts verified."),
-    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
-    "spec_decode_num_verified_tokens": ("draft_tokens", "Drafted tokens that were verified: all of them."),
-    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens that were accepted."),
-}
-_COUNTERS_BY_POSITION = {
-    "spec_decode_num_verified_tokens_per_pos": ("drafted_by_position", "Verified tokens by place in the draft."),
-    "spec_decode_num_accepted_tokens_per_pos": ("accepted_by_position", "Accepted tokens by place in the draft."),
-}
+# name: (family, field of Stats, help)
 _OWN = {
     "kv_cache_fill": (GaugeMetricFamily, "kv_fill", "Share of the KV slots in use that hold a token."),
     "busy_seconds": (CounterMetricFamily, "busy_seconds", "Spent in steps."),
@@ -48,19 +25,6 @@ _OWN = {
     "decode_seconds": (CounterMetricFamily, "decode_seconds", "Spent on drafting and verifying."),
     "plain_decode_seconds": (CounterMetricFamily, "plain_decode_seconds", "The same tokens, undrafted."),
     "speculation_gain": (GaugeMetricFamily, "gain", "Estimated speed over plain decoding, since the start."),
-}
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": "From arrival to the first token.",
-    "inter_token_latency_seconds": "Between the steps that gave a choice tokens.",
-    "request_time_per_output_token_seconds": "Decode time over the tokens after the first.",
-    "e2e_request_latency_seconds": "From arrival to the last token.",
-    "request_queue_time_seconds": "In the queue before the first step.",
-    "request_prefill_time_seconds": "From leaving the queue to the first token.",
-    "request_decode_time_seconds": "From the first token to the last.",
-    "request_inference_time_seconds": "From leaving the queue to the last token.",
-    "request_prompt_tokens": "Prompt tokens of a finished choice.",
-    "request_generation_tokens": "Generated tokens of a finished choice.",
-    "iteration_tokens_total": "Activations in a step, drafts included.",
 }
 
 
@@ -90,11 +54,7 @@ class Metrics(Collector):
             registry=None,
         )
         self._errors = Counter("specserve:errors", "Requests refused or failed.", [*_LABELS, "code"], registry=None)
-        labels = dict(zip(_LABELS, self._labels, strict=True))
-        self._histograms = {
-            name: Histogram(f"vllm:{name}", text, labels, _SECONDS if "seconds" in name else _TOKENS)
-            for name, text in _HISTOGRAMS.items()
-        }
+        self._histograms, self._created = vllm_metrics.Histograms(), time.time()
         # A counter that first appears at 1 shows no rate.
         self._restarts.labels(*self._labels)
         for reason in ("stop", "length"):
@@ -107,9 +67,8 @@ class Metrics(Collector):
         self._info, self.stats.max_draft_tokens = info, info.max_draft_tokens
 
     def record_stats(self, stats: Stats) -> None:
-        before, self.stats = self.stats, stats
-        if stats.steps > before.steps:
-            self._observe(iteration_tokens_total=stats.computed_tokens - before.computed_tokens)
+        self._histograms.record_steps(self.stats, stats)
+        self.stats = stats
 
     def drafter_report(self) -> dict[str, Any]:
         model, variant = self._labels
@@ -124,39 +83,31 @@ class Metrics(Collector):
             self._errors.labels(*self._labels, code or str(status)).inc()
 
     def record_update(self, state: RequestState, choice: ChoiceState, update: Update, now: float) -> None:
-        if choice.last_update:
-            self._histograms["inter_token_latency_seconds"].observe(now - choice.last_update)
-        else:
-            self._observe(time_to_first_token_seconds=now - state.arrived)
+        self._histograms.record_tokens(state.arrived, choice.last_update, now)
         if update.finish_reason:
-            first, num_tokens = choice.first_update, len(choice.tokens)
             self._finished.labels(*self._labels, update.finish_reason).inc()
-            self._observe(
-                e2e_request_latency_seconds=now - state.arrived,
-                request_queue_time_seconds=state.started - state.queued,
-                request_inference_time_seconds=now - state.started,
-                request_prefill_time_seconds=first - state.started,
-                request_decode_time_seconds=now - first,
-                request_time_per_output_token_seconds=(now - first) / max(1, num_tokens - 1),
-                request_prompt_tokens=choice.prompt_length,
-                request_generation_tokens=num_tokens,
-            )
-
-    def _observe(self, **values: float) -> None:
-        for name, value in values.items():
-            self._histograms[name].observe(value)
+            times = vllm_metrics.Times(state.arrived, state.queued, state.started, choice.first_update, now)
+            self._histograms.record_choice(times, choice.prompt_length, len(choice.tokens))
+            if not state.open_choices:
+                for request in state.requests:
+                    lengths = [len(state.choices[request.id, index].tokens) for index in request.choices]
+                    self._histograms.record_request(request, lengths)
 
     def collect(self) -> Iterator[Metric]:
         for collector in (self._finished, self._restarts, self._http, self._errors):
             yield from collector.collect()
-        for histogram in self._histograms.values():
-            yield histogram.family()
-        for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        labels = dict(zip(_LABELS, self._labels, strict=True))
+        for name, counts in self._histograms.by_name.items():
+            yield histogram_family(f"vllm:{name}", vllm_metrics.HISTOGRAMS[name], labels, counts, self._created)
+        for family_type, table in (
+            (GaugeMetricFamily, vllm_metrics.GAUGES),
+            (CounterMetricFamily, vllm_metrics.COUNTERS),
+        ):
             for name, (field, text) in table.items():
                 family = family_type(f"vllm:{name}", text, labels=_LABELS)
                 family.add_metric(self._labels, getattr(self.stats, field))
                 yield family
-        for name, (field, text) in _COUNTERS_BY_POSITION.items():
+        for name, (field, text) in vllm_metrics.COUNTERS_BY_POSITION.items():
             by_position = CounterMetricFamily(f"vllm:{name}", text, labels=[*_LABELS, "position"])
             for position, count in enumerate(getattr(self.stats, field)):
                 by_position.add_metric([*self._labels, str(position)], count)
