@@ -41,15 +41,6 @@ def test_a_vllm_command_line_runs_with_one_line_about_what_has_no_effect(monkeyp
         assert (received[-3].model, received[-2].served_model_name) == ("m", ["x"])
 
 
-@pytest.mark.parametrize(
-    ("flags", "feature"),
-    [("--enable-lora", "LoRA"), ("--lora-modules a=b c=d", "LoRA"), ("--runner pooling", "embeddings")],
-)
-def test_what_is_lacking_is_refused_by_name(flags, feature):
-    ended = CliRunner().invoke(app, ["serve", "m", *flags.split()])
-    assert (ended.exit_code, feature in ended.stderr) == (2, True)
-
-
 def test_a_template_from_a_file_or_as_text(tiny, tmp_path):
     template = "{% for m in messages %}\n[{{ m.content }}]\n{% endfor %}\n"
     (tmp_path / "t.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")

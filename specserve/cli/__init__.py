@@ -11,21 +11,21 @@ from specserve.cli.deploy import deploy
 from specserve.cli.doctor import doctor
 from specserve.cli.drafter import drafter
 from specserve.cli.evaluate import evaluate
-from specserve.cli.flags import VllmStyleCommand
 from specserve.cli.quantize import quantize
 from specserve.cli.rollout import rollout
 from specserve.cli.serve import serve
 from specserve.cli.train_draft import train_draft
+from specserve.cli.vllm_style import VllmStyleCommand
 from specserve.process.logs import log_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=VllmStyleCommand)(serve)
 app.command()(quantize)
 app.command("train-draft")(train_draft)
-app.command("eval")(evaluate)
-app.command()(compare)
-app.command()(bench)
-app.command()(doctor)
+app.command("eval", cls=VllmStyleCommand)(evaluate)
+app.command(cls=VllmStyleCommand)(compare)
+app.command(cls=VllmStyleCommand)(bench)
+app.command(cls=VllmStyleCommand)(doctor)
 app.command()(deploy)
 app.add_typer(rollout, name="rollout")
 app.add_typer(drafter, name="drafter")

@@ -1,5 +1,6 @@
 """What commands share: the config file, and how a failure ends."""
 
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import typer
 
 from specserve.config.engine import EngineConfig
-from specserve.config.files import read_config
+from specserve.config.files import read_config, with_plain_switches
 from specserve.errors import CheckpointError, ConfigError, GateError, RequestError
 from specserve.process.logs import log_to_stderr
 from specserve.server.settings import ServerConfig, split_settings
@@ -18,7 +19,11 @@ from specserve.server.settings import ServerConfig, split_settings
 def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     given = {name: value for name, value in flags.items() if value is not None}
     stored = read_config(given.pop("config")) if "config" in given else {}
-    return split_settings(stored | given, "the config file", lambda server: log_to_stderr(server.log_format))
+    settings = stored | with_plain_switches(given)
+    # Only `serve` has flags for secrets. `compare` would write the token into its report, with the command line.
+    if "api_key" in flags and isinstance(token := settings.get("hf_token"), str) and token not in ("", "True", "None"):
+        os.environ["HF_TOKEN"] = settings.pop("hf_token")  # so that the engine's process has it too
+    return split_settings(settings, "the config file", lambda server: log_to_stderr(server.log_format))
 
 
 def for_a_server(name: str) -> str:

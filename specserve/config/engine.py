@@ -17,8 +17,10 @@ from specserve.config.setting import (
     number_in,
     one_of,
     switch,
+    switch_names,
 )
 from specserve.config.speculation import DrafterSource, SpeculationConfig, resolve_speculation
+from specserve.config.spelling import respell
 from specserve.errors import ConfigError
 
 MAX_THREADS = 1024
@@ -151,6 +153,7 @@ class EngineConfig:
             mapping,
             "JSON",
             "Speculative decoding settings in vLLM's format. Here, num_speculative_tokens is an upper limit.",
+            short="-sc",
         ),
     ] = field(default_factory=dict)
     generation_config: Annotated[
@@ -159,7 +162,7 @@ class EngineConfig:
             one_of("auto", "vllm"),
             "SOURCE",
             "With auto, the default sampling parameters come from the model's generation_config.json. With vllm, the "
-            "model's defaults are ignored.",
+            "model's defaults are ignored. With a folder, they come from the generation_config.json in it.",
         ),
     ] = "auto"
     override_generation_config: Annotated[
@@ -341,7 +344,8 @@ class EngineConfig:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        refuse_unknown("setting", settings, [*cls.setting_names(), *vllm_settings.NAMES])
+        settings = respell(settings, switch_names(cls))
+        refuse_unknown("setting", settings, [*cls.setting_names(), *vllm_settings.NAMES, *vllm_settings.OF_A_SERVER])
         if settings.get("model") is None:
             raise ConfigError("no model given: name a hub id or a folder")
         return cls(**vllm_settings.translate(settings))

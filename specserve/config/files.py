@@ -9,14 +9,14 @@ import yaml
 
 from specserve.config.engine import EngineConfig
 from specserve.config.setting import switch_names
-from specserve.config.vllm_settings import SWITCHES_WITHOUT_EFFECT
+from specserve.config.spelling import respell
 from specserve.errors import ConfigError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 10
 MAX_DEPTH = 8
-# require_gate is a setting of the server, which this package may not import.
-_SWITCHES = (*switch_names(EngineConfig), "require_gate", *SWITCHES_WITHOUT_EFFECT)
+# The last three are settings of the server, which this package may not import.
+_SWITCHES = (*switch_names(EngineConfig), "require_gate", "allow_credentials", "disable_log_stats")
 
 
 def read_config(
@@ -44,12 +44,8 @@ def read_config(
 
 
 def with_plain_switches(settings: dict[str, Any]) -> dict[str, Any]:
-    """`no-x: true` becomes `x: false`."""
-    for switch in _SWITCHES:
-        if f"no_{switch}" in settings:
-            negated = settings.pop(f"no_{switch}")
-            settings[switch] = not negated if isinstance(negated, bool) else negated
-    return settings
+    """`no-x: true` becomes `x: false`, and vLLM's other spellings become ours."""
+    return respell(settings, _SWITCHES)
 
 
 def _check_nesting(content: bytes) -> None:

@@ -12,6 +12,10 @@ DEFAULT_DRAFT_CAP = 32
 DEFAULT_CORPUS_TOKENS = 1 << 18
 
 _SPEC_METHODS = ("auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3", "dflash", "mtp")
+_LACKING_METHODS = (
+    *("eagle", "dspark", "dfly", "medusa", "mlp_speculator"),
+    *("single_forward", "double_forward", "extract_hidden_states"),
+)
 _METHODS_WITH_A_MODEL = ("draft_model", "eagle3", "dflash")
 _LOADED_METHODS = ("auto", "none", "self", "mtp", *_METHODS_WITH_A_MODEL)
 _MAX_PATH_CHARACTERS = 4096
@@ -53,14 +57,23 @@ class DrafterSource:
             raise ConfigError(f"a drafter's path must be one line of at most {_MAX_PATH_CHARACTERS} characters")
 
 
+def _method(stated: object) -> str:
+    if isinstance(stated, str) and stated.endswith("_mtp"):  # vLLM has a name for each family's
+        return "mtp"
+    if stated in _LACKING_METHODS:
+        raise ConfigError(
+            f"the speculation method {stated!r} is not supported: leave out the method and its model, and specserve "
+            "chooses a drafter, or name an eagle3 or dflash head"
+        )
+    return "ngram" if stated == "ngram_gpu" else choice("spec_method", stated, _SPEC_METHODS)
+
+
 def resolve_speculation(
     given: Mapping[str, Any], spec_method: object, spec_model: object, spec_tokens: object
 ) -> SpeculationConfig:
     """The shorthand settings beat their counterparts in `given`, which is `speculative_config`."""
     refuse_unknown("speculative_config key", given, _SPECULATIVE_KEYS)
-    stated = spec_method or given.get("method", "auto")
-    is_mtp = isinstance(stated, str) and stated.endswith("_mtp")  # vLLM has a name for each family's
-    method = "mtp" if is_mtp else choice("spec_method", stated, _SPEC_METHODS)
+    method = _method(spec_method or given.get("method", "auto"))
     model = spec_model or given.get("model")
     if model in ("ngram", "[ngram]"):  # vLLM's older way to ask for lookup
         model, method = None, "ngram" if method == "auto" else method

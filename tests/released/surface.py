@@ -57,6 +57,8 @@ def flags(command=None, words="specserve"):
         if one.param_type_name == "option":
             value = "" if one.is_flag else " VALUE..." if one.multiple else " VALUE"
             yield from (f"{words} {flag}{value}" for flag in (*one.opts, *one.secondary_opts))
+    for flag, kind in getattr(command, "flag_kinds", dict)().items():
+        yield f"{words} {flag}" + {"switches": "", "values": " VALUE", "lists": " VALUE..."}[kind]
     for name, inner in getattr(command, "commands", {}).items():
         yield from flags(inner, f"{words} {name}")
 
