@@ -8,6 +8,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from specserve.errors import CheckpointError, ConfigError, GateError, QuantizationError, RequestError, TrainingError
+from specserve.offline.metrics import Counter, Gauge, Histogram, Metric, Vector
+from specserve.offline.prompts import TextPrompt, TokensPrompt
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.quantization.record import QuantizeResult
 from specserve.sampling_params import SamplingParams
@@ -18,6 +20,7 @@ from specserve_eval.results import Comparison, GateResult, Verdict
 
 if TYPE_CHECKING:
     from specserve.llm import LLM
+    from specserve.offline.engine_args import EngineArgs, FlexibleArgumentParser
     from specserve.quantization.run import quantize
     from specserve.training.run import train_draft
     from specserve_eval.comparison import compare
@@ -30,28 +33,39 @@ __all__ = [
     "Comparison",
     "CompletionOutput",
     "ConfigError",
+    "Counter",
     "Draft",
     "Drafter",
+    "EngineArgs",
+    "FlexibleArgumentParser",
     "GateError",
     "GateResult",
+    "Gauge",
+    "Histogram",
     "Logprob",
+    "Metric",
     "QuantizationError",
     "QuantizeResult",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "TrainDraftResult",
     "TrainingError",
+    "Vector",
     "Verdict",
     "compare",
     "evaluate",
     "quantize",
     "train_draft",
 ]
-# These load on demand, because torch takes seconds to import.
+# These load on demand, because torch takes seconds to import, and only some scripts need argparse.
 _ON_DEMAND = {
     "LLM": "specserve.llm",
+    "EngineArgs": "specserve.offline.engine_args",
+    "FlexibleArgumentParser": "specserve.offline.engine_args",
     "compare": "specserve_eval.comparison",
     "evaluate": "specserve_eval.gate",
     "quantize": "specserve.quantization.run",

@@ -1,10 +1,11 @@
 """The engine in the caller's process, behind vLLM's `LLM` interface."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
@@ -14,6 +15,8 @@ from specserve.config.speculation import DrafterSource
 from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
+from specserve.offline.metrics import Metric
+from specserve.offline.recorder import MetricsRecorder
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
 from specserve.process.interrupts import uninterrupted
 from specserve.sampling_params import SamplingParams
@@ -25,20 +28,28 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+
+
+class _EncodedPrompt(NamedTuple):
+    text: str | None
+    tokens: Sequence[int]
+    scope: bytes = b""
+
 
 class LLM:
     def __init__(self, model: str, *, drafters: Sequence[Drafter] = (), **settings: Any) -> None:
         """`model` is a hub id or a folder. The settings are the engine flags of `specserve serve`."""
-        settings.pop("disable_log_stats", None)  # only a server logs them
         config = EngineConfig.from_settings({"model": model, **settings})
         self._engine, self._swapper = start_engine_with_swapper(config, drafters=drafters)
         self._input_processor = InputProcessor(self._engine.info, self._engine.tokenizer, config.seed)
+        self._metrics = MetricsRecorder(config.model)
         self._lock = threading.Lock()
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """Completes one prompt or many: text, token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
+        """Completes one prompt or many: text, token ids, a `TextPrompt` or a `TokensPrompt`."""
         is_one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
         many: Any = [prompts] if is_one else prompts
         return self._run([self._read_prompt(prompt) for prompt in many], sampling_params, use_tqdm)
@@ -67,7 +78,7 @@ class LLM:
             self._input_processor.render_chat(conversation, chat_template_kwargs, **options)
             for conversation in conversations
         ]
-        prompts = [(text, self._input_processor.encode(text, add_special_tokens=False)) for text in texts]
+        prompts = [_EncodedPrompt(text, self._input_processor.encode(text, add_special_tokens=False)) for text in texts]
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -77,6 +88,11 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's own defaults, which a call without `sampling_params` uses."""
         return SamplingParams(**self._engine.info.sampling_defaults)
+
+    def get_metrics(self) -> list[Metric]:
+        """The counters, gauges and histograms since the start, under the names that a server exports."""
+        with self._lock:
+            return self._metrics.snapshot(self._engine.stats())
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -94,51 +110,57 @@ class LLM:
             with uninterrupted():
                 self._swapper.swap(loaded)
 
-    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+    def _read_prompt(self, prompt: Prompt) -> _EncodedPrompt:
         if isinstance(prompt, Mapping):
-            if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-                raise RequestError(f"a prompt holds prompt or prompt_token_ids, got {list(prompt)}", "prompt")
-            text, tokens = self._read_prompt(prompt.get("prompt_token_ids", prompt.get("prompt")))
-            return prompt.get("prompt", text), tokens
+            return self._read_prompt_fields({key: value for key, value in prompt.items() if value is not None})
+        if isinstance(prompt, str):
+            return _EncodedPrompt(prompt, self._input_processor.encode(prompt, add_special_tokens=True))
         if not isinstance(prompt, Sized):
             raise RequestError(f"a prompt is text or a list of token ids, got {prompt!r}", "prompt")
-        return (
-            (prompt, self._input_processor.encode(prompt, add_special_tokens=True))
-            if isinstance(prompt, str)
-            else (None, prompt)
-        )
+        return _EncodedPrompt(None, prompt)
 
-    def _run(
-        self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, show_progress: bool
-    ) -> list[RequestOutput]:
+    def _read_prompt_fields(self, fields: dict[str, Any]) -> _EncodedPrompt:
+        content, salt = fields.get("prompt_token_ids", fields.get("prompt")), fields.get("cache_salt", "")
+        if content is None or fields.keys() - _PROMPT_KEYS:
+            raise RequestError(f"a prompt holds prompt or prompt_token_ids, got {list(fields)}", "prompt")
+        if not isinstance(salt, str):
+            raise RequestError(f"cache_salt must be a string, got {type(salt).__name__}", "cache_salt")
+        scope = hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+        encoded = self._read_prompt(content)
+        return _EncodedPrompt(fields.get("prompt", encoded.text), encoded.tokens, scope)
+
+    def _run(self, prompts: Sequence[_EncodedPrompt], params: Params, show_progress: bool) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or self.get_default_sampling_params()] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"got {len(prompts)} prompts but {len(params)} sampling params", "sampling_params")
-        requests = [self._request(tokens, own) for (_, tokens), own in zip(prompts, params, strict=True)]
+        requests = [self._request(prompt, own) for prompt, own in zip(prompts, params, strict=True)]
 
         updates: list[Update] = []
         with self._lock, Progress(console=Console(stderr=True), disable=not show_progress) as progress:
             bar = progress.add_task("Generating", total=sum(request.params.n for request in requests))
+            self._metrics.begin_call(requests)
             try:
                 for request in requests:
                     self._engine.add(request)
                 while not self._engine.is_idle:
                     with uninterrupted():
+                        self._metrics.record_starts(self._engine.schedule())
                         step = self._engine.step()
+                        self._metrics.record_step(step, self._engine.stats())
                     for update in step:
                         updates.append(update)
                         progress.advance(bar, update.finish_reason is not None)
             finally:  # an interrupted call leaves nothing behind for the next
                 self._engine.cancel({request.id for request in requests})
         replies = zip(prompts, requests, join_updates(requests, updates), strict=True)
-        return [self._output(text, request, choices) for (text, _), request, choices in replies]
+        return [self._output(prompt.text, request, choices) for prompt, request, choices in replies]
 
-    def _request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
+    def _request(self, prompt: _EncodedPrompt, params: SamplingParams) -> Request:
         # As in vLLM's LLM, and unlike the API, a reply that reaches the end of the context ends there with "length".
-        if params.max_tokens and len(prompt) + params.max_tokens > self._engine.info.limits.max_model_len:
+        if params.max_tokens and len(prompt.tokens) + params.max_tokens > self._engine.info.limits.max_model_len:
             params = replace(params, max_tokens=None)
-        return self._input_processor.request(prompt, params)
+        return self._input_processor.request(prompt.tokens, params, scope=prompt.scope)
 
     def _output(self, text: str | None, request: Request, choices: list[Update]) -> RequestOutput:
         scored = request.params.logprobs is not None

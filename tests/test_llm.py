@@ -109,7 +109,8 @@ def test_what_is_not_supported_is_refused_by_name(tiny, setting):
     ("modules", "absent"),
     [
         ("specserve.cli", "torch transformers fastapi pydantic"),
-        ("specserve.llm, specserve.bench.engine_target", "fastapi"),
+        ("specserve.offline.engine_args", "torch transformers typer"),
+        ("specserve.llm, specserve.bench.engine_target", "fastapi prometheus_client"),
     ],
 )
 def test_imports_stay_light(modules, absent):

@@ -1,0 +1,1 @@
+"""The parts of vLLM's offline interface that scripts use beside `LLM`."""
