@@ -198,7 +198,8 @@ def test_the_other_commands_follow(command):
     assert (ended.exit_code, "pipeline_parallel_size is supported only as 1" in ended.stderr) == (2, True)
 
 
-def test_help_lists_only_our_own_flags():
-    said = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output
+@pytest.mark.parametrize("flag", ["--help=all", "-h"])
+def test_help_lists_only_our_own_flags(flag):
+    said = CliRunner().invoke(app, ["serve", flag], env={"COLUMNS": "200"}).output
     assert "--speculative-config" in said
     assert [name for name in FLAGS if f" {flag_for(name)} " in said] == []

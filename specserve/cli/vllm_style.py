@@ -45,7 +45,7 @@ class VllmStyleCommand(TyperCommand):
 
     def _spellings(self, kinds: Mapping[str, str]) -> dict[str, str]:
         """The flag that each spelling stands for."""
-        spellings = {short: flag_for(name) for short, name in SHORT_FLAGS.items()}
+        spellings = {short: flag_for(name) for short, name in SHORT_FLAGS.items()} | {"-h": "--help"}
         for flag in kinds:
             if flag.startswith("--no-"):
                 switch = _name(flag).removeprefix("no_")
@@ -98,7 +98,7 @@ def _flags_and_values(words: list[str], kinds: Mapping[str, str]) -> Iterator[tu
                 raise ConfigError(f"No such option: {flag}" + (f"; did you mean {close[0]}?" if close else ""))
             yield (word, None) if word.startswith("-") else (None, word)  # Typer reads or refuses -qawq
         elif kinds[flag] == "switches":
-            if equals:
+            if equals and flag != "--help":  # vLLM's help takes a topic
                 raise ConfigError(f"{flag} does not take a value")
             yield flag, None
         else:
