@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata, resources
 from typing import TypeVar
@@ -19,13 +20,17 @@ from specserve.server.api.chat import ChatCall
 from specserve.server.api.chat_schemas import ChatBody
 from specserve.server.api.completions import CompletionCall
 from specserve.server.api.generation import GenerationResponse
+from specserve.server.api.message_schemas import CountTokensBody, MessagesBody
+from specserve.server.api.messages import MessageCall, count_message_tokens
+from specserve.server.api.response_history import not_stored
 from specserve.server.api.response_schemas import ResponsesBody
-from specserve.server.api.responses import ResponseCall
+from specserve.server.api.responses import ResponseCall, count_input_tokens
 from specserve.server.api.schemas import Body, CompletionBody, Invocation
 from specserve.server.http.bodies import Bodies
 from specserve.server.http.errors import ApiError
 from specserve.server.http.gateway import Exchange, Gateway
 from specserve.server.http.sending import SlicedJsonResponse, until_hang_up
+from specserve.server.response_store import ResponseStore
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service
 
@@ -39,8 +44,9 @@ _LACKING = {
     "LoRA adapters": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     "images": ("/v1/images",),
     "audio routes": ("/v1/audio", "/v1/realtime"),
-    "Anthropic's messages": ("/v1/messages",),
-    "stored responses": ("/v1/responses/", "/v1/conversations"),
+    "message batches": ("/v1/messages/batches",),
+    "conversations": ("/v1/conversations",),
+    "background responses, compaction and lists of input items": ("/v1/responses/",),
 }
 _PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:"
@@ -59,6 +65,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 
 def _model_routes(service: Service) -> APIRouter:
     router, bodies, created = APIRouter(), Bodies(service.config.client_timeout), int(time.time())
+    store = service.responses
 
     async def check(request: Request, kind: type[B], use: Callable[[B, Context], T]) -> tuple[T, ServedModel]:
         exchange = Exchange.of(request.scope)
@@ -79,6 +86,7 @@ def _model_routes(service: Service) -> APIRouter:
         may_be_recorded = caller.may_be_recorded and body.may_be_recorded
         slot = service.recorders.draw(model.name, len(content)) if may_be_recorded else None
         context = Context(model.input_processor, model.name, model.config, caller.scope, priority, slot)
+        threads = bodies.threads_for(content, may_grow=isinstance(body, ResponsesBody) and body.reads_store)
         result = await threads.run(caller.scope, partial(use, body, context))
         if isinstance(result, Call):
             await bodies.try_grammar(result, caller.scope)
@@ -89,6 +97,11 @@ def _model_routes(service: Service) -> APIRouter:
         async def generate(request: Request) -> Response:
             return GenerationResponse(*await check(request, kind, make_call))
 
+    def add_query(path: str, kind: type[B], answer: Callable[[B, Context], Json], summary: str) -> None:
+        @router.post(path, summary=summary, openapi_extra=openapi.takes(kind))
+        async def query(request: Request) -> Response:
+            return SlicedJsonResponse((await check(request, kind, answer))[0])
+
     def invoke(body: Invocation, context: Context) -> Call:
         fields = {name: value for name, value in body if name in body.model_fields_set}
         if "messages" in fields:
@@ -97,26 +110,53 @@ def _model_routes(service: Service) -> APIRouter:
 
     add_generation("/v1/chat/completions", ChatBody, ChatCall, "Answer a conversation")
     add_generation("/v1/completions", CompletionBody, CompletionCall, "Continue a prompt")
-    add_generation("/v1/responses", ResponsesBody, ResponseCall.of, "Create a response, which cannot be fetched later")
+    add_generation("/v1/responses", ResponsesBody, partial(ResponseCall.of, store), "Create a response")
+    add_generation("/v1/messages", MessagesBody, MessageCall, "Answer a conversation, in Anthropic's API")
     add_generation("/invocations", Invocation, invoke, "A chat or a completion, for SageMaker")
-
-    @router.post("/tokenize", openapi_extra=openapi.takes(tokenizing.TokenizeBody))
-    async def tokenize(request: Request) -> Response:
-        return SlicedJsonResponse((await check(request, tokenizing.TokenizeBody, tokenizing.tokenize))[0])
-
-    @router.post("/detokenize", openapi_extra=openapi.takes(tokenizing.DetokenizeBody))
-    async def detokenize(request: Request) -> Response:
-        return SlicedJsonResponse((await check(request, tokenizing.DetokenizeBody, tokenizing.detokenize))[0])
+    add_query("/v1/responses/input_tokens", ResponsesBody, partial(count_input_tokens, store), "Count input tokens")
+    add_query("/v1/messages/count_tokens", CountTokensBody, count_message_tokens, "Count a conversation's tokens")
+    add_query("/tokenize", tokenizing.TokenizeBody, tokenizing.tokenize, "Tokenize")
+    add_query("/detokenize", tokenizing.DetokenizeBody, tokenizing.detokenize, "Detokenize")
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
+    async def model(name: str, request: Request) -> Json:
         length = service.model(name).input_processor.info.limits.max_model_len
         card = {"id": name or service.names[0], "object": "model", "created": created}
+        if Exchange.of(request.scope).is_anthropic:
+            since = datetime.fromtimestamp(created, UTC).isoformat()
+            card |= {"type": "model", "display_name": card["id"], "created_at": since, "lifecycle": "active"}
+            card |= {"max_input_tokens": length}
         return card | {"owned_by": "specserve", "max_model_len": length}
 
     @router.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [await model(name) for name in service.names]}
+    async def models(request: Request) -> Json:
+        listing = {"object": "list", "data": [await model(name, request) for name in service.names]}
+        return listing | ({"has_more": False} if Exchange.of(request.scope).is_anthropic else {})
+
+    return router
+
+
+def _stored_response_routes(store: ResponseStore) -> APIRouter:
+    router = APIRouter(prefix="/v1/responses")
+
+    def find(response_id: str, request: Request) -> bytes:
+        caller = Exchange.of(request.scope).caller
+        caller.count_request()
+        if entry := store.get(caller.scope, response_id):
+            return entry.response
+        raise ApiError(404, not_stored(response_id), code="response_not_found")
+
+    @router.get("/{response_id}")
+    async def stored_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise ApiError(400, "stream is not supported for a stored response", "stream")
+        return Response(find(response_id, request), media_type="application/json")
+
+    @router.delete("/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Json:
+        find(response_id, request)
+        store.delete(Exchange.of(request.scope).caller.scope, response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
 
     return router
 
@@ -170,7 +210,8 @@ def create_app(service: Service, admin: APIRouter | None = None) -> FastAPI:
     config = service.config
     app = FastAPI(title="specserve", version=_VERSION, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.root_path = config.root_path or ""
-    for router in (_model_routes(service), _operating_routes(service), *([admin] if admin else [])):
+    routers = [_model_routes(service), _stored_response_routes(service.responses), _operating_routes(service)]
+    for router in routers + ([admin] if admin else []):
         app.include_router(router)
     open_paths = (*_OPEN_PATHS, *["/metrics"] * config.public_metrics)
 

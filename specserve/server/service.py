@@ -23,6 +23,7 @@ from specserve.server.http.keys import KeyRing
 from specserve.server.monitoring.history import History
 from specserve.server.monitoring.metrics import Metrics
 from specserve.server.recording.recorder import Recorders
+from specserve.server.response_store import ResponseStore
 from specserve.server.served_model import ServedModel
 from specserve.server.settings import ServerConfig
 
@@ -59,6 +60,7 @@ class Service(Collector, ABC):
         self.config, self.names, self.keys, self.history = config, names, KeyRing(config), History()
         self.has_opened, self.is_draining = asyncio.Event(), False
         self.recorders = Recorders({names[0]: config})
+        self.responses = ResponseStore(config, len(self.keys))
         self.tracing = _tracing(config.otlp_traces_endpoint) if config.otlp_traces_endpoint else None
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -142,6 +144,7 @@ class Service(Collector, ABC):
     async def keep_history(self) -> None:
         for second in count(1):
             await asyncio.sleep(1)
+            self.responses.drop_expired()
             try:
                 self._sample(should_log=second % _SECONDS_BETWEEN_LOG_LINES == 0)
             except Exception:  # monitoring is no reason to stop serving

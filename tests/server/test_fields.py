@@ -89,6 +89,7 @@ WORKING = {
     "truncation": ("auto", {"input": [*[{"role": "user", "content": "x " * 400}] * 3, *HI]}),
     "model": ("another", {}),
     "best_of": (2, {}),
+    "previous_response_id": ("unknown", {}),
     "thinking_token_budget": (2, {}),
 }
 
@@ -175,7 +176,7 @@ def test_every_field_works_or_is_refused_or_is_listed_as_without_effect(service,
         value, others = working(route)[path]
         changed = effect(service, route, with_value(others, path, value))
         assert changed != effect(service, route, others), path
-        assert changed[0] == {"model": 404, "best_of": 400}.get(path, 200), (path, changed)
+        assert changed[0] == {"model": 404, "best_of": 400, "previous_response_id": 400}.get(path, 200), (path, changed)
 
 
 @pytest.mark.parametrize("route", ROUTES)

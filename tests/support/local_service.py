@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import contextmanager
 
+import anthropic
 import openai
 from starlette.testclient import TestClient
 
@@ -20,6 +21,7 @@ class LocalService(Service):
     """With `script` set, each choice is that text and an end token, committed `chunk` tokens at a time."""
 
     script, chunk = None, 1
+    is_paced = False  # for streams only: each update waits until the last has been taken, so that none are joined
 
     def __init__(self, rig, **settings):
         super().__init__(config := ServerConfig(**settings), [MODEL_NAME])
@@ -57,6 +59,8 @@ class LocalService(Service):
                 state.deliver(update, time.monotonic())
                 for _ in range(3):  # long enough for the stream to take it
                     await asyncio.sleep(0)
+                while self.is_paced and state.has_unsent:
+                    await asyncio.sleep(0.001)
 
     def _stepped(self, request):
         self.rig.engine.add(request)
@@ -80,5 +84,8 @@ def local_service(rig, **settings):
     with service.recorders.running(), TestClient(create_app(service), base_url="http://127.0.0.1") as service.http:
         service.client = openai.OpenAI(
             base_url="http://127.0.0.1/v1", api_key="-", http_client=service.http, max_retries=0
+        )
+        service.anthropic = anthropic.Anthropic(
+            base_url="http://127.0.0.1", api_key="-", http_client=service.http, max_retries=0
         )
         yield service

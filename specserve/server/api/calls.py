@@ -54,6 +54,7 @@ class Call(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
     STREAM_END = b"data: [DONE]\n\n"
+    KEEP_ALIVE = b""  # an event to repeat during a long prefill, if the API has one
 
     def __init__(self, body: GenerationBody, context: Context, form: ReplyForm | None = None) -> None:
         input_processor, options = context.input_processor, body.stream_options
@@ -76,7 +77,7 @@ class Call(ABC):
         # Whether the chunks between a choice's first and its last can differ in their text alone.
         self._fits_templates = not (self._lists_token_ids or self._always_streams_usage)
         self._templates: dict[tuple[int, str], EventTemplate] = {}  # by the choice's index and the kind of text
-        self._header = {
+        self._header: Json = {
             "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": context.model_name,
@@ -169,6 +170,11 @@ class Call(ABC):
             template = EventTemplate(self._choice_chunk(index, self._template_choice(kind)))
             self._templates[index, kind] = template
         return template.fill(text)
+
+    def _chunks_of_all(self, updates: list[Update]) -> Iterator[Json]:
+        """For an API with one choice, whose whole reply is what its stream ends with."""
+        ((whole,),) = join_updates(self.requests, updates)
+        return self.chunks(whole)
 
     def _whole(self, update: Update) -> Json:
         index, _ = self._take(update)

@@ -18,6 +18,7 @@ from specserve.server.http.sending import send_json, send_pieces, until_hang_up
 from specserve.server.served_model import ServedModel
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+KEEP_ALIVE_SECONDS = 10.0
 
 
 class _DirectOutlet:
@@ -72,6 +73,8 @@ class GenerationResponse(Response):
         await state.wait_for_start()  # so that a call which never leaves the queue gets a status that says so
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
+            while self._call.KEEP_ALIVE and not await state.has_news_within(KEEP_ALIVE_SECONDS):
+                await send({"type": "http.response.body", "body": self._call.KEEP_ALIVE, "more_body": True})
             async for update in state.updates():
                 self._call.answered_by(state.fingerprint)
                 if not (outlet and outlet.try_send(update, state.fingerprint)):

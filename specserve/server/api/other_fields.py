@@ -64,7 +64,6 @@ NEEDING_STATE: Refusals = {
     "background": (False,),
     "conversation": ("",),
     "previous_input_messages": ([],),
-    "previous_response_id": ("",),
     "prompt": ("", {}),
 }
 

@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field
 
 from specserve.errors import RequestError
 from specserve.server.api.other_fields import NEEDING_STATE, REFUSED_IN_RESPONSES, refuse
+from specserve.server.api.response_items import as_messages, is_reference
+from specserve.server.api.response_tools import Toolbox
 from specserve.server.api.schemas import Body, ListOf, MapOf, NumLogprobs, SamplingFields
 from specserve.server.http.json_body import MAX_TOOLS
 
@@ -35,7 +37,8 @@ class ReasoningOptions(BaseModel):
 class ResponsesBody(SamplingFields, Body):
     REFUSED = REFUSED_IN_RESPONSES
 
-    input: str | ListOf[Json]
+    input: str | ListOf[Json] | None = None
+    previous_response_id: str | None = None
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     stream: bool | None = None
@@ -54,67 +57,30 @@ class ResponsesBody(SamplingFields, Body):
     include_reasoning: bool | None = None
 
     def check(self) -> None:
-        refuse(self.model_extra, NEEDING_STATE, ": no conversation is kept, so send the whole input")
+        refuse(self.model_extra, NEEDING_STATE, ": send the whole input, or use previous_response_id")
+        if self.input is None and not self.previous_response_id:
+            raise RequestError("input: Field required", "input")
+        if not isinstance((self.model_extra or {}).get("store"), bool | None):
+            raise RequestError("store must be true or false", "store")
 
-    def as_chat(self) -> Json:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
-            _add_item(messages, item)
+    @property
+    def items(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
+
+    @property
+    def reads_store(self) -> bool:
+        return bool(self.previous_response_id) or any(map(is_reference, self.items))
+
+    def as_chat(self, items: list[Json], toolbox: Toolbox) -> Json:
+        """`items` are those of the whole conversation."""
         form = self.text and self.text.format
         return self.model_dump(include=set(_PASSED_ON), exclude_none=True) | {
-            "messages": messages,
+            "messages": as_messages(self.instructions, items),
             "max_tokens": self.max_output_tokens,
-            "tools": [*map(_as_chat_tool, self.tools or ())],
-            "tool_choice": _as_chat_tool(self.tool_choice),
+            "tools": toolbox.chat_tools,
+            "tool_choice": toolbox.chat_choice(self.tool_choice),
             "response_format": {"type": form.type, "json_schema": {"schema": form.definition}} if form else None,
             "reasoning_effort": self.reasoning.effort if self.reasoning else None,
             "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
             "top_logprobs": self.top_logprobs,
         }
-
-
-def _as_chat_tool(tool: Any) -> Any:
-    match tool:
-        case {"type": "function", **function}:
-            return {
-                "type": "function",
-                "function": {key: value for key, value in function.items() if value is not None},
-            }
-        case {"type": "allowed_tools", "mode": mode, "tools": [*tools]}:
-            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(_as_chat_tool, tools)]}}
-    return tool
-
-
-def _as_chat_content(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = ("input_text", "output_text", "reasoning_text")
-    return [
-        part | {"type": "text"} if isinstance(part, dict) and part.get("type") in texts else part for part in content
-    ]
-
-
-def _add_item(messages: list[Json], item: Json) -> None:
-    """The items of one turn of the assistant become one message."""
-
-    def turn() -> Json:
-        if not messages or messages[-1].get("role") != "assistant":
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    match {"type": "message", **item}:
-        case {"type": "message", "role": "assistant", "content": content} if not turn().get("content"):
-            turn()["content"] = _as_chat_content(content)
-        case {"type": "message", "role": role, "content": content}:
-            messages.append({"role": role, "content": _as_chat_content(content)})
-        case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-            call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            turn().setdefault("tool_calls", []).append(call)
-        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _as_chat_content(output)})
-        case {"type": "reasoning", "content": [{"text": str(text)}, *_]}:
-            turn()["reasoning"] = text
-        case {"type": "reasoning"}:
-            pass
-        case {"type": kind}:
-            raise RequestError(f"an input item of the type {str(kind)[:40]!r} is incomplete or not supported", "input")

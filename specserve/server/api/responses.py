@@ -1,8 +1,8 @@
-"""/v1/responses, without state: a chat that is told in items and events."""
+"""/v1/responses: a chat that is told in items and events."""
 
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self
@@ -11,17 +11,57 @@ from specserve.chat.reply_parser import ReplyPart
 from specserve.engine.messages import Update
 from specserve.errors import RequestError
 from specserve.scheduler.score_table import ScoreTable
+from specserve.server.api.arguments import InputReader, arguments_object
 from specserve.server.api.calls import Context, Json
 from specserve.server.api.chat import ChatCall
 from specserve.server.api.chat_schemas import ChatBody
+from specserve.server.api.response_history import History, item_id
+from specserve.server.api.response_items import loaded_tools
 from specserve.server.api.response_schemas import ResponsesBody
+from specserve.server.api.response_tools import Toolbox
+from specserve.server.api.token_counts import count_tokens
 from specserve.server.api.truncation import truncated
 from specserve.server.http.errors import ApiError
+from specserve.server.response_store import ResponseStore
 from specserve.structured_outputs import check_size
 from specserve_kernels.sampling import TokenScore
 
 _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
-_ITEM_TYPES = {"reasoning": "reasoning", "content": "message", "name": "function_call", "arguments": "function_call"}
+_FUNCTION_DEFAULTS = {"parameters": None, "strict": None}
+_TEXT_ITEMS = {"reasoning": "reasoning", "content": "message"}
+
+
+@contextmanager
+def _own_names() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        error.param = _OWN_NAMES.get(error.param or "", error.param)
+        raise
+
+
+class _ChatWithToolbox(ChatBody):
+    """Its grammar follows other schemas than its prompt shows."""
+
+    _enforced_tools: list[Json]
+
+    def functions(self) -> Any:
+        return ChatBody.functions(self.model_copy(update={"tools": self._enforced_tools}))
+
+
+def _prepare(body: ResponsesBody, context: Context, store: ResponseStore) -> tuple[ChatBody, History, Toolbox]:
+    check_size(body.tool_choice, "tool_choice")
+    history = History(store, context.scope, body.previous_response_id, body.items)
+    toolbox = Toolbox(body.tools or [], loaded_tools(history.items))
+    chat = _ChatWithToolbox.of(body.as_chat(history.items, toolbox))
+    chat._enforced_tools = toolbox.enforced_tools
+    return truncated(chat, context) if body.truncation == "auto" else chat, history, toolbox
+
+
+def count_input_tokens(store: ResponseStore, body: ResponsesBody, context: Context) -> Json:
+    with _own_names():
+        chat, _, _ = _prepare(body, context, store)
+        return {"object": "response.input_tokens", "input_tokens": count_tokens(chat, context, "input")}
 
 
 @dataclass
@@ -41,20 +81,17 @@ class ResponseCall(ChatCall):
     ID_PREFIX, STREAM_END = "resp", b""
 
     @classmethod
-    def of(cls, body: ResponsesBody, context: Context) -> Self:
-        try:
-            return cls(body, context)
-        except RequestError as error:
-            error.param = _OWN_NAMES.get(error.param or "", error.param)
-            raise
+    def of(cls, store: ResponseStore, body: ResponsesBody, context: Context) -> Self:
+        with _own_names():
+            return cls(store, body, context)
 
-    def __init__(self, body: ResponsesBody, context: Context) -> None:
-        chat = ChatBody.of(body.as_chat())
-        super().__init__(truncated(chat, context) if body.truncation == "auto" else chat, context)
+    def __init__(self, store: ResponseStore, body: ResponsesBody, context: Context) -> None:
+        chat, self._history, self._toolbox = _prepare(body, context, store)
+        super().__init__(chat, context)
         params, self._grammar_param = self.requests[0].params, _OWN_NAMES.get(self._grammar_param, self._grammar_param)
-        check_size(body.tool_choice, "tool_choice")
         self._fits_templates = False  # each event has a sequence number
         self._output: list[Json] = []
+        self._input_reader = InputReader()  # for the open call, if it is a custom tool's
         self._pending_scores = ScoreTable()
         self._sequence_numbers = count()
         self._response: Json = {
@@ -62,10 +99,11 @@ class ResponseCall(ChatCall):
             **{"model": context.model_name, "status": "in_progress", "error": None, "incomplete_details": None},
             **{"output": self._output, "instructions": body.instructions, "metadata": body.metadata or {}},
             **{"temperature": params.temperature, "top_p": params.top_p, "max_output_tokens": body.max_output_tokens},
-            "tools": [{"parameters": None, "strict": None, **tool} for tool in body.tools or ()],
+            "tools": [_FUNCTION_DEFAULTS | tool if tool["type"] == "function" else tool for tool in body.tools or ()],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "store": False,
+            "previous_response_id": body.previous_response_id or None,
+            "store": body.may_be_recorded and store.max_bytes > 0,
             "truncation": body.truncation or "disabled",
         }
 
@@ -74,10 +112,7 @@ class ResponseCall(ChatCall):
             self._response["system_fingerprint"] = fingerprint
 
     def whole(self, updates: list[Update]) -> Json:
-        first, *later = updates
-        for update in later:
-            first.absorb(update)
-        *_, last = self.chunks(first)
+        *_, last = self._chunks_of_all(updates)
         response: Json = last["response"]
         return response
 
@@ -103,13 +138,13 @@ class ResponseCall(ChatCall):
         return self._event("failed", response=self._response | {"status": "failed", "error": fault})
 
     def _add(self, piece: ReplyPart) -> Iterator[Json]:
-        if piece.kind == "name" or not self._output or self._output[-1]["type"] != _ITEM_TYPES[piece.kind]:
+        is_open = bool(self._output) and self._output[-1]["type"] == _TEXT_ITEMS.get(piece.kind)
+        if not (is_open or piece.kind == "arguments"):
             yield from self._close("completed")
             yield from self._open(piece)
         item = self._output[-1]
         if piece.kind == "arguments":
-            item["arguments"] += piece.text
-            yield self._item_event("function_call_arguments.delta", delta=piece.text)
+            yield from self._add_arguments(item, piece.text)
         elif piece.kind != "name":
             (part,), logprobs = item["content"], {}
             part["text"] += piece.text
@@ -119,15 +154,36 @@ class ResponseCall(ChatCall):
             yield self._item_event(f"{part['type']}.delta", content_index=0, delta=piece.text, **logprobs)
         self._pending_scores = ScoreTable()
 
+    def _add_arguments(self, item: Json, text: str) -> Iterator[Json]:
+        if item["type"] == "custom_tool_call":
+            yield from self._add_input(item, self._input_reader.feed(text))
+            return
+        item["arguments"] += text
+        if item["type"] == "function_call":
+            yield self._item_event("function_call_arguments.delta", delta=text)
+
+    def _add_input(self, item: Json, text: str) -> Iterator[Json]:
+        if text:
+            item["input"] += text
+            yield self._item_event("custom_tool_call_input.delta", delta=text)
+
+    def _call_item(self, function: str) -> Json:
+        kind, name, namespace = self._toolbox.callee(function)
+        item = {"type": kind, "call_id": self._new_call(function)["id"]}
+        if kind == "tool_search_call":
+            return item | {"execution": "client", "arguments": ""}
+        self._input_reader = InputReader()
+        item |= {"name": name, "input" if kind == "custom_tool_call" else "arguments": ""}
+        return item | ({"namespace": namespace} if namespace else {})
+
     def _open(self, piece: ReplyPart) -> Iterator[Json]:
-        item: Json = {"id": f"item_{uuid.uuid4().hex}", "type": _ITEM_TYPES[piece.kind], "status": "in_progress"}
+        item: Json = {"id": item_id(self._header["id"], len(self._output)), "status": "in_progress"}
         self._output.append(item)
         if piece.kind == "name":
-            item.update(call_id=self._new_call(piece.text)["id"], name=piece.text, arguments="")
+            item |= self._call_item(piece.text)
         else:
-            item |= (
-                {"content": [], "summary": []} if piece.kind == "reasoning" else {"content": [], "role": "assistant"}
-            )
+            item |= {"type": _TEXT_ITEMS[piece.kind], "content": []}
+            item.update({"summary": []} if piece.kind == "reasoning" else {"role": "assistant"})
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
         if piece.kind != "name":
             text: Json = {"type": "output_text", "annotations": [], "logprobs": _Logprobs(self._token_logprobs)}
@@ -143,7 +199,12 @@ class ResponseCall(ChatCall):
             whole = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
             yield self._item_event("content_part.done", content_index=0, part=part)
-        if "arguments" in item:
+        if item["type"] == "custom_tool_call":
+            yield from self._add_input(item, self._input_reader.finish())
+            yield self._item_event("custom_tool_call_input.done", input=item["input"])
+        elif item["type"] == "tool_search_call":
+            item["arguments"] = arguments_object(item["arguments"])
+        elif item["type"] == "function_call":
             yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
@@ -164,6 +225,8 @@ class ResponseCall(ChatCall):
                 "total_tokens": usage["total_tokens"],
             },
         )
+        # Before the client hears of the end, since it may continue at once.
+        self._response["store"] = self._response["store"] and self._history.store(self._response)
         yield self._event(status, response=self._response)
 
     def _item_event(self, kind: str, **fields: Any) -> Json:

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -198,6 +199,15 @@ class RequestState:
             await self._next_change()
         if self.error:
             raise self.error
+
+    async def has_news_within(self, seconds: float) -> bool:
+        """Whether `updates` has something to give by then, be it only its end."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.open_choices and not self._unsent:
+                    await self._next_change()
+        self._waiter = None  # or the outlet would take the reader for waiting
+        return bool(self._unsent) or not self.open_choices
 
     async def wait_for_end(self) -> None:
         while self.open_choices:

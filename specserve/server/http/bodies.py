@@ -22,8 +22,8 @@ class Bodies:
         # Apart, so that an ordinary chat never waits behind large bodies or slow grammars, even under the same key.
         self._for_small, self._for_large, self._for_grammars = WorkerThreads(4), WorkerThreads(4), WorkerThreads(1)
 
-    def threads_for(self, content: bytes) -> WorkerThreads:
-        return self._for_small if len(content) <= _SMALL_BODY_BYTES else self._for_large
+    def threads_for(self, content: bytes, may_grow: bool = False) -> WorkerThreads:
+        return self._for_large if may_grow or len(content) > _SMALL_BODY_BYTES else self._for_small
 
     @asynccontextmanager
     async def reading(self, request: Request) -> AsyncIterator[bytes]:

@@ -58,7 +58,7 @@ class Tracing:
     def record(self, exchange: Exchange) -> None:
         if not (exchange.request_state and exchange.model):
             return
-        attributes = _attributes(exchange.request_state) | {
+        attributes: dict[str, Any] = _attributes(exchange.request_state) | {
             "gen_ai.request.id": exchange.id,
             "gen_ai.response.model": exchange.model.name,
             "gen_ai.latency.e2e": exchange.ended - exchange.arrived,
