@@ -1,15 +1,46 @@
 """Replies as models really write them, which is not always as their format says."""
 
+import json
 import random
-from itertools import pairwise
+import time
 
 import pytest
 
-from specserve.chat.reasoning import REASONING_PARSERS, Reasoning
+from specserve.chat.reasoning import CHANNELS, REASONING_PARSERS, Reasoning
 from specserve.chat.reply_form import Function, ReplyForm
 from specserve.chat.reply_parser import ReplyParser
-from specserve.chat.tool_formats import HERMES, LLAMA, MISTRAL, tool_format
+from specserve.chat.tool_formats import (
+    DEEPSEEK_V3,
+    FORMATS,
+    GEMMA4,
+    HARMONY,
+    HERMES,
+    KIMI,
+    LLAMA,
+    MISTRAL,
+    PHI4_MINI,
+    PYTHONIC,
+    QWEN_XML,
+)
+from tests.conformance import replies
 
+TYPES = {"s": "string", "n": "integer", "b": "boolean", "list": "array", "maybe": ["string", "null"]}
+PARAMETERS = {
+    "properties": {name: {"type": kind} for name, kind in TYPES.items()} | {"ref": {"anyOf": [{"$ref": "#/$defs/s"}]}},
+    "$defs": {"s": {"enum": ["1"]}},
+}
+
+
+def xml(**texts):
+    parameters = "".join(f"<parameter={name}>\n{text}\n</parameter>\n" for name, text in texts.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+def called(**arguments):
+    return [("name", "f"), ("arguments", json.dumps(arguments))]
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 CALL = '{"name": "f", "arguments": {"a": "}\\"<"}}'
 CALLED = [("name", "f"), ("arguments", '{"a": "}\\"<"}')]
 CASES = [
@@ -32,16 +63,40 @@ CASES = [
     (HERMES, f"\n<think>\n<tool_call>{CALL}\n</think>\n\nNo", [("reasoning", f"<tool_call>{CALL}"), ("content", "No")]),
     (HERMES, "<think>Cut </thi", [("reasoning", "Cut </thi")]),
     (HERMES, " <thin", None),
+    (MISTRAL, "[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}", called()),
+    (QWEN_XML, xml(s="1", n="1", b="True", maybe="None", ref="1"), called(s="1", n=1, b=True, maybe=None, ref="1")),
+    (QWEN_XML, xml(n="many", list="['a', True]", other="[1]"), called(n="many", list=["a", True], other=[1])),
+    (QWEN_XML, xml(s="\n a </parameter> b\n", maybe="nullable"), called(s="\n a </parameter> b\n", maybe="nullable")),
+    (QWEN_XML, "So.\n<function=f><parameter=s>a</parameter></function>", [("content", "So."), *called(s="a")]),
+    (QWEN_XML, f"<tool_call>{CALL}</tool_call>", CALLED),
+    (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=s>\nCut", [("name", "f"), ("arguments", '{"s": "Cut')]),
+    (QWEN_XML, "A <function=g></function> or <tool_call> here", None),
+    (GEMMA4, '<|tool_call>call:f{s:<|"|>a\\n}<|"|>, o:{k:None}}<tool_call|>', called(s="a\\n}", o={"k": None})),
+    (PYTHONIC, r"""[f(s='it\'s\x41\d', t=(1, .5)), f()]""", [*called(s="it'sA\\d", t=[1, 0.5]), *called()]),
+    (PYTHONIC, '<|python_tag|>[f(s="""a"b""")]', called(s='a"b')),
+    (PYTHONIC, "[g(1)] is a list", None),
+    (PYTHONIC, "[f] is one too", None),
+    (PHI4_MINI, f"functools[{CALL}]", CALLED),
+    (PHI4_MINI, "import functools; functools[0]", None),
+    (KIMI, KIMI.write([("f", "{}")]).replace(":0", ":12"), called()),
+    (DEEPSEEK_V3, DEEPSEEK_V3.write([("f", "{}")])[:-5], called()),
+    (
+        HARMONY,
+        f"{ANALYSIS}<|channel|>commentary<|message|>So.<|end|><|start|>assistant"
+        "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}",
+        [("reasoning", "Hm."), ("content", "So."), *called()],
+    ),
+    (HARMONY, f"{ANALYSIS}<|channel|>final<|message|>to=f", [("reasoning", "Hm."), ("content", "to=f")]),
+    (HARMONY, " the rest of an answer", None),
 ]
 
 
+def form_of(style, parameters=PARAMETERS, names=("f",)):
+    return ReplyForm(CHANNELS if style is HARMONY else Reasoning(), [Function(n, parameters) for n in names], style)
+
+
 def parse(style, text, cuts=()):
-    parser, joined = ReplyParser(ReplyForm(Reasoning(), [Function("f")], style)), []
-    chunks = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-    for piece in [*(piece for chunk in chunks for piece in parser.feed(chunk, False)), *parser.feed("", True)]:
-        is_more = joined and joined[-1][0] == piece.kind != "name"
-        joined.append((piece.kind, (joined.pop()[1] if is_more else "") + piece.text))
-    return joined
+    return replies.parse(form_of(style), text, cuts)
 
 
 @pytest.mark.parametrize(("style", "text", "expected"), CASES, ids=range(len(CASES)))
@@ -60,9 +115,44 @@ def test_garbled_replies_do_not_depend_on_chunks_either():
         assert parse(style, text, sorted(rng.choices(range(len(text) + 1), k=9))) == parse(style, text)
 
 
-def test_the_format_follows_the_template_and_reasoning_the_prompt():
-    found = [tool_format(None, template) for template in ("", "ipython", "[TOOL_CALLS][", "<tool_call> ipython")]
-    assert found == [HERMES, LLAMA, MISTRAL, HERMES]
+@pytest.mark.parametrize("style", FORMATS, ids=lambda style: style.name)
+def test_every_format_reads_what_it_writes(style):
+    form = form_of(style, replies.PARAMETERS, [name for name, _ in replies.CALLS])
+    text = style.write([(name, json.dumps(arguments)) for name, arguments in replies.CALLS])
+    for cuts in ((), range(len(text))):
+        read = [part if kind == "name" else json.loads(part) for kind, part in replies.parse(form, text, cuts)]
+        assert read == [part for call in replies.CALLS for part in call]
+
+
+@pytest.mark.parametrize("style", [HERMES, QWEN_XML, GEMMA4, PYTHONIC, HARMONY], ids=lambda style: style.name)
+@pytest.mark.parametrize("name", ["s", "maybe", "list"])
+def test_a_long_argument_is_sent_while_it_is_written(style, name):
+    value = "if a < b: c\n" * 50
+    text = style.write([("f", json.dumps({name: [value] if name == "list" else value}))])
+    sent = "".join(part.text for part in ReplyParser(form_of(style)).feed(text[: len(text) - 100], False))
+    assert sent.count("if a < b") > 40
+
+
+@pytest.mark.parametrize("style", [HERMES, QWEN_XML, GEMMA4], ids=lambda style: style.name)
+def test_a_chunk_costs_no_more_after_megabytes(style):
+    def seconds(length):
+        parser = ReplyParser(form_of(style))
+        parser.feed(style.write([("f", '{"s": "@"}')]).partition("@")[0] + "a" * length, False)
+        start = time.process_time()
+        for _ in range(3000):
+            parser.feed("word", False)
+        return time.process_time() - start
+
+    assert seconds(1 << 22) < 10 * seconds(1) + 0.05
+
+
+def test_nesting_without_end_leaves_the_call_open():
+    parser = ReplyParser(form_of(PYTHONIC))
+    parser.feed("[f(a=" + "[" * 5000, True)
+    assert parser.is_call_open
+
+
+def test_reasoning_follows_the_prompt():
     qwen = REASONING_PARSERS["qwen3"]
     assert [qwen.after(prompt) for prompt in ("a:", "<think>\n", "<think></think>\n")] == [
         qwen,

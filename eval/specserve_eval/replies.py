@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from specserve.chat.reasoning import REASONING_PARSERS, Reasoning, reasoning_format
+from specserve.chat.probing import profile_of
+from specserve.chat.reasoning import REASONING_PARSERS, Reasoning
 from specserve.chat.reply_form import ReplyForm
 from specserve.chat.reply_parser import ReplyParser
 
@@ -26,8 +27,7 @@ class ReasoningFilter:
 
     @classmethod
     def of(cls, parser: str | None, template: str) -> Self:
-        in_template = (known for known in REASONING_PARSERS.values() if known.opener in template)
-        found = reasoning_format(parser, template) or next(in_template, None)
+        found = REASONING_PARSERS[parser] if parser else profile_of(template).reasoning
         return cls(found or Reasoning(), found is not None)
 
     def ending_with(self, closer: str) -> Self:

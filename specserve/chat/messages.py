@@ -1,49 +1,20 @@
-"""Messages as a chat template expects them, however the API allows them to be sent."""
+"""Messages in one form, however the API allows them to be sent."""
 
 import contextlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specserve.chat.tool_formats import ToolFormat
 from specserve.errors import RequestError
 
 Message = dict[str, Any]
-# In quotes it is a key of a message, which is all that Phi-4-mini's template reads.
-_TOOLS_VARIABLE = re.compile(r"""(?<!['"])\btools\b(?!['"])""")
 
 
-def for_template(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Any], template: str, style: ToolFormat
-) -> list[Message]:
-    """What the template would drop, of tools, calls and results, is written into the text."""
+def normalized(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Copies whose content is a string, and whose calls hold their arguments parsed, where they are JSON."""
     if not messages:
         raise RequestError("messages must not be empty", "messages")
-    flat = [_flatten(message) for message in messages]
-    if "tool_calls" not in template:
-        flat = [_with_calls_as_text(message, style) for message in flat]
-    if tools and not _TOOLS_VARIABLE.search(template):
-        if flat[0]["role"] != "system":
-            flat.insert(0, {"role": "system", "content": ""})
-        flat[0]["content"] = f"{flat[0]['content']}\n\n{_describe(tools, style)}".lstrip()
-    return flat
-
-
-def _describe(tools: Sequence[Any], style: ToolFormat) -> str:
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = style.write([("FUNCTION_NAME", '{"ARGUMENT_NAME": "VALUE"}')])
-    return f"You can call these functions:\n{listed}\n\nTo call one, answer in this form:\n{example}"
-
-
-def _with_calls_as_text(message: Message, style: ToolFormat) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if "tool_calls" not in message:
-        return message
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = [(str(one.get("name")), json.dumps(one.get("arguments", {}), ensure_ascii=False)) for one in functions]
-    return message | {"content": f"{message['content']}\n{style.write(calls)}".lstrip()}
+    return [_flatten(message) for message in messages]
 
 
 def content_text(message: Mapping[str, Any]) -> str:
@@ -69,10 +40,10 @@ def _flatten(message: Mapping[str, Any]) -> dict[str, Any]:
     flat = {key: value for key, value in message.items() if value is not None}
     if calls := flat.pop("tool_calls", None):  # templates take even an empty list for a call
         flat["tool_calls"] = _parse_tool_calls(calls)
-    if "reasoning" in flat:  # templates know it by its older name
-        flat.setdefault("reasoning_content", flat["reasoning"])
-    # Open models were trained on the older name of this role.
-    return {**flat, "role": "system" if message["role"] == "developer" else message["role"], "content": content}
+    for name, other in (("reasoning", "reasoning_content"), ("reasoning_content", "reasoning")):
+        if name in flat:  # a template may know only one of the names
+            flat.setdefault(other, flat[name])
+    return flat | {"content": content}
 
 
 def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
@@ -82,7 +53,14 @@ def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
     except (TypeError, KeyError) as error:
         raise RequestError("tool_calls must be a list of objects, each with a function", "messages") from error
     for call in parsed:
-        if isinstance(arguments := call["function"].get("arguments"), str):
+        call.setdefault("type", "function")
+        function = call["function"]
+        if not isinstance(function.get("name"), str):
+            raise RequestError("each of tool_calls needs the name of its function", "messages")
+        arguments = function["arguments"] = function.get("arguments") or {}
+        if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):  # a call that was cut off stays text
-                call["function"]["arguments"] = json.loads(arguments or "{}")
+                value = json.loads(arguments)
+                json.dumps(value, ensure_ascii=False).encode()  # so does one that escapes half of a character
+                function["arguments"] = value
     return parsed

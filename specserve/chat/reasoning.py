@@ -30,24 +30,27 @@ class Reasoning:
         return replace(self, is_open=self.is_open or ending.endswith(self.opener))
 
 
+THINK_TAGS = Reasoning()
+GEMMA4 = Reasoning("<|channel>thought", "<channel|>")
+CHANNELS = Reasoning(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    next_message="<|start|>assistant",
+    answer_headers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+)
 REASONING_PARSERS = {
-    "qwen3": Reasoning(),
+    # These differ in vLLM only in when the reasoning is open, which the end of the prompt shows.
+    **dict.fromkeys(["qwen3", "deepseek_v3", "kimi_k2", "glm45", "glm47"], THINK_TAGS),
     "deepseek_r1": Reasoning(is_open=True),
     "mistral": Reasoning("[THINK]", "[/THINK]"),
-    "gemma4": Reasoning("<|channel>thought", "<channel|>"),
-    "openai_gptoss": Reasoning(
-        "<|channel|>analysis<|message|>",
-        "<|end|>",
-        next_message="<|start|>assistant",
-        answer_headers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
-    ),
+    "gemma4": GEMMA4,
+    "openai_gptoss": CHANNELS,
 }
-# Their markers are special tokens, so without a parser nothing in the text would show where the answer begins.
-_FOUND_IN_TEMPLATES = [REASONING_PARSERS[name] for name in ("gemma4", "openai_gptoss")]
 
 
-def reasoning_format(parser: str | None, template: str) -> Reasoning | None:
-    """The named one, or else one that the chat template writes and that cannot stay in the content."""
+def reasoning_format(parser: str | None, detected: Reasoning | None) -> Reasoning | None:
+    """The named one, or else the one that the chat template writes, if that cannot stay in the content."""
     if parser:
         return REASONING_PARSERS[parser]
-    return next((reasoning for reasoning in _FOUND_IN_TEMPLATES if reasoning.opener in template), None)
+    # Their markers are special tokens, so without a parser nothing in the text would show where the answer begins.
+    return detected if detected in (GEMMA4, CHANNELS) else None

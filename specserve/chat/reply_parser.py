@@ -5,19 +5,25 @@ The parser is a generator that reads the text from front to back, and yields whe
 
 import json
 import re
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
+from specserve.chat.argument_readers import COMMAS, LiteralReader, TagReader, read_json
+from specserve.chat.argument_syntax import Literals, Tags
 from specserve.chat.reply_form import ReplyForm
-from specserve.chat.tool_formats import ARGUMENTS_MARKER
+from specserve.chat.scanner import Reading, Scanner
+from specserve.chat.tool_formats import FUNCTION_NAME, MISTRAL_WITH_IDS, ToolFormat
+from specserve.grammar.json_schema import Schema
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
-FUNCTION_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_NAME_CHARACTERS = re.compile(r"[\w.:-]*", re.ASCII)
+_BETWEEN_OBJECTS = re.compile(r"[\s,;]*")
+# Harmony, in which gpt-oss writes a reply as several messages, each with a header.
+_HEADER_OPENERS = ("<|start|>", "<|channel|>", "to=")
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.:-]+)", re.ASCII)
 
 
 @dataclass
@@ -37,171 +43,234 @@ def _string(raw: str) -> str | None:
 
 class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
-        self._form, self._text, self._at, self._has_ended = form, "", 0, False
+        self._form, self._scanner, self._is_plain = form, Scanner(), not form.markers
+        self._schemas = {function.name: function.parameters or {} for function in form.functions}
         self._pieces: list[ReplyPart] = []
-        self._reading = self._reply()
+        self._space = ""  # held back, since whitespace before a marker belongs to the marker
+        self._reading = self._messages() if form.is_in_channels else self._reply()
         self.has_reasoned = False
         self.num_calls = 0
         self.is_call_open = False
 
     def feed(self, text: str, is_last: bool) -> list[ReplyPart]:
-        if not self._form.markers:
+        if self._is_plain:
             return [ReplyPart("content", text)] if text else []
-        self._text, self._has_ended, self._pieces = self._text + text, is_last, []
+        self._pieces = []
+        self._scanner.extend(text, is_last)
         next(self._reading, None)
         return self._pieces
 
     def _reply(self) -> Reading[None]:
-        form, style = self._form, self._form.style
-        if form.reasoning:
-            yield from self._skip()
-            if (yield from self._take(form.reasoning.opener)) or form.reasoning.is_open:
-                self.has_reasoned = True
-                yield from self._skip()
-                yield from self._pass_on("reasoning", form.reasoning.closer)
-                yield from self._skip()
-                yield from self._take(form.reasoning.next_message)
+        form, scanner = self._form, self._scanner
+        yield from self._reasoning()
+        if form.functions and form.style.has_bare_calls:
+            yield from self._calls(form.style.start, is_announced=False)
+        openers = form.openers
+        # The reply is either calls or an answer, and a marker within an answer is text.
+        if openers and form.structure and not self.num_calls and not (yield from scanner.is_at(form.style.opener)):
+            openers = ()
+        while opener := (yield from scanner.until(openers, self._content if openers else self._bare_content)):
+            if opener == form.style.opener:
+                has_called = yield from self._calls(form.style.start.removeprefix(opener), is_announced=True)
             else:
-                self._at = 0
-            for header in form.reasoning.answer_headers:
-                yield from self._take(header)
-        opener, start = style.opener if form.functions else "", self._at
-        if form.functions and style.has_bare_calls and not (yield from self._calls(is_announced=False)):
-            self._at = start
-        if opener and form.structure and not self.num_calls:
-            # The reply is either calls or an answer, and a marker within an answer is text.
-            opener = opener if (yield from self._take(opener)) else ""
-            self._at = start
-        while (start := (yield from self._pass_on("content", opener))) >= 0:
-            announced = self._at
-            if not (yield from self._calls(is_announced=True)):
-                self._emit("content", self._text[start:announced])
-                self._at = announced
+                scanner.rewind(scanner.position - len(opener))
+                if not (has_called := (yield from self._calls("", is_announced=False))):
+                    yield from scanner.take(opener)
+            if not has_called:
+                self._content(opener)
+        self._emit("content", self._space)
 
-    def _calls(self, is_announced: bool) -> Reading[bool]:
-        """Whether there was one. Models stray from their format, so every format's punctuation is taken."""
-        yield from self._skip()
-        is_list = is_announced and (yield from self._take("["))
-        yield from self._skip()
-        if not ((yield from self._call_object(is_announced)) or (is_announced and (yield from self._named_call()))):
+    def _reasoning(self) -> Reading[None]:
+        reasoning, scanner = self._form.reasoning, self._scanner
+        if reasoning and ((yield from scanner.take_loosely(reasoning.opener)) or reasoning.is_open):
+            self.has_reasoned = True
+            yield from scanner.skip()
+            if not (yield from scanner.until((reasoning.closer,), self._thought)):
+                self._emit("reasoning", self._space)
+            self._space = ""
+            yield from scanner.skip()
+
+    def _messages(self) -> Reading[None]:
+        scanner, reasoning = self._scanner, self._form.reasoning
+        header = "analysis" if reasoning and reasoning.is_open else (yield from self._header())
+        while True:
+            recipient, ends = _RECIPIENT.search(header), _MESSAGE_ENDS
+            if recipient and self._schemas and self._open_call(recipient[1], is_announced=True):
+                yield from scanner.skip()
+                if (yield from scanner.peek()) == "{":
+                    self.is_call_open = not (yield from read_json(scanner, self._arguments))
+                    end = yield from scanner.until(ends, lambda _: None)
+                else:
+                    end = yield from scanner.until(ends, self._arguments)
+            elif "analysis" in header:
+                self.has_reasoned = True
+                yield from scanner.skip()
+                end, self._space = (yield from scanner.until(ends, self._thought)), ""
+            else:
+                end = yield from scanner.until(() if self._form.structure else ends, self._bare_content)
+            if not end:
+                return
+            if end in _HEADER_OPENERS:
+                scanner.rewind(scanner.position - len(end))
+            header = yield from self._header()
+
+    def _header(self) -> Reading[str]:
+        """Empty if the text goes on without one, as it does when the prompt has begun the message."""
+        pieces: list[str] = []
+        for opener in _HEADER_OPENERS:
+            if (yield from self._scanner.is_at(opener)):
+                yield from self._scanner.until(("<|message|>",), pieces.append)
+                break
+        return "".join(pieces)
+
+    def _calls(self, lead: str, is_announced: bool) -> Reading[bool]:
+        """Whether there was one. Models stray from their format, so JSON's and Mistral's forms are always taken."""
+        scanner, style, start = self._scanner, self._form.style, self._scanner.position
+        if not style.has_call_objects and (yield from self._named_calls(style, lead, is_announced)):
+            return True
+        scanner.rewind(start)
+        if (yield from self._call_objects(is_announced)):
+            return True
+        scanner.rewind(start)
+        if is_announced and (yield from self._named_calls(MISTRAL_WITH_IDS, "", is_announced)):
+            return True
+        scanner.rewind(start)
+        return False
+
+    def _close_calls(self) -> Reading[None]:
+        style = self._form.style
+        yield from self._scanner.take_loosely(style.end or ("" if style.has_call_objects else style.tail), True)
+        yield from self._scanner.skip()
+
+    def _named_calls(self, style: ToolFormat, lead: str, is_announced: bool) -> Reading[bool]:
+        scanner, num_before = self._scanner, self.num_calls
+        while True:
+            start = scanner.position
+            name = yield from self._head(style, lead)
+            if not self._open_call(name, is_announced or self.num_calls > num_before):
+                scanner.rewind(start)
+                break
+            self.is_call_open = not (yield from self._read_arguments(style, self._schemas.get(name or "", {})))
+            yield from scanner.take_loosely(style.tail.replace("`<", "` <"), may_be_cut=True)
+            lead = style.between
+        if self.num_calls > num_before:
+            yield from self._close_calls()
+        return self.num_calls > num_before
+
+    def _head(self, style: ToolFormat, lead: str) -> Reading[str | None]:
+        """The function's name, if its arguments follow."""
+        scanner, (before, after) = self._scanner, style.head.split("%s")
+        if not (yield from scanner.take_loosely(f"{lead} {before}".replace("><", "> <"))):
+            return None
+        yield from scanner.skip()
+        name = yield from scanner.run(_NAME_CHARACTERS)
+        if style.before_id and style.before_id in name:
+            name = name.rpartition(style.before_id)[0]
+        elif style.before_id and (yield from scanner.take(style.before_id)):
+            yield from scanner.run(_NAME_CHARACTERS)
+        yield from scanner.take_loosely(after)
+        if isinstance(style.syntax, Tags):
+            is_call = (yield from scanner.is_at(style.syntax.before_key)) or (yield from scanner.is_at(style.tail))
+        else:
+            is_call = yield from scanner.is_at(style.syntax.brackets[0] if style.syntax else "{")
+        return name if is_call else None
+
+    def _read_arguments(self, style: ToolFormat, schema: Schema) -> Reading[bool]:
+        scanner = self._scanner
+        if isinstance(style.syntax, Tags):
+            return (yield from TagReader(scanner, style.syntax, style.tail, schema, self._arguments).arguments())
+        if isinstance(style.syntax, Literals):
+            return (yield from LiteralReader(scanner, style.syntax, self._arguments).arguments())
+        yield from scanner.skip()
+        return (yield from read_json(scanner, self._arguments))
+
+    def _call_objects(self, is_announced: bool) -> Reading[bool]:
+        scanner = self._scanner
+        is_list = is_announced and (yield from scanner.take_loosely("["))
+        if not (yield from self._call_object(is_announced)):
             return False
         while True:
-            yield from self._skip(",;")
-            start = self._at
+            yield from scanner.skip(_BETWEEN_OBJECTS)
+            start = scanner.position
             if not (yield from self._call_object(is_announced)):
-                self._at = start
+                scanner.rewind(start)
                 break
         if is_list:
-            yield from self._take("]")
-        yield from self._skip()
-        closer = self._form.style.closer
-        if not (yield from self._take(closer)) and self._has_ended and closer.startswith(self._text[self._at :]):
-            self._at = len(self._text)  # the reply was cut off inside the marker
-        yield from self._skip()
+            yield from scanner.take("]")
+        yield from self._close_calls()
         return True
 
     def _call_object(self, is_announced: bool) -> Reading[bool]:
-        if not (yield from self._take("{")):
+        scanner = self._scanner
+        if not (yield from scanner.take_loosely("{")):
             return False
         is_named, has_arguments, held = False, False, ""
         while True:
-            yield from self._skip(",")
-            if (yield from self._peek()) != '"':
+            yield from scanner.skip(COMMAS)
+            if (yield from scanner.peek()) != '"':
                 break
             key = _string((yield from self._value()))
-            yield from self._skip(":")
+            yield from scanner.take_loosely(":")
+            yield from scanner.skip()
             if key in _ARGUMENT_KEYS and not has_arguments:
-                has_arguments, is_streamed = True, is_named and (yield from self._peek()) == "{"
-                raw = yield from self._value(is_streamed)
-                held = "" if is_streamed else _string(raw) or raw
+                has_arguments = True
+                if is_named and (yield from scanner.peek()) == "{":
+                    yield from read_json(scanner, self._arguments)
+                else:
+                    raw = yield from self._value()
+                    held = _string(raw) or raw
             elif key == "name" and not is_named:
                 if not (is_named := self._open_call(_string((yield from self._value())), is_announced)):
                     return False
             elif not (yield from self._value()):
                 break
             if is_named:
-                self._emit("arguments", held)
+                self._arguments(held)
                 held = ""
-        if (yield from self._take("}")) and is_named:
-            self._emit("arguments", "" if has_arguments else "{}")
+        if (yield from scanner.take("}")) and is_named:
+            self._arguments("" if has_arguments else "{}")
             self.is_call_open = False
         return is_named
 
-    def _named_call(self) -> Reading[bool]:
-        """Mistral's later form: the name, then the arguments."""
-        start = self._at
-        while FUNCTION_NAME.fullmatch((yield from self._peek())):
-            self._at += 1
-        name = self._text[start : self._at]
-        yield from self._take(ARGUMENTS_MARKER)
-        if (yield from self._peek()) != "{" or not self._open_call(name, is_announced=True):
-            return False
-        yield from self._value(is_streamed=True)
-        self.is_call_open = not self._is_value_whole
-        return True
+    def _value(self) -> Reading[str]:
+        pieces: list[str] = []
+        yield from read_json(self._scanner, pieces.append)
+        return "".join(pieces)
 
     def _open_call(self, name: str | None, is_announced: bool) -> bool:
-        """Without a marker, an object that has a name is a call only if that is a function's."""
-        is_known = any(function.name == name for function in self._form.functions)
-        if name is None or not (is_known or (is_announced and FUNCTION_NAME.fullmatch(name))):
+        """Without a marker, what looks like a call is one only if it has a function's name."""
+        if name is None or not (name in self._schemas or (is_announced and FUNCTION_NAME.fullmatch(name))):
             return False
-        self.num_calls, self.is_call_open = self.num_calls + 1, True
-        self._emit("name", name)
+        self.num_calls, self.is_call_open, self._space = self.num_calls + 1, True, ""
+        if self.num_calls == 1 or self._form.may_call_several:
+            self._pieces.append(ReplyPart("name", name))
         return True
 
-    def _value(self, is_streamed: bool = False) -> Reading[str]:
-        """The text of one JSON value, valid or not. A marker ends one that lacks its last bracket."""
-        start, depth, is_in_string, is_escaped = self._at, 0, False, False
-        self._is_value_whole = False
-        while not self._is_value_whole and (char := (yield from self._peek())):
-            if is_in_string:
-                is_in_string, is_escaped = is_escaped or char != '"', char == "\\" and not is_escaped
-            elif char == "<" or (depth == 0 and char in ",}]"):
-                break
-            else:
-                is_in_string, depth = char == '"', depth + (char in "{[") - (char in "}]")
-            self._at += 1
-            self._emit("arguments", char if is_streamed else "")
-            self._is_value_whole = depth == 0 and not is_in_string and char in '"}]'
-        return self._text[start : self._at]
+    def _arguments(self, text: str) -> None:
+        if self.num_calls == 1 or self._form.may_call_several:
+            self._emit("arguments", text)
 
-    def _pass_on(self, kind: Kind, marker: str) -> Reading[int]:
-        """Up to the marker and the space before it. Returns where those begin, or -1 at the end of the reply."""
-        while True:
-            start = self._at
-            if marker:
-                yield from self._skip()
-                if (yield from self._take(marker)):
-                    return start
-            char = yield from self._peek()
-            self._at += len(char)
-            self._emit(kind, self._text[start : self._at])
-            if not char:
-                return -1
+    def _thought(self, text: str) -> None:
+        self._emit("reasoning", self._without_last_space(text))
 
-    def _skip(self, punctuation: str = "") -> Reading[None]:
-        while (char := (yield from self._peek())) and (char.isspace() or char in punctuation):
-            self._at += 1
+    def _content(self, text: str) -> None:
+        self._emit("content", self._without_last_space(text))
 
-    def _take(self, word: str) -> Reading[bool]:
-        while (ahead := self._text[self._at : self._at + len(word)]) != word:
-            if self._has_ended or not word.startswith(ahead):
-                return False
-            yield
-        self._at += len(word)
-        return True
+    def _bare_content(self, text: str) -> None:
+        self._emit("content", text)
 
-    def _peek(self) -> Reading[str]:
-        """Empty at the end of the reply."""
-        while self._at == len(self._text) and not self._has_ended:
-            yield
-        return self._text[self._at : self._at + 1]
+    def _without_last_space(self, text: str) -> str:
+        body = text.rstrip()
+        if not body:
+            self._space += text
+            return ""
+        earlier, self._space = self._space, text[len(body) :]
+        return earlier + body
 
     def _emit(self, kind: Kind, text: str) -> None:
-        is_surplus = kind in ("name", "arguments") and self.num_calls > 1 and not self._form.may_call_several
-        if not text or is_surplus:
+        if not text:
             return
-        if self._pieces and self._pieces[-1].kind == kind != "name":
+        if self._pieces and self._pieces[-1].kind == kind:
             self._pieces[-1].text += text
         else:
             self._pieces.append(ReplyPart(kind, text))

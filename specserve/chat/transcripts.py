@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from specserve.chat.messages import for_template
+from specserve.chat.probing import profile_of
+from specserve.chat.rendering import render_conversation
 from specserve.chat.tool_formats import tool_format
 from specserve.errors import ConfigError, RequestError
 from specserve.files.samples import Sample
@@ -52,13 +53,11 @@ def transcribe_traffic(
 
 def _chat_texts(sample: Sample, tokenizer: Tokenizer, tool_parser: str | None) -> tuple[str, str]:
     """Its prompt, and all of it."""
-    template, style = tokenizer.template_for(bool(sample.tools)), tool_format(tool_parser, tokenizer.template_text)
+    style = tool_format(tool_parser, profile_of(tokenizer.template_for(has_tools=True)).tool_format)
 
     def render(messages: list[dict[str, Any]], is_prompt: bool) -> str:
-        flat = for_template(messages, sample.tools or (), template, style)
-        return tokenizer.render_chat_repeatably(
-            flat, sample.chat_template_kwargs, tools=sample.tools, add_generation_prompt=is_prompt
-        )
+        options: dict[str, Any] = {"tools": sample.tools, "add_generation_prompt": is_prompt, "fixes_date": True}
+        return render_conversation(tokenizer, messages, sample.chat_template_kwargs or {}, style, **options)
 
     assert sample.messages
     *earlier, last = sample.messages

@@ -1,7 +1,6 @@
 """Turns what a caller sent into a request that the engine can run to its end, or says why it cannot."""
 
 import random
-import re
 import reprlib
 import uuid
 from array import array
@@ -13,8 +12,9 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from specserve.chat.messages import for_template
+from specserve.chat.probing import profile_of
 from specserve.chat.reasoning import REASONING_PARSERS, Reasoning
+from specserve.chat.rendering import render_conversation
 from specserve.chat.tool_formats import tool_format
 from specserve.engine.messages import EngineInfo, Request
 from specserve.errors import ContextError, RequestError
@@ -42,8 +42,9 @@ class InputProcessor:
         fixes_date: bool = False,
     ) -> None:
         self.info, self.tokenizer = info, tokenizer
-        self.tool_format = tool_format(tool_parser, tokenizer.template_text)
-        self._render = tokenizer.render_chat_repeatably if fixes_date else tokenizer.render_chat
+        self.profile = profile_of(tokenizer.template_for(has_tools=True))
+        self.tool_format = tool_format(tool_parser, self.profile.tool_format)
+        self._fixes_date = fixes_date
         self._seeds = random.Random(seed)
         self.trials = Trials(partial(tokenizer.vocabulary, info.eos_tokens))
 
@@ -55,14 +56,12 @@ class InputProcessor:
         **options: Any,
     ) -> str:
         """The template writes every special token itself, so encode the result without adding any."""
-        tools = options.get("tools") or ()
-        template = options.get("chat_template") or self.tokenizer.template_for(has_tools=bool(tools))
-        if options.get("documents") and not re.search(r"\bdocuments\b", template):
-            raise RequestError("this model's chat template does not read documents; put them in a message", "documents")
-        flat = for_template(messages, tools if may_call else (), template, self.tool_format)
+        own = options.get("chat_template")
+        style = (own and profile_of(own).tool_format) or self.tool_format
+        options |= {"may_call": may_call, "fixes_date": self._fixes_date}
         # Some templates read as many fields as the square of the messages.
         with stopping_at_calls_of("jinja2.sandbox"):
-            return self._render(flat, variables or {}, **options)
+            return render_conversation(self.tokenizer, messages, variables or {}, style, **options)
 
     def marker_tokens(self, markers: Iterable[str]) -> dict[str, int]:
         return {marker: token for marker in markers if (token := self.tokenizer.token_of(marker)) is not None}
@@ -168,7 +167,8 @@ class InputProcessor:
         return replace(request, thinking_budget=budget)
 
     def _own_reasoning(self) -> Reasoning | None:
-        return next((one for one in REASONING_PARSERS.values() if self.tokenizer.token_of(one.closer)), None)
+        has_tokens = (one for one in REASONING_PARSERS.values() if self.tokenizer.token_of(one.opener))
+        return self.profile.reasoning or next(has_tokens, None)
 
     def _grammar(self, params: SamplingParams) -> str | None:
         if params.structured_outputs is None:

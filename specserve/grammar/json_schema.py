@@ -1,6 +1,6 @@
 """Reads JSON Schemas. They come from requests, so any keyword may hold a value of any type."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,6 +15,9 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
+_COMBINATIONS = ("anyOf", "oneOf", "allOf")
+_TYPING = {"type", "enum", "const"}
+_MAX_PARTS = 256  # that are looked at while a reply is parsed
 _MAIN_KEYWORDS = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
@@ -57,6 +60,57 @@ def referred_to(reference: object, root: Schema) -> object:
         except (LookupError, TypeError, ValueError):
             return None
     return target
+
+
+def _parts(schema: object, root: Schema) -> list[Schema]:
+    """The schema, and those that it refers to or combines."""
+    parts, seen, waiting = list[Schema](), set[int](), [schema]
+    while waiting and len(parts) < _MAX_PARTS:
+        if isinstance(one := waiting.pop(), dict) and id(one) not in seen:
+            seen.add(id(one))
+            parts.append(one)
+            waiting.append(referred_to(one.get("$ref"), root))
+            waiting += [
+                inner for keyword in _COMBINATIONS if isinstance(one.get(keyword), list) for inner in one[keyword]
+            ]
+    return parts
+
+
+def property_types(root: Schema) -> Callable[[str], set[str]]:
+    """For the name of a property, the types that the schema names for it anywhere. All, if it names none."""
+    holders = _parts(root, root)
+
+    def types(name: str) -> set[str]:
+        schemas = [map_at(one, "properties").get(name, one.get("additionalProperties")) for one in holders]
+        named = [types_of(part) for schema in schemas for part in _parts(schema, root) if _TYPING & part.keys()]
+        return set().union(*named) or set(_TYPES.values())
+
+    return types
+
+
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with a copy of all that it refers to."""
+    numbers: dict[str, int] = {}
+    waiting: list[str] = []
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(copied, value)]
+        if not isinstance(value, dict):
+            return value
+        copy = {key: copied(inner) for key, inner in value.items()}
+        if referred_to(reference := value.get("$ref"), root) is not None:
+            if reference not in numbers:
+                numbers[str(reference)] = len(numbers)
+                waiting.append(str(reference))
+            copy["$ref"] = f"#/$defs/{numbers[str(reference)]}"
+        return copy
+
+    alone, definitions = copied(schema), {}
+    while waiting:
+        reference = waiting.pop()
+        definitions[str(numbers[reference])] = copied(referred_to(reference, root))
+    return {**alone, "$defs": definitions} if definitions else dict(alone)
 
 
 def outline(schema: Schema) -> Schema:

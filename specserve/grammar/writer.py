@@ -2,23 +2,29 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import grammar_from
 
 from specserve.errors import RequestError
 from specserve.grammar.json_schema import Schema
+from specserve.grammar.raw_strings import exactly
 from specserve.grammar.schema_rewriting import for_llguidance
 from specserve.structured_outputs import StructuredOutputsParams
 
 # One space after a separator and no other whitespace. So a model cannot pad for ever, and keys are forced whole.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = "ANY_TEXT"
+_MAX_CHARACTERS = 4 << 20  # of its parts together, which may each repeat a definition
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _regex(pattern: str) -> str:
+    return "/" + re.sub(r"(?s)\\.|/|\n", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), pattern) + "/"
 
 
 class GrammarWriter:
@@ -27,6 +33,8 @@ class GrammarWriter:
         self._special_tokens = special_tokens
         self._rules = [rf"{ANY_TEXT}: /(.|\n)*/"]
         self._parts: list[dict[str, Any]] = []
+        self._names: dict[str, str] = {}  # of the parts and terminals, by their text
+        self._size = 0
 
     def finish(self, start: str) -> str:
         grammar = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
@@ -40,6 +48,14 @@ class GrammarWriter:
         self._rules.append(f"{name}{attribute}: {expression}")
         return name
 
+    def declare(self) -> str:
+        """The name of a rule that may be used before `define` gives it, and so may refer to itself."""
+        self._rules.append("")
+        return f"rule{len(self._rules) - 1}"
+
+    def define(self, name: str, expression: str) -> None:
+        self._rules[int(name.removeprefix("rule"))] = f"{name}: {expression}"
+
     def literal(self, text: str) -> str:
         markers = "|".join(map(re.escape, self._special_tokens))
         pieces = re.split(f"({markers})", text) if markers else [text]
@@ -52,6 +68,18 @@ class GrammarWriter:
     def up_to(self, marker: str) -> str:
         """Any text, and then the marker."""
         return self.rule(f"{ANY_TEXT} {self.literal(marker)}", "" if marker in self._special_tokens else "[lazy]")
+
+    def text_before(self, closer: str, patterns: Sequence[str] = ()) -> str:
+        """Text that matches all the patterns and does not hold the closer, and then the closer."""
+        marker = closer.strip()
+        text = " & ".join([*map(_regex, patterns or ["(?s:.*)"]), f"~/(?s:.*){exactly(marker)}(?s:.*)/"])
+        # In one terminal, because the lexer would take the beginning of the closer for more text, and never goes back.
+        inside, _, outside = closer.partition(marker) if marker in self._special_tokens else (closer, "", "")
+        terminal = f"({text}) {_quoted(inside) if inside else ''}"
+        if terminal not in self._names:
+            self._names[terminal] = f"TEXT{len(self._rules)}"
+            self._rules.append(f"{self._names[terminal]}: {terminal}")
+        return f"{self._names[terminal]} {'' if inside == closer else self.literal(marker + outside)}"
 
     def json(self, schema: Schema, param: str, is_lenient: bool = False) -> str:
         """A lenient one passes over the keywords that cannot be enforced."""
@@ -73,6 +101,20 @@ class GrammarWriter:
             raise RequestError(f"{param} cannot be compiled: {str(error)[:400]}", param) from error
 
     def _part(self, grammar: dict[str, Any]) -> str:
-        name = f"part{len(self._parts)}"
-        self._parts.append(grammar | {"name": name})
-        return f"@{name}"
+        if (text := repr(grammar)) not in self._names:
+            self._size += len(text)
+            if self._size > _MAX_CHARACTERS:
+                raise RequestError(f"the grammar would have more than {_MAX_CHARACTERS} characters", "tools")
+            self._names[text] = f"part{len(self._parts)}"
+            self._parts.append(grammar | {"name": self._names[text]})
+        return f"@{self._names[text]}"
+
+    def sequence(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
+        """The members in their order, each with whether it is required, and the separator between those present."""
+        first = later = ""  # all from a member on, where none has come before it and where one has
+        for expression, is_required in reversed(members):
+            member = self.rule(expression)
+            present = f"{member} {later}"
+            first = self.rule(present if is_required else f"{present} | {first}" if first else f"{member}?")
+            later = self.rule(f"({separator} {member}){'' if is_required else '?'} {later}")
+        return first

@@ -10,6 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from specserve.checkpoint.digests import unchanged_files
 from specserve.checkpoint.dummy import stand_in_tokenizer
@@ -29,6 +30,10 @@ _FIXED_DATE_MACRO = (
     + "".join(f"|replace('{field}', '{_FIXED_DATE.strftime(field)}')" for field in _DATE_FIELDS)
     + " }}{% endmacro +%}"
 )
+
+
+def with_fixed_date(template: str) -> str:
+    return _FIXED_DATE_MACRO + template if "strftime_now" in template else template
 
 
 def _load(source: TokenizerSource) -> Any:
@@ -103,10 +108,10 @@ class Tokenizer:
         templates = self.templates or ""
         return templates if isinstance(templates, str) else "\n".join(templates.values())
 
-    def template_for(self, has_tools: bool) -> str:
-        """The one that transformers will choose, or "" if it finds none."""
+    def template_for(self, has_tools: bool, asked: str | None = None) -> str:
+        """The one that transformers will choose, or "" if it finds none. `asked` is a template or the name of one."""
         try:
-            return str(self.transformers.get_chat_template(tools=[{}] if has_tools else None))
+            return str(self.transformers.get_chat_template(asked, tools=[{}] if has_tools else None))
         except ValueError:
             return ""
 
@@ -139,7 +144,13 @@ class Tokenizer:
         text: str = self._native.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]  # as in encode
         return text
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], **options: Any) -> str:
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        keeps_nulls: bool = False,
+        **options: Any,
+    ) -> str:
         """`variables` are a request's own, for the template to read; `options` are for transformers."""
         # They share one namespace there, so a variable could otherwise bring its own template to run.
         if variables and (
@@ -149,6 +160,10 @@ class Tokenizer:
         if not (self.has_chat_template or options.get("chat_template")):
             raise RequestError("this model has no chat template; send a plain prompt instead", "messages")
         try:
+            if keeps_nulls:  # apply_chat_template removes a content of None, which DeepSeek's templates test for
+                options["chat_template"] = self.template_for(bool(options.get("tools")), options.get("chat_template"))
+                variables = {**self.transformers.special_tokens_map, **variables}
+                return str(render_jinja_template([list(messages)], **options, **variables)[0][0])
             text: str = self.transformers.apply_chat_template(list(messages), tokenize=False, **options, **variables)
         except Exception as error:  # a template may raise anything for a conversation that it does not expect
             raise RequestError(f"the model's chat template refuses these messages: {error}", "messages") from error
@@ -158,8 +173,8 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
     ) -> str:
         """Gives the same text on any day. Some templates, such as gpt-oss's, write the date into the prompt."""
-        if "strftime_now" in (template := self.template_for(has_tools=bool(options.get("tools")))):
-            options["chat_template"] = _FIXED_DATE_MACRO + template
+        template = self.template_for(bool(options.get("tools")), options.get("chat_template"))
+        options["chat_template"] = with_fixed_date(template) or None
         return self.render_chat(messages, variables or {}, **options)
 
     def token_text(self, token: int) -> str:

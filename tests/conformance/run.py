@@ -10,9 +10,11 @@ from typing import NamedTuple
 from specserve import CheckpointError, ConfigError
 from specserve.models.heads.config import head_kind
 from specserve.tokenizer.files import VOCABULARY_FILES
+from tests.conformance.conversations import check_conversations
 from tests.conformance.models import check_config, check_head, check_tensor_names
+from tests.conformance.replies import check_calls
 from tests.conformance.start import check_start
-from tests.conformance.templates import check_template
+from tests.conformance.templates import check_template, load_template
 from tests.conformance.tokenizers import check_tokenizer
 
 
@@ -42,6 +44,8 @@ def _checks(root):
             yield "tokenizer", path, partial(_check_archive, path)
         if path.suffix == ".jinja":
             yield "template", path, partial(check_template, path)
+            yield "conversation", path, partial(_with_template, check_conversations, path)
+            yield "tool calls", path, partial(_with_template, check_calls, path)
         if any((path / name).exists() for name in VOCABULARY_FILES):
             yield "tokenizer", path, partial(check_tokenizer, path)
         if not (path / "config.json").exists():
@@ -53,6 +57,10 @@ def _checks(root):
         yield "start", path, partial(check_start, path)
         if (path / "model.safetensors.index.json").exists():
             yield "tensor names", path, partial(check_tensor_names, path)
+
+
+def _with_template(check, path):
+    return check(load_template(path)[0])
 
 
 def _check_archive(path):

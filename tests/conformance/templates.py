@@ -16,13 +16,18 @@ _SYSTEM, _USER = {"role": "system", "content": "Be brief."}, {"role": "user", "c
 CHATS = [[_USER], [_SYSTEM, _USER], [_USER, {"role": "assistant", "content": "En France."}, _USER]]
 
 
-def check_template(path):
+def load_template(path):
+    """Our input processor and transformers' tokenizer, each with this template."""
     with tempfile.TemporaryDirectory() as folder:
         byte_level_tokenizer().save_pretrained(folder)
         (Path(folder) / "chat_template.jinja").write_bytes(path.read_bytes())
         theirs = AutoTokenizer.from_pretrained(folder)
         ours = Tokenizer(TokenizerSource(Path(folder), {"model_type": "llama"}))
-    input_processor, compared = InputProcessor(SimpleNamespace(eos_tokens=frozenset([ours.eos_token_id])), ours), 0
+    return InputProcessor(SimpleNamespace(eos_tokens=frozenset([ours.eos_token_id])), ours), theirs
+
+
+def check_template(path):
+    (input_processor, theirs), compared = load_template(path), 0
     for chat in CHATS:
         try:
             expected = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)

@@ -7,8 +7,18 @@ import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion
 
-from specserve.chat.messages import for_template
-from specserve.chat.tool_formats import tool_format
+from specserve.chat.tool_formats import (
+    FORMATS,
+    GEMMA4,
+    HARMONY,
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_NAMED,
+    PYTHONIC,
+    QWEN_XML,
+)
+from tests.support.chat_templates import TEMPLATES
 from tests.support.engines import HI, Rig
 from tests.support.local_service import local_service
 from tests.support.servers import MODEL_NAME
@@ -23,11 +33,8 @@ CITY = {
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
 STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
 CALLS = [("weather", '{"city": "Oslo"}'), ("time", '{"city": "Lima"}')]
-MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
-STYLES = {
-    **{name: tool_format(name, "") for name in ("hermes", "llama3_json", "mistral")},
-    "later": tool_format("mistral", "[ARGS]"),
-}
+MARKERS = sorted({"<think>", "</think>", *(marker for style in FORMATS[:3] for marker in style.markers)})
+STYLES = {style.name: style for style in (HERMES, LLAMA, MISTRAL, QWEN_XML, PYTHONIC)} | {"later": MISTRAL_NAMED}
 
 
 @pytest.fixture(scope="module", params=["as text", "as special tokens"])
@@ -103,16 +110,18 @@ def test_a_schema_applies_after_the_reasoning(rig):
         assert not allows(service, "Hm.</think>Oslo")
 
 
-GEMMA4 = "<|channel>thought\nHm.\n<channel|>"
+THOUGHT = "<|channel>thought\nHm.\n<channel|>"
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant", "<|channel|>final<|message|>"
 
 
-@pytest.mark.parametrize(("thought", "header"), [(GEMMA4, ""), (ANALYSIS, FINAL)], ids=["gemma4", "gpt-oss"])
-def test_reasoning_in_channels_is_found_from_the_template(tmp_path, thought, header):
+@pytest.mark.parametrize(
+    ("style", "thought", "header"), [(GEMMA4, THOUGHT, ""), (HARMONY, ANALYSIS, FINAL)], ids=["gemma4", "gpt-oss"]
+)
+def test_reasoning_and_calls_in_channels_are_found_from_the_template(tmp_path, style, thought, header):
     tokenizer, answer = byte_level_tokenizer(), '{"city": "Oslo"}'
-    tokenizer.add_tokens(sorted(set(re.findall("<.*?>", thought))), special_tokens=True)
-    tokenizer.chat_template += f"{{# {thought} #}}"
-    with local_service(Rig(save_tiny_model(tmp_path, tokenizer=tokenizer))) as service:
+    tokenizer.add_tokens(sorted({*re.findall("<.*?>", thought), *style.markers, style.hand_over}), special_tokens=True)
+    tokenizer.chat_template = TEMPLATES[style.name]
+    with local_service(Rig(save_tiny_model(tmp_path, tokenizer=tokenizer, max_position_embeddings=2048))) as service:
         for service.script, reasoning in ((thought + header + answer, "Hm."), (header + answer, None)):
             for fields in (
                 {},
@@ -121,12 +130,24 @@ def test_reasoning_in_channels_is_found_from_the_template(tmp_path, thought, hea
                 assert both_ways(service, **fields) == [(reasoning, answer, [], "stop")]
             assert allows(service, service.script)
             assert not allows(service, service.script.replace("Oslo", "Bonn"))
+        call = thought + style.write(CALLS[:1])
+        for tools, service.script in ((TOOLS, f"{call}{style.hand_over}A made-up result."), (STRICT, call)):
+            assert both_ways(service, tools=tools) == [("Hm.", "", CALLS[:1], "tool_calls")]
+        assert allows(service, call)
 
 
-def test_tools_are_described_for_a_template_that_only_reads_them_from_a_message():
-    template = "{% for message in messages %}{{ message['tools'] if 'tools' in message }}{% endfor %}"
-    assert "weather" in for_template(HI, TOOLS, template, STYLES["hermes"])[0]["content"]
-    assert for_template(HI, TOOLS, template + "{{ tools }}", STYLES["hermes"]) == HI
+def test_no_reasoning_effort_beats_the_servers_default_but_not_the_requests_own_switch(tiny):
+    rig = Rig(tiny, chat_template=TEMPLATES["hermes"])
+    with local_service(rig, default_chat_template_kwargs={"enable_thinking": True}) as service:
+
+        def thinks(**fields):
+            tokens = service.http.post("/tokenize", json={"messages": HI, **fields}).json()["tokens"]
+            return not rig.engine.tokenizer.decode(tokens).endswith("</think>")
+
+        assert thinks()
+        assert thinks(reasoning_effort="low")
+        assert not thinks(reasoning_effort="none")
+        assert thinks(reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
 
 
 def test_a_call_and_its_result_reach_a_template_that_knows_no_tools(smol):

@@ -24,9 +24,13 @@ _RECORDED_FIELDS = {
 }
 
 
-def _template_variables(body: Conversation, context: Context) -> Json:
+def _own_variables(body: Conversation, context: Context) -> Json:
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    return context.config.default_chat_template_kwargs | effort | (body.chat_template_kwargs or {})
+    return context.input_processor.profile.with_switches(effort | (body.chat_template_kwargs or {}))
+
+
+def _template_variables(body: Conversation, context: Context) -> Json:
+    return context.config.default_chat_template_kwargs | _own_variables(body, context)
 
 
 def render(body: Conversation, context: Context) -> str:
@@ -55,13 +59,15 @@ class ChatCall(Call):
     def __init__(self, body: ChatBody, context: Context) -> None:
         input_processor, (functions, must_call), text = context.input_processor, body.functions(), render(body, context)
         prompt = input_processor.encode(text, body.add_special_tokens, param="messages")
-        reasoning = reasoning_format(context.config.reasoning_parser, input_processor.tokenizer.template_text)
+        reasoning = reasoning_format(context.config.reasoning_parser, input_processor.profile.reasoning)
         reasoning = reasoning.after(text) if reasoning else None
         super().__init__(
             body,
             context,
             ReplyForm(reasoning, functions, input_processor.tool_format, must_call, body.may_call_several),
         )
+        if functions:
+            self._stop_at(self._form.style.hand_over)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         self._add_requests([prompt], "messages", body.max_completion_tokens or body.max_tokens, None, logprobs=logprobs)
         if reasoning:
@@ -76,6 +82,12 @@ class ChatCall(Call):
             describe_prompt = partial(_recorded_prompt, body, context)
             describe_reply = partial(_recorded_reply, self._form, self._hides_reasoning)
             self.recording = Recording(context.traffic_slot, body, self.requests[0], describe_prompt, describe_reply)
+
+    def _stop_at(self, marker: str) -> None:
+        """Not every checkpoint lists it among its end tokens, and the model would go on to make up the results."""
+        token = self._tokenizer.token_of(marker)
+        if token is not None and token not in self._input_processor.info.eos_tokens:
+            self._fields["stop_token_ids"] = [*self._fields.get("stop_token_ids", ()), token]
 
     def _whole_choice(self, update: Update) -> Json:
         texts, functions = _joined(self._read(update))
@@ -183,7 +195,7 @@ def _recorded_prompt(body: ChatBody, context: Context) -> Json:
     fields["messages"] = [message | {"content": content_text(message)} for message in fields["messages"]]
     variables = _template_variables(body, context)
     # So that the gate can judge other defaults on the same requests.
-    own = {*(body.chat_template_kwargs or ()), *(["reasoning_effort"] if body.reasoning_effort else ())}
+    own = _own_variables(body, context).keys()
     added = {"chat_template_kwargs": variables, SERVER_DEFAULTS: sorted(variables.keys() - own)}
     return fields | {name: value for name, value in added.items() if value}
 

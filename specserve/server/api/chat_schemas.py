@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.chat.reply_form import Function
-from specserve.chat.reply_parser import FUNCTION_NAME
+from specserve.chat.tool_formats import FUNCTION_NAME
 from specserve.errors import RequestError
 from specserve.grammar.json_schema import types_of
 from specserve.server.api.schemas import Body, GenerationBody, ListOf, NumLogprobs
