@@ -47,6 +47,15 @@ def test_nothing_is_lost_and_the_templates_own_calls_are_parsed(under, name):
     check_calls(input_processor)
 
 
+def test_calls_of_earlier_turns_are_kept_from_a_template_that_drops_them(under):
+    recent = "'user' not in messages[loop.index :] | map(attribute='role')"
+    template = TEMPLATES["hermes"].replace("{% for call in m.tool_calls or [] %}", "{% for call in calls %}")
+    template = template.replace("<{{ m.role }}>", f"<{{{{ m.role }}}}>{{% set calls = m.tool_calls if {recent} %}}")
+    input_processor = under(template)
+    assert not input_processor.profile.needs.calls_as_text
+    check_conversations(input_processor)
+
+
 def test_the_check_notices_what_a_template_loses(under):
     with pytest.raises(AssertionError, match="lacks"):
         check_conversations(under("{{ messages[-1].content }}"))

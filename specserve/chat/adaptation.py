@@ -37,6 +37,7 @@ class Needs:
     whole_tools: bool = False  # each has a description and parameters
     calls_as_text: bool = False
     results_as_text: bool = False
+    earlier_turns_as_text: bool = False  # the calls and results before the user's last message
     stray_results_as_text: bool = False  # those that follow no call
     named_results: bool = False
     ordered_results: bool = False  # it shows no ids, so only the order ties a result to its call
@@ -50,6 +51,9 @@ class Needs:
     missing_header: str = ""  # that of the assistant, if the template begins only the first round properly
     # Reasoning
     reasoning: Literal["field", "thinking", "block"] = "field"
+
+
+_ALL_AS_TEXT = Needs(calls_as_text=True, results_as_text=True, stray_results_as_text=True, ordered_results=True)
 
 
 def adapted(messages: list[Message], tools: Sequence[Any], needs: Needs, style: ToolFormat) -> list[Message]:
@@ -91,12 +95,14 @@ def _result_as_text(result: Message) -> Message:
 def _with_rounds_rewritten(messages: list[Message], needs: Needs, style: ToolFormat) -> Iterator[Message]:
     """A round is a message with calls, and the results that come before the assistant's next message."""
     starts = [place for place, message in enumerate(messages) if place == 0 or message["role"] == "assistant"]
+    last_user = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=-1)
     num_calls = 0
     for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
         rest = messages[start:end]
         if calls := messages[start].get("tool_calls"):
             results = [message for message in rest[1:] if message["role"] == "tool"]
-            yield from _round(messages[start], results, num_calls, needs, style)
+            own_needs = _ALL_AS_TEXT if needs.earlier_turns_as_text and start < last_user else needs
+            yield from _round(messages[start], results, num_calls, own_needs, style)
             rest, num_calls = [message for message in rest[1:] if message["role"] != "tool"], num_calls + len(calls)
         for message in rest:
             is_lost = {"tool": needs.stray_results_as_text, "function": needs.function_role_as_text}
@@ -158,7 +164,7 @@ def _arguments(arguments: Any, needs: Needs, style: ToolFormat) -> Any:
     is_object = isinstance(arguments, dict)
     if not is_object and (needs.arguments == "object" or (needs.calls_as_text and style.syntax)):
         return {"arguments": arguments}
-    if needs.arguments == "text" or not (is_object or needs.calls_as_text):
+    if needs.arguments == "text":
         return arguments if isinstance(arguments, str) else to_json(arguments)
     return arguments
 

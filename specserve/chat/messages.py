@@ -55,8 +55,7 @@ def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
     for call in parsed:
         call.setdefault("type", "function")
         function = call["function"]
-        if not isinstance(function.get("name"), str):
-            raise RequestError("each of tool_calls needs the name of its function", "messages")
+        function["name"] = str(function.get("name"))
         arguments = function["arguments"] = function.get("arguments") or {}
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):  # a call that was cut off stays text

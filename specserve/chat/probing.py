@@ -189,7 +189,8 @@ class _Prober:
             self._need(arguments="text")
         if self._keeps(_ROUND, null_content=True) and len(self._prompt(_ROUND, null_content=True)) < len(prompt):
             self._need(null_content=True)
-        self._choose([[_ASK, _calls("A", arguments='{"city": "ProbeCut'), _result("A")]], {"arguments": "object"})
+        odd = [[_ASK, _calls("A", arguments=text), _result("A")] for text in ('{"city": "ProbeCut', '["ProbeListed"]')]
+        self._choose(odd, {"arguments": "object"})
 
     def _tool_format(self) -> ToolFormat | None:
         if self._needs.calls_as_text:
@@ -211,9 +212,11 @@ class _Prober:
         one_id = [_ASK, _calls("A", call_id=_SHORT_ID), _say("tool", "Result", tool_call_id=_SHORT_ID)]
         shows_ids = self._prompt(one_id).count(_SHORT_ID) > 1 or self._needs.ids == "with the name"
         self._need(ordered_results=not shows_ids)
+        self._choose([[*_ROUND, _ANSWER, _ASK_AGAIN]], {"earlier_turns_as_text": True})
         self._choose([[*_ROUND, _ASK_AGAIN]], {"answers_before_users": True})
 
         self._probe_texts_beside_calls()
+        self._choose([[_ASK, _ANSWER, *_ROUND[1:]]], {"merged_turns": True})
         stray = [[_ASK, _ANSWER, _result("A")], [*_ROUND, _result("B")]]
         if self._needs.results_as_text or not all(map(self._keeps, stray)):
             self._need(stray_results_as_text=True)

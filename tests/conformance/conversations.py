@@ -54,6 +54,7 @@ def _shapes(new_id):
     yield "text before calls", [ask, answer, *_round([1, 2], new_id)]
     yield "a later instruction", [ask, *first, answer, say("developer", "Later"), again]
     yield "a cut-off call", [ask, *_round([1], new_id, arguments='{"place": "WordPlace1'), again]
+    yield "a list of arguments", [ask, *_round([1], new_id, arguments='["WordPlace1"]')]
     if new_id(1):
         yield "results in reverse", [ask, *_round([1, 2], new_id, is_reversed=True)]
 
