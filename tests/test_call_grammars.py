@@ -150,6 +150,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict(
         Grammar(style, [Function("f", schema, True)])
 
 
+def test_a_small_schema_that_stands_for_a_huge_one_is_refused():
+    doubling = {str(level): {"anyOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(25)}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": doubling | {"25": {"type": "string"}}}
+    with pytest.raises(RequestError, match="expand to more than"):
+        Grammar(QWEN_XML, [Function("f", schema, True)])
+
+
 @OWN_SYNTAX
 def test_hundreds_of_optional_arguments_compile(style):
     schema = {"properties": {f"p{number:03}": {"type": "integer", "maximum": number} for number in range(300)}}

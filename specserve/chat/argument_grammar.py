@@ -24,7 +24,7 @@ _UNSUPPORTED = {
     *("oneOf", "not", "if", "contains", "uniqueItems", "prefixItems", "unevaluatedItems", "minProperties"),
     *("maxProperties", "propertyNames", "patternProperties", "dependentRequired", "dependentSchemas", "dependencies"),
 }
-_MAX_STEPS = 1 << 16
+_CHARACTERS_OF_A_STEP = 32
 _ANYTHING: Schema = {}
 
 
@@ -34,7 +34,6 @@ class ArgumentGrammar:
         self._root = for_llguidance(schema, is_lenient, "tools")
         self._rules: dict[int, tuple[object, str]] = {}  # with the schema, so that its id stays its own
         self._unwritten: list[tuple[object, str]] = []
-        self._steps = 0
 
     def expression(self) -> str:
         objects = [one for one in self._alternatives(self._root) if "object" in types_of(one)]
@@ -56,9 +55,9 @@ class ArgumentGrammar:
     def _alternatives(self, schema: object, depth: int = 0) -> Iterator[Schema]:
         """Schemas without references and combinations, which together allow what this one does."""
         stop_if_abandoned()
-        self._steps += 1
-        if depth > MAX_SCHEMA_DEPTH or self._steps > _MAX_STEPS:
-            raise RequestError("a tool's schema has too many references or alternatives", "tools")
+        self._writer.spend(_CHARACTERS_OF_A_STEP + (len(schema) if isinstance(schema, dict) else 0))
+        if depth > MAX_SCHEMA_DEPTH:
+            raise RequestError(f"a tool's schema combines more than {MAX_SCHEMA_DEPTH} others for one value", "tools")
         if schema is False:
             return
         if schema is not True and not isinstance(schema, dict):
@@ -80,6 +79,9 @@ class ArgumentGrammar:
 
     def _merged(self, outer: Schema, inner: Schema) -> Schema | bool:
         merged = {**outer, **inner}
+        self._writer.spend(
+            sum(len(value) for value in (*outer.values(), *inner.values()) if isinstance(value, dict | list))
+        )
         if not types_of(outer) & types_of(inner):
             return False
         is_closed = "additionalProperties" in merged and map_at(outer, "properties") and map_at(inner, "properties")
@@ -113,6 +115,7 @@ class ArgumentGrammar:
         schemas = {**map_at(schema, "properties")}
         schemas |= {name: others for name in required if name not in schemas}
         names = [name for name in schemas if name in required or any(True for _ in self._alternatives(schemas[name]))]
+        writer.spend(sum(map(len, schemas)))
         separator = writer.literal(syntax.separator) if isinstance(syntax, Literals) else ""
         if self._nests:
             names.sort(key=str.lower)  # the order in which Gemma's template shows them to the model

@@ -16,7 +16,7 @@ from specserve.structured_outputs import StructuredOutputsParams
 # One space after a separator and no other whitespace. So a model cannot pad for ever, and keys are forced whole.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = "ANY_TEXT"
-_MAX_CHARACTERS = 4 << 20  # of its parts together, which may each repeat a definition
+_MAX_CHARACTERS = 4 << 20
 
 
 def _quoted(text: str) -> str:
@@ -48,6 +48,12 @@ class GrammarWriter:
         self._rules.append(f"{name}{attribute}: {expression}")
         return name
 
+    def spend(self, characters: int) -> None:
+        """References and combinations let a small schema stand for a huge one."""
+        self._size += characters
+        if self._size > _MAX_CHARACTERS:
+            raise RequestError(f"the tools' schemas expand to more than {_MAX_CHARACTERS} characters", "tools")
+
     def declare(self) -> str:
         """The name of a rule that may be used before `define` gives it, and so may refer to itself."""
         self._rules.append("")
@@ -72,6 +78,7 @@ class GrammarWriter:
     def text_before(self, closer: str, patterns: Sequence[str] = ()) -> str:
         """Text that matches all the patterns and does not hold the closer, and then the closer."""
         marker = closer.strip()
+        self.spend(sum(map(len, patterns)))
         text = " & ".join([*map(_regex, patterns or ["(?s:.*)"]), f"~/(?s:.*){exactly(marker)}(?s:.*)/"])
         # In one terminal, because the lexer would take the beginning of the closer for more text, and never goes back.
         inside, _, outside = closer.partition(marker) if marker in self._special_tokens else (closer, "", "")
@@ -101,10 +108,8 @@ class GrammarWriter:
             raise RequestError(f"{param} cannot be compiled: {str(error)[:400]}", param) from error
 
     def _part(self, grammar: dict[str, Any]) -> str:
-        if (text := repr(grammar)) not in self._names:
-            self._size += len(text)
-            if self._size > _MAX_CHARACTERS:
-                raise RequestError(f"the grammar would have more than {_MAX_CHARACTERS} characters", "tools")
+        self.spend(len(text := repr(grammar)))
+        if text not in self._names:
             self._names[text] = f"part{len(self._parts)}"
             self._parts.append(grammar | {"name": self._names[text]})
         return f"@{self._names[text]}"
