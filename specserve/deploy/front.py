@@ -1,6 +1,7 @@
 """The service of `specserve deploy`: the routes of `serve`, with replicas behind them."""
 
 import asyncio
+import gc
 import importlib
 import logging
 import os
@@ -172,6 +173,7 @@ class Front(Service):
         # transformers takes seconds to import. That happens while the replicas start.
         importing = asyncio.to_thread(importlib.import_module, "specserve.engine.input_processor")
         await first_failure(*(traffic.open() for traffic in self._traffic.values()), importing)
+        gc.freeze()  # or each full collection would scan all that transformers and Ray have made, and pause the streams
         self.has_opened.set()
 
     async def _tick(self) -> None:

@@ -12,6 +12,7 @@ from anthropic.types.beta import message_create_params
 from pydantic import BaseModel, TypeAdapter
 
 from specserve.server.api import generation
+from specserve.server.api.context_edits import ClearThinking
 from specserve.server.api.message_schemas import MessagesBody
 from specserve.server.api.messages import MessageCall
 from specserve.server.http.bodies import MAX_BODY_BYTES
@@ -265,6 +266,37 @@ def test_text_in_any_block_reaches_the_prompt_unless_it_is_cleared(service):
     assert "Only now" not in prompt_of(service, messages=[*messages, said("assistant", text("Oh.")), *HI])
 
 
+def test_context_management_clears_old_thinking_and_results_when_it_pays(service):
+    def turn(number):
+        use = USE | {"id": str(number), "name": "kept" if number == 0 else "weather", "input": {"day": f"day{number}"}}
+        result = {"type": "tool_result", "tool_use_id": use["id"], "content": f"result{number} " + "rain " * 30}
+        return [*HI, said("assistant", {"type": "thinking", "thinking": f"thought{number}"}, use), said("user", result)]
+
+    def edited(**edit):
+        fields = {"messages": messages, "context_management": {"edits": [edit]}}
+        applied = service.anthropic.beta.messages.create(**LEAST | fields).context_management.applied_edits
+        prompt, count = service.seen[-1].prompt, post(service, COUNT, **fields).json()
+        saved = sum(edit.cleared_input_tokens for edit in applied)
+        assert count == {"input_tokens": len(prompt), "context_management": {"original_input_tokens": whole}}
+        assert len(prompt) + saved == whole
+        return applied, re.findall(r"(?:day|result)\d", service.rig.engine.tokenizer.decode(prompt))
+
+    messages = [message for number in range(4) for message in turn(number)]
+    whole = post(service, COUNT, messages=messages).json()["input_tokens"]
+    clear = {"type": "clear_tool_uses_20250919", "keep": {"type": "tool_uses", "value": 1}, "exclude_tools": ["kept"]}
+    assert edited(**clear)[0] == edited(**clear, trigger={"type": "tool_uses", "value": 4})[0] == []
+    clear["trigger"] = {"type": "input_tokens", "value": whole - 1}
+    assert edited(**clear, clear_at_least={"type": "input_tokens", "value": 999})[0] == []
+    (report,), left = edited(**clear)
+    assert (report.cleared_tool_uses, left) == (2, ["day0", "result0", "day1", "day2", "day3", "result3"])
+    assert edited(**clear, clear_tool_inputs=True)[1] == ["day0", "result0", "day3", "result3"]
+
+    assert edited(type="clear_thinking_20251015")[0][0].cleared_thinking_turns == 3
+    keep_two = ClearThinking(type="clear_thinking_20251015", keep={"type": "thinking_turns", "value": 2})
+    left, _ = keep_two.apply(chat_of(messages=messages)["messages"], len)
+    assert [message["reasoning"] for message in left if "reasoning" in message] == ["thought2", "thought3"]
+
+
 def test_every_field_of_the_sdk_is_declared_or_refused_or_documented_as_without_effect():
     manual = (Path(__file__).parents[2] / "docs/agents.md").read_text()
     refused, idle = (
@@ -298,6 +330,8 @@ def test_every_field_of_the_sdk_is_declared_or_refused_or_documented_as_without_
         ({"thinking": {"type": "enabled"}}, "budget_tokens"),
         ({"stop_sequences": ["a"] * 33}, "stop_sequences"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "strng"}}}}, "output_config.format"),
+        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
+        ({"messages": [said("assistant", USE | {"input": {"a": "b" * 2**20}})]}, "content.0.input may have at most"),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

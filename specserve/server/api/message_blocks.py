@@ -1,13 +1,13 @@
 """Anthropic's content blocks as the messages of a chat."""
 
 import base64
-import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from specserve.errors import RequestError
 from specserve.process.abandonment import stop_if_abandoned
+from specserve.server.http.json_body import MAX_ARGUMENT_CHARACTERS, written_again
 
 Json = dict[str, Any]
 Placed = tuple[str, Any]  # a block, after its place in the body, for error messages
@@ -46,7 +46,11 @@ def _joined(texts: Sequence[object]) -> str:
 
 
 def _texts(content: object, place: str) -> str:
-    return _joined([_text(*placed) for placed in _placed(content, place)])
+    """Of a document or a search result, which hold no others."""
+    blocks = _placed(content, place)
+    if others := [inner_place for inner_place, block in blocks if not _is_text(block)]:
+        raise RequestError(f"{others[0]} must be a text block", "messages")
+    return _joined([_text(*placed) for placed in blocks])
 
 
 def _text(place: str, block: Any) -> str:
@@ -143,7 +147,8 @@ class Transcript:
         for place, block in blocks:
             match block:
                 case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
-                    function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+                    written = written_again(arguments, f"{place}.input", MAX_ARGUMENT_CHARACTERS)
+                    function = {"name": name, "arguments": written}
                     calls.append({"id": call_id, "type": "function", "function": function})
                 case {"type": "thinking", "thinking": str(thought)}:
                     thoughts.append(thought or _omitted_thinking(block.get("signature")))

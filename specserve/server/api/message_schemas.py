@@ -1,16 +1,17 @@
 """The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens, and the chat that they stand for."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from specserve.errors import RequestError
 from specserve.sampling_params import MAX_STOP_STRINGS
+from specserve.server.api.context_edits import ContextManagement
 from specserve.server.api.message_blocks import Transcript
 from specserve.server.api.other_fields import REFUSED_IN_GENERATION, Refusals
 from specserve.server.api.schemas import Body, ListOf, Prediction, SamplingFields
-from specserve.server.http.json_body import MAX_TOOLS
+from specserve.server.http.json_body import MAX_TOOLS, written_again
+from specserve.structured_outputs import MAX_SCHEMA_CHARACTERS
 
 Json = dict[str, Any]
 
@@ -85,7 +86,7 @@ class CountTokensBody(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
-    context_management: Json | None = None  # its edits are optional, and the reply says that none was applied
+    context_management: ContextManagement | None = None
     chat_template_kwargs: Json | None = None
 
     def check(self) -> None:
@@ -182,6 +183,8 @@ def _as_chat_tool(tool: Json) -> Json:
     _check_tool(tool, "tool_addition")  # the others have passed already
     description = tool.get("description") or ""
     if examples := tool.get("input_examples"):
-        description = f"{description}\nExample inputs: {json.dumps(examples, ensure_ascii=False)}".lstrip()
+        description = (
+            f"{description}\nExample inputs: {written_again(examples, 'tools', MAX_SCHEMA_CHARACTERS)}".lstrip()
+        )
     function = {"name": tool["name"], "description": description, "parameters": tool["input_schema"]}
     return {"type": "function", "function": function | ({"strict": True} if tool.get("strict") is True else {})}

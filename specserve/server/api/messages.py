@@ -28,9 +28,23 @@ _DELTAS = {
 }
 
 
+def _edited_chat(body: CountTokensBody, context: Context) -> tuple[ChatBody, list[Json]]:
+    """With the reports of the edits that `context_management` has made."""
+    fields, applied = body.as_chat(), list[Json]()
+
+    def count(messages: list[Json]) -> int:
+        return count_tokens(ChatBody.of(fields | {"messages": messages}), context, "messages")
+
+    if body.context_management:
+        fields["messages"], applied = body.context_management.apply(fields["messages"], count)
+    return ChatBody.of(fields), applied
+
+
 def count_message_tokens(body: CountTokensBody, context: Context) -> Json:
-    count = count_tokens(ChatBody.of(body.as_chat()), context, "messages")
-    unedited = {"context_management": {"original_input_tokens": count}} if body.context_management else {}
+    chat, applied = _edited_chat(body, context)
+    count = count_tokens(chat, context, "messages")
+    original = count + sum(edit["cleared_input_tokens"] for edit in applied)
+    unedited = {"context_management": {"original_input_tokens": original}} if body.context_management else {}
     return {"input_tokens": count, **unedited}
 
 
@@ -62,7 +76,7 @@ class MessageCall(ChatCall):
 
     def __init__(self, body: MessagesBody, context: Context) -> None:
         self._max_tokens, self._context_length = body.max_tokens, context.input_processor.info.limits.max_model_len
-        chat = ChatBody.of(body.as_chat())
+        chat, applied = _edited_chat(body, context)
         try:
             super().__init__(chat, context)
         except ContextError as error:
@@ -79,7 +93,7 @@ class MessageCall(ChatCall):
         self._grammar_param = "tools" if self._grammar_param == "tools" else "output_config.format"
         self._omits_thinking = bool(body.thinking and body.thinking.display == "omitted")
         self._eager_tools = {tool["name"] for tool in body.tools or () if tool.get("eager_input_streaming")}
-        self._edits: Json = {"context_management": {"applied_edits": []}} if body.context_management else {}
+        self._edits: Json = {"context_management": {"applied_edits": applied}} if body.context_management else {}
         self._blocks: list[_Block] = []
 
     def whole(self, updates: list[Update]) -> Json:

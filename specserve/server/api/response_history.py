@@ -1,6 +1,5 @@
 """A request's view of the stored responses: the conversation that it continues, and the turn that it adds."""
 
-import json
 import re
 from typing import Any
 
@@ -10,7 +9,7 @@ from specserve.errors import RequestError
 from specserve.server.api.response_items import is_reference
 from specserve.server.http.bodies import MAX_BODY_BYTES
 from specserve.server.http.errors import ApiError
-from specserve.server.http.json_body import parse_body
+from specserve.server.http.json_body import parse_body, written_again
 from specserve.server.http.json_writer import json_pieces
 from specserve.server.response_store import Entry, ResponseStore, Turn
 
@@ -54,7 +53,10 @@ class History:
             written += piece.encode()
             if len(written) > min(self._store.max_bytes, MAX_BODY_BYTES):
                 return False
-        turn = Turn(_listed([*self._own, *map(_without_logprobs, response["output"])]), self._previous)
+        try:
+            turn = Turn(_listed([*self._own, *map(_without_logprobs, response["output"])]), self._previous)
+        except RequestError:
+            return False
         return self._store.put(self._scope, response["id"], bytes(written), turn)
 
     def _entry(self, response_id: str) -> Entry:
@@ -79,11 +81,10 @@ class History:
 
 
 def _listed(items: list[Any]) -> bytes:
-    written = (
-        bytes(item) if isinstance(item, msgspec.Raw) else json.dumps(item, ensure_ascii=False).encode()
+    return b",".join(
+        bytes(item) if isinstance(item, msgspec.Raw) else written_again(item, "input", MAX_BODY_BYTES).encode()
         for item in items
     )
-    return b",".join(written)
 
 
 def _without_logprobs(item: Json) -> Json:

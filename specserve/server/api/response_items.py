@@ -8,6 +8,7 @@ from specserve.errors import RequestError
 from specserve.process.abandonment import stop_if_abandoned
 from specserve.server.api.arguments import INPUT
 from specserve.server.api.response_tools import TOOL_SEARCH, function_name
+from specserve.server.http.json_body import MAX_ARGUMENT_CHARACTERS, written_again
 
 Json = dict[str, Any]
 
@@ -61,7 +62,7 @@ def _add_item(messages: list[Json], item: Json) -> None:
         case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": str(text)}:
             add_call(call_id, name, json.dumps({INPUT: text}, ensure_ascii=False))
         case {"type": "tool_search_call", "call_id": str(call_id), "arguments": arguments}:
-            add_call(call_id, TOOL_SEARCH, json.dumps(arguments, ensure_ascii=False))
+            add_call(call_id, TOOL_SEARCH, written_again(arguments, "input.arguments", MAX_ARGUMENT_CHARACTERS))
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
             messages.append({"role": "tool", "tool_call_id": call_id, "content": _as_chat_content(output)})
         case {"type": "tool_search_output", "call_id": str(call_id), "tools": [*tools]}:

@@ -56,9 +56,11 @@ class Toolbox:
             case {"type": "tool_search"}:
                 return _as_chat_tool({"name": TOOL_SEARCH})
             case {"type": "allowed_tools", "mode": mode, "tools": [*tools]}:
-                if len(tools) > MAX_TOOLS:
-                    raise RequestError(f"allowed_tools may have at most {MAX_TOOLS} entries", "tool_choice")
-                allowed = [one for tool in tools for one in self._allowed(tool)]
+                allowed = []
+                for tool in tools:
+                    allowed += self._allowed(tool)
+                    if max(len(tools), len(allowed)) > MAX_TOOLS:
+                        raise RequestError(f"allowed_tools may name at most {MAX_TOOLS} tools", "tool_choice")
                 return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
         return choice
 

@@ -182,8 +182,8 @@ class ResponseCall(ChatCall):
         if piece.kind == "name":
             item |= self._call_item(piece.text)
         else:
-            item |= {"type": _TEXT_ITEMS[piece.kind], "content": []}
-            item.update({"summary": []} if piece.kind == "reasoning" else {"role": "assistant"})
+            own: Json = {"summary": []} if piece.kind == "reasoning" else {"role": "assistant"}
+            item |= {"type": _TEXT_ITEMS[piece.kind], "content": [], **own}
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
         if piece.kind != "name":
             text: Json = {"type": "output_text", "annotations": [], "logprobs": _Logprobs(self._token_logprobs)}

@@ -21,6 +21,7 @@ MAX_TOOLS = 512
 MAX_PROMPT_TOKENS = 1 << 22
 MAX_TOKENIZED = 1 << 20
 MAX_OTHER_ENTRIES = 65536
+MAX_ARGUMENT_CHARACTERS = 1 << 20  # of a call that is sent back as an object
 
 # By path, with "*" for any place in a list.
 _MAX_ENTRIES = {
@@ -54,6 +55,18 @@ def parse_body(content: bytes) -> Any:
     except ValueError as error:
         raise RequestError(f"the body: Invalid JSON: {error}") from error
     return body
+
+
+def written_again(value: Any, param: str, limit: int) -> str:
+    """A part of a body as JSON. Unlike `json.dumps`, this gives up the GIL as it goes, and can be stopped."""
+    pieces, size = [], 0
+    for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
+        stop_if_abandoned()
+        pieces.append(piece)
+        size += len(piece)
+        if size > limit:
+            raise RequestError(f"{param} may have at most {limit} characters as JSON", param.partition(".")[0])
+    return "".join(pieces)
 
 
 def _int(text: str) -> int:
