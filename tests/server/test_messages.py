@@ -146,7 +146,7 @@ def test_thinking_can_have_a_budget_be_off_or_be_hidden_and_still_come_back(serv
     service.script = "<think>Secret.</think>Fine."
     post(service, thinking={"type": "enabled", "budget_tokens": 50})
     assert service.seen[-1].params.thinking_token_budget == 50
-    assert chat_of(thinking={"type": "adaptive"})["chat_template_kwargs"] == {"enable_thinking": True}
+    assert chat_of(thinking={"type": "adaptive"})["reasoning_effort"] == "high"
     assert chat_of(output_config={"effort": "low"})["reasoning_effort"] == "low"
     assert chat_of(thinking={"type": "disabled"})["reasoning_effort"] == "none"
     assert post(service, thinking={"type": "disabled"}).json()["content"] == [text("Fine.")]

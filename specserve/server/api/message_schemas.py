@@ -112,8 +112,11 @@ class CountTokensBody(Body):
         if is_prefilled and (form or choice.type in ("any", "tool")):
             message = "a final assistant message cannot be combined with an output format or a forced tool call"
             raise RequestError(message, "messages")
-        return self._thinking_fields() | {
+        return {
             "messages": transcript.messages,
+            "reasoning_effort": self._reasoning_effort(),
+            "include_reasoning": self.thinking is None or self.thinking.is_on,
+            "chat_template_kwargs": self.chat_template_kwargs,
             "continue_final_message": is_prefilled,
             "add_generation_prompt": not is_prefilled,
             "tools": [*map(_as_chat_tool, transcript.tools)],
@@ -122,16 +125,13 @@ class CountTokensBody(Body):
             "response_format": {"type": "json_schema", "json_schema": {"schema": form.definition}} if form else None,
         }
 
-    def _thinking_fields(self) -> Json:
-        variables = self.chat_template_kwargs or {}
+    def _reasoning_effort(self) -> str | None:
+        """It also sets the chat template's switch for thinking. Anthropic's default effort is high."""
         if self.thinking and not self.thinking.is_on:
-            return {"reasoning_effort": "none", "include_reasoning": False, "chat_template_kwargs": variables}
+            return "none"
         configs = (self.output_config, *(message.output_config for message in self.messages))
         efforts = [config.effort for config in configs if config and config.effort]
-        return {
-            "reasoning_effort": efforts[-1] if efforts else None,
-            "chat_template_kwargs": ({"enable_thinking": True} if self.thinking else {}) | variables,
-        }
+        return efforts[-1] if efforts else "high" if self.thinking else None
 
 
 class MessagesBody(SamplingFields, CountTokensBody):
