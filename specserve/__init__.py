@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from specserve.errors import CheckpointError, ConfigError, GateError, QuantizationError, RequestError, TrainingError
+from specserve.offline.lora_request import LoRARequest
 from specserve.offline.metrics import Counter, Gauge, Histogram, Metric, Vector
 from specserve.offline.prompts import TextPrompt, TokensPrompt
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
@@ -42,6 +43,7 @@ __all__ = [
     "GateResult",
     "Gauge",
     "Histogram",
+    "LoRARequest",
     "Logprob",
     "Metric",
     "QuantizationError",

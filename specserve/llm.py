@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from specserve.config.speculation import DrafterSource
 from specserve.engine.input_processor import InputProcessor
 from specserve.engine.messages import Request, Update, join_updates
 from specserve.errors import RequestError
+from specserve.offline.lora_loader import LoraLoader, Loras
 from specserve.offline.metrics import Metric
 from specserve.offline.recorder import MetricsRecorder
 from specserve.outputs import CompletionOutput, Logprob, RequestOutput
@@ -43,22 +44,29 @@ class LLM:
         config = EngineConfig.from_settings({"model": model, **settings})
         self._engine, self._swapper = start_engine_with_swapper(config, drafters=drafters)
         self._input_processor = InputProcessor(self._engine.info, self._engine.tokenizer, config.seed)
+        self._loras = LoraLoader(self._engine, self._swapper.target.lora, config.download_dir)
         self._metrics = MetricsRecorder(config.model)
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or many: text, token ids, a `TextPrompt` or a `TokensPrompt`."""
         is_one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
         many: Any = [prompts] if is_one else prompts
-        return self._run([self._read_prompt(prompt) for prompt in many], sampling_params, use_tqdm)
+        return self._run([self._read_prompt(prompt) for prompt in many], sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -79,7 +87,7 @@ class LLM:
             for conversation in conversations
         ]
         prompts = [_EncodedPrompt(text, self._input_processor.encode(text, add_special_tokens=False)) for text in texts]
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(prompts, sampling_params, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
@@ -129,7 +137,9 @@ class LLM:
         encoded = self._read_prompt(content)
         return _EncodedPrompt(fields.get("prompt", encoded.text), encoded.tokens, scope)
 
-    def _run(self, prompts: Sequence[_EncodedPrompt], params: Params, show_progress: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: Sequence[_EncodedPrompt], params: Params, loras: Loras, show_progress: bool
+    ) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or self.get_default_sampling_params()] * len(prompts)
         if len(params) != len(prompts):
@@ -141,20 +151,24 @@ class LLM:
             bar = progress.add_task("Generating", total=sum(request.params.n for request in requests))
             self._metrics.begin_call(requests)
             try:
-                for request in requests:
-                    self._engine.add(request)
-                while not self._engine.is_idle:
-                    with uninterrupted():
-                        self._metrics.record_starts(self._engine.schedule())
-                        step = self._engine.step()
-                        self._metrics.record_step(step, self._engine.stats())
-                    for update in step:
+                for batch in self._loras.batches(requests, loras):
+                    for update in self._updates(batch):
                         updates.append(update)
                         progress.advance(bar, update.finish_reason is not None)
             finally:  # an interrupted call leaves nothing behind for the next
                 self._engine.cancel({request.id for request in requests})
         replies = zip(prompts, requests, join_updates(requests, updates), strict=True)
         return [self._output(prompt.text, request, choices) for prompt, request, choices in replies]
+
+    def _updates(self, requests: Sequence[Request]) -> Iterator[Update]:
+        for request in requests:
+            self._engine.add(request)
+        while not self._engine.is_idle:
+            with uninterrupted():
+                self._metrics.record_starts(self._engine.schedule())
+                step = self._engine.step()
+                self._metrics.record_step(step, self._engine.stats())
+            yield from step
 
     def _request(self, prompt: _EncodedPrompt, params: SamplingParams) -> Request:
         # As in vLLM's LLM, and unlike the API, a reply that reaches the end of the context ends there with "length".

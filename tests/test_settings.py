@@ -216,3 +216,8 @@ def test_a_containers_limits_are_honoured(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (host.available_memory(tmp_path), host.usable_cores(tmp_path)) == (4_000_000, 1)
+
+
+def test_swap_space_beats_vllms_name_for_it():
+    assert EngineConfig.from_settings({"model": "m", "swap_space": 1, "kv_offloading_size": 2}).swap_space == 1
+    assert EngineConfig.from_settings({"model": "m", "kv_offloading_size": 2}).swap_space == 2

@@ -6,10 +6,9 @@ from typing import Any
 
 from specserve.checkpoint.folder import read_json
 from specserve.config.checks import refuse_unknown
+from specserve.config.vllm_settings import SAMPLING_KEYS
 from specserve.errors import CheckpointError, ConfigError, RequestError
 from specserve.sampling_params import SamplingParams
-
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
@@ -31,9 +30,9 @@ def read_eos_tokens(model: str, configs: Iterable[Mapping[str, Any]], tokenizer_
 
 def read_sampling_defaults(generation_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords for SamplingParams: the overrides, over the generation config."""
-    refuse_unknown("override_generation_config key", overrides, _SAMPLING_KEYS)
+    refuse_unknown("override_generation_config key", overrides, SAMPLING_KEYS)
     stated = {**generation_config, **overrides}
-    defaults = {key.replace("_new", ""): stated[key] for key in _SAMPLING_KEYS if stated.get(key) is not None}
+    defaults = {key.replace("_new", ""): stated[key] for key in SAMPLING_KEYS if stated.get(key) is not None}
     try:
         SamplingParams(**defaults)
     except RequestError as error:

@@ -37,7 +37,8 @@ def respell(settings: Mapping[str, Any], our_switches: Collection[str]) -> dict[
     for alias, setting in _ALIASES.items():
         name, _, key = alias.partition(".")
         value = (plain.get(name) or {}).pop(key, None) if key else plain.pop(name, None)
-        if value not in (None, "", "None"):
+        gives_way = alias == "kv_offloading_size" and plain.get(setting) is not None  # as in the first release
+        if value not in (None, "", "None") and not gives_way:
             _set(plain, setting, value)
     if plain.get("reasoning_parser") == "":  # vLLM's default
         del plain["reasoning_parser"]

@@ -48,7 +48,7 @@ class DrafterSwapper:
         others: Drafters,
         current: LoadedDrafter,
     ) -> None:
-        self._engine, self._config, self._target, self._budget = engine, config, target, budget
+        self._engine, self._config, self.target, self._budget = engine, config, target, budget
         self._others, self._current, self._model = others, current, engine.runner.model
 
     @property
@@ -72,7 +72,7 @@ class DrafterSwapper:
             )
         started = time.perf_counter()
         try:
-            plan = plan_named_drafter(self._config.with_drafter(source), self._target)
+            plan = plan_named_drafter(self._config.with_drafter(source), self.target)
             if plan:
                 self._budget.check_room(plan, self._current.plan, self._engine.info.limits)
             return LoadedDrafter(plan, load_drafter(plan, self._model), time.perf_counter() - started)
