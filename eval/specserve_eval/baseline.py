@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from specserve.checkpoint.folder import read_json
-from specserve.checkpoint.peft import base_model
+from specserve.checkpoint.peft_config import base_model
 from specserve.checkpoint.sources import Overrides
 from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError, GateError

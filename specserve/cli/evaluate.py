@@ -6,6 +6,8 @@ from typer import Argument, Option
 from specserve.cli import gate_flags
 from specserve.cli.common import any_failure_is_an_error, read_settings
 from specserve.cli.flags import with_engine_flags
+from specserve.errors import ConfigError
+from specserve_eval.results import Verdict
 
 
 @with_engine_flags
@@ -41,21 +43,27 @@ def evaluate(
         reports.check_outputs(output or [], reports.GATE_FORMATS)
         from specserve_eval.gate import evaluate as run_gate
 
-        settings = config.settings()
-        result = run_gate(
-            settings.pop("model"),
-            baseline,
-            gate=server.gate if gate is None else gate,
-            record=record or server.gate_record,
-            baseline_revision=baseline_revision,
-            use_cache=cache,
-            **terms,
-            **vars(server.chat),
-            **settings,
-        )
-        if json:
-            typer.echo(reports.as_json(result), nl=False)
-        else:
-            print_gate(result)
-        reports.write_outputs(result, output or [], reports.GATE_FORMATS)
-    raise typer.Exit(result.verdict.exit_code)
+        adapters, verdicts = config.lora_modules or {}, []
+        if len(adapters) > 1 and (json or output):
+            raise ConfigError("--json and --output hold one verdict; name one adapter in --lora-modules")
+        for name in adapters or [""]:
+            settings = config.settings()
+            settings["lora_modules"] = {name: adapters[name]} if adapters else None
+            result = run_gate(
+                settings.pop("model"),
+                baseline,
+                gate=server.gate if gate is None else gate,
+                record=record or server.gate_record,
+                baseline_revision=baseline_revision,
+                use_cache=cache,
+                **terms,
+                **vars(server.chat),
+                **settings,
+            )
+            if json:
+                typer.echo(reports.as_json(result), nl=False)
+            else:
+                print_gate(result)
+            reports.write_outputs(result, output or [], reports.GATE_FORMATS)
+            verdicts.append(result.verdict)
+    raise typer.Exit(Verdict.FAIL.exit_code if Verdict.FAIL in verdicts else max(one.exit_code for one in verdicts))

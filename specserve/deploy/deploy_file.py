@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -78,6 +79,11 @@ class ModelEntry:
             same = {"revision": settings.get("revision")} if "model" not in changes else {}
             settings = inherited | same | with_plain_switches(dict(changes)) | {"require_gate": True}
         engine, server = split_settings(settings, f"the model {self.name}")
+        adapters = engine.lora_modules or {}
+        if changes is not None and adapters.keys() != set(self.adapter_names):
+            raise ConfigError(
+                "a variant must have adapters of the same names as its model's, to take the same requests"
+            )
         # A replica has another working directory.
         paths = {
             name: _absolute(getattr(engine, name)) for name in ("model", "spec_model", "tokenizer", "chat_template")
@@ -86,6 +92,7 @@ class ModelEntry:
             paths["speculative_config"] = engine.speculative_config | {
                 "model": _absolute(engine.speculative_config["model"])
             }
+        paths["lora_modules"] = {name: _absolute(path) for name, path in adapters.items()} or None
         paths["download_dir"] = engine.download_dir and str(Path(engine.download_dir).expanduser().absolute())
         gate = _absolute(server.gate) if server.gate and Path(server.gate).expanduser().is_file() else server.gate
         return replace(engine, **paths), replace(server, gate_record=_absolute(server.gate_record), gate=gate)
@@ -97,6 +104,10 @@ class ModelEntry:
             folder = re.sub(r"^\.", "%2E", quote(self.name, safe=""))  # neither hidden nor `..`
             config.record_traffic = str(Path(config.record_traffic) / folder)
         return config
+
+    @cached_property
+    def adapter_names(self) -> list[str]:
+        return list(self.configs()[0].lora_modules or ())
 
     @property
     def names(self) -> list[str]:

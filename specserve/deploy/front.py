@@ -56,7 +56,8 @@ class Front(Service):
     def __init__(
         self, entries: list[ModelEntry], config: ServerConfig, state: StateFile, ray_address: str | None
     ) -> None:
-        super().__init__(config, [name for entry in entries for name in entry.names])
+        loras = [(adapter, entry.name) for entry in entries for adapter in entry.adapter_names]
+        super().__init__(config, [name for entry in entries for name in entry.names], loras)
         self._entries, self._state, self._ray_address = entries, state, ray_address
         self.recorders = Recorders({entry.name: entry.recording_config() for entry in entries})
         self._traffic: dict[str, Traffic] = {}

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass, field
 
 from specserve.config.engine import EngineConfig
+from specserve.config.lora import PinnedAdapter
 from specserve.config.speculation import DrafterSource
 from specserve.errors import CheckpointError, ConfigError, GateError
 from specserve.process.children import connection_to_parent
@@ -36,7 +37,7 @@ class Orders:
 def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
     from specserve.startup.model_plan import ModelPlan
     from specserve_eval.admission import admit
-    from specserve_eval.fingerprint import identify, pin
+    from specserve_eval.fingerprint import digest, identify, pin
 
     config, passed_plan = orders.config, None
     if orders.is_gated:
@@ -48,7 +49,13 @@ def _check(orders: Orders) -> tuple[EngineConfig, Credentials]:
         target = ModelPlan.for_target(config)
         identity = identify(config, target, orders.chat)
         config = pin(config, target, target.checkpoint.tokenizer.templates)
-    return config, Credentials(identity.fingerprint, identity.backend, passed_plan, os.getpid())
+    fingerprint = identity.fingerprint
+    if config.lora_modules:  # replicas of one variant must have the same adapters too
+        pinned = config.lora_modules.items()
+        fingerprint = digest(
+            [fingerprint, {name: one.digest for name, one in pinned if isinstance(one, PinnedAdapter)}]
+        )
+    return config, Credentials(fingerprint, identity.backend, passed_plan, os.getpid())
 
 
 def _end_with_the_replica() -> None:

@@ -8,11 +8,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from specserve.checkpoint.folder import locate
+from specserve.checkpoint.peft_config import base_model
+from specserve.config.engine import EngineConfig
 from specserve.deploy.deploy_file import Exposure, ModelEntry, label_for
 from specserve.deploy.evidence import Evidence
 from specserve.deploy.replica_listener import Hello, Line
@@ -33,6 +36,14 @@ logger = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 10  # that rates are taken over
 _FAILED_STARTS = 3  # in a row, without a word
+
+
+def _download_tokenizer(config: EngineConfig, info: EngineInfo) -> Path:
+    find = partial(locate, weights=False, download_dir=config.download_dir)
+    if config.tokenizer:
+        return find(config.tokenizer)
+    folder = find(config.model, config.revision)
+    return find(*base_model(folder)) if info.tokenizer.folder == info.base_folder else folder
 
 
 class Variant(Dispatcher[Replica]):
@@ -213,8 +224,7 @@ class Variant(Dispatcher[Replica]):
         config = replace(config, revision=revision, max_model_len=info.limits.max_model_len, device=info.device)
         self.orders = replace(self.orders, config=config)
         if not info.tokenizer.folder.exists():  # it is in another machine's cache
-            name, revision = (config.tokenizer, None) if config.tokenizer else (config.model, revision)
-            folder = await asyncio.to_thread(locate, name, revision, weights=False, download_dir=config.download_dir)
+            folder = await asyncio.to_thread(_download_tokenizer, config, info)
             info = replace(info, tokenizer=replace(info.tokenizer, folder=folder))
         input_processor = await asyncio.to_thread(make_input_processor, info, config, self.config)
         self.fingerprint = f"{self.label}-{credentials.fingerprint[:8]}"

@@ -36,6 +36,7 @@ class EngineInfo:
     prefix_caching: bool
     max_draft_tokens: int
     loras: Mapping[str, PinnedAdapter] = field(default_factory=dict)  # that were loaded at the start, by name
+    base_folder: Path | None = None  # if `folder` holds an adapter, that of the model into which it is merged
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from specserve.checkpoint.formats import MODELOPT_FILE, SIDE_FILES, detect_forma
 from specserve.checkpoint.formats.base import Format
 from specserve.checkpoint.generation_defaults import read_eos_tokens, read_generation_config
 from specserve.checkpoint.merged import MergedTensors, base_digests
-from specserve.checkpoint.peft import base_model, read_adapter
+from specserve.checkpoint.peft import read_adapter
+from specserve.checkpoint.peft_config import base_model
 from specserve.checkpoint.read_ahead import reading_ahead
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.sources import Overrides, TokenizerSource

@@ -41,7 +41,7 @@ _VERSION = metadata.version("specserve")
 _OPEN_PATHS = ("/health", "/ready", "/dashboard")
 _LACKING = {
     "embeddings": ("/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank"),
-    "LoRA adapters": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    "changes to the LoRA adapters of --lora-modules at run time": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     "images": ("/v1/images",),
     "audio routes": ("/v1/audio", "/v1/realtime"),
     "message batches": ("/v1/messages/batches",),
@@ -83,9 +83,11 @@ def _model_routes(service: Service) -> APIRouter:
         body = await threads.run(caller.scope, partial(kind.parse, content))
         exchange.model = model = service.model(body.model, body.user)
         priority = caller.priority(body.priority) if model.has_priorities else 0
-        may_be_recorded = caller.may_be_recorded and body.may_be_recorded
+        lora = body.model if body.model in service.lora_parents else None
+        # The sample stands for the model's own replies, so an adapter's stay out of it.
+        may_be_recorded = caller.may_be_recorded and body.may_be_recorded and lora is None
         slot = service.recorders.draw(model.name, len(content)) if may_be_recorded else None
-        context = Context(model.input_processor, model.name, model.config, caller.scope, priority, slot)
+        context = Context(model.input_processor, lora or model.name, model.config, caller.scope, priority, slot, lora)
         threads = bodies.threads_for(content, may_grow=isinstance(body, ResponsesBody) and body.reads_store)
         result = await threads.run(caller.scope, partial(use, body, context))
         if isinstance(result, Call):
@@ -122,6 +124,8 @@ def _model_routes(service: Service) -> APIRouter:
     async def model(name: str, request: Request) -> Json:
         length = service.model(name).input_processor.info.limits.max_model_len
         card = {"id": name or service.names[0], "object": "model", "created": created}
+        if name in service.lora_parents:
+            card["parent"] = service.lora_parents[name]
         if Exchange.of(request.scope).is_anthropic:
             since = datetime.fromtimestamp(created, UTC).isoformat()
             card |= {"type": "model", "display_name": card["id"], "created_at": since, "lifecycle": "active"}
@@ -130,7 +134,10 @@ def _model_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models")
     async def models(request: Request) -> Json:
-        listing = {"object": "list", "data": [await model(name, request) for name in service.names]}
+        listing = {
+            "object": "list",
+            "data": [await model(name, request) for name in (*service.names, *service.lora_parents)],
+        }
         return listing | ({"has_more": False} if Exchange.of(request.scope).is_anthropic else {})
 
     return router

@@ -52,6 +52,7 @@ class ServedModel:
 
     def __post_init__(self) -> None:
         self.admission_queue = AdmissionQueue(self.config.max_waiting_requests, self.config.queue_timeout)
+        self.metrics.request_states = self.admission_queue.request_states
 
     @contextmanager
     def running(

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -56,7 +57,12 @@ def _tracing(endpoint: str) -> "Tracing":
 
 
 class Service(Collector, ABC):
-    def __init__(self, config: ServerConfig, names: list[str]) -> None:
+    def __init__(self, config: ServerConfig, names: list[str], loras: Sequence[tuple[str, str]] = ()) -> None:
+        """`loras` has the name of each LoRA adapter, and that of its model."""
+        self.lora_parents = dict(loras)
+        for name, count_of_name in Counter([*set(names), *(name for name, _ in loras)]).items():
+            if count_of_name > 1:
+                raise ConfigError(f"the adapter {name!r} has the name of a model or of another adapter")
         self.config, self.names, self.keys, self.history = config, names, KeyRing(config), History()
         self.has_opened, self.is_draining = asyncio.Event(), False
         self.recorders = Recorders({names[0]: config})
@@ -92,8 +98,11 @@ class Service(Collector, ABC):
     def device_bytes(self) -> int: ...
 
     def model(self, name: str | None, user: str | None = None) -> ServedModel:
+        """For the name of an adapter, it is the model that has it."""
+        name = self.lora_parents.get(name or "", name)
         if name and name not in self.names:
-            message = f"The model {name[:200]!r} does not exist. This server has {self.names[0]!r}."
+            others = ", and the adapters that /v1/models lists" if self.lora_parents else ""
+            message = f"The model {name[:200]!r} does not exist. This server has {self.names[0]!r}{others}."
             raise ApiError(404, message, "model", "model_not_found")
         return self.choose(name or self.names[0], user)
 

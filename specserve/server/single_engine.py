@@ -37,7 +37,8 @@ def make_input_processor(info: EngineInfo, config: EngineConfig, server: ServerC
 
 class SingleEngine(Service):
     def __init__(self, engine_config: EngineConfig, config: ServerConfig, gate: GateStatus) -> None:
-        super().__init__(config, config.model_names(engine_config.model))
+        names = config.model_names(engine_config.model)
+        super().__init__(config, names, [(adapter, names[0]) for adapter in engine_config.lora_modules or ()])
         self._engine_config, self._metrics = for_serving(engine_config), Metrics(self.names[0], gate)
         self._dispatcher = Dispatcher[EngineHandle](self._metrics.record_stats)
         self._drafters = DrafterLoads(self._dispatcher, self._metrics)

@@ -196,4 +196,5 @@ def _describe(config: EngineConfig, checkpoint: Checkpoint, limits: Limits, back
         sampling_defaults=defaults,
         prefix_caching=config.enable_prefix_caching,
         max_draft_tokens=config.speculation.max_tokens,
+        base_folder=checkpoint.config_folder if checkpoint.is_adapter else None,
     )

@@ -10,6 +10,7 @@ from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError
 from specserve.startup.start import start_engine
 from specserve_eval.admission import admit
+from specserve_eval.record import read_runs
 from tests.gate.conftest import run
 from tests.support.adapters import save_adapter
 from tests.support.tiny_models import edit_json
@@ -40,6 +41,14 @@ def test_on_its_base_model_an_adapter_is_judged_against_that_model(base, adapter
         assert not (beside.earlier or merged.earlier)
     with pytest.raises(ConfigError, match="name only one"):
         judged(base, lora_modules=adapters)
+
+
+def test_the_command_judges_each_adapter_and_fails_if_one_does(base, adapters, small_gate, tmp_path):
+    words = ["eval", base, "--gate", small_gate, "--record", tmp_path / "record.json", "--enable-lora"]
+    words += ["--lora-modules", *(f"{name}={path}" for name, path in reversed(adapters.items()))]
+    assert run(*words).exit_code == 1
+    assert [one["verdict"] for one in read_runs(tmp_path / "record.json")] == ["FAIL", "PASS"]
+    assert "name one adapter" in run(*words, "--json").stderr
 
 
 def test_each_adapter_needs_its_own_pass_for_exactly_its_bytes(passed, adapters, small_gate):

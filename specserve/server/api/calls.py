@@ -47,6 +47,7 @@ class Context:
     scope: str = ""
     priority: int = 0
     traffic_slot: Slot | None = None  # if the call has been drawn for --record-traffic
+    lora: str | None = None
 
 
 class Call(ABC):
@@ -65,7 +66,7 @@ class Call(ABC):
         self._grammars = form.grammars(partial(input_processor.grammar_writer, form.markers, param), param)
         self._grammar = input_processor.trials.chosen(self._grammars) if self._grammars else None
         self._priority, self._caller = context.priority, hashlib.sha256(context.scope.encode()).hexdigest()
-        self.stream = bool(body.stream)
+        self._lora, self.stream = context.lora, bool(body.stream)
         self.requests: list[Request] = []
         self.recording: Recording | None = None
         self._input_processor, self._tokenizer = input_processor, input_processor.tokenizer
@@ -197,6 +198,7 @@ class Call(ABC):
             self._input_processor.template(params, self._scope),
             priority=self._priority,
             caller=self._caller,
+            lora=self._lora,
             grammar=self._grammar,
             shown_tokens=frozenset(self._input_processor.marker_tokens(self._form.markers).values()),
         )

@@ -31,12 +31,15 @@ def pinned(config: EngineConfig, info: EngineInfo) -> EngineConfig:
         chat_template=template if isinstance(template, str) and template else None,
         device=info.device,
         max_model_len=info.limits.max_model_len,
+        lora_modules=dict(info.loras) or None,
     )
 
 
-def _stamps(folder: Path) -> list[tuple[str, int, int]]:
-    paths = (path for pattern in ("*.safetensors", "*.bin", "*config.json") for path in folder.glob(pattern))
-    return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists())
+def _stamps(info: EngineInfo) -> list[tuple[Path, int, int]]:
+    folders = {info.folder.absolute(), (info.base_folder or info.folder).absolute()}
+    patterns = ("*.safetensors", "*.bin", "*config.json")
+    paths = (path for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    return sorted((path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists())
 
 
 class Supervisor:
@@ -68,7 +71,7 @@ class Supervisor:
             began = time.monotonic()
             self.device_bytes = (await self.link.warm_up()).device_bytes
             info = self.link.described.result()
-            config, stamps = pinned(self._config, info), _stamps(info.folder)
+            config, stamps = pinned(self._config, info), _stamps(info)
             patience = max(self._server.stall_timeout, _PATIENCE * (time.monotonic() - began))
             self.warm.set()
             while True:
@@ -79,7 +82,7 @@ class Supervisor:
                 logger.error("Restarting the engine, with %d requests to replay: %s", len(handle.sent), reason)
                 self._dispatcher.detach(handle)
                 await self._start_again(config, patience)
-                if _stamps(info.folder) != stamps:
+                if _stamps(self.link.described.result()) != stamps:
                     raise EngineGoneError(f"{reason}, and the files in {info.folder} have changed since it began")
                 self._on_restart()
         finally:

@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards and autoscalers keep working."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,7 @@ class Metrics(Collector):
     def __init__(self, model_name: str, gate: GateStatus, engine: str = "0") -> None:
         self._labels, self.gate = [model_name, engine], gate
         self.stats, self.drafters = Stats(), DrafterHistory()
+        self.request_states: Iterable[RequestState] = ()  # of the calls that are open
         self._info: EngineInfo | None = None
         self._finished = Counter(
             "vllm:request_success", "Choices finished.", [*_LABELS, "finished_reason"], registry=None
@@ -59,7 +60,7 @@ class Metrics(Collector):
         self._restarts.labels(*self._labels)
         for reason in ("stop", "length"):
             self._finished.labels(*self._labels, reason)
-        for route in ("/v1/chat/completions", "/v1/completions", "/v1/responses"):
+        for route in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):
             for status in ("2xx", "4xx", "5xx"):
                 self._http.labels(*self._labels, route, "POST", status)
 
@@ -113,10 +114,7 @@ class Metrics(Collector):
                 by_position.add_metric([*self._labels, str(position)], count)
             yield by_position
         yield from self._own()
-        names = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
-        lora = GaugeMetricFamily("vllm:lora_requests_info", "There are never any.", labels=[*_LABELS, *names])
-        lora.add_metric([*self._labels, "0", "", ""], time.time())
-        yield lora
+        yield self._lora_requests()
         for name, label, value, text in (
             ("passed", "plan", self.gate.passed_plan, "1 if the model serves on a PASS of the gate."),
             ("overridden", "reason", self.gate.override_reason, "1 if it serves by --override-gate, without one."),
@@ -131,6 +129,20 @@ class Metrics(Collector):
                 [*self._labels, *map(str, (limits.block_size, limits.num_blocks, self._info.prefix_caching))], 1
             )
             yield cache
+
+    def _lora_requests(self) -> Metric:
+        """As in vLLM, the labels hold the facts, and the value is the time."""
+        names = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        gauge = GaugeMetricFamily("vllm:lora_requests_info", "The adapters in use.", labels=[*_LABELS, *names])
+        in_use = {(state.requests[0].lora or "", bool(state.started)) for state in self.request_states}
+        running, waiting = (
+            ",".join(sorted(lora for lora, has_started in in_use if lora and has_started == wanted))
+            for wanted in (True, False)
+        )
+        gauge.add_metric(
+            [*self._labels, str(len(self._info.loras) if self._info else 0), running, waiting], time.time()
+        )
+        return gauge
 
     def _own(self) -> Iterator[Metric]:
         stats = self.stats

@@ -60,7 +60,7 @@ class Tracing:
             return
         attributes: dict[str, Any] = _attributes(exchange.request_state) | {
             "gen_ai.request.id": exchange.id,
-            "gen_ai.response.model": exchange.model.name,
+            "gen_ai.response.model": exchange.request_state.requests[0].lora or exchange.model.name,
             "gen_ai.latency.e2e": exchange.ended - exchange.arrived,
             "http.route": exchange.route,
             "http.response.status_code": exchange.status,
