@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from specserve.config.engine import EngineConfig
-from specserve.config.files import read_config, with_plain_switches
+from specserve.config.files import read_config, with_our_spelling
 from specserve.errors import CheckpointError, ConfigError, GateError, RequestError
 from specserve.process.logs import log_to_stderr
 from specserve.server.settings import ServerConfig, split_settings
@@ -19,7 +19,7 @@ from specserve.server.settings import ServerConfig, split_settings
 def read_settings(flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     given = {name: value for name, value in flags.items() if value is not None}
     stored = read_config(given.pop("config")) if "config" in given else {}
-    settings = stored | with_plain_switches(given)
+    settings = stored | with_our_spelling(given)
     # Only `serve` has flags for secrets. `compare` would write the token into its report, with the command line.
     if "api_key" in flags and isinstance(token := settings.get("hf_token"), str) and token not in ("", "True", "None"):
         os.environ["HF_TOKEN"] = settings.pop("hf_token")  # so that the engine's process has it too

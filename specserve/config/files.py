@@ -40,10 +40,10 @@ def read_config(
             raise ConfigError(f"it has version {version!r}; this release reads version {FORMAT_VERSION}")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot use the {kind} {name}: {error}") from error
-    return with_plain_switches(settings)
+    return with_our_spelling(settings)
 
 
-def with_plain_switches(settings: dict[str, Any]) -> dict[str, Any]:
+def with_our_spelling(settings: dict[str, Any]) -> dict[str, Any]:
     """`no-x: true` becomes `x: false`, and vLLM's other spellings become ours."""
     return respell(settings, _SWITCHES)
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from specserve.config.checks import choice, mapping, number, refuse_blank, text
 from specserve.config.engine import EngineConfig
-from specserve.config.files import read_config, with_plain_switches
+from specserve.config.files import read_config, with_our_spelling
 from specserve.deploy.judge import RolloutRules
 from specserve.deploy.scaling import Autoscaling, section
 from specserve.errors import ConfigError
@@ -77,7 +77,7 @@ class ModelEntry:
                 raise ConfigError(f"a variant cannot set {min(shared)}")
             inherited = {name: value for name, value in settings.items() if name not in _OF_THE_WEIGHTS}
             same = {"revision": settings.get("revision")} if "model" not in changes else {}
-            settings = inherited | same | with_plain_switches(dict(changes)) | {"require_gate": True}
+            settings = inherited | same | with_our_spelling(dict(changes)) | {"require_gate": True}
         engine, server = split_settings(settings, f"the model {self.name}")
         adapters = engine.lora_modules or {}
         if changes is not None and adapters.keys() != set(self.adapter_names):
@@ -137,7 +137,7 @@ def read_deploy_file(name: str, flags: Mapping[str, Any]) -> tuple[list[ModelEnt
     for model, own in models.items():
         try:
             refuse_blank(mapping("its entry", own, keeps_nulls=True), PROTECTIONS, "its entry")
-            entries.append(_entry(model, defaults | with_plain_switches(mapping("its entry", own)) | dict(flags)))
+            entries.append(_entry(model, defaults | with_our_spelling(mapping("its entry", own)) | dict(flags)))
         except ConfigError as error:
             raise ConfigError(f"{name}, model {model}: {error}") from error
     names = [one for entry in entries for one in entry.names]

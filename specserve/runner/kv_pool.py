@@ -67,6 +67,11 @@ class KvPool:
         for saved in self._saved.values():
             saved.hidden_states = None
 
+    def touch(self, num_blocks: int) -> None:
+        """Has the system back the first blocks with memory. They must hold nothing yet."""
+        for slab in self._slabs:
+            slab[:num_blocks].zero_()
+
     def slots(self, blocks: Sequence[int], places: torch.Tensor) -> torch.Tensor:
         size = self._block_size
         return torch.tensor(blocks, device=places.device)[places // size] * size + places % size

@@ -181,6 +181,10 @@ class TargetRunner(Replicated):
         return self.model_runner.logits_slice(0).data[0].clone()
 
     @on_every_rank
+    def touch_blocks(self, count: int) -> None:
+        self.model_runner.pool.touch(count)
+
+    @on_every_rank
     def impose_acceptance(self, rate: float) -> None:
         self._synthetic = SyntheticAcceptance(self.model_runner.batch, rate)
 

@@ -137,11 +137,14 @@ def _start(
     try:
         with long_lived_objects():
             from specserve.startup.start import start_engine_with_swapper
+            from specserve.startup.warm_up import touch_first_blocks
 
             engine, swapper = start_engine_with_swapper(
                 config, announce=writer.send, on_lost_rank=_end_without_a_rank, will_swap=drafter is not None
             )
             _index_vocabulary(engine)
+            model = engine.speculator.model
+            touch_first_blocks(engine.runner, model.runner if model else None, engine.info.limits)
     except (ConfigError, CheckpointError) as error:
         writer.send(StartupFailure(str(error), is_final=isinstance(error, ChangedFileError)))
         return None

@@ -22,6 +22,8 @@ from specserve_kernels import records
 from specserve_kernels.records import MAX_DRAFT_MASKS
 
 _GAIN_MEMORY = 0.97  # per step
+# Of one step, in the gain. A few long copies would otherwise make the tokens of the prose after them look cheap.
+_MOST_TOKENS_COUNTED = 4
 _RECENT_MEMORY = 0.75  # of the host's time, and of the size of the drafts
 _SLOWEST = 3  # times its estimate. A step that takes longer has stalled, through no fault of its drafts.
 _SHARED_IN_A_WAVE = 0.85  # found in simulation: more loses where drafts barely pay, and less forgoes gains
@@ -177,8 +179,9 @@ class Controller:
             per_draft_token=(self._step_seconds(verify_seconds) - plain_step) / max(1, num_drafts),
             host_share=(actual - self._step_seconds(device)) / host if host else 0.0,
         )
-        self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + without
-        self._actual_seconds = _GAIN_MEMORY * self._actual_seconds + actual - sum(times.catching_up.values())
+        weight = min(1.0, _MOST_TOKENS_COUNTED * plain_step / without)
+        self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + weight * without
+        self._actual_seconds = _GAIN_MEMORY * self._actual_seconds + weight * (actual - sum(times.catching_up.values()))
         if budget:
             self._drafts_per_request += (1 - _RECENT_MEMORY) * (num_drafts / count - self._drafts_per_request)
         return actual, without

@@ -14,6 +14,7 @@ Amount = TypeVar("Amount", float, Floats)
 
 # Between max() and a sum: memory and arithmetic overlap, but not fully where they take about equally long.
 _OVERLAP = 3.0
+_CATCH_UP_MEMORY = 0.7
 _LEARNING_RATE = 0.1
 _OUTLIER_RATIO = 1.5
 
@@ -84,4 +85,30 @@ class StepCost:
             return self.floor
         experts_read = (1 - (1 - self.expert_chance) ** tokens) / self.expert_chance
         seconds: Amount = self.floor * (1 - self.expert_share + self.expert_share * experts_read)
+        return seconds
+
+
+class CatchUpCost:
+    """What a draft model takes to read tokens that it has fallen behind on.
+
+    Its passes for drafts are short and have logits, so their price for a token can be three times that of a long read.
+    Measurements only lower the price, or one stall could prevent every later catch-up, and so its own correction.
+    """
+
+    def __init__(self) -> None:
+        self._measured = self._estimated = 0.0
+
+    def seconds(self, cost: StepCost, unread: Floats, contexts: Floats) -> Floats:
+        """`contexts` are the lengths at the end."""
+        share = self._measured / self._estimated if self._estimated else 1.0
+        return share * self._as_drafts(cost, unread, contexts)
+
+    def observe(self, cost: StepCost, unread: Floats, contexts: Floats, seconds: float) -> None:
+        estimated = float(self._as_drafts(cost, unread, contexts).sum())
+        self._measured = _CATCH_UP_MEMORY * self._measured + min(seconds, estimated)
+        self._estimated = _CATCH_UP_MEMORY * self._estimated + estimated
+
+    @staticmethod
+    def _as_drafts(cost: StepCost, unread: Floats, contexts: Floats) -> Floats:
+        seconds: Floats = unread * (cost.per_token + np.maximum(contexts - unread / 2, 0) * cost.per_pair)
         return seconds

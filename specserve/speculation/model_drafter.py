@@ -18,7 +18,7 @@ from specserve.runner.output import RunnerOutput
 from specserve.scheduler.output import BatchUpdate, SchedulerOutput
 from specserve.speculation.acceptance import Outlook
 from specserve.speculation.budget import DraftBudget
-from specserve.speculation.costs import Floats, Load, StepCost
+from specserve.speculation.costs import CatchUpCost, Floats, Load, StepCost
 from specserve_kernels.batch import Span
 from specserve_kernels.ops import Stopwatch
 from specserve_kernels.records import OUTLOOK
@@ -55,7 +55,7 @@ class ModelDrafter(ABC):
     def __init__(self, name: str, number: int, runner: ModelRunner, cost: StepCost, limits: Limits) -> None:
         """`number` is its own among the engine's drafters."""
         self.name, self.number, self.runner, self.cost, self._limits = name, number, runner, cost, limits
-        self.outlook = Outlook()
+        self.outlook, self._catch_up_cost = Outlook(), CatchUpCost()
         self._tokens_per_entry = 1  # in its first pass, beside the unread ones
         # The share of its recent steps in which a request had a use for this drafter.
         self._demand = np.ones(limits.max_num_seqs)
@@ -112,6 +112,10 @@ class ModelDrafter(ABC):
             self._timing.stop()
 
     def observe(self, step: SchedulerOutput, planned: ModelRound | None, output: RunnerOutput) -> None:
+        if planned and planned.catching_up:
+            unread = np.array([span.num_tokens for span in planned.catch_up], np.float64)
+            ends = np.array([span.start + span.num_tokens - span.num_evicted for span in planned.catch_up])
+            self._catch_up_cost.observe(self.cost, unread, self.cost.contexts(ends), planned.catching_up.seconds())
         if planned and planned.passes:
             keys = sum(planned.contexts.tolist())
             load = Load(planned.mean_tokens, keys, keys * planned.mean_tokens / len(planned.entries))
@@ -200,7 +204,7 @@ class ModelDrafter(ABC):
 
         net = self._net_gains(gains, price)
         rounds = budget.tokens_to_come() / (1 + (reached * usual * (net > 0)).sum(axis=1))
-        seconds = unread * (self.cost.per_token + np.maximum(contexts - unread / 2, 0) * self.cost.per_pair)
+        seconds = self._catch_up_cost.seconds(self.cost, unread.astype(np.float64), contexts)
         may_catch_up = seconds <= max(budget.allowances[self.number], self.cost.floor)
         repays = may_catch_up & (demand * net.sum(axis=1) * rounds >= _LEAST_RETURN * seconds)
         return self._share_a_pass(first_gains * is_wanted * repays, contexts)[0], gains

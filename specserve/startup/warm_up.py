@@ -2,9 +2,24 @@
 
 from collections import Counter
 
+from specserve.config.limits import Limits
 from specserve.runner.model_runner import ModelRunner
 from specserve.runner.target_runner import TargetRunner
 from specserve.speculation.costs import StepCost
+
+_MOST_TOUCHED_BYTES = 512 << 20
+
+
+def touch_first_blocks(runner: TargetRunner, drafter: ModelRunner | None, limits: Limits) -> None:
+    """For a server that has just started on a CPU. Page faults would add a sixth to the prefill of its first prompts.
+
+    The pool hands out its lowest blocks first. The others take no memory until they are needed.
+    """
+    if not runner.backend.is_async:
+        fitting = _MOST_TOUCHED_BYTES // (runner.model_runner.pool.block_bytes * runner.tp_group.size)
+        runner.touch_blocks(count := min(fitting, limits.max_blocks_per_request))
+        if drafter:
+            drafter.pool.touch(count)
 
 
 def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:

@@ -48,7 +48,7 @@ def print_throughput(model, adapters):
 def main(model, text_file, *others):
     tokens = Checkpoint(model).tokenizer.encode(Path(text_file).read_text()[:20_000], False)[:512]
     with tempfile.TemporaryDirectory() as folder:
-        options = {"r": 16, "lora_alpha": 32, "strength": 0.02}
+        options = {"r": 16, "lora_alpha": 32, "strength": 0.05}
         adapters = {f"{seed}": save_adapter(model, f"{folder}/{seed}", seed, **options) for seed in range(8)}
         print_gaps(model, adapters["0"], tokens)
         for served in (model, *others):

@@ -5,6 +5,7 @@ import pytest
 
 from specserve.runner.output import RunnerOutput
 from specserve.speculation.acceptance import AcceptanceEstimator
+from specserve.speculation.costs import CatchUpCost, StepCost
 from specserve.speculation.outcomes import DraftTotals
 from specserve_kernels import records
 
@@ -45,3 +46,12 @@ def test_corrections_are_learned_alike(seed):
     expected, actual = ([*each.calibration(), *each.request_odds(np.arange(ROWS)).flat] for each in estimators)
     assert max(expected) > 1.1
     assert actual == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_price_of_catching_up_follows_measurements_down_but_not_a_stall_up():
+    cost, catch_up, unread, contexts = StepCost(0.006, 0.001), CatchUpCost(), np.array([400.0]), np.array([400.0])
+    assert catch_up.seconds(cost, unread, contexts) == pytest.approx(0.4)
+    catch_up.observe(cost, unread, contexts, 0.1)
+    assert catch_up.seconds(cost, 2 * unread, 2 * contexts) == pytest.approx(0.2)
+    catch_up.observe(cost, unread, contexts, 60.0)
+    assert 0.1 < catch_up.seconds(cost, unread, contexts) < 0.4
