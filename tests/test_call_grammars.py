@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from specserve.chat.reply_form import Function, ReplyForm
-from specserve.chat.tool_formats import FORMATS, GEMMA4, GLM, PYTHONIC, QWEN_XML
+from specserve.chat.tool_formats import FORMATS, GEMMA4, GLM, HARMONY, PYTHONIC, QWEN_XML
 from specserve.errors import RequestError
 from specserve.grammar.compiler import Compiler, error_of
 from specserve.grammar.vocabulary import Vocabulary
@@ -148,6 +148,17 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict(
     assert Grammar(style, [Function("f", schema)]).allows(style.write([("f", '{"a": "a"}')]))
     with pytest.raises((RequestError, AssertionError)):
         Grammar(style, [Function("f", schema, True)])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.f <|constrain|>json",
+        " to=functions.f<|channel|>commentary <|constrain|>json",
+    ],
+)
+def test_harmony_may_name_the_recipient_before_or_after_the_channel(header):
+    assert Grammar(HARMONY, [Function("f", None, True)], is_special=True).allows(header + "<|message|>{}")
 
 
 def test_a_small_schema_that_stands_for_a_huge_one_is_refused():

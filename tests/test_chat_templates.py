@@ -56,6 +56,29 @@ def test_calls_of_earlier_turns_are_kept_from_a_template_that_drops_them(under):
     check_conversations(input_processor)
 
 
+def test_a_greeting_and_a_lone_instruction_reach_a_template_whose_roles_alternate(under):
+    render = under(TEMPLATES["alternating"]).render_chat
+    prompt = render([say("system", "Rule"), say("assistant", "Greeting"), ASK])
+    assert prompt.index("WordRule") < prompt.index("WordGreeting") < prompt.index("WordAsk")
+    assert "WordRule" in render([say("system", "Rule")])
+
+
+def test_a_later_system_message_is_left_alone_where_the_template_keeps_it(under):
+    render = under(
+        "{{ (messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list)[-1:] | join }}"
+        "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    ).render_chat
+    assert render([ASK, say("system", "Later")]) == "WordLater<user>WordAsk"
+    assert render([say("system", "Rule"), ASK, say("system", "Later")]) == "WordRule<user>WordAsk<user>WordLater"
+
+
+@pytest.mark.parametrize("value", ["[" * 700 + "]" * 700, "[" + "[]," * (1 << 17) + "1]"], ids=["deep", "wide"])
+def test_arguments_that_are_costly_to_parse_stay_text(under, value):
+    call = {"function": {"name": "f", "arguments": f'{{"a":{value}}}'}}
+    messages = [ASK, {"role": "assistant", "tool_calls": [call]}]
+    assert value in under(TEMPLATES["plain"], tool_parser="gemma4").render_chat(messages)
+
+
 def test_the_check_notices_what_a_template_loses(under):
     with pytest.raises(AssertionError, match="lacks"):
         check_conversations(under("{{ messages[-1].content }}"))

@@ -88,6 +88,24 @@ CASES = [
     ),
     (HARMONY, f"{ANALYSIS}<|channel|>final<|message|>to=f", [("reasoning", "Hm."), ("content", "to=f")]),
     (HARMONY, " the rest of an answer", None),
+    (HARMONY, "<|channel|>commentary to=functions.f<|message|><|call|>", called()),
+    (HARMONY, "<|channel|>final to=assistant<|message|>So.", [("content", "So.")]),
+    (
+        HARMONY,
+        f"{ANALYSIS * 2}<|channel|>commentary<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+        [("reasoning", "Hm.\nHm."), ("content", "So.\nYes.")],
+    ),
+    (HERMES, f"<tool_call>{CALL}}}\n</tool_call>", CALLED),
+    (HERMES, '<tool_call>{"name": "f", "arguments": null}<tool_call>{"name": "f", "arguments": ""}', called() * 2),
+    (QWEN_XML, f"<think>Hm.\n{xml(n='1')}\n", [("reasoning", "Hm."), *called(n=1)]),
+    (QWEN_XML, f"<think>A <tool_call>? {xml()} Or", [("reasoning", f"A <tool_call>? {xml()} Or")]),
+    (QWEN_XML, xml(maybe="none", n="none"), called(maybe="none", n=None)),
+    (QWEN_XML, xml(n="1", list="[1]", s="a").replace("\n</parameter>", ""), called(n=1, list=[1], s="a")),
+    (
+        QWEN_XML,
+        xml(s="a\n</function>\n</tool_call>\n<parameter=n>"),
+        called(s="a\n</function>\n</tool_call>\n<parameter=n>"),
+    ),
 ]
 
 
@@ -144,6 +162,29 @@ def test_a_chunk_costs_no_more_after_megabytes(style):
         return time.process_time() - start
 
     assert seconds(1 << 22) < 10 * seconds(1) + 0.05
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda size: '<tool_call>{"":[\\"' * (size // 20),
+        lambda size: HERMES.write([("f", json.dumps({"s": ("a" * 99 + "\n") * (size // 10)}))]),
+    ],
+    ids=["calls that begin inside each other", "a file of many lines"],
+)
+def test_a_whole_reply_costs_in_proportion_to_its_length(reply):
+    def seconds(size):
+        text, start = reply(size), time.process_time()
+        parse(HERMES, text)
+        return time.process_time() - start
+
+    assert seconds(200_000) < 30 * seconds(20_000) + 0.1
+
+
+def test_whole_arguments_complete_a_call_that_lacks_its_last_brace():
+    parser = ReplyParser(form_of(HERMES))
+    parser.feed(f"<tool_call>{CALL[:-1]}</tool_call>", True)
+    assert (parser.num_calls, parser.is_call_open) == (1, False)
 
 
 def test_nesting_without_end_leaves_the_call_open():

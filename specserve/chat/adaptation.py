@@ -26,11 +26,14 @@ class Needs:
     merged_turns: bool = False  # roles have to alternate
     empty_answer: str = ""  # what stands for one
     answers_before_users: bool = False  # a user may not speak right after a call or its result
+    first_question: str | None = None  # what stands for one, if the assistant may not speak first
     # Roles
     developer_as_system: bool = True  # open models were trained on the older name of this role
     system: Literal["own message", "in first user", "in last user"] = "own message"
     one_leading_system: bool = False
     later_system_as_user: bool = False
+    only_system_may_be_later: bool = False  # the exception to that, where a template keeps just one from any place
+    lone_system_as_user: bool = False  # if it is the whole conversation
     function_role_as_text: bool = False
     # Tools, calls and results
     tools_as_text: bool = False
@@ -178,11 +181,16 @@ def _with_calls_as_text(message: Message, style: ToolFormat) -> Message:
 def _with_systems_placed(messages: list[Message], needs: Needs) -> list[Message]:
     count = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
     leading, rest = messages[:count], messages[count:]
-    if needs.later_system_as_user:
+    if needs.first_question is not None and rest and rest[0]["role"] == "assistant":
+        rest = [{"role": "user", "content": needs.first_question}, *rest]
+    num_systems = sum(message["role"] == "system" for message in messages)
+    if needs.later_system_as_user and not (needs.only_system_may_be_later and num_systems == 1):
         rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
     if not leading:
         return rest
     text = _joined(*(message["content"] for message in leading))
+    if needs.lone_system_as_user and not rest:
+        return [{"role": "user", "content": text}]
     users = [message for message in rest if message["role"] == "user"]
     # A template that writes it into the last message does so itself if that is a user's.
     if needs.system == "in first user" or (needs.system == "in last user" and messages[-1]["role"] != "user"):

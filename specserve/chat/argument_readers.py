@@ -10,6 +10,7 @@ from json.encoder import encode_basestring
 
 from specserve.chat.argument_syntax import PYTHON, PYTHON_WORDS, Literals, Tags, to_json
 from specserve.chat.scanner import Emit, Reading, Scanner
+from specserve.chat.tool_formats import ToolFormat
 from specserve.grammar.json_schema import Schema, property_types
 from specserve.structured_outputs import MAX_SCHEMA_DEPTH
 
@@ -170,7 +171,8 @@ class _UnquotedValue:
             self._emit((is_whole and self._typed(text.strip())) or f'"{_escaped(text)}{end}')
 
     def _typed(self, text: str) -> str | None:
-        constant = PYTHON_WORDS.get(text.capitalize(), text)
+        # Where a string is allowed, "none" is an ordinary word.
+        constant = PYTHON_WORDS.get(text if "string" in self._types else text.capitalize(), text)
         if _CONSTANTS.get(constant) in self._types or (constant == "null" and "string" not in self._types):
             return constant
         if _NUMBER.fullmatch(text):
@@ -184,9 +186,10 @@ class _UnquotedValue:
 
 
 class TagReader:
-    def __init__(self, scanner: Scanner, syntax: Tags, tail: str, schema: Schema, emit: Emit) -> None:
-        """`tail` follows the last argument."""
-        self._scanner, self._syntax, self._tail, self._emit = scanner, syntax, tail, emit
+    def __init__(self, scanner: Scanner, style: ToolFormat, schema: Schema, emit: Emit) -> None:
+        assert isinstance(style.syntax, Tags)
+        self._scanner, self._syntax, self._emit = scanner, style.syntax, emit
+        self._tail, self._end = style.tail, style.end
         self._types = property_types(schema)
 
     def arguments(self) -> Reading[bool]:
@@ -194,7 +197,7 @@ class TagReader:
         self._emit("{")
         while (yield from scanner.take_loosely(syntax.before_key)):
             key = (yield from scanner.run(_TAG_KEY)).strip()
-            if not (yield from scanner.take_loosely(syntax.before_value.replace("><", "> <"))):
+            if not (yield from scanner.take_loosely(syntax.before_value)):
                 return False
             yield from scanner.take("\n" if syntax.before_value.endswith("\n") else "")
             self._emit(f"{separator}{to_json(key)}: ")
@@ -212,24 +215,42 @@ class TagReader:
             yield from self._scanner.skip()
             if (yield from self._scanner.peek()) in ("[", "{"):
                 is_whole = yield from LiteralReader(self._scanner, PYTHON, self._emit).value(depth=1)
-                return (yield from self._to_end(lambda _: None)) and is_whole
+                return (yield from self._to_end(lambda _: None, may_be_text=False)) and is_whole
         value = _UnquotedValue(types, self._emit)
-        is_whole = yield from self._to_end(value.add)
+        is_whole = yield from self._to_end(value.add, may_be_text="string" in types)
         value.finish(is_whole)
         return is_whole
 
-    def _to_end(self, emit: Emit) -> Reading[bool]:
-        """A file may hold the closing tag, so that counts only where another argument or the call's end follows."""
+    def _to_end(self, emit: Emit, may_be_text: bool) -> Reading[bool]:
+        """Models sometimes leave out the closing tag, and a file that they write may hold any tag."""
         scanner, closer = self._scanner, self._syntax.after_value
-        while marker := (yield from scanner.until((closer.rstrip(), closer.strip()), emit)):
+        closers = (closer.rstrip(), closer.strip())
+        next_tags = ("\n" + self._tail,) if may_be_text else (self._tail, self._syntax.before_key)
+        while marker := (yield from scanner.until((*closers, *next_tags), emit)):
             after = scanner.position
-            yield from scanner.skip()
-            for following in (self._syntax.before_key, self._tail):
-                if (yield from scanner.is_at(following)):
+            if marker in closers:
+                if (yield from self._has_no_more_text()):
                     return True
-                yield from scanner.take_loosely(following, may_be_cut=True)
-            if not (yield from scanner.peek()):
+            elif not may_be_text or (yield from self._takes_rest_of_reply()):
+                scanner.rewind(after - len(marker))
                 return True
             scanner.rewind(after)
             emit(marker)
         return False
+
+    def _has_no_more_text(self) -> Reading[bool]:
+        """Whether another argument follows, or the end of the call or of the reply."""
+        scanner = self._scanner
+        yield from scanner.skip()
+        for following in (self._syntax.before_key, self._tail):
+            if (yield from scanner.is_at(following)):
+                return True
+            yield from scanner.take_loosely(following, may_be_cut=True)
+        return not (yield from scanner.peek())
+
+    def _takes_rest_of_reply(self) -> Reading[bool]:
+        """Whether nothing is left but the end of the calls."""
+        if not (yield from self._scanner.take_loosely(self._end)):
+            return False
+        yield from self._scanner.skip()
+        return not (yield from self._scanner.peek())

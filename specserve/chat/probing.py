@@ -166,6 +166,7 @@ class _Prober:
         repeated = [[_ASK, _ASK_AGAIN], [_ASK, _ANSWER, _say("assistant", "More"), _ASK_AGAIN]]
         self._choose(repeated, {"merged_turns": True})
         self._choose([[_ASK, _say("assistant"), _ASK_AGAIN]], {"empty_answer": " "}, {"empty_answer": "..."})
+        self._choose([[_ANSWER, _ASK]], {"first_question": ""}, {"first_question": "..."})
 
     def _probe_tools(self) -> None:
         with_one, with_two = (self._prompt([_ASK], tools=tools) for tools in (_TOOLS, [_tool("a"), _tool("b")]))
@@ -250,6 +251,9 @@ class _Prober:
         later = _say("system", "Later")
         self._choose([[_SYSTEM, later, _ASK]], {"one_leading_system": True})
         self._choose([[_SYSTEM, _ASK, _ANSWER, later, _ASK_AGAIN]], {"later_system_as_user": True})
+        only_later = [[_ASK, _ANSWER, later, _ASK_AGAIN], [_ASK, _ANSWER, later]]
+        self._need(only_system_may_be_later=all(self._keeps(one, later_system_as_user=False) for one in only_later))
+        self._need(lone_system_as_user=not self._keeps([_SYSTEM], tools=None))
 
         # Many write whatever role they are given, which does not mean that the model knows it.
         system, developer, unknown = (

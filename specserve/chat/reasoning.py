@@ -22,9 +22,17 @@ class Reasoning:
         text = "".join([self.opener, self.closer, self.next_message, *self.answer_headers])
         return [*dict.fromkeys([self.closer, *(_TAG.findall(text) or [self.opener])])]
 
-    def after(self, prompt: str) -> Self | None:
-        """For the reply to this prompt, whose template may have opened the reasoning, or closed it."""
-        ending = prompt.rstrip()
+    def after(self, prompt: str, prefill: str = "") -> Self | None:
+        """For the reply to this prompt, which may have opened the reasoning, or closed it.
+
+        `prefill` is the message that the prompt ends with, if the reply continues one.
+        """
+        ending, prefill = prompt.rstrip(), prefill.strip()
+        if prefill:
+            has_opened = prefill.startswith(self.opener) or ending.removesuffix(prefill).rstrip().endswith(self.opener)
+            if has_opened and self.closer not in prefill:
+                return replace(self, is_open=True)
+            return self if self.next_message else None  # more messages may follow, with headers to remove
         if ending.endswith(self.closer):
             return None
         return replace(self, is_open=self.is_open or ending.endswith(self.opener))

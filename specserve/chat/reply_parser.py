@@ -20,10 +20,13 @@ Kind = Literal["reasoning", "content", "name", "arguments"]
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _NAME_CHARACTERS = re.compile(r"[\w.:-]*", re.ASCII)
 _BETWEEN_OBJECTS = re.compile(r"[\s,;]*")
+_NO_ARGUMENTS = ("null", '""')
+# Text that proves to be no call is read again, and may hold further openers. Without a limit, that is quadratic.
+_MAX_CHARACTERS_READ_AGAIN = 1 << 16
 # Harmony, in which gpt-oss writes a reply as several messages, each with a header.
 _HEADER_OPENERS = ("<|start|>", "<|channel|>", "to=")
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>")
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.:-]+)", re.ASCII)
+_RECIPIENT = re.compile(r"\bto=(?!assistant\b)(?:functions\.)?([\w.:-]+)", re.ASCII)
 
 
 @dataclass
@@ -45,7 +48,8 @@ class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self._form, self._scanner, self._is_plain = form, Scanner(), not form.markers
         self._schemas = {function.name: function.parameters or {} for function in form.functions}
-        self._pieces: list[ReplyPart] = []
+        self._pieces: list[tuple[Kind, list[str]]] = []  # joined at the end of `feed`, to copy a long text only once
+        self._num_read_again = 0
         self._space = ""  # held back, since whitespace before a marker belongs to the marker
         self._reading = self._messages() if form.is_in_channels else self._reply()
         self.has_reasoned = False
@@ -58,7 +62,7 @@ class ReplyParser:
         self._pieces = []
         self._scanner.extend(text, is_last)
         next(self._reading, None)
-        return self._pieces
+        return [ReplyPart(kind, "".join(texts)) for kind, texts in self._pieces]
 
     def _reply(self) -> Reading[None]:
         form, scanner = self._form, self._scanner
@@ -78,6 +82,9 @@ class ReplyParser:
                     yield from scanner.take(opener)
             if not has_called:
                 self._content(opener)
+            if self._num_read_again > _MAX_CHARACTERS_READ_AGAIN:
+                self._emit("content", self._space)
+                openers, self._space = (), ""
         self._emit("content", self._space)
 
     def _reasoning(self) -> Reading[None]:
@@ -85,34 +92,68 @@ class ReplyParser:
         if reasoning and ((yield from scanner.take_loosely(reasoning.opener)) or reasoning.is_open):
             self.has_reasoned = True
             yield from scanner.skip()
-            if not (yield from scanner.until((reasoning.closer,), self._thought)):
+            if not (yield from self._thoughts(reasoning.closer)):
                 self._emit("reasoning", self._space)
             self._space = ""
             yield from scanner.skip()
 
+    def _thoughts(self, closer: str) -> Reading[bool]:
+        """Whether they end before the reply does. Models forget the closer, so calls that end a reply end them too."""
+        scanner, style = self._scanner, self._form.style
+        call_beginning = style.start.removeprefix(style.opener) + style.head.partition("%s")[0]
+        while (marker := (yield from scanner.until((closer, *self._form.openers[:1]), self._thought))) == style.opener:
+            start, held = scanner.position - len(marker), [marker]
+            if not (yield from scanner.is_at(call_beginning)):
+                self._thought(marker)
+                continue
+            marker = yield from scanner.until((closer,), held.append)
+            text = "".join(held)
+            if not marker and text.rstrip().endswith((style.end or style.tail).strip()):
+                scanner.rewind(start)
+                return True
+            self._thought(text)
+            break
+        return bool(marker)
+
     def _messages(self) -> Reading[None]:
         scanner, reasoning = self._scanner, self._form.reasoning
         header = "analysis" if reasoning and reasoning.is_open else (yield from self._header())
+        has_answered = False
         while True:
-            recipient, ends = _RECIPIENT.search(header), _MESSAGE_ENDS
+            recipient = _RECIPIENT.search(header)
             if recipient and self._schemas and self._open_call(recipient[1], is_announced=True):
-                yield from scanner.skip()
-                if (yield from scanner.peek()) == "{":
-                    self.is_call_open = not (yield from read_json(scanner, self._arguments))
-                    end = yield from scanner.until(ends, lambda _: None)
-                else:
-                    end = yield from scanner.until(ends, self._arguments)
-            elif "analysis" in header:
+                end = yield from self._message_arguments()
+                has_answered = False
+            elif "analysis" in _RECIPIENT.sub("", header):
+                self._space = "\n" if self.has_reasoned else ""
                 self.has_reasoned = True
                 yield from scanner.skip()
-                end, self._space = (yield from scanner.until(ends, self._thought)), ""
+                end = yield from scanner.until(_MESSAGE_ENDS, self._thought)
             else:
-                end = yield from scanner.until(() if self._form.structure else ends, self._bare_content)
+                if has_answered and (yield from scanner.peek()):  # as after a preamble
+                    self._bare_content("\n")
+                start = scanner.position
+                end = yield from scanner.until(() if self._form.structure else _MESSAGE_ENDS, self._bare_content)
+                has_answered |= scanner.position - len(end) > start
             if not end:
                 return
             if end in _HEADER_OPENERS:
                 scanner.rewind(scanner.position - len(end))
             header = yield from self._header()
+
+    def _message_arguments(self) -> Reading[str]:
+        """Returns the marker that ends the message."""
+        scanner = self._scanner
+        yield from scanner.skip()
+        first = yield from scanner.peek()
+        if first not in ("{", "<", ""):
+            return (yield from scanner.until(_MESSAGE_ENDS, self._arguments))
+        if first == "{":
+            self.is_call_open = not (yield from read_json(scanner, self._arguments))
+        else:
+            self._arguments("{}")
+            self.is_call_open = False
+        return (yield from scanner.until(_MESSAGE_ENDS, lambda _: None))
 
     def _header(self) -> Reading[str]:
         """Empty if the text goes on without one, as it does when the prompt has begun the message."""
@@ -131,6 +172,7 @@ class ReplyParser:
         scanner.rewind(start)
         if (yield from self._call_objects(is_announced)):
             return True
+        self._num_read_again += scanner.position - start
         scanner.rewind(start)
         if is_announced and (yield from self._named_calls(MISTRAL_WITH_IDS, "", is_announced)):
             return True
@@ -139,7 +181,10 @@ class ReplyParser:
 
     def _close_calls(self) -> Reading[None]:
         style = self._form.style
-        yield from self._scanner.take_loosely(style.end or ("" if style.has_call_objects else style.tail), True)
+        closer = style.end or ("" if style.has_call_objects else style.tail)
+        if closer and (yield from self._scanner.is_at(f"}} {closer}")):  # small models write a brace too many
+            yield from self._scanner.take_loosely("}")
+        yield from self._scanner.take_loosely(closer, may_be_cut=True)
         yield from self._scanner.skip()
 
     def _named_calls(self, style: ToolFormat, lead: str, is_announced: bool) -> Reading[bool]:
@@ -151,7 +196,7 @@ class ReplyParser:
                 scanner.rewind(start)
                 break
             self.is_call_open = not (yield from self._read_arguments(style, self._schemas.get(name or "", {})))
-            yield from scanner.take_loosely(style.tail.replace("`<", "` <"), may_be_cut=True)
+            yield from scanner.take_loosely(style.tail, may_be_cut=True)
             lead = style.between
         if self.num_calls > num_before:
             yield from self._close_calls()
@@ -160,7 +205,7 @@ class ReplyParser:
     def _head(self, style: ToolFormat, lead: str) -> Reading[str | None]:
         """The function's name, if its arguments follow."""
         scanner, (before, after) = self._scanner, style.head.split("%s")
-        if not (yield from scanner.take_loosely(f"{lead} {before}".replace("><", "> <"))):
+        if not (yield from scanner.take_loosely(f"{lead} {before}")):
             return None
         yield from scanner.skip()
         name = yield from scanner.run(_NAME_CHARACTERS)
@@ -178,7 +223,7 @@ class ReplyParser:
     def _read_arguments(self, style: ToolFormat, schema: Schema) -> Reading[bool]:
         scanner = self._scanner
         if isinstance(style.syntax, Tags):
-            return (yield from TagReader(scanner, style.syntax, style.tail, schema, self._arguments).arguments())
+            return (yield from TagReader(scanner, style, schema, self._arguments).arguments())
         if isinstance(style.syntax, Literals):
             return (yield from LiteralReader(scanner, style.syntax, self._arguments).arguments())
         yield from scanner.skip()
@@ -215,10 +260,10 @@ class ReplyParser:
             if key in _ARGUMENT_KEYS and not has_arguments:
                 has_arguments = True
                 if is_named and (yield from scanner.peek()) == "{":
-                    yield from read_json(scanner, self._arguments)
+                    self.is_call_open = not (yield from read_json(scanner, self._arguments))
                 else:
                     raw = yield from self._value()
-                    held = _string(raw) or raw
+                    held = "{}" if raw.strip() in _NO_ARGUMENTS else _string(raw) or raw
             elif key == "name" and not is_named:
                 if not (is_named := self._open_call(_string((yield from self._value())), is_announced)):
                     return False
@@ -243,7 +288,7 @@ class ReplyParser:
             return False
         self.num_calls, self.is_call_open, self._space = self.num_calls + 1, True, ""
         if self.num_calls == 1 or self._form.may_call_several:
-            self._pieces.append(ReplyPart("name", name))
+            self._pieces.append(("name", [name]))
         return True
 
     def _arguments(self, text: str) -> None:
@@ -270,7 +315,6 @@ class ReplyParser:
     def _emit(self, kind: Kind, text: str) -> None:
         if not text:
             return
-        if self._pieces and self._pieces[-1].kind == kind:
-            self._pieces[-1].text += text
-        else:
-            self._pieces.append(ReplyPart(kind, text))
+        if not self._pieces or self._pieces[-1][0] != kind:
+            self._pieces.append((kind, []))
+        self._pieces[-1][1].append(text)

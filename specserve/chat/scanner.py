@@ -67,9 +67,9 @@ class Scanner:
         return True
 
     def take_loosely(self, text: str, may_be_cut: bool = False) -> Reading[bool]:
-        """All of the text or nothing, with any whitespace where it has some, and before it."""
+        """All of the text or nothing, with any whitespace where it has some, before it and before its tags."""
         start = self.position
-        for word in text.split():
+        for word in text.replace("<", " <").split():
             yield from self.skip()
             if (yield from self.take(word)):
                 continue

@@ -86,7 +86,12 @@ _GLM_IN_LINES = replace(
 )
 
 LLAMA = ToolFormat(
-    "llama3_json", "<|python_tag|>", head='{"name": "%s", "parameters": ', between="; ", has_bare_calls=True
+    "llama3_json",
+    "<|python_tag|>",
+    head='{"name": "%s", "parameters": ',
+    between="; ",
+    has_bare_calls=True,
+    hand_over="<|eom_id|>",
 )
 PYTHONIC = replace(LLAMA, name="pythonic", start="[", head="%s", tail="", between=", ", end="]", syntax=PYTHON)
 PHI4_MINI = ToolFormat("phi4_mini_json", "functools[", start="functools[", between=", ", end="]")
@@ -110,7 +115,10 @@ HARMONY = ToolFormat(
     "openai",
     "<|channel|>",
     head=" to=functions.%s<|channel|>commentary json<|message|>",
-    other_heads=("<|channel|>commentary to=functions.%s <|constrain|>json<|message|>",),
+    other_heads=(
+        "<|channel|>commentary to=functions.%s <|constrain|>json<|message|>",
+        " to=functions.%s<|channel|>commentary <|constrain|>json<|message|>",
+    ),
     tail="",
     between="<|call|><|start|>assistant",
     is_in_channels=True,

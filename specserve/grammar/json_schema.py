@@ -62,27 +62,27 @@ def referred_to(reference: object, root: Schema) -> object:
     return target
 
 
-def _parts(schema: object, root: Schema) -> list[Schema]:
-    """The schema, and those that it refers to or combines."""
-    parts, seen, waiting = list[Schema](), set[int](), [schema]
+def _parts(schemas: list[object], root: Schema) -> list[Schema]:
+    """The schemas, and those that they refer to or combine."""
+    parts, seen, waiting = list[Schema](), set[int](), schemas.copy()
     while waiting and len(parts) < _MAX_PARTS:
         if isinstance(one := waiting.pop(), dict) and id(one) not in seen:
             seen.add(id(one))
             parts.append(one)
             waiting.append(referred_to(one.get("$ref"), root))
-            waiting += [
-                inner for keyword in _COMBINATIONS if isinstance(one.get(keyword), list) for inner in one[keyword]
-            ]
+            for keyword in _COMBINATIONS:
+                if isinstance(combined := one.get(keyword), list):
+                    waiting += combined[:_MAX_PARTS]
     return parts
 
 
 def property_types(root: Schema) -> Callable[[str], set[str]]:
     """For the name of a property, the types that the schema names for it anywhere. All, if it names none."""
-    holders = _parts(root, root)
+    holders = _parts([root], root)
 
     def types(name: str) -> set[str]:
         schemas = [map_at(one, "properties").get(name, one.get("additionalProperties")) for one in holders]
-        named = [types_of(part) for schema in schemas for part in _parts(schema, root) if _TYPING & part.keys()]
+        named = [types_of(part) for part in _parts(schemas, root) if _TYPING & part.keys()]
         return set().union(*named) or set(_TYPES.values())
 
     return types

@@ -1,6 +1,7 @@
 """`thinking_token_budget` ends the reasoning, and does so alike with drafts, in a batch and under a grammar."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -39,6 +40,18 @@ def test_the_closer_comes_at_the_budget_with_and_without_drafts(model):
         assert tokens[: budget + len(closer)] == free[:budget] + closer
     assert replies(drafting, is_batched=True) == expected
     assert sum(drafting.stats().accepted.values()) > 0
+
+
+def test_each_choice_keeps_its_budget_in_another_engine(model):
+    rig = Rig(model, spec_method="none")
+    request = rig.request(HI, thinking_token_budget=5, n=3, temperature=1, seed=1, max_tokens=20, ignore_eos=True)
+    (choices,) = rig.run([request])
+    closer = rig.engine.tokenizer.encode("</think>", False)
+    assert all(choice.tokens[5 : 5 + len(closer)] == closer for choice in choices)
+    # Before the closer, inside or just after it, and well after it.
+    sent = {index: choices[index].tokens[:count] for index, count in enumerate((2, 6, 15))}
+    (rests,) = rig.run([replace(request, id="again", resumed=sent)])
+    assert [sent[index] + rest.tokens for index, rest in enumerate(rests)] == [choice.tokens for choice in choices]
 
 
 def test_a_grammar_takes_over_after_the_budget(model):

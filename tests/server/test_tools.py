@@ -110,6 +110,35 @@ def test_a_schema_applies_after_the_reasoning(rig):
         assert not allows(service, "Hm.</think>Oslo")
 
 
+@pytest.mark.parametrize("parser", ["deepseek_r1", "qwen3"])
+def test_a_continued_message_is_reasoning_only_if_it_has_left_that_open(rig, parser):
+    with local_service(rig, reasoning_parser=parser) as service:
+
+        def continued(prefill):
+            messages = [{"role": "user", "content": "Is <think> a tag?"}, {"role": "assistant", "content": prefill}]
+            fields = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+            message = service.http.post("/v1/chat/completions", json=fields).json()["choices"][0]["message"]
+            return message.get("reasoning"), message["content"]
+
+        service.script = " is."
+        assert continued("It") == continued("<think>Hm.</think>It") == (None, " is.")
+        prefilled = [*HI, {"role": "assistant", "content": "It"}]
+        (block,) = service.anthropic.messages.create(model=MODEL_NAME, messages=prefilled, max_tokens=9).content
+        assert block.text == " is."
+        service.script = "more.</think>Yes."
+        assert continued("<think>\nSome ") == ("more.", "Yes.")
+
+
+def test_llama_stops_where_it_asks_for_results(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["<|eom_id|>"], special_tokens=True)
+    rig = Rig(save_tiny_model(tmp_path, tokenizer=tokenizer, max_position_embeddings=2048))
+    rig.input_processor.tool_format = LLAMA
+    with local_service(rig) as service:
+        service.script = f"{LLAMA.write(CALLS)}<|eom_id|>A made-up result."
+        assert both_ways(service, tools=TOOLS) == [(None, "", CALLS, "tool_calls")]
+
+
 THOUGHT = "<|channel>thought\nHm.\n<channel|>"
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant", "<|channel|>final<|message|>"
 

@@ -60,7 +60,8 @@ class ChatCall(Call):
         input_processor, (functions, must_call), text = context.input_processor, body.functions(), render(body, context)
         prompt = input_processor.encode(text, body.add_special_tokens, param="messages")
         reasoning = reasoning_format(context.config.reasoning_parser, input_processor.profile.reasoning)
-        reasoning = reasoning.after(text) if reasoning else None
+        prefill = content_text(body.messages[-1].model_dump()) if body.continue_final_message else ""
+        reasoning = reasoning.after(text, prefill) if reasoning else None
         super().__init__(
             body,
             context,
