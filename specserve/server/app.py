@@ -9,9 +9,8 @@ from typing import TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
 from specserve.server.api import openapi, tokenizing
@@ -28,8 +27,8 @@ from specserve.server.api.responses import ResponseCall, count_input_tokens
 from specserve.server.api.schemas import Body, CompletionBody, Invocation
 from specserve.server.http.bodies import Bodies
 from specserve.server.http.errors import ApiError
-from specserve.server.http.gateway import Exchange, Gateway
-from specserve.server.http.sending import SlicedJsonResponse, until_hang_up
+from specserve.server.http.gateway import Exchange, Gateway, route_path
+from specserve.server.http.sending import SlicedJsonResponse, in_slices, until_hang_up
 from specserve.server.response_store import ResponseStore
 from specserve.server.served_model import ServedModel
 from specserve.server.service import Service
@@ -55,7 +54,7 @@ _PAGE_POLICY = (
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    path = get_route_path(request.scope)
+    path = route_path(request.scope)
     lacking = next((feature for feature, paths in _LACKING.items() if path.startswith(paths)), None)
     message = f"{lacking} are not supported" if lacking else f"{error.detail}: {request.method} {path[:200]}"
     response = Exchange.of(request.scope).error_response(ApiError(error.status_code, message))
@@ -157,7 +156,7 @@ def _stored_response_routes(store: ResponseStore) -> APIRouter:
     async def stored_response(response_id: str, request: Request) -> Response:
         if request.query_params.get("stream", "false").lower() != "false":
             raise ApiError(400, "stream is not supported for a stored response", "stream")
-        return Response(find(response_id, request), media_type="application/json")
+        return StreamingResponse(in_slices(find(response_id, request)), media_type="application/json")
 
     @router.delete("/{response_id}")
     async def delete_response(response_id: str, request: Request) -> Json:

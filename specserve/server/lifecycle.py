@@ -123,6 +123,8 @@ class _DrainingServer(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         if not (self._service.keys or ipaddress.ip_address(host).is_loopback):
             logger.warning("No API key is set, so anyone who reaches this port can use the model")
+        for warning in self._service.config.warnings():
+            logger.warning(warning)
         await self._service.has_opened.wait()
         scheme, root = "https" if self.config.ssl else "http", self._service.config.root_path or ""
         address = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{root}"

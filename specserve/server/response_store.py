@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from specserve.server.http.keys import digest
@@ -54,6 +55,7 @@ class _Share:
     def __init__(self) -> None:
         self.entries = OrderedDict[tuple[str, str], Entry]()
         self.num_bytes = 0
+        self.reserved_bytes = 0  # of the conversations of requests that are still running
 
     def add(self, name: tuple[str, str], entry: Entry) -> None:
         self.entries[name] = entry
@@ -96,6 +98,20 @@ class ResponseStore:
     def num_bytes(self) -> int:
         with self._lock:
             return sum(share.num_bytes for share in self._shares.values())
+
+    @contextmanager
+    def reserving(self, scope: str, num_bytes: int) -> Iterator[bool]:
+        """Whether a running request may hold that much. Those of one key may hold as much again as its share."""
+        with self._lock:
+            share = self._share(scope)
+            fits = share.reserved_bytes + num_bytes <= self.max_bytes
+            reserved = num_bytes if fits else 0
+            share.reserved_bytes += reserved
+        try:
+            yield fits
+        finally:
+            with self._lock:
+                share.reserved_bytes -= reserved
 
     def put(self, scope: str, response_id: str, response: bytes, turn: Turn) -> bool:
         """False if it would not fit even an empty share."""

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
@@ -231,6 +231,17 @@ class ServerConfig:
             raise ConfigError("ssl_cert_reqs needs ssl_ca_certs, the authorities that sign the clients' certificates")
         if self.gate is not None and self.require_gate is False:
             raise ConfigError("gate names a gate to require, but require_gate is off; leave one of them out")
+
+    def warnings(self) -> Iterator[str]:
+        """About settings that vLLM takes too, but that are unlikely to do what was meant."""
+        if self.ssl_ca_certs and not self.ssl_cert_reqs:
+            yield "--ssl-ca-certs has no effect without --ssl-cert-reqs, so clients need no certificate"
+        if not self.allowed_origins and (
+            self.allow_credentials or self.allowed_methods != ["*"] or self.allowed_headers != ["*"]
+        ):
+            yield "CORS is off, and its other settings have no effect, until --allowed-origins lists an origin"
+        if self.allow_credentials and "*" in self.allowed_origins:
+            yield "With --allow-credentials for every origin, any web page can act with its visitors' credentials"
 
     @property
     def is_gated(self) -> bool:

@@ -55,6 +55,31 @@ def test_the_pod_gets_its_secrets_and_shared_memory(values, secrets):
     assert {"name": mounted, "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}} in pod["volumes"]
 
 
+@pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
+@pytest.mark.parametrize(
+    ("values", "scheme"),
+    [
+        ("replicas=1", "HTTP"),
+        ("tlsSecret=cert", "HTTPS"),
+        ("config.ssl-certfile=/cache/a.pem", "HTTPS"),
+        ("config.ssl_certfile=/cache/a.pem", "HTTPS"),
+    ],
+)
+def test_the_probes_and_prometheus_speak_what_the_server_does(values, scheme):
+    command = ["helm", "template", "llm", DEPLOY / "helm/specserve", "--set", f"serviceMonitor.enabled=true,{values}"]
+    made = by_kind(subprocess.check_output(command))
+    pod = made["Deployment"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert {container[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {scheme}
+    assert made["ServiceMonitor"]["spec"]["endpoints"][0].get("scheme", "http") == scheme.lower()
+    if "tlsSecret" in values:
+        (folder,) = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == "tls"]
+        assert container["args"][-4:] == ["--ssl-certfile", f"{folder}/tls.crt", "--ssl-keyfile", f"{folder}/tls.key"]
+        assert {"name": "tls", "secret": {"secretName": "cert"}} in pod["volumes"]
+    refused = subprocess.run([*command, "--set", "config.ssl-cert-reqs=2"], capture_output=True, text=True, check=False)
+    assert refused.returncode and "probes have no client certificate" in refused.stderr
+
+
 def test_the_deploy_file_of_the_ray_cluster_is_valid(tmp_path):
     made = by_kind((DEPLOY / "kuberay/specserve.yaml").read_text())
     (path := tmp_path / "deploy.yaml").write_text(made["ConfigMap"]["data"]["deploy.yaml"])

@@ -26,6 +26,7 @@ PATH, COUNT = "/v1/messages", "/v1/messages/count_tokens"
 LEAST = {"model": MODEL_NAME, "messages": HI, "max_tokens": 200}
 WEATHER = {"name": "weather", "description": "Tells it.", "input_schema": {"type": "object"}}
 USE = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {"city": "Oslo"}}
+KEEPING_TOKENS = {"type": "clear_tool_uses_20250919", "keep": {"type": "input_tokens", "value": 9}}
 
 
 def call(arguments, name="weather"):
@@ -332,6 +333,11 @@ def test_every_field_of_the_sdk_is_declared_or_refused_or_documented_as_without_
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "strng"}}}}, "output_config.format"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"messages": [said("assistant", USE | {"input": {"a": "b" * 2**20}})]}, "content.0.input may have at most"),
+        ({"messages": [said("assistant", *[USE] * 16385)]}, "at most 16384 tool_use"),
+        ({"context_management": {"edits": [KEEPING_TOKENS]}}, "keep.type"),
+        ({"stop": "a", "stop_sequences": ["b"]}, "only one of stop"),
+        ({"structured_outputs": {"regex": "a"}}, "structured_outputs is not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -13,6 +13,7 @@ from specserve.errors import RequestError
 from specserve.server.api.calls import Context
 from specserve.server.api.chat_schemas import ChatBody
 from specserve.server.api.completions import CompletionCall
+from specserve.server.api.message_schemas import MessagesBody
 from specserve.server.api.response_schemas import ResponsesBody
 from specserve.server.api.schemas import CompletionBody
 from specserve.server.api.tokenizing import DetokenizeBody, TokenizeBody
@@ -105,7 +106,7 @@ def typed_containers(schema):
             yield from typed_containers(part)
 
 
-@pytest.mark.parametrize("body", [ChatBody, CompletionBody, ResponsesBody, TokenizeBody, DetokenizeBody])
+@pytest.mark.parametrize("body", [ChatBody, CompletionBody, MessagesBody, ResponsesBody, TokenizeBody, DetokenizeBody])
 def test_every_list_and_map_of_a_body_is_checked_only_up_to_its_first_bad_entry(body):
     containers = list(typed_containers(body.__pydantic_core_schema__))
     assert containers
@@ -174,3 +175,11 @@ def test_a_reply_of_many_slices_arrives_whole(service, stream):
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [401] * 3
     assert [[int(next(iter(one))) for one in choice["prompt_logprobs"][1:]] for choice in choices] == [prompt[1:]] * 3
     service.seen.clear()
+
+
+def test_numbers_have_a_limit_outside_the_fields_that_list_tokens():
+    many = [[0.5] * 50_000, [5] * 50_000, dict.fromkeys(range(50_000), 5)]
+    for field in ("tools", "prompt"):
+        with pytest.raises(RequestError, match="at most 131072 numbers"):
+            parse_body(encoded({field: [many]}))
+    parse_body(encoded({"prompt": [[5] * 140_000], "allowed_token_ids": [5] * 140_000, "tools": many[:2]}))

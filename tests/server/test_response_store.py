@@ -1,10 +1,17 @@
 """Stored responses: `previous_response_id`, item references, fetching, and the store's bounds."""
 
+import asyncio
+import json
 import random
+import tracemalloc
 
 import openai
 import pytest
 
+from specserve.server.api.calls import Context
+from specserve.server.api.response_schemas import ResponsesBody
+from specserve.server.api.responses import ResponseCall
+from specserve.server.http.errors import ApiError
 from specserve.server.response_store import ResponseStore, Turn
 from specserve.server.settings import ServerConfig
 from tests.support.local_service import local_service
@@ -79,6 +86,51 @@ def test_references_cannot_make_a_small_body_huge(service):
     references = [{"id": create(service, "Hi").output[0].id}] * 2000
     with pytest.raises(openai.BadRequestError, match="larger than"):
         create(service, references)
+
+
+def test_a_call_does_not_keep_its_own_copy_of_the_stored_conversation(smol):
+    store, context = ResponseStore(ServerConfig(), 0), Context(smol.input_processor, MODEL_NAME)
+    store.put(
+        "", "old", b"{}", Turn(json.dumps({"type": "reasoning", "encrypted_content": "x" * 10**6}).encode(), None)
+    )
+    body = ResponsesBody.of({"input": "Hi", "previous_response_id": "old"})
+    ResponseCall(store, body, context)
+    tracemalloc.start()
+    calls = [ResponseCall(store, body, context) for _ in range(5)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held / len(calls) < 10**5
+
+
+def test_running_requests_hold_no_more_than_their_keys_share(service):
+    items = [{"type": "reasoning", "encrypted_content": "x" * 20_000}, {"role": "user", "content": "Hi"}]
+    other = service.client.with_options(api_key="other").responses
+    with service.responses.reserving(service.keys.identify("Bearer -").scope, 40_000):
+        assert create(service, items).store is False
+        assert other.create(model=MODEL_NAME, input=items).store is True
+    assert [create(service, items).store for _ in range(4)] == [True] * 4
+
+
+def test_a_response_of_several_slices_can_be_fetched(smol):
+    with local_service(smol) as service:
+        service.script = "Noted."
+        response = create(service, "One", metadata={"a": "é" * 100_000})
+        assert service.client.responses.retrieve(response.id) == response
+        with pytest.raises(openai.BadRequestError, match="metadata may have at most"):
+            create(service, "One", metadata={"a": "b" * 2**18})
+
+
+def test_the_sdk_hears_of_a_failure_before_the_first_token_and_nothing_is_stored(service, monkeypatch):
+    async def fail(state):
+        state.start()
+        await asyncio.sleep(0.05)
+        state.fail(ApiError(500, "the engine failed", code="engine_failed"))
+
+    monkeypatch.setattr(service, "_deliver", fail)
+    with service.client.responses.stream(model=MODEL_NAME, input="Hi") as stream:
+        *_, last = stream
+    assert (last.type, last.sequence_number, last.response.error.message) == ("response.failed", 2, "the engine failed")
+    assert (last.response.store, service.responses.num_bytes) == (False, 0)
 
 
 def test_a_long_chain_takes_linear_memory():

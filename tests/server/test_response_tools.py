@@ -13,6 +13,8 @@ from pydantic import TypeAdapter
 from specserve.errors import RequestError
 from specserve.server.api.arguments import InputReader
 from specserve.server.api.lark_patterns import lark_pattern
+from specserve.server.api.response_items import as_messages
+from specserve.server.api.response_tools import Toolbox
 from tests.support.engines import HI
 from tests.support.local_service import local_service
 from tests.support.servers import MODEL_NAME
@@ -95,6 +97,27 @@ def test_tools_that_a_search_finds_can_be_called(service):
     assert (answer["output"][0]["namespace"], last_prompt(service).count("On disk.")) == ("files", 1)
 
 
+def test_of_tools_with_one_name_the_given_one_or_else_the_last_is_both_shown_and_enforced():
+    given = Toolbox([FUNCTION | {"name": "note"}], [with_grammar("regex", "old")])
+    assert given.enforced_tools == given.chat_tools
+    loaded = Toolbox(
+        [], [with_grammar("regex", "old") | {"description": "x" * 1000}] * 600 + [with_grammar("regex", "new")]
+    )
+    assert "new" in str(loaded.chat_tools) and "new" in str(loaded.enforced_tools)
+
+
+def test_all_of_a_reply_stays_in_one_turn_ahead_of_its_results():
+    def thought(*texts):
+        return {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text} for text in texts]}
+
+    before, after = ({"type": None, "role": "assistant", "content": text} for text in ("Before.", "After."))
+    opened = {"type": "function_call", "call_id": "1", "name": "open", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "1", "output": "Opened."}
+    turn, result = as_messages(None, [thought("a", "b"), before, thought("c"), opened, after, output])
+    assert (turn["reasoning"], [part["text"] for part in turn["content"]]) == ("a\nb\nc", ["Before.", "After."])
+    assert turn["tool_calls"][0]["id"] == result["tool_call_id"]
+
+
 @pytest.mark.parametrize(
     ("syntax", "definition", "expected"),
     [
@@ -127,6 +150,7 @@ def is_balanced(word):
         ('start: ("(" start ")")*', "()", is_balanced),
         ('start: start "+" N | N\nN: "0".."1"', "01+", re.compile(r"[01](\+[01])*").fullmatch),
         ('start: A "b"i+\nA: "a" "a"\n%ignore " "', "abB ", re.compile(" *aa *([bB] *)+").fullmatch),
+        ('start: two-as-> alias\ntwo-as: "aa"', "ab", re.compile("aa").fullmatch),
         ('start.2: /a|b/ "."{2} ["a" | "b" "b"] ""', "ab.", re.compile(r"[ab]\.\.(a|bb)?").fullmatch),
     ],
 )
@@ -146,11 +170,12 @@ DOUBLING = "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(6
         'start: "a" start',
         'start: ("a"',
         "start: %json {}",
+        'start: "a"\nstart: "b"',
         DOUBLING,
         "start: " + "(" * 9000,
         '\\"' * 60_000,
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_grammar_without_a_pattern_is_refused_quickly(grammar):
     started = time.process_time()

@@ -20,7 +20,7 @@ from specserve.errors import ConfigError
 from specserve.server import admin_client
 from specserve.server.http.connections import raise_open_files_limit
 from specserve.server.lifecycle import _DrainingServer
-from specserve.server.settings import ServerConfig, split_settings
+from specserve.server.settings import TLS_SETTINGS, ServerConfig, split_settings
 from tests.support.engines import HI, Rig
 from tests.support.local_service import LocalService, local_service
 from tests.support.servers import free_port, running_server, wait_until
@@ -220,3 +220,35 @@ def test_an_unknown_protocol_is_refused(rig, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/json")
     with pytest.raises(ConfigError, match="grpc or http/protobuf"):
         LocalService(rig, otlp_traces_endpoint="http://127.0.0.1:1")
+
+
+def test_a_bad_tracestate_stays_out_of_the_log(rig, caplog):
+    headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-00", "tracestate": "Otters float"}
+    with (
+        local_service(rig, otlp_traces_endpoint=f"grpc://127.0.0.1:{free_port()}") as service,
+        service.tracing.running(),
+    ):
+        assert service.http.post("/v1/chat/completions", json=SHORT, headers=headers).is_success
+    assert "Otters" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"ssl_certfile": "chain.pem", "ssl_ca_certs": "ca.pem"}, "clients need no certificate"),
+        ({"allow_credentials": True}, "CORS is off"),
+        ({"allow_credentials": True, "allowed_origins": ["*"]}, "any web page"),
+    ],
+)
+def test_settings_that_mislead_get_a_warning(settings, words):
+    (warning,) = ServerConfig(**settings).warnings()
+    assert words in warning
+    assert not list(ServerConfig().warnings())
+
+
+@pytest.mark.parametrize("name", TLS_SETTINGS)
+@pytest.mark.parametrize("blank", [None, "", " "])
+def test_a_blank_tls_setting_in_a_deploy_file_is_refused(tmp_path, name, blank):
+    (file := tmp_path / "deploy.json").write_text(json.dumps({name: blank, "models": {"chat": {"model": "m"}}}))
+    with pytest.raises(ConfigError, match="blank"):
+        read_deploy_file(str(file), {})

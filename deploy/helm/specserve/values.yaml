@@ -10,6 +10,9 @@ config:
 # A Secret whose entry `api-key` requests must bring. /metrics is then opened for Prometheus.
 apiKeySecret: ""
 
+# A Secret of the type kubernetes.io/tls. The pods then speak only HTTPS, and read it when they start.
+tlsSecret: ""
+
 # For a gated or private model: a Secret with a Hugging Face token, and the entry that holds it.
 hfTokenSecret: ""
 hfTokenKey: token

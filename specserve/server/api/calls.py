@@ -6,6 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -106,6 +107,10 @@ class Call(ABC):
             self._grammar = self._input_processor.trials.choose(self._grammars, self._grammar_param)
             self.requests = [replace(request, grammar=self._grammar) for request in self.requests]
 
+    def running(self) -> AbstractContextManager[None]:
+        """Entered for as long as the call waits or runs."""
+        return nullcontext()
+
     def answered_by(self, fingerprint: str | None) -> None:
         if fingerprint and fingerprint != self._header.get("system_fingerprint"):
             self._header["system_fingerprint"] = fingerprint
@@ -148,9 +153,9 @@ class Call(ABC):
         if self._streams_usage:
             yield self._chunk([]) | {"usage": self._usage()}
 
-    def failure(self, error: ApiError) -> Json:
-        """The event that ends a stream which cannot go on."""
-        return error.body()
+    def failure_chunks(self, error: ApiError) -> Iterator[Json]:
+        """The events that end a stream which cannot go on."""
+        yield error.body()
 
     @abstractmethod
     def _whole_choice(self, update: Update) -> Json: ...

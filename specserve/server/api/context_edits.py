@@ -8,23 +8,38 @@ from pydantic import BaseModel, Field
 from specserve.server.api.schemas import ListOf
 
 Json = dict[str, Any]
+Count = Annotated[int, Field(ge=0)]
 TokenCounter = Callable[[list[Json]], int]  # the tokens in the prompt of these messages
 
 _CLEARED = "[This result was cleared to save space.]"
 
 
-class Amount(BaseModel):
-    type: Literal["input_tokens", "tool_uses", "thinking_turns", "all"]
-    value: Annotated[int, Field(ge=0)] = 0
+class InputTokens(BaseModel):
+    type: Literal["input_tokens"]
+    value: Count
+
+
+class ToolUses(BaseModel):
+    type: Literal["tool_uses"]
+    value: Count
+
+
+class ThinkingTurns(BaseModel):
+    type: Literal["thinking_turns"]
+    value: Count
+
+
+class AllTurns(BaseModel):
+    type: Literal["all"]
 
 
 class ClearThinking(BaseModel):
     type: Literal["clear_thinking_20251015"]
-    keep: Amount | Literal["all"] = Amount(type="thinking_turns", value=1)
+    keep: ThinkingTurns | AllTurns | Literal["all"] = ThinkingTurns(type="thinking_turns", value=1)
 
     def apply(self, messages: list[Json], count: TokenCounter) -> tuple[list[Json], Json | None]:
         """A turn has all that the assistant writes between two messages of the user."""
-        if self.keep == "all" or self.keep.type == "all":
+        if not isinstance(self.keep, ThinkingTurns):
             return messages, None
         turns: list[list[int]] = [[]]
         for place, message in enumerate(messages):
@@ -43,17 +58,15 @@ class ClearThinking(BaseModel):
 
 class ClearToolUses(BaseModel):
     type: Literal["clear_tool_uses_20250919"]
-    trigger: Amount = Amount(type="input_tokens", value=100_000)
-    keep: Amount = Amount(type="tool_uses", value=3)
-    clear_at_least: Amount | None = None
+    trigger: InputTokens | ToolUses = InputTokens(type="input_tokens", value=100_000)
+    keep: ToolUses = ToolUses(type="tool_uses", value=3)
+    clear_at_least: InputTokens | None = None
     clear_tool_inputs: bool | ListOf[str] | None = None
     exclude_tools: ListOf[str] | None = None
 
     def apply(self, messages: list[Json], count: TokenCounter) -> tuple[list[Json], Json | None]:
-        calls, excluded = (
-            [call for one in messages for call in one.get("tool_calls", ())],
-            set(self.exclude_tools or ()),
-        )
+        calls = [call for one in messages for call in one.get("tool_calls", ())]
+        excluded = set(self.exclude_tools or ())
         older = _all_but_last(calls, self.keep.value)
         old = {call["id"]: call["function"]["name"] for call in older if call["function"]["name"] not in excluded}
         if not old:

@@ -50,7 +50,7 @@ class GenerationResponse(Response):
         outlet = _DirectOutlet(self._call, writer) if writer and self._call.stream else None
         # Here, with no await before the call is counted, so that a burst cannot slip past a limit.
         exchange.caller.check_tokens()
-        with self._model.running(self._call.requests, exchange.arrived, rate, outlet) as state:
+        with self._call.running(), self._model.running(self._call.requests, exchange.arrived, rate, outlet) as state:
             exchange.request_state = state
             rate.spend(state.prompt_tokens)
             try:
@@ -82,7 +82,7 @@ class GenerationResponse(Response):
                 if state.has_unsent:
                     await asyncio.sleep(0)  # nothing above has to wait, and the other streams would starve
         except ApiError as error:
-            await self._end_stream([self._call.failure(error)], send)
+            await self._end_stream(self._call.failure_chunks(error), send)
             raise
         await self._end_stream(self._call.last_chunks(), send)
 

@@ -15,7 +15,7 @@ MAX_PATTERN_CHARACTERS = 32 << 10
 MAX_RECURSION = 8
 _MAX_EXPANSIONS = 20_000
 
-_STRING, _NAME = r'"(?:[^"\\\n]|\\.)*"', r"[A-Za-z_][\w-]*"
+_STRING, _NAME = r'"(?:[^"\\\n]|\\.)*"', r"[A-Za-z_](?:\w|-(?!>))*"
 _TOKEN = re.compile(
     rf"(?P<skipped>[ \t\r]+|(?://|#)[^\n]*|->[ \t]*{_NAME})|(?P<range>{_STRING}\.\.{_STRING})"
     rf"|(?P<string>{_STRING}i?)|(?P<regex>/(?:[^/\\\n]|\\.)+/[is]*)|(?P<repeat>[?*+]|~ *\d+(?:\.\.\d+)?|\{{\d+,?\d*\}})"
@@ -56,8 +56,11 @@ def lark_pattern(grammar: str) -> str:
         pattern = None
         for depth in range(1, MAX_RECURSION + 1):
             try:
-                pattern = _Unroller(rules, ignored, depth).whole()
+                unroller = _Unroller(rules, ignored, depth)
+                pattern = unroller.whole()
             except _TooLargeError:
+                break
+            if not unroller.has_cut_a_rule:
                 break
     except RecursionError:
         raise _unusable("is nested too deeply") from None
@@ -80,7 +83,8 @@ def _read(grammar: str) -> tuple[dict[str, _Alternatives], _Alternatives]:
         if token[0] == "|" and not lines[-1] and len(lines) > 1:
             lines.pop()  # it continues the rule above
         if token[0] == "\n":
-            lines += [[]] if lines[-1] else []
+            if lines[-1]:
+                lines.append([])
         elif token.lastgroup != "skipped":
             lines[-1].append((token.lastgroup or "", token[0]))
     rules: dict[str, _Alternatives] = {}
@@ -91,9 +95,11 @@ def _read(grammar: str) -> tuple[dict[str, _Alternatives], _Alternatives]:
             names = [word for word in words[2:] if word in _COMMON]
             rules |= {name: ((_Item(pattern=_COMMON[name]),),) for name in names}
         elif words[0] == "%ignore":
-            ignored += _alternatives(line[:0:-1])
+            ignored += _alternatives(list(reversed(line[1:])))
         elif head := re.match(rf"[?!]?({_NAME})(?:\.\d+)?:", "".join(words[:4])):
-            rules[head[1]] = _alternatives(line[: words.index(":") : -1])
+            if head[1] in rules:
+                raise _unusable(f"defines {head[1][:40]!r} twice")
+            rules[head[1]] = _alternatives(list(reversed(line[words.index(":") + 1 :])))
         else:
             raise _unusable(f"has a line that is not supported: {' '.join(words)[:80]!r}")
     return rules, ignored
@@ -147,7 +153,8 @@ class _Unroller:
         self._rules, self._depth = rules, depth
         self._uses = dict.fromkeys(rules, 0)
         self._num_expansions = 0
-        self._ignored = self._item(_Item("*", alternatives=ignored), "") or "" if ignored else ""
+        self.has_cut_a_rule = False  # whether a greater depth would match more
+        self._ignored = self._item(_Item("*", alternatives=ignored), "") or ""
 
     def whole(self) -> str | None:
         pattern = self._item(_Item(name="start"), self._ignored)
@@ -171,6 +178,7 @@ class _Unroller:
         if name not in self._rules:
             raise _unusable(f"does not define {name[:40]!r}")
         if self._uses[name] == self._depth:
+            self.has_cut_a_rule = True
             return None
         self._uses[name] += 1
         is_terminal = name.isupper()  # nothing is ignored inside one

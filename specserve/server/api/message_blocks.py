@@ -7,7 +7,7 @@ from typing import Any
 
 from specserve.errors import RequestError
 from specserve.process.abandonment import stop_if_abandoned
-from specserve.server.http.json_body import MAX_ARGUMENT_CHARACTERS, written_again
+from specserve.server.http.json_body import MAX_ARGUMENT_CHARACTERS, MAX_MESSAGES, written_again
 
 Json = dict[str, Any]
 Placed = tuple[str, Any]  # a block, after its place in the body, for error messages
@@ -75,6 +75,7 @@ class Transcript:
 
     def __init__(self, system: object, messages: Sequence[Json], tools: Sequence[Json]) -> None:
         self.messages: list[Json] = []
+        self._num_calls_and_results = 0
         self._tools = {tool["name"]: tool for tool in tools}
         self._offered = {tool["name"]: tool for tool in tools if not tool.get("defer_loading")}
         self._add_system(_placed(system or [], "system"))
@@ -98,6 +99,12 @@ class Transcript:
             raise RequestError(f"{place}: there is no tool {name[:128]!r}", "messages")
         self._offered[name] = self._tools[name]
 
+    def _count_call_or_result(self) -> None:
+        """The other APIs have an entry for each, which their limit on messages covers."""
+        self._num_calls_and_results += 1
+        if self._num_calls_and_results > MAX_MESSAGES:
+            raise RequestError(f"there may be at most {MAX_MESSAGES} tool_use and tool_result blocks", "messages")
+
     def _add_system(self, blocks: list[Placed]) -> None:
         texts = []
         for place, block in blocks:
@@ -120,6 +127,7 @@ class Transcript:
         for place, block in blocks:
             match block:
                 case {"type": "tool_result", "tool_use_id": str(call_id)}:
+                    self._count_call_or_result()
                     has_results = True
                     self.messages.append(
                         {"role": "tool", "tool_call_id": call_id, "content": self._result(place, block)}
@@ -147,6 +155,7 @@ class Transcript:
         for place, block in blocks:
             match block:
                 case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+                    self._count_call_or_result()
                     written = written_again(arguments, f"{place}.input", MAX_ARGUMENT_CHARACTERS)
                     function = {"name": name, "arguments": written}
                     calls.append({"id": call_id, "type": "function", "function": function})

@@ -19,11 +19,14 @@ REFUSED_IN_MESSAGES: Refusals = {
     **REFUSED_IN_GENERATION,
     "compaction": (),
     "container": (),
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ()),
     "mcp_servers": ([],),
     "n": (1,),
     "output_config.task_budget": (),
     "prompt_logprobs": (),
+    "response_format": ({"type": "text"},),
     "resumption": ({"type": "disabled"},),
+    "structured_outputs": (),
     "thread": (),
 }
 _PASSED_ON = {*SamplingFields.model_fields.keys() - {"n", "prompt_logprobs"}, "stream", "cache_salt", "prediction"}
@@ -131,7 +134,9 @@ class CountTokensBody(Body):
             return "none"
         configs = (self.output_config, *(message.output_config for message in self.messages))
         efforts = [config.effort for config in configs if config and config.effort]
-        return efforts[-1] if efforts else "high" if self.thinking else None
+        if efforts:
+            return efforts[-1]
+        return "high" if self.thinking else None
 
 
 class MessagesBody(SamplingFields, CountTokensBody):
@@ -144,6 +149,8 @@ class MessagesBody(SamplingFields, CountTokensBody):
 
     def check(self) -> None:
         super().check()
+        if self.stop and self.stop_sequences:
+            raise RequestError("give only one of stop and stop_sequences", "stop")
         if self.metadata and self.metadata.user_id:
             self.user = self.metadata.user_id  # which keeps a user on one variant during a rollout
 

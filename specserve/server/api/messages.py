@@ -66,9 +66,9 @@ class _Block:
             return self.start | {"input": arguments_object(text)}
         if kind == "text":
             return self.start | {"text": text}
-        return self.start | (
-            {"signature": signature(text)} if self.is_held else {"thinking": text, "signature": signature()}
-        )
+        if self.is_held:
+            return self.start | {"signature": signature(text)}
+        return self.start | {"thinking": text, "signature": signature()}
 
 
 class MessageCall(ChatCall):
@@ -119,8 +119,8 @@ class MessageCall(ChatCall):
     def last_chunks(self) -> Iterator[Json]:
         return iter(())
 
-    def failure(self, error: ApiError) -> Json:
-        return anthropic_errors.body(error)
+    def failure_chunks(self, error: ApiError) -> Iterator[Json]:
+        yield anthropic_errors.body(error)
 
     def _add_requests(self, prompts: Iterable[list[int]], param: str, *_: Any, **fields: Any) -> None:
         """Agents ask for more tokens than many models have, so the reply may end with the context, as at Anthropic."""

@@ -1,17 +1,20 @@
 """A request's view of the stored responses: the conversation that it continues, and the turn that it adds."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
 from specserve.errors import RequestError
+from specserve.process.abandonment import stop_if_abandoned
 from specserve.server.api.response_items import is_reference
 from specserve.server.http.bodies import MAX_BODY_BYTES
 from specserve.server.http.errors import ApiError
 from specserve.server.http.json_body import parse_body, written_again
 from specserve.server.http.json_writer import json_pieces
-from specserve.server.response_store import Entry, ResponseStore, Turn
+from specserve.server.response_store import ResponseStore, Turn
 
 Json = dict[str, Any]
 
@@ -29,61 +32,103 @@ class _Output(msgspec.Struct):
     output: list[msgspec.Raw]
 
 
-class History:
-    """With the stored turns and items written out, the input must keep to the limits of a body."""
+def read_history(
+    store: ResponseStore, scope: str, previous_id: str | None, items: list[Json]
+) -> tuple[list[Json], Turn]:
+    """The items of the whole conversation, and a turn with the request's own. They must keep to a body's limits."""
+    previous = _previous_turn(store, scope, previous_id) if previous_id else None
+    earlier = previous.conversation() if previous else []
+    num_bytes = sum(map(len, earlier))
+    _check_length(num_bytes)
+    references = _References(store, scope)
+    own: list[Json | bytes] = []
+    for item in items:
+        if is_reference(item):
+            own.append(written := references.find(item.get("id")))
+            num_bytes += len(written)
+            _check_length(num_bytes)
+        else:
+            own.append(item)
+    turn = Turn(_listed(own), previous)
+    if previous or any(map(is_reference, items)):
+        items = parse_body(b'{"input":[%b]}' % _joined([*earlier, turn.items]))["input"]
+    return items, turn
 
-    def __init__(self, store: ResponseStore, scope: str, previous_id: str | None, items: list[Json]) -> None:
+
+def _previous_turn(store: ResponseStore, scope: str, response_id: str) -> Turn:
+    if entry := store.get(scope, response_id):
+        return entry.turn
+    raise ApiError(400, not_stored(response_id), "previous_response_id", "previous_response_not_found")
+
+
+def _check_length(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise RequestError(f"the stored conversation is larger than {MAX_BODY_BYTES} bytes; start anew", "input")
+
+
+class _References:
+    """Splits each stored response once, however many of its items a request names."""
+
+    def __init__(self, store: ResponseStore, scope: str) -> None:
         self._store, self._scope = store, scope
-        self._previous = self._entry(previous_id).turn if previous_id else None
-        earlier = self._previous.conversation() if self._previous else []
-        self._num_bytes = 0
-        self._count(sum(map(len, earlier)))
         self._outputs: dict[str, list[msgspec.Raw]] = {}
-        self._own = [self._referred(item.get("id")) if is_reference(item) else item for item in items]
-        self.items: list[Json] = items
-        if earlier or self._outputs:
-            self.items = parse_body(b'{"input":[%b]}' % b",".join(filter(None, [*earlier, _listed(self._own)])))[
-                "input"
-            ]
+
+    def find(self, reference: object) -> bytes:
+        stop_if_abandoned()
+        if not isinstance(reference, str):
+            raise RequestError("an item_reference needs an id", "input")
+        if parts := re.fullmatch(r"item_(\w{32})_(\d{1,6})", reference, re.ASCII):
+            response_id, number = f"resp-{parts[1]}", int(parts[2])
+            if response_id not in self._outputs and (entry := self._store.get(self._scope, response_id)):
+                self._outputs[response_id] = msgspec.json.decode(entry.response, type=_Output).output
+            if number < len(output := self._outputs.get(response_id, [])):
+                return bytes(output[number])
+        raise RequestError(f"Item with id {reference[:100]!r} not found. Send the item itself.", "input")
+
+
+class OpenTurn:
+    """The input of a response that is to be stored, until its output is known."""
+
+    def __init__(self, store: ResponseStore, scope: str, turn: Turn | None) -> None:
+        self._store, self._scope, self._turn = store, scope, turn
+
+    @property
+    def is_kept(self) -> bool:
+        return self._turn is not None
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        """An input may be far larger than its prompt, so the limits on the queue do not bound these."""
+        with self._store.reserving(self._scope, self._turn.chain_bytes if self._turn else 0) as fits:
+            if not fits:
+                self._turn = None
+            try:
+                yield
+            finally:
+                self._turn = None
 
     def store(self, response: Json) -> bool:
-        """False if it is too large."""
+        """False if it is not to be kept, or too large."""
+        if (turn := self._turn) is None:
+            return False
         written = bytearray()
         for piece in json_pieces(response):  # with its logprobs it may be far larger than any share
             written += piece.encode()
             if len(written) > min(self._store.max_bytes, MAX_BODY_BYTES):
                 return False
-        try:
-            turn = Turn(_listed([*self._own, *map(_without_logprobs, response["output"])]), self._previous)
-        except RequestError:
-            return False
-        return self._store.put(self._scope, response["id"], bytes(written), turn)
+        output = _listed([*map(_without_logprobs, response["output"])])
+        whole = Turn(_joined([turn.items, output]), turn.previous)
+        return self._store.put(self._scope, response["id"], bytes(written), whole)
 
-    def _entry(self, response_id: str) -> Entry:
-        if entry := self._store.get(self._scope, response_id):
-            return entry
-        raise ApiError(400, not_stored(response_id), "previous_response_id", "previous_response_not_found")
 
-    def _referred(self, reference: object) -> msgspec.Raw:
-        if parts := re.fullmatch(r"item_(\w{32})_(\d{1,6})", str(reference), re.ASCII):
-            response_id, number = f"resp-{parts[1]}", int(parts[2])
-            if response_id not in self._outputs and (entry := self._store.get(self._scope, response_id)):
-                self._outputs[response_id] = msgspec.json.decode(entry.response, type=_Output).output
-            if number < len(output := self._outputs.get(response_id, [])):
-                self._count(len(output[number]))
-                return output[number]
-        raise RequestError(f"Item with id {str(reference)[:100]!r} not found. Send the item itself.", "input")
-
-    def _count(self, num_bytes: int) -> None:
-        self._num_bytes += num_bytes
-        if self._num_bytes > MAX_BODY_BYTES:
-            raise RequestError(f"the stored conversation is larger than {MAX_BODY_BYTES} bytes; start anew", "input")
+def _joined(parts: list[bytes]) -> bytes:
+    return b",".join(filter(None, parts))
 
 
 def _listed(items: list[Any]) -> bytes:
-    return b",".join(
-        bytes(item) if isinstance(item, msgspec.Raw) else written_again(item, "input", MAX_BODY_BYTES).encode()
-        for item in items
+    """Those that are bytes have been written already."""
+    return _joined(
+        [item if isinstance(item, bytes) else written_again(item, "input", MAX_BODY_BYTES).encode() for item in items]
     )
 
 

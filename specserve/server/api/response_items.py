@@ -28,6 +28,9 @@ def as_messages(instructions: str | None, items: Iterable[Json]) -> list[Json]:
     for item in items:
         stop_if_abandoned()
         _add_item(messages, item)
+    for message in messages:
+        if "reasoning" in message:
+            message["reasoning"] = "\n".join(message["reasoning"])
     return messages
 
 
@@ -40,6 +43,10 @@ def _as_chat_content(content: Any) -> Any:
     ]
 
 
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
 def _add_item(messages: list[Json], item: Json) -> None:
     """The items of one turn of the assistant become one message."""
 
@@ -49,12 +56,18 @@ def _add_item(messages: list[Json], item: Json) -> None:
         return messages[-1]
 
     def add_call(call_id: str, name: str, arguments: str) -> None:
-        function = {"name": function_name(name, item.get("namespace")), "arguments": arguments}
+        if not isinstance(namespace := item.get("namespace"), str | None):
+            raise RequestError("the namespace of a call must be a string", "input")
+        function = {"name": function_name(name, namespace), "arguments": arguments}
         turn().setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
 
-    match {"type": "message", **item}:
+    match item | {"type": item.get("type") or "message"}:
         case {"type": "message", "role": "assistant", "content": content} if not turn().get("content"):
             turn()["content"] = _as_chat_content(content)
+        case {"type": "message", "role": "assistant", "content": content} if "tool_calls" in turn():
+            # A message of its own would stand between the calls and their results.
+            turn()["content"] = _parts(turn()["content"])
+            turn()["content"] += _parts(_as_chat_content(content))
         case {"type": "message", "role": role, "content": content}:
             messages.append({"role": role, "content": _as_chat_content(content)})
         case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
@@ -68,8 +81,9 @@ def _add_item(messages: list[Json], item: Json) -> None:
         case {"type": "tool_search_output", "call_id": str(call_id), "tools": [*tools]}:
             names = ", ".join(str(tool.get("name")) for tool in tools if isinstance(tool, dict))
             messages.append({"role": "tool", "tool_call_id": call_id, "content": f"Tools found: {names or 'none'}"})
-        case {"type": "reasoning", "content": [{"text": str(text)}, *_]}:
-            turn()["reasoning"] = text
+        case {"type": "reasoning", "content": [{"text": str()}, *_] as parts}:
+            texts = [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
+            turn().setdefault("reasoning", []).extend(texts)
         case {"type": "reasoning"} | {"type": "additional_tools", "tools": [*_]}:
             pass
         case {"type": kind}:

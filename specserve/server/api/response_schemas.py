@@ -9,9 +9,11 @@ from specserve.server.api.other_fields import NEEDING_STATE, REFUSED_IN_RESPONSE
 from specserve.server.api.response_items import as_messages, is_reference
 from specserve.server.api.response_tools import Toolbox
 from specserve.server.api.schemas import Body, ListOf, MapOf, NumLogprobs, SamplingFields
-from specserve.server.http.json_body import MAX_TOOLS
+from specserve.server.http.json_body import MAX_TOOLS, written_again
 
 Json = dict[str, Any]
+
+MAX_METADATA_CHARACTERS = 1 << 18  # several events repeat it
 
 _PASSED_ON = (
     *SamplingFields.model_fields.keys() - {"n", "prompt_logprobs"},
@@ -62,6 +64,7 @@ class ResponsesBody(SamplingFields, Body):
             raise RequestError("input: Field required", "input")
         if not isinstance((self.model_extra or {}).get("store"), bool | None):
             raise RequestError("store must be true or false", "store")
+        written_again(self.metadata, "metadata", MAX_METADATA_CHARACTERS)
 
     @property
     def items(self) -> list[Json]:

@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 TOOL_SEARCH = "tool_search"
 MAX_GRAMMARS = 16
+_LONGEST_NAMESPACE = 128  # each of its tools repeats it
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 
 
@@ -24,21 +25,53 @@ class Callee(NamedTuple):
     namespace: str | None = None
 
 
-def function_name(name: object, namespace: object) -> Any:
+def function_name(name: str, namespace: object) -> str:
     """Some formats of calls allow no dot in a name."""
-    return f"{namespace}__{name}" if namespace and isinstance(name, str) else name
+    return f"{namespace}__{name}" if namespace else name
+
+
+class _Offer(NamedTuple):
+    tool: Any
+    namespace: str | None = None
+    preface: object = None  # the namespace's description. Only its first tool has it, since it may be long
+
+    @property
+    def name(self) -> str:
+        match self.tool:
+            case {"type": "tool_search"}:
+                return TOOL_SEARCH
+            case {"name": str(name)}:
+                return function_name(name, self.namespace)
+        return ""  # it is refused when it is read
+
+
+def _offers(tools: list[Any]) -> Iterator[_Offer]:
+    for tool in tools:
+        match tool:
+            case {"type": "namespace", "name": str(namespace), "tools": [*members]}:
+                if len(namespace) > _LONGEST_NAMESPACE:
+                    raise RequestError(f"a namespace's name may have at most {_LONGEST_NAMESPACE} characters", "tools")
+                for number, member in enumerate(members):
+                    yield _Offer(member, namespace, None if number else tool.get("description"))
+            case _:
+                yield _Offer(tool)
 
 
 class Toolbox:
     def __init__(self, tools: list[Json], loaded_tools: list[Any]) -> None:
-        """`loaded_tools` come from items of the input, which may repeat a tool."""
-        check_size([tools, loaded_tools], "tools")
+        """`loaded_tools` come from items of the input. The last of a name counts, unless `tools` has that name."""
+        check_size(tools, "tools")
+        offers = list(_offers(tools))
+        given = {offer.name for offer in offers}
+        loaded = {offer.name: offer for offer in _offers(loaded_tools)}
+        offers += [offer for name, offer in loaded.items() if name not in given]
+        if len(offers) > MAX_TOOLS:
+            raise RequestError(f"there may be at most {MAX_TOOLS} tools, with those in namespaces", "tools")
+        if loaded:
+            check_size(offers, "tools")
         self._callees: dict[str, Callee] = {}
         self._patterns: dict[str, str] = {}  # for the inputs of custom tools, by the function's name
-        functions = list(self._functions(tools))
-        given = set(self._callees)
-        loaded = {function["name"]: function for function in self._functions(loaded_tools)}
-        functions += [function for name, function in loaded.items() if name not in given]
+        functions = [self._function(offer) for offer in offers]
         self.chat_tools = [*map(_as_chat_tool, functions)]
         # Apart from those in the prompt, where a grammar's pattern would take thousands of tokens.
         self.enforced_tools = [_as_chat_tool(self._enforced(function)) for function in functions]
@@ -78,26 +111,13 @@ class Toolbox:
                 raise RequestError("allowed_tools cannot be nested", "tool_choice")
         return [self.chat_choice(tool)]
 
-    def _functions(self, tools: list[Any]) -> Iterator[Json]:
-        for tool in tools:
-            match tool:
-                case {"type": "namespace", "name": str(namespace), "tools": [*members]}:
-                    functions = [self._function(member, namespace) for member in members]
-                    if functions and (about := tool.get("description")):  # once, since it may be long
-                        functions[0]["description"] = f"{about}\n{functions[0].get('description', '')}".rstrip()
-                    yield from functions
-                case _:
-                    yield self._function(tool, None)
-
-    def _function(self, tool: Any, namespace: str | None) -> Json:
+    def _function(self, offer: _Offer) -> Json:
+        tool, namespace = offer.tool, offer.namespace
         match tool:
             case {"type": "function", "name": str(name)}:
                 callee, function = Callee("function_call", name, namespace), tool
             case {"type": "custom", "name": str(name)}:
-                callee, function = (
-                    Callee("custom_tool_call", name, namespace),
-                    self._custom(tool, function_name(name, namespace)),
-                )
+                callee, function = Callee("custom_tool_call", name, namespace), self._custom(tool, offer.name)
             case {"type": "tool_search", "execution": "client"} if namespace is None:
                 callee, function = Callee("tool_search_call", TOOL_SEARCH), tool | {"name": TOOL_SEARCH}
             case {"type": str(kind)}:
@@ -106,22 +126,22 @@ class Toolbox:
                 raise RequestError("each tool needs a type", "tools")
         if not isinstance(callers := tool.get("allowed_callers") or ["direct"], list) or "direct" not in callers:
             raise RequestError("allowed_callers without direct is not supported", "tools")
-        name = function_name(callee.name, namespace)
-        self._callees.setdefault(name, callee)
-        if len(self._callees) > MAX_TOOLS:
-            raise RequestError(f"there may be at most {MAX_TOOLS} tools, with those in namespaces", "tools")
+        self._callees[offer.name] = callee
         kept = {key: value for key, value in function.items() if key in _FUNCTION_FIELDS and value is not None}
-        return kept | {"name": name}
+        if offer.preface:
+            kept["description"] = f"{offer.preface}\n{kept.get('description', '')}".rstrip()
+        return kept | {"name": offer.name}
 
     def _custom(self, tool: Json, name: str) -> Json:
         match tool.get("format"):
             case None | {"type": "text"}:
                 about = {}
             case {"type": "grammar", "syntax": "regex" | "lark" as syntax, "definition": str(definition)}:
-                if name not in self._patterns:
-                    if len(self._patterns) == MAX_GRAMMARS:
-                        raise RequestError(f"at most {MAX_GRAMMARS} custom tools may have a grammar", "tools")
-                    self._patterns[name] = lark_pattern(definition) if syntax == "lark" else definition
+                if len(self._patterns) == MAX_GRAMMARS:
+                    raise RequestError(f"at most {MAX_GRAMMARS} custom tools may have a grammar", "tools")
+                if name in self._patterns:
+                    raise RequestError("two tools have the same name", "tools")
+                self._patterns[name] = lark_pattern(definition) if syntax == "lark" else definition
                 about = {"description": f"Text that follows this {syntax} grammar:\n{definition}"}
             case _:
                 raise RequestError("a custom tool's format must be text, or a grammar in lark or regex", "tools")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self
@@ -15,14 +15,14 @@ from specserve.server.api.arguments import InputReader, arguments_object
 from specserve.server.api.calls import Context, Json
 from specserve.server.api.chat import ChatCall
 from specserve.server.api.chat_schemas import ChatBody
-from specserve.server.api.response_history import History, item_id
+from specserve.server.api.response_history import OpenTurn, item_id, read_history
 from specserve.server.api.response_items import loaded_tools
 from specserve.server.api.response_schemas import ResponsesBody
 from specserve.server.api.response_tools import Toolbox
 from specserve.server.api.token_counts import count_tokens
 from specserve.server.api.truncation import truncated
 from specserve.server.http.errors import ApiError
-from specserve.server.response_store import ResponseStore
+from specserve.server.response_store import ResponseStore, Turn
 from specserve.structured_outputs import check_size
 from specserve_kernels.sampling import TokenScore
 
@@ -49,13 +49,13 @@ class _ChatWithToolbox(ChatBody):
         return ChatBody.functions(self.model_copy(update={"tools": self._enforced_tools}))
 
 
-def _prepare(body: ResponsesBody, context: Context, store: ResponseStore) -> tuple[ChatBody, History, Toolbox]:
+def _prepare(body: ResponsesBody, context: Context, store: ResponseStore) -> tuple[ChatBody, Turn, Toolbox]:
     check_size(body.tool_choice, "tool_choice")
-    history = History(store, context.scope, body.previous_response_id, body.items)
-    toolbox = Toolbox(body.tools or [], loaded_tools(history.items))
-    chat = _ChatWithToolbox.of(body.as_chat(history.items, toolbox))
+    items, turn = read_history(store, context.scope, body.previous_response_id, body.items)
+    toolbox = Toolbox(body.tools or [], loaded_tools(items))
+    chat = _ChatWithToolbox.of(body.as_chat(items, toolbox))
     chat._enforced_tools = toolbox.enforced_tools
-    return truncated(chat, context) if body.truncation == "auto" else chat, history, toolbox
+    return truncated(chat, context) if body.truncation == "auto" else chat, turn, toolbox
 
 
 def count_input_tokens(store: ResponseStore, body: ResponsesBody, context: Context) -> Json:
@@ -86,8 +86,9 @@ class ResponseCall(ChatCall):
             return cls(store, body, context)
 
     def __init__(self, store: ResponseStore, body: ResponsesBody, context: Context) -> None:
-        chat, self._history, self._toolbox = _prepare(body, context, store)
+        chat, turn, self._toolbox = _prepare(body, context, store)
         super().__init__(chat, context)
+        self._turn = OpenTurn(store, context.scope, turn if body.may_be_recorded else None)
         params, self._grammar_param = self.requests[0].params, _OWN_NAMES.get(self._grammar_param, self._grammar_param)
         self._fits_templates = False  # each event has a sequence number
         self._output: list[Json] = []
@@ -103,9 +104,12 @@ class ResponseCall(ChatCall):
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "previous_response_id": body.previous_response_id or None,
-            "store": body.may_be_recorded and store.max_bytes > 0,
+            "store": False,
             "truncation": body.truncation or "disabled",
         }
+
+    def running(self) -> AbstractContextManager[None]:
+        return self._turn.counted()
 
     def answered_by(self, fingerprint: str | None) -> None:
         if fingerprint:
@@ -122,8 +126,7 @@ class ResponseCall(ChatCall):
 
     def chunks(self, update: Update) -> Iterator[Json]:
         if self._take(update)[1]:
-            yield self._event("created", response=self._response)
-            yield self._event("in_progress", response=self._response)
+            yield from self._start()
         self._pending_scores.extend(update.scores)
         for piece in self._read(update):
             yield from self._add(piece)
@@ -133,9 +136,16 @@ class ResponseCall(ChatCall):
     def last_chunks(self) -> Iterator[Json]:
         return iter(())
 
-    def failure(self, error: ApiError) -> Json:
+    def failure_chunks(self, error: ApiError) -> Iterator[Json]:
+        if not self._begun:  # OpenAI's SDK takes no other event first
+            yield from self._start()
         fault = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        return self._event("failed", response=self._response | {"status": "failed", "error": fault})
+        yield self._event("failed", response=self._response | {"status": "failed", "error": fault, "store": False})
+
+    def _start(self) -> Iterator[Json]:
+        self._response["store"] = self._turn.is_kept
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
 
     def _add(self, piece: ReplyPart) -> Iterator[Json]:
         is_open = bool(self._output) and self._output[-1]["type"] == _TEXT_ITEMS.get(piece.kind)
@@ -226,7 +236,7 @@ class ResponseCall(ChatCall):
             },
         )
         # Before the client hears of the end, since it may continue at once.
-        self._response["store"] = self._response["store"] and self._history.store(self._response)
+        self._response["store"] = self._turn.store(self._response)
         yield self._event(status, response=self._response)
 
     def _item_event(self, kind: str, **fields: Any) -> Json:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -81,6 +80,13 @@ class Exchange:
         return facts | {name: getattr(state, name) for name in sizes} | seconds | {"ttft_seconds": ttft}
 
 
+def route_path(scope: Scope) -> str:
+    """The path without --root-path, which a proxy may or may not have removed."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
 class Gateway:
     def __init__(
         self,
@@ -95,7 +101,9 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, path = Headers(scope=scope), get_route_path(scope)  # without --root-path, just as the router reads it
+        headers, path = Headers(scope=scope), route_path(scope)
+        # With the prefix always there, the router takes off just that, and routes the path whose key is checked here.
+        scope["path"] = scope.get("root_path", "") + path
         given = headers.get("x-request-id", "")
         scope["exchange"] = exchange = Exchange(
             given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else uuid.uuid4().hex,

@@ -15,6 +15,7 @@ from specserve.sampling_params import (
 
 MAX_CONTAINERS = 1 << 17  # lists and objects in a body
 MAX_STRINGS = 1 << 19
+MAX_NUMBERS = 1 << 17  # outside the fields that list tokens. Writing them out again is slow, and holds the GIL
 MAX_DEPTH = 200
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
@@ -37,6 +38,8 @@ _MAX_ENTRIES = {
     "stop": MAX_STOP_STRINGS,
     "stop_token_ids": MAX_STOP_TOKENS,
 }
+_NUMBER_TYPES = (int, float)
+_LISTING_TOKENS = ("prompt", "prompt.*", "tokens", "allowed_token_ids", "logit_bias", "stop_token_ids")
 _BYTES_AT_ONCE = 1 << 17  # a call into C holds the GIL, and so every stream, until it returns
 
 
@@ -45,7 +48,7 @@ def parse_body(content: bytes) -> Any:
     try:
         # With hooks in Python the parser gives up the GIL as it goes, and can be stopped.
         body = json.loads(content.decode("utf-8-sig"), parse_int=_int, parse_float=_float, object_hook=_object)
-        _check_sizes(body, ())
+        num_numbers = _check_sizes(body, ())
     except UnicodeError as error:
         raise RequestError(f"the body is not UTF-8: {error}") from error
     except RecursionError:
@@ -54,6 +57,8 @@ def parse_body(content: bytes) -> Any:
         raise
     except ValueError as error:
         raise RequestError(f"the body: Invalid JSON: {error}") from error
+    if num_numbers > MAX_NUMBERS:
+        raise RequestError(f"a body may hold at most {MAX_NUMBERS} numbers, beside its token ids and logit_bias")
     return body
 
 
@@ -99,27 +104,35 @@ def _count_values(content: bytes) -> None:
             raise RequestError(f"a body may hold at most {MAX_CONTAINERS} lists and objects, and {MAX_STRINGS} strings")
 
 
-def _check_sizes(value: object, path: tuple[str, ...]) -> None:
+def _check_sizes(value: object, path: tuple[str, ...]) -> int:
+    """Returns how many of its numbers count against `MAX_NUMBERS`."""
     if isinstance(value, str) and not value.isascii():
         value.encode()  # an escape can spell half of a surrogate pair, which is no text
     if not isinstance(value, list | dict):
-        return
+        return 0
     stop_if_abandoned()
-    field = path[0] if path else None
+    field, place = path[0] if path else None, ".".join(path[:3])
     if len(path) >= MAX_DEPTH:
         raise _too_deep(field)
-    limit = _MAX_ENTRIES.get(".".join(path[:3]), MAX_OTHER_ENTRIES)
+    limit = _MAX_ENTRIES.get(place, MAX_OTHER_ENTRIES)
     if len(value) > limit:
         raise RequestError(f"{'.'.join(path) or 'the body'} may have at most {limit} entries, got {len(value)}", field)
+    own = nested = 0
     if isinstance(value, dict):
         "".join(value).encode()
         for name, entry in value.items():
-            _check_sizes(entry, (*path, name[:64]))
+            if type(entry) in _NUMBER_TYPES:
+                own += 1
+            else:
+                nested += _check_sizes(entry, (*path, name[:64]))
     else:
         inner = (*path, "*")
         for entry in value:
-            if not isinstance(entry, int):
-                _check_sizes(entry, inner)
+            if type(entry) in _NUMBER_TYPES:
+                own += 1
+            else:
+                nested += _check_sizes(entry, inner)
+    return nested if place in _LISTING_TOKENS else nested + own
 
 
 def _too_deep(field: str | None) -> RequestError:

@@ -1,7 +1,7 @@
 """Sends JSON of any size without holding up the event loop, and notices when its client hangs up."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -51,6 +51,12 @@ async def send_pieces(pieces: Iterator[str], send: Send) -> None:
         await send({"type": "http.response.body", "body": content, "more_body": True})
         if len(content) < SLICE_BYTES:
             return
+
+
+async def in_slices(content: bytes) -> AsyncIterator[bytes]:
+    """Sent at once, all of it would be copied for each client that is slow to read it."""
+    for start in range(0, len(content), SLICE_BYTES):
+        yield content[start : start + SLICE_BYTES]
 
 
 class SlicedJsonResponse(Response):

@@ -1,5 +1,6 @@
 """One OpenTelemetry span for each call that reached the queue, under vLLM's names. No span holds a client's text."""
 
+import logging
 import os
 import threading
 import time
@@ -38,6 +39,7 @@ class Tracing:
     """A thread exports the spans from a bounded queue, so no request waits for the collector."""
 
     def __init__(self, endpoint: str) -> None:
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes a client's bad tracestate
         resource = Resource.create()
         if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             resource = resource.merge(Resource({SERVICE_NAME: "specserve"}))

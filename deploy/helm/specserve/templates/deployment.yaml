@@ -24,7 +24,8 @@ spec:
       containers:
         - name: specserve
           image: {{ .Values.image | quote }}
-          args: [serve, --config, /etc/specserve/serve.yaml, --host, 0.0.0.0, --port, "8000", --public-metrics]
+          args: [serve, --config, /etc/specserve/serve.yaml, --host, 0.0.0.0, --port, "8000", --public-metrics
+            {{- if .Values.tlsSecret }}, --ssl-certfile, /etc/tls/tls.crt, --ssl-keyfile, /etc/tls/tls.key{{ end }}]
           {{- if or .Values.apiKeySecret .Values.hfTokenSecret }}
           env:
             {{- with .Values.apiKeySecret }}
@@ -42,16 +43,16 @@ spec:
             - {name: http, containerPort: 8000}
           resources: {{ toJson .Values.resources }}
           startupProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http, scheme: {{ include "specserve.scheme" . }}}
             periodSeconds: 5
             failureThreshold: {{ max 1 (div .Values.startupSeconds 5) }}
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: http, scheme: {{ include "specserve.scheme" . }}}
             periodSeconds: 2
           # /health fails while the server replaces its engine, and a restart then would lose the open streams.
           # The server exits by itself if it cannot recover.
           livenessProbe:
-            httpGet: {path: /dashboard, port: http}
+            httpGet: {path: /dashboard, port: http, scheme: {{ include "specserve.scheme" . }}}
             timeoutSeconds: 5
           lifecycle:
             preStop:  # until the service has stopped sending requests here
@@ -60,7 +61,14 @@ spec:
             - {name: config, mountPath: /etc/specserve}
             - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
+            {{- if .Values.tlsSecret }}
+            - {name: tls, mountPath: /etc/tls, readOnly: true}
+            {{- end }}
       volumes:
+        {{- with .Values.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.shmSize }}}
         - name: config

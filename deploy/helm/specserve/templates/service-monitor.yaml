@@ -8,5 +8,12 @@ spec:
   selector:
     matchLabels: {{- include "specserve.labels" . | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: 15s}
+    - port: http
+      path: /metrics
+      interval: 15s
+      {{- if eq (include "specserve.scheme" .) "HTTPS" }}
+      scheme: https
+      # Prometheus connects to each pod's address, which no certificate names. It sends no key.
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
 {{- end }}
