@@ -131,6 +131,11 @@ def test_input_that_is_no_json_object_never_reaches_the_client(service, argument
         assert [block.input for block in message.content] == [{}]
 
 
+def test_input_that_is_too_deep_to_be_sent_back_never_reaches_the_client(service):
+    service.script, service.chunk = call('{"a": ' + "[" * 197 + "]" * 197 + "}"), 100
+    assert post(service, tools=[WEATHER], max_tokens=1000).json()["content"][0]["input"] == {}
+
+
 def test_eager_input_is_streamed_as_it_is_written(service):
     service.script, service.is_paced = call('{"city": "Oslo"}'), True
     for is_eager in (False, True):

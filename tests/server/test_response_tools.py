@@ -151,12 +151,26 @@ def is_balanced(word):
         ('start: start "+" N | N\nN: "0".."1"', "01+", re.compile(r"[01](\+[01])*").fullmatch),
         ('start: A "b"i+\nA: "a" "a"\n%ignore " "', "abB ", re.compile(" *aa *([bB] *)+").fullmatch),
         ('start: two-as-> alias\ntwo-as: "aa"', "ab", re.compile("aa").fullmatch),
+        ('start: start "c" | "a" start | "b" | start', "abc", re.compile("a*bc*").fullmatch),
         ('start.2: /a|b/ "."{2} ["a" | "b" "b"] ""', "ab.", re.compile(r"[ab]\.\.(a|bb)?").fullmatch),
     ],
 )
 def test_a_lark_grammar_and_its_pattern_agree_on_all_short_texts(grammar, letters, belongs):
     pattern = re.compile(lark_pattern(grammar))
     assert [word for word in words(letters, 6) if bool(pattern.fullmatch(word)) != bool(belongs(word))] == []
+
+
+def test_lists_and_operators_that_are_written_as_recursion_have_no_limit():
+    grammar = """
+    start: sum
+    sum: product | sum "+" product | sum "-" product
+    product: atom | product "*" atom | product "/" atom
+    atom: INT | "-" atom | "(" sum ")"
+    %import common.INT
+    """
+    pattern = re.compile(lark_pattern(grammar))
+    assert pattern.fullmatch("1+2*3-" * 20 + "-" * 20 + "(4+5)*6")
+    assert not any(map(pattern.fullmatch, ("1+", "(1", "1**2")))
 
 
 DOUBLING = "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(60)) + 'r60: "a"'

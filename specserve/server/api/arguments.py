@@ -22,7 +22,8 @@ def arguments_object(text: str) -> dict[str, Any]:
     """Empty unless the text is an object that a client can read and send back."""
     try:
         arguments = json.loads(text, strict=False)
-        parse_body(json.dumps(arguments, allow_nan=False).encode())
+        sent_back = {"messages": [{"content": [{"input": arguments}]}]}
+        parse_body(json.dumps(sent_back, allow_nan=False).encode())
     except (ValueError, RecursionError):
         return {}
     return arguments if isinstance(arguments, dict) else {}

@@ -1,7 +1,7 @@
 """Rewrites a Lark grammar as a regular expression.
 
-A custom tool's input is a string inside a call, where JSON Schema can demand a pattern but not a grammar. Recursive
-rules are unrolled to a limited depth, so that the pattern matches only what the grammar does, though not all of it.
+A custom tool's input is a string inside a call, where JSON Schema can demand a pattern but not a grammar. Rules
+that nest are unrolled to a limited depth, so that the pattern matches only what the grammar does, though not all of it.
 """
 
 import json
@@ -99,10 +99,27 @@ def _read(grammar: str) -> tuple[dict[str, _Alternatives], _Alternatives]:
         elif head := re.match(rf"[?!]?({_NAME})(?:\.\d+)?:", "".join(words[:4])):
             if head[1] in rules:
                 raise _unusable(f"defines {head[1][:40]!r} twice")
-            rules[head[1]] = _alternatives(list(reversed(line[words.index(":") + 1 :])))
+            alternatives = _alternatives(list(reversed(line[words.index(":") + 1 :])))
+            rules[head[1]] = _with_loops(head[1], alternatives)
         else:
             raise _unusable(f"has a line that is not supported: {' '.join(words)[:80]!r}")
     return rules, ignored
+
+
+def _with_loops(name: str, alternatives: _Alternatives) -> _Alternatives:
+    """`a: a X | Y a | Z` is `a: Y* Z X*`. Lists and operators are written so, and a loop has no limit on its length."""
+    itself, before, plain, after = _Item(name=name), [], [], []
+    for sequence in alternatives:
+        if sequence and sequence[0] == itself:
+            after.append(sequence[1:])
+        elif sequence and sequence[-1] == itself:
+            before.append(sequence[:-1])
+        else:
+            plain.append(sequence)
+    if not (before or after):
+        return alternatives
+    loop_before, loop_after = _Item("*", alternatives=tuple(before)), _Item("*", alternatives=tuple(after))
+    return ((loop_before, _Item(alternatives=tuple(plain)), loop_after),)
 
 
 def _alternatives(tokens: list[_Token], closer: str = "") -> _Alternatives:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from specserve.errors import RequestError
 from specserve.process.abandonment import stop_if_abandoned
 from specserve.server.api.response_items import is_reference
+from specserve.server.api.response_schemas import ResponsesBody
 from specserve.server.http.bodies import MAX_BODY_BYTES
 from specserve.server.http.errors import ApiError
 from specserve.server.http.json_body import parse_body, written_again
@@ -32,10 +34,12 @@ class _Output(msgspec.Struct):
     output: list[msgspec.Raw]
 
 
-def read_history(
-    store: ResponseStore, scope: str, previous_id: str | None, items: list[Json]
-) -> tuple[list[Json], Turn]:
-    """The items of the whole conversation, and a turn with the request's own. They must keep to a body's limits."""
+def read_history(store: ResponseStore, scope: str, body: ResponsesBody) -> tuple[list[Json], Turn | None]:
+    """The items of the whole conversation, within a body's limits, and the request's turn if it is to be stored."""
+    items, previous_id = body.items, body.previous_response_id
+    is_stored = body.may_be_recorded and store.max_bytes > 0
+    if not (is_stored or body.reads_store):
+        return items, None
     previous = _previous_turn(store, scope, previous_id) if previous_id else None
     earlier = previous.conversation() if previous else []
     num_bytes = sum(map(len, earlier))
@@ -50,9 +54,9 @@ def read_history(
         else:
             own.append(item)
     turn = Turn(_listed(own), previous)
-    if previous or any(map(is_reference, items)):
+    if body.reads_store:
         items = parse_body(b'{"input":[%b]}' % _joined([*earlier, turn.items]))["input"]
-    return items, turn
+    return items, turn if is_stored else None
 
 
 def _previous_turn(store: ResponseStore, scope: str, response_id: str) -> Turn:
@@ -127,9 +131,13 @@ def _joined(parts: list[bytes]) -> bytes:
 
 def _listed(items: list[Any]) -> bytes:
     """Those that are bytes have been written already."""
-    return _joined(
-        [item if isinstance(item, bytes) else written_again(item, "input", MAX_BODY_BYTES).encode() for item in items]
-    )
+    parts: list[bytes] = []
+    for is_written, run in groupby(items, lambda item: isinstance(item, bytes)):
+        if is_written:
+            parts += run
+        else:
+            parts.append(written_again(list(run), "input", MAX_BODY_BYTES)[1:-1].encode())
+    return _joined(parts)
 
 
 def _without_logprobs(item: Json) -> Json:

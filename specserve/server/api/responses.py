@@ -49,9 +49,9 @@ class _ChatWithToolbox(ChatBody):
         return ChatBody.functions(self.model_copy(update={"tools": self._enforced_tools}))
 
 
-def _prepare(body: ResponsesBody, context: Context, store: ResponseStore) -> tuple[ChatBody, Turn, Toolbox]:
+def _prepare(body: ResponsesBody, context: Context, store: ResponseStore) -> tuple[ChatBody, Turn | None, Toolbox]:
     check_size(body.tool_choice, "tool_choice")
-    items, turn = read_history(store, context.scope, body.previous_response_id, body.items)
+    items, turn = read_history(store, context.scope, body)
     toolbox = Toolbox(body.tools or [], loaded_tools(items))
     chat = _ChatWithToolbox.of(body.as_chat(items, toolbox))
     chat._enforced_tools = toolbox.enforced_tools
@@ -88,7 +88,7 @@ class ResponseCall(ChatCall):
     def __init__(self, store: ResponseStore, body: ResponsesBody, context: Context) -> None:
         chat, turn, self._toolbox = _prepare(body, context, store)
         super().__init__(chat, context)
-        self._turn = OpenTurn(store, context.scope, turn if body.may_be_recorded else None)
+        self._turn = OpenTurn(store, context.scope, turn)
         params, self._grammar_param = self.requests[0].params, _OWN_NAMES.get(self._grammar_param, self._grammar_param)
         self._fits_templates = False  # each event has a sequence number
         self._output: list[Json] = []
