@@ -1,5 +1,6 @@
 """Every list and map has a limit, and the work that a large request needs is done once."""
 
+import gc
 import json
 import pickle
 import random
@@ -183,3 +184,16 @@ def test_numbers_have_a_limit_outside_the_fields_that_list_tokens():
         with pytest.raises(RequestError, match="at most 131072 numbers"):
             parse_body(encoded({field: [many]}))
     parse_body(encoded({"prompt": [[5] * 140_000], "allowed_token_ids": [5] * 140_000, "tools": many[:2]}))
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_a_refused_body_does_not_wait_for_the_garbage_collector(service, path):
+    too_long = [{"role": "user", "content": "the fox " * 2000}]
+    content = encoded({"messages": too_long, "input": too_long, "max_tokens": 1, "unknown": [[]] * 50_000})
+    gc.collect()
+    gc.disable()
+    try:
+        assert service.http.post(path, content=content).status_code == 400
+        assert gc.collect() < 25_000
+    finally:
+        gc.enable()

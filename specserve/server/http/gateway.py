@@ -130,6 +130,7 @@ class Gateway:
             await self._app(scope, receive, send_with_id)
         except Exception as fault:
             error = _as_api_error(fault, exchange)
+            _drop_tracebacks(fault)
             if not has_answered:
                 await exchange.error_response(error)(scope, receive, send_with_id)
             exchange.status, exchange.code = error.status, error.code
@@ -142,6 +143,14 @@ class Gateway:
                 shown = ascii(path[:100]) if exchange.status == 404 and "route" not in scope else exchange.route
                 logger.info("%s %s", exchange.method, shown, extra=with_fields(**fields))
         return None
+
+
+def _drop_tracebacks(fault: BaseException | None) -> None:
+    """Their frames hold the parsed body, and the fault itself. Such cycles would pile up until a full collection,
+    which then pauses every stream."""
+    while fault:
+        fault.__traceback__ = None
+        fault = fault.__context__
 
 
 def _as_api_error(fault: Exception, exchange: Exchange) -> ApiError:

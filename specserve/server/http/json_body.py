@@ -65,7 +65,7 @@ def parse_body(content: bytes) -> Any:
 def written_again(value: Any, param: str, limit: int) -> str:
     """A part of a body as JSON. Unlike `json.dumps`, this gives up the GIL as it goes, and can be stopped."""
     pieces, size = [], 0
-    for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
+    for piece in json.JSONEncoder(ensure_ascii=False, check_circular=False).iterencode(value):
         stop_if_abandoned()
         pieces.append(piece)
         size += len(piece)
