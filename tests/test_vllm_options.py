@@ -107,6 +107,10 @@ def test_what_asks_for_nothing_passes(line):
             "--default-chat-template-kwargs.enable_thinking false",
             '--default-chat-template-kwargs {"enable_thinking":false}',
         ),
+        (
+            "--default-chat-template-kwargs.enable_thinking False",
+            '--default-chat-template-kwargs {"enable_thinking":false}',
+        ),
         ("--lora-modules a=b c=d --api-key k l", "--lora-modules a=b --lora-modules c=d --api-key k --api-key l"),
     ],
 )
@@ -132,6 +136,9 @@ def test_a_value_that_looks_like_a_flag_is_left_alone():
         ("--revision a --tokenizer-revision b", "pass its folder as --tokenizer"),
         ("-sc.method dspark", "leave out the method and its model"),
         ("--moe-backend --require-gate", "--moe-backend requires an argument"),
+        ("--served-model-name --require-gate", "--served-model-name requires an argument"),
+        ("--download-dir --api_key=k", "--download-dir requires an argument"),
+        ("--fingerprint-mode none", "fingerprint_mode is supported only as full or hash"),
         ("--trust-remote-code=no", "does not take a value"),
         ("--hf-overrides.a", "needs a value"),
         ("--hf-overrides.a..b 1", "1 to 8 keys"),
@@ -144,6 +151,32 @@ def test_a_bad_command_line_names_the_cause(line, message):
     engine, _, said = read(line)
     assert engine is None
     assert message in said
+
+
+def test_lists_go_on_where_a_config_file_names_the_model(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("model: m")
+    engine, server, _ = read_command_line("--config", path, "--api-key", "k", "l", "--lora-modules", "a=x", "b=org/y")
+    assert (engine.model, server.api_key, engine.lora_modules) == ("m", ["k", "l"], {"a": "x", "b": "org/y"})
+    for model in ("org/other", "./other", str(tmp_path)):
+        engine, server, _ = read_command_line("--config", path, "--api-key", "k", model)
+        assert (engine.model, server.api_key) == (model, ["k"])
+
+
+def test_a_config_file_keeps_the_names_of_adapters(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("lora-modules: {SQL-Expert: x}")
+    assert read(f"--config {path}").engine.lora_modules == {"SQL-Expert": "x"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("require-gate: true\nno-require-gate: true", "no_require_gate contradicts require_gate"),
+        ("tp: 2", "'tp'; --help lists the settings"),
+    ],
+)
+def test_a_bad_config_file_names_the_cause(tmp_path, lines, message):
+    (path := tmp_path / "serve.yaml").write_text(lines)
+    assert message in read(f"--config {path}").said
 
 
 def test_an_example_template_that_exists_is_used(tmp_path, monkeypatch):

@@ -34,7 +34,15 @@ def origin(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig | None:
         return replace(lossless, lora_modules=config.lora_modules)
     if config.lora_modules and not checkpoint.format:
         return as_baseline(config, config.model, config.revision)
-    return as_baseline(config, *base_model(checkpoint.folder)) if checkpoint.is_adapter else None
+    return _base_of_adapter(config, checkpoint) if checkpoint.is_adapter else None
+
+
+def _base_of_adapter(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """With the adapter's tokenizer and chat template, since both must get the same prompts."""
+    source = checkpoint.tokenizer.source
+    tokenizer = None if source.folder == checkpoint.config_folder else str(source.folder)
+    template = source.chat_template if isinstance(source.chat_template, str) else None
+    return replace(as_baseline(config, *base_model(checkpoint.folder)), tokenizer=tokenizer, chat_template=template)
 
 
 def _lossless_origin(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig | None:

@@ -75,8 +75,9 @@ def evaluate(
 
 def _flags(baseline: EngineConfig, gate: Location | None, settings: Mapping[str, Any]) -> list[str]:
     """The words of `specserve eval` that ask for this baseline and this gate again, as far as flags can."""
-    # One that has an adapter cannot be named, and is found again in the same way.
-    named = {} if baseline.lora_modules else {"baseline": baseline.model, "baseline_revision": baseline.revision}
+    # One that has an adapter, or an adapter's prompts, cannot be named. It is found again in the same way.
+    is_plain = not (baseline.lora_modules or baseline.tokenizer or baseline.chat_template)
+    named = {"baseline": baseline.model, "baseline_revision": baseline.revision} if is_plain else {}
     asked: dict[str, Any] = {**named, "gate": gate}
     asked |= {name: settings.get(name) for name in _REPEATED_FLAGS}
     words = []

@@ -1,25 +1,27 @@
 """Finds a checkpoint's folder, on disk or on the hub, and reads its JSON files."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from specserve.errors import CheckpointError
 
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
-_TEMPLATE_FOLDER_FILES = "additional_chat_templates/*.jinja"
+TEMPLATE_FILE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
+_TEMPLATE_FOLDER_FILES = f"{TEMPLATE_FOLDER}/*.jinja"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "tiktoken.model", "*.tiktoken", "vocab.json")
 # Patterns of every file from which transformers reads a tokenizer or a chat template.
 TOKENIZER_FILES = (
     *("tokenizer*.json", *_VOCABULARY_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", _TEMPLATE_FOLDER_FILES, *PROCESSOR_FILES),
+    *(TEMPLATE_FILE, _TEMPLATE_FOLDER_FILES, *PROCESSOR_FILES),
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _GGUF = "a GGUF file, which is llama.cpp's format; give the folder or hub id of the model that it was made from"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Most repositories hold the weights several times over. The first form that is there is taken.
-_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "*.safetensors"]
+_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHT_FILES = (*_MODEL_WEIGHTS, "*.safetensors")
 # Where a quantization or a training keeps its progress, within its output folder.
 WORK_FOLDER = ".unfinished"
 
@@ -47,32 +49,51 @@ def locate(
 
     folder = _download(model, revision, _SMALL_FILES, download_dir)
     _download(model, revision, [_TEMPLATE_FOLDER_FILES], download_dir)
+    if weights and is_adapter(folder) and (folder / "config.json").exists():
+        _download_first(model, revision, _MODEL_WEIGHTS, download_dir)  # only they tell whether it is a merged model
     vet(folder)
-    weight_files = ADAPTER_WEIGHTS if is_adapter(folder) else _WEIGHT_FILES
-    for pattern in weight_files if weights else ():
-        folder = _download(model, revision, [pattern], download_dir)
-        if any(folder.glob(pattern)):
-            break
+    if not weights:
+        return folder
+    folder = _download_first(model, revision, ADAPTER_WEIGHTS if is_adapter(folder) else _WEIGHT_FILES, download_dir)
     # An index may also list a file that fits no pattern, such as mtp.safetensors beside model-00001.safetensors.
-    if weights and (missing := [name for name in indexed_files(folder) if not (folder / name).exists()]):
+    if missing := [name for name in indexed_files(folder) if not (folder / name).exists()]:
         folder = _download(model, revision, missing, download_dir)
     return folder
 
 
 def is_adapter(folder: Path) -> bool:
-    """Some trainers save a config.json beside an adapter, and some an adapter beside the merged model."""
-    has_model = any(folder.glob("*.index.json")) or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES[:2])
+    """Trainers save a config.json or a pytorch_model.bin beside an adapter. With both, it is the merged model."""
+    has_model = (folder / "config.json").exists() and _has_any(folder, ("*.index.json", *_MODEL_WEIGHTS))
     return (folder / ADAPTER_CONFIG).exists() and not has_model
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+    return _has_any(folder, _VOCABULARY_FILES)
+
+
+def adapters_below(folder: Path) -> str:
+    """For an error's end. Trainers save their checkpoints in subfolders, and PEFT an adapter that has a name."""
+    names = sorted((path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG}")), key=lambda one: (len(one), one))
+    return f"; give one of the adapters in it, such as {folder / names[-1]}" if names else ""
+
+
+def _has_any(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def indexed_files(folder: Path, weights: str = "model.safetensors") -> list[str]:
     """The files that the index of these weights lists, if there is one."""
     index = folder / f"{weights}.index.json"
     return sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else []
+
+
+def _download_first(model: str, revision: str | None, patterns: Iterable[str], download_dir: str | None) -> Path:
+    """The files of the first pattern that matches any."""
+    for pattern in patterns:
+        folder = _download(model, revision, [pattern], download_dir)
+        if any(folder.glob(pattern)):
+            break
+    return folder
 
 
 def _download(model: str, revision: str | None, patterns: list[str], download_dir: str | None) -> Path:
@@ -117,7 +138,7 @@ def read_config_json(folder: Path) -> dict[str, Any]:
         )
     if any(folder.glob("*.gguf")) or "gguf" in str(folder).lower():  # a hub repository's weights are not here yet
         raise CheckpointError(f"{folder} has no config.json; its model is {_GGUF}")
-    raise CheckpointError(f"{folder} has no config.json, so it is not a model's folder")
+    raise CheckpointError(f"{folder} has no config.json, so it is not a model's folder{adapters_below(folder)}")
 
 
 def transformers_config(stated: dict[str, Any]) -> Any:

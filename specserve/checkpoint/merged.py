@@ -33,7 +33,8 @@ class MergedTensors(TensorReader):
         self._sources = {name: name for name in base}
         self._changes = {f"{module}.weight": update for module, update in adapter.updates.items()}
         changed = {*self._changes, *adapter.replacements}
-        if tied and changed & set(map(bare_name, tied)):
+        self.unties_head = any(bare_name(name) in changed for name in tied or ())
+        if tied and self.unties_head:
             stored = tied[1] if tied[1] in base and tied[0] not in base else tied[0]
             self._sources = dict.fromkeys(tied, stored) | self._sources
         self._files = {name: base.file_of(source) for name, source in self._sources.items()}

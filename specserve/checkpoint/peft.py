@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError
 
 from specserve.checkpoint.digests import ChangedFileError
-from specserve.checkpoint.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate
+from specserve.checkpoint.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapters_below, locate
 from specserve.checkpoint.peft_config import module_scale, read_adapter_config
 from specserve.checkpoint.tensors import FLOAT_TYPES
 from specserve.config.lora import AdapterSource, PinnedAdapter
@@ -73,7 +73,7 @@ def find_adapter(source: AdapterSource, download_dir: str | None = None) -> Peft
 
 def _require_adapter(folder: Path) -> None:
     if not (folder / ADAPTER_CONFIG).exists():
-        raise CheckpointError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
+        raise CheckpointError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter{adapters_below(folder)}")
     read_adapter_config(folder)
 
 
@@ -87,6 +87,8 @@ def read_adapter(folder: Path) -> PeftAdapter:
         )
     except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise CheckpointError(f"cannot read the weights in {path}: {error}") from error
+    if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+        raise CheckpointError(f"{path} must hold only tensors, by their names")
     updates, replacements = _sort_tensors(path, tensors, partial(module_scale, folder, config))
     # The scales stand for the config, so that editing the name of the base model voids no verdict.
     digest = hashlib.sha256(content)
@@ -113,8 +115,8 @@ def _sort_tensors(
             # An embedding is stored as the transpose of a linear layer.
             role = "down" if (match["factor"] == "A") != bool(match["embedding"]) else "up"
             factors.setdefault(match["module"], {})[role] = tensor.t() if match["embedding"] else tensor
-        else:
-            replacements[bare_name(name).replace(".base_layer.", ".")] = tensor
+        elif ".original_module." not in name:  # the base model's own, which is saved beside a trained embedding
+            replacements[bare_name(name).replace(".base_layer.", ".").replace(".modules_to_save.", ".")] = tensor
     updates = {}
     for module, own in factors.items():
         down, up = own.get("down"), own.get("up")

@@ -7,19 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specserve.checkpoint.folder import ADAPTER_CONFIG, read_json
+from specserve.checkpoint.folder import ADAPTER_CONFIG, TEMPLATE_FILE, read_json
 from specserve.errors import CheckpointError
+from specserve.files.records import read_text
 
 # What these choose shows in the tensors themselves, or matters only in training.
 _HARMLESS_OPTIONS = (
     *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode", "runtime_config"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "lora_ga_config", "ensure_weight_tying"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "ensure_weight_tying", "merge_weights"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),  # init_lora_weights decides
     "fan_in_fan_out",  # PEFT turns it off for a linear layer, and sets it for an embedding
 )
 _SCALE_OPTIONS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
-# The others, such as PiSSA and LoftQ, also change the base model's weights.
-_PLAIN_INITIALIZATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
+# The others, such as PiSSA, LoftQ and LoRA-GA, also change the base model's weights.
+_PLAIN_INITIALIZATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -44,8 +46,19 @@ def base_model(folder: Path) -> tuple[str, str | None]:
     """Its hub id or folder, and its revision."""
     match read_adapter_config(folder):
         case {"base_model_name_or_path": str(name)} as config if name:
-            return name, str(config["revision"]) if config.get("revision") else None
+            revision = config.get("revision")
+            # Unsloth used to mark its adapters with a revision that no model has.
+            return name, str(revision) if revision and revision != "unsloth" else None
     raise CheckpointError(f"{folder / ADAPTER_CONFIG} names no base model; set base_model_name_or_path in it")
+
+
+def saved_template(folder: Path) -> str | None:
+    """The chat template that was saved beside an adapter, with or without a vocabulary."""
+    if (folder / TEMPLATE_FILE).exists():
+        return read_text(folder / TEMPLATE_FILE)
+    settings = folder / "tokenizer_config.json"
+    template = read_json(settings).get("chat_template") if settings.exists() else None
+    return template if isinstance(template, str) else None
 
 
 def module_scale(folder: Path, config: Mapping[str, Any], module: str, rank: int) -> float:

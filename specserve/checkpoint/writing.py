@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from specserve.checkpoint.folder import TOKENIZER_FILES, read_json
+from specserve.checkpoint.folder import TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES, read_json
+from specserve.checkpoint.sources import TokenizerSource
 from specserve.checkpoint.workspace import save_tensors
 
 # A shard is in memory whole while it is written.
@@ -59,10 +60,19 @@ def copy_companions(source: Path, tokenizer: Path, folder: Path, further: Iterab
             shutil.copyfile(path, copy)
 
 
-def write_settings(source: Path, tokenizer: Path, folder: Path, quantization: dict[str, Any]) -> None:
+def write_settings(
+    source: Path, tokenizer: TokenizerSource, folder: Path, quantization: dict[str, Any], unties_head: bool
+) -> None:
     """The source's companions, and its config with `quantization` added."""
-    copy_companions(source, tokenizer, folder)
+    copy_companions(source, tokenizer.folder, folder)
+    if isinstance(tokenizer.chat_template, str):  # an adapter's, which replaces all of its base model's
+        shutil.rmtree(folder / TEMPLATE_FOLDER, ignore_errors=True)
+        (folder / TEMPLATE_FILE).write_text(tokenizer.chat_template, encoding="utf-8")
     config = read_json(source / "config.json")
+    if unties_head:  # vLLM skips the head of a model that calls itself tied
+        for table in (config, config.get("text_config")):
+            if table:
+                table["tie_word_embeddings"] = False
     # transformers 4 does not know the newer spellings, and silently runs with a rope_theta of 10,000.
     if rope := dict(config.get("rope_parameters") or {}):
         if "rope_theta" in rope:

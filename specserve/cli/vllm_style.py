@@ -1,5 +1,7 @@
 """A command that takes every option of `vllm serve`, written in any of vLLM's ways."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -13,6 +15,7 @@ from specserve.config.vllm_options import FLAGS, SHORT_FLAGS
 from specserve.errors import ConfigError
 
 VLLM_OPTIONS = "specserve.vllm_options"  # their key in the context's `meta`
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 class VllmStyleCommand(TyperCommand):
@@ -59,12 +62,23 @@ class VllmStyleCommand(TyperCommand):
         """Returns the words for Typer, and the values of vLLM's other options."""
         own_flags = {"--help", *(flag for own in self._own_options() for flag in (*own.opts, *own.secondary_opts))}
         takes_many_arguments = any(one.nargs == -1 for one in self.params)
-        has_model = any(word.partition("=")[0] == "--model" for word in words)
+        given = {word.partition("=")[0] for word in words}
+        has_model = "--model" in given
         ours: list[str] = []
         theirs: dict[str, Any] = {}
-        open_list = None  # the flag that takes the next word too
+
+        def continues(listed: str, word: str) -> bool:
+            """After one of our own flags, a word stays an argument for as long as the command can take one."""
+            if listed not in own_flags:
+                return True
+            # A config file may name the model. A second API key must not be looked up on the hub then.
+            is_no_model = "--config" in given and not _looks_like_a_model(word)
+            return not takes_many_arguments and (has_model or is_no_model)
+
+        open_list = None  # the flag that may take the next word too
         for flag, value in _flags_and_values(words, kinds):
-            flag = flag or open_list
+            if flag is None and open_list and continues(open_list, value or ""):
+                flag = open_list
             if flag is None:
                 ours.append(value or "")
                 has_model = True
@@ -78,9 +92,7 @@ class VllmStyleCommand(TyperCommand):
                 theirs[_name(flag).removeprefix("no_")] = not flag.startswith("--no-")
             else:
                 theirs[_name(flag)] = value
-            # After one of our own flags, a word stays an argument for as long as the command can take one.
-            is_greedy = flag not in own_flags or (has_model and not takes_many_arguments)
-            open_list = flag if flag and kinds.get(flag) == "lists" and is_greedy else None
+            open_list = flag if flag and kinds.get(flag) == "lists" else None
         return ours, theirs
 
 
@@ -103,10 +115,15 @@ def _flags_and_values(words: list[str], kinds: Mapping[str, str]) -> Iterator[tu
             yield flag, None
         else:
             value = attached if equals else next(remaining, None)
-            # Left without its value by an empty variable, an ignored option must not swallow --require-gate.
-            if value is None or (_name(flag) in FLAGS and value.startswith("--")):
+            # Left without its value by an empty variable, a flag must not swallow --require-gate or --api-key=KEY.
+            if value is None or (not equals and re.match("--[a-z]", value)):
                 raise ConfigError(f"{flag} requires an argument")
             yield flag, value
+
+
+def _looks_like_a_model(word: str) -> bool:
+    is_path = word.startswith((".", "/", "~")) or os.path.isdir(word)  # noqa: PTH112  Path raises on odd names
+    return is_path or _HUB_ID.fullmatch(word) is not None
 
 
 def _name(flag: str) -> str:

@@ -13,6 +13,7 @@ from specserve.errors import ConfigError
 
 # As in vLLM: lower case counts in thousands, upper case in 1024s.
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_MOST_LISTED = 200  # more names would bury the error
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -55,7 +56,9 @@ def refuse_unknown(what: str, given: Iterable[object], known: Collection[str], l
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {close[0]}?" if close else listed or f"supported: {', '.join(known)}"
+            if not listed:
+                listed = f"supported: {', '.join(known)}" if len(known) <= _MOST_LISTED else "--help lists the settings"
+            hint = f"did you mean {close[0]}?" if close else listed
             raise ConfigError(f"unsupported {what} {reprlib.repr(name)}; {hint}")
 
 

@@ -13,6 +13,8 @@ MAX_KEYS = 8
 
 def typed(value: object) -> Any:
     """Text is read as JSON, or as a number with a suffix such as 8k. Other text stays as it is."""
+    if value in ("True", "False"):  # as text, both would turn a template's switch on
+        return value == "True"
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

@@ -17,6 +17,7 @@ MAX_BYTES = 64 << 10
 MAX_DEPTH = 8
 # The last three are settings of the server, which this package may not import.
 _SWITCHES = (*switch_names(EngineConfig), "require_gate", "allow_credentials", "disable_log_stats")
+_WITH_OWN_NAMES = ("models", "variants", "lora_modules")  # their keys are the user's own, and stay as written
 
 
 def read_config(
@@ -72,8 +73,8 @@ class _SettingsLoader(yaml.SafeLoader):
             name = key.value.strip() if keeps_names else key.value.strip().lstrip("-").lower().replace("-", "_")
             if name in mapping:
                 raise ConfigError(f"line {key.start_mark.line + 1} sets {key.value} a second time")
-            if name in ("models", "variants") and isinstance(value, yaml.MappingNode) and not keeps_names:
-                mapping[name] = self._entries(value, keeps_names=True)  # these keys are the user's own names
+            if name in _WITH_OWN_NAMES and isinstance(value, yaml.MappingNode) and not keeps_names:
+                mapping[name] = self._entries(value, keeps_names=True)
             else:
                 mapping[name] = self.construct_object(value, deep=True)
         return mapping

@@ -6,6 +6,7 @@ from typing import Any
 from specserve.config.checks import mapping, refuse_unknown
 from specserve.config.dotted_keys import with_entry
 from specserve.config.vllm_options import FLAGS, OPTIONS
+from specserve.errors import ConfigError
 
 _VLLM_SWITCHES = frozenset(name for name, option in FLAGS.items() if option.kind == "switches")
 _ALIASES = {name: option.text for name, option in OPTIONS.items() if option.outcome == "alias"}
@@ -26,6 +27,8 @@ def respell(settings: Mapping[str, Any], our_switches: Collection[str]) -> dict[
     plain = {name: value for name, value in settings.items() if name not in negated and "." not in name}
     for name, value in settings.items():
         if name in negated:
+            if isinstance(value, bool) and plain.get(negated[name]) is value:
+                raise ConfigError(f"{name} contradicts {negated[name]}; leave one of them out")
             plain[negated[name]] = not value if isinstance(value, bool) else value
         elif "." in name:
             _set(plain, name, value)

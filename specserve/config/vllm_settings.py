@@ -21,6 +21,7 @@ OF_A_SERVER = ("served_model_name", "reasoning_parser", "shutdown_timeout", "otl
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 _WITH_LISTED_KEYS = dict.fromkeys(name.partition(".")[0] for name in OPTIONS if "." in name)
 _EXAMPLE_TEMPLATE = re.compile(r"(.*/)?examples/(?P<file>[\w.-]+\.jinja)")
+_NONE_THAT_ASKS = ("fingerprint_mode", "none")  # it would hide system_fingerprint
 
 # A setting, and why it has no effect.
 Note = tuple[str, str]
@@ -60,7 +61,7 @@ def _drop_options(settings: dict[str, Any]) -> Iterator[Note]:
         value = settings.pop(option.name)
         if option.outcome == "ignored":
             yield option.name, option.text
-        elif not _is_off(value):
+        elif not _is_off(value) or (option.name, str(value)) == _NONE_THAT_ASKS:
             if not _is_allowed(option, value, settings):
                 allowed = [one for one in option.allowed if one != "auto"] or option.allowed
                 support = f"is supported only as {' or '.join(allowed)}" if allowed else "is not supported"

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 
 from specserve.checkpoint.dummy import RandomTensors
-from specserve.checkpoint.folder import locate
+from specserve.checkpoint.folder import is_adapter, locate
 from specserve.checkpoint.formats.base import Format
+from specserve.checkpoint.peft_config import base_model
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.sources import Overrides
 from specserve.checkpoint.tensors import FLOAT_TYPES, TensorReader
@@ -32,6 +33,8 @@ class ConfigOnly(Checkpoint):
     def __init__(self, config: EngineConfig) -> None:
         self.name, self.is_dummy = config.model, True
         self.folder = locate(config.model, config.revision, weights=False, download_dir=config.download_dir)
+        if is_adapter(self.folder):
+            self.folder = locate(*base_model(self.folder), weights=False, download_dir=config.download_dir)
         self.config, self.model_config, self.format = read_model_config(self.folder, Overrides(config.hf_overrides))
         self.tensors, self.naming = RandomTensors(self.folder, torch.device("cpu")), Naming()
 

@@ -1,12 +1,13 @@
 """A checkpoint that has been found and checked, before its weights are loaded."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from specserve.checkpoint.digests import unchanged_files
+from specserve.checkpoint.digests import ChangedFileError, unchanged_files
 from specserve.checkpoint.dummy import RandomMatrices, RandomTensors
 from specserve.checkpoint.folder import ADAPTER_CONFIG, has_tokenizer, is_adapter, locate, read_config_json
 from specserve.checkpoint.formats import MODELOPT_FILE, SIDE_FILES, detect_format
@@ -14,7 +15,7 @@ from specserve.checkpoint.formats.base import Format
 from specserve.checkpoint.generation_defaults import read_eos_tokens, read_generation_config
 from specserve.checkpoint.merged import MergedTensors, base_digests
 from specserve.checkpoint.peft import read_adapter
-from specserve.checkpoint.peft_config import base_model
+from specserve.checkpoint.peft_config import base_model, saved_template
 from specserve.checkpoint.read_ahead import reading_ahead
 from specserve.checkpoint.scheme import Scheme
 from specserve.checkpoint.sources import Overrides, TokenizerSource
@@ -59,7 +60,8 @@ class Checkpoint:
     ) -> None:
         """`vet` sees all but the tensors, before any weights are downloaded.
 
-        A PEFT adapter stands for its base model with the adapter merged in. `config_folder` is then the base model's.
+        A PEFT adapter stands for its base model with the adapter merged in. `config_folder` and `base_name` are then
+        the base model's.
         """
         self.name, self.is_dummy, self._overrides = name, is_dummy, overrides or Overrides()
         cache = self._overrides.download_dir
@@ -83,12 +85,14 @@ class Checkpoint:
             self.tensors = MergedTensors(self.tensors, adapter, tied, self.naming.foreign)
 
     def _find_model(self, folder: Path, vet: Callable[["Checkpoint"], None]) -> None:
-        self.is_adapter = is_adapter(folder)
+        self.is_adapter, self.base_name = is_adapter(folder), self.name
         if not self.is_adapter:
             self._describe(folder, folder)
             vet(self)
             return
-        base, revision = base_model(folder)
+        self.base_name, revision = base_model(folder)
+        if self._overrides.chat_template is None and not (self._overrides.tokenizer or has_tokenizer(folder)):
+            self._overrides = replace(self._overrides, chat_template=saved_template(folder))
 
         def describe(base_folder: Path) -> None:
             self._describe(base_folder, folder if has_tokenizer(folder) else base_folder)
@@ -97,11 +101,14 @@ class Checkpoint:
             vet(self)
 
         try:
-            locate(base, revision, describe, not self.is_dummy, self._overrides.download_dir)
+            locate(self.base_name, revision, describe, not self.is_dummy, self._overrides.download_dir)
+        except ChangedFileError:
+            raise
         except CheckpointError as error:
             raise CheckpointError(
-                f"{self.name} is a PEFT adapter for {base}, which cannot be used: {error}. Name a 16-bit model as "
-                f"base_model_name_or_path in {ADAPTER_CONFIG}, or serve a base model with this in --lora-modules"
+                f"{self.name} is a PEFT adapter for {self.base_name}, which cannot be used: {error}. Name a 16-bit "
+                f"model as base_model_name_or_path in {ADAPTER_CONFIG}, or serve a base model with this in "
+                "--lora-modules"
             ) from error
 
     def _describe(self, folder: Path, tokenizer_folder: Path) -> None:
@@ -149,7 +156,10 @@ class Checkpoint:
             not_loaded = sum(map(self.tensors.nbytes, self.naming.foreign_in(self.tensors)))
             return sum(path.stat().st_size for path in self.tensors.files) - not_loaded
         layers = self.model_config.layer_parameters * _bytes_each(precision.layers, precision.dtype)
-        tables = self.model_config.vocab_parameters + len(precision.short_vocab) * self.model_config.hidden_size
+        further_rows = len(precision.short_vocab)
+        if isinstance(self.tensors, MergedTensors) and self.tensors.unties_head:
+            further_rows += self.model_config.vocab_size
+        tables = self.model_config.vocab_parameters + further_rows * self.model_config.hidden_size
         return int(layers + tables * _bytes_each(precision.vocab, precision.dtype))
 
     def _stated_bytes(self, layout: Format, dtype: torch.dtype) -> int:

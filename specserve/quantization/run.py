@@ -107,8 +107,9 @@ def _stage(quantizer: Quantizer, recipe: Recipe, checkpoint: Checkpoint, workspa
     job = quantizer.stored.job
     workspace.clear_staging()
     size = writing.write_weights(workspace.staging, quantizer.stored.tensors())
+    unties_head = checkpoint.model_config.tied_head and job.source.has_own_head  # as an adapter may
     writing.write_settings(
-        checkpoint.config_folder, checkpoint.tokenizer.source.folder, workspace.staging, job.config()
+        checkpoint.config_folder, checkpoint.tokenizer.source, workspace.staging, job.config(), unties_head
     )
     return QuantizeResult(
         path=workspace.out,

@@ -23,5 +23,5 @@ def _fits(line: dict[str, Any], target: Checkpoint) -> bool:
         and config.hidden_size == line.get("width", config.hidden_size)
         and len(config.layers) == line.get("layers", len(config.layers))
         and billions >= line.get("from-billions", 0)
-        and line.get("name-has", "") in target.name.lower()
+        and line.get("name-has", "") in target.base_name.lower()
     )

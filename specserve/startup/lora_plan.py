@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
 
 from specserve.checkpoint.peft import LoraUpdate, PeftAdapter, bare_name, find_adapter
+from specserve.checkpoint.peft_config import saved_template
 from specserve.config.engine import EngineConfig
 from specserve.config.limits import size_text
 from specserve.config.lora import DEFAULT_LORA_RANK, DEFAULT_LORAS, MAX_LORA_RANK, PinnedAdapter
@@ -15,6 +17,7 @@ from specserve.engine.engine import Engine
 from specserve.errors import CheckpointError, ConfigError
 from specserve.models.checkpoint import Checkpoint
 from specserve.models.lora import LoraLimits
+from specserve.tokenizer.tokenizer import Tokenizer
 from specserve_kernels.lora_ops import slot_bytes
 
 logger = logging.getLogger(__name__)
@@ -57,6 +60,7 @@ class LoraPlan:
     def load_configured(self, engine: Engine) -> None:
         for name, pinned in self.adapters.items():
             self.load(engine, name, find_adapter(pinned))
+            _warn_of_other_template(name, pinned.folder, engine.tokenizer)
         sizes = size_text(self.nbytes), *self.limits, ", ".join(self.adapters) or "none"
         logger.info("LoRA: %s for %d adapters up to the rank %d; loaded: %s", *sizes)
 
@@ -90,3 +94,13 @@ class LoraPlan:
                     f"{folder} has the rank {len(update.down)}, and max_lora_rank is {self.limits.max_rank}"
                 )
         return updates
+
+
+def _warn_of_other_template(name: str, folder: Path, tokenizer: Tokenizer) -> None:
+    own = saved_template(folder)
+    if own and own.strip() != tokenizer.template_for(has_tools=False).strip():
+        logger.warning(
+            "The adapter %s was saved with another chat template, which its requests do not get. To use that one, "
+            "pass it as --chat-template, or %s",
+            *(name, _ADVICE),
+        )

@@ -2,10 +2,13 @@
 
 import shlex
 import shutil
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
 from specserve import ConfigError, GateError, compare, evaluate, quantize
+from specserve.checkpoint.digests import ChangedFileError
 from specserve.config.engine import EngineConfig
 from specserve.errors import CheckpointError
 from specserve.startup.start import start_engine
@@ -41,6 +44,25 @@ def test_on_its_base_model_an_adapter_is_judged_against_that_model(base, adapter
         assert not (beside.earlier or merged.earlier)
     with pytest.raises(ConfigError, match="name only one"):
         judged(base, lora_modules=adapters)
+
+
+@pytest.mark.parametrize("has_vocabulary", [False, True])
+def test_the_base_model_is_given_the_adapters_own_prompts(base, adapters, small_gate, has_vocabulary):
+    folder = Path(adapters["mild"])
+    for path in base.glob("tokenizer*") if has_vocabulary else ():
+        shutil.copy(path, folder)
+    (folder / "chat_template.jinja").write_text("tuned: {{ messages[0].content }}")
+    result = evaluate(folder, gate=small_gate, use_tqdm=False)
+    assert result.verdict == "PASS"
+    assert result.baseline.parts["chat_template"] == result.candidate.parts["chat_template"]
+
+    pinned = admit(EngineConfig(str(folder)), None, None).config
+    (folder / "chat_template.jinja").write_text("other: {{ messages[0].content }}")
+    with pytest.raises(GateError, match="the chat template changed") as refusal:
+        admit(EngineConfig(str(folder)), None, None)
+    assert "--baseline" not in str(refusal.value)
+    with pytest.raises(ChangedFileError) if has_vocabulary else nullcontext():
+        assert start_engine(pinned).tokenizer.templates.startswith("tuned")
 
 
 def test_the_command_judges_each_adapter_and_fails_if_one_does(base, adapters, small_gate, tmp_path):

@@ -55,8 +55,9 @@ def test_every_family_agrees_with_peft_beside_the_weights_and_merged(name, tmp_p
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
         {"modules_to_save": ["embed_tokens", "norm"], "bias": "all", "saving": {"safe_serialization": False}},
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["embed_tokens", "lm_head"], "saving": {"save_embedding_layers": True}},
     ],
-    ids=["embedding", "head", "tied embedding", "whole tensors", "whole tied embedding"],
+    ids=["embedding", "head", "tied embedding", "whole tensors", "whole tied embedding", "whole and original"],
 )
 def test_merging_takes_what_cannot_share_a_batch(tmp_path, tied, options):
     model = save_tiny_model(tmp_path / "model", dtype=torch.float32, tie_word_embeddings=tied, attention_bias=True)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.engine.test_ranks import act_order_attention
 from tests.lora.conftest import TOKENS, logprobs, with_lora
 from tests.support.adapters import save_adapter
 from tests.support.engines import TINY_KV_BYTES, Rig, SecondThoughts, visible
@@ -76,6 +77,16 @@ def test_two_ranks_compute_what_one_does(tiny, tmp_path, family):
     model = savers[family](tmp_path / "model", family)
     modules = {"a": save_adapter(model, tmp_path / "adapter", without=("lm_head", "kv_b_proj", "mlp.gate"))}
     one, two = (Rig(model, lora_modules=modules, dtype="float32", tensor_parallel_size=ranks) for ranks in (1, 2))
+    assert (logprobs(two, "a") - logprobs(one, "a")).abs().max() < 1e-3
+    assert (logprobs(two, "a") - logprobs(two)).abs().max() > 0.05
+
+
+@pytest.mark.slow
+def test_two_ranks_compute_what_one_does_on_act_order_weights(tmp_path):
+    model = act_order_attention(tmp_path / "model")
+    modules = {"a": save_adapter(tmp_path / "model", tmp_path / "adapter")}
+    settings = {"lora_modules": modules, "dtype": "float32", "quantize_activations": False}
+    one, two = (Rig(model, tensor_parallel_size=ranks, **settings) for ranks in (1, 2))
     assert (logprobs(two, "a") - logprobs(one, "a")).abs().max() < 1e-3
     assert (logprobs(two, "a") - logprobs(two)).abs().max() > 0.05
 

@@ -37,6 +37,7 @@ def assert_refused(tiny, adapter, words):
         *({"use_dora": True}, {"lora_bias": True}, {"init_lora_weights": "pissa_niter_4"}, {"peft_type": "IA3"}),
         *({"target_parameters": ["mlp.experts.down_proj"]}, {"layer_replication": [[0, 2]]}, {"task_type": "SEQ_CLS"}),
         *({"alora_invocation_tokens": [5]}, {"trainable_token_indices": [5]}, {"next_years_option": 1}),
+        {"init_lora_weights": "lora_ga"},
     ],
     ids=lambda option: next(iter(option)),
 )
@@ -61,6 +62,18 @@ def test_tensors_that_do_not_fit(tiny, adapter, edit, words):
     edit(tensors)
     save_file(tensors, adapter / "adapter_model.safetensors")
     assert_refused(tiny, adapter, words)
+
+
+def test_a_pickle_of_something_else(tiny, adapter):
+    (adapter / "adapter_model.safetensors").unlink()
+    torch.save({"state": {"step": 3}}, adapter / "adapter_model.bin")
+    assert_refused(tiny, adapter, "must hold only tensors")
+
+
+def test_a_trainers_output_folder_names_its_last_checkpoint(tiny, adapter, tmp_path):
+    for step in (500, 1000):
+        shutil.copytree(adapter, tmp_path / "run" / f"checkpoint-{step}")
+    assert_refused(tiny, tmp_path / "run", "such as .*checkpoint-1000")
 
 
 def test_a_damaged_folder(tiny, adapter):

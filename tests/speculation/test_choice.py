@@ -56,7 +56,7 @@ def test_a_known_family_gets_its_draft_model_without_a_flag(smol_360m, smol_135m
 )
 def test_the_table_goes_by_shape_size_and_name(shape, model_type, changes, name, expected):
     config = replace(read_model_config(resources.files("specserve") / "configs" / "shapes" / shape), **changes)
-    found = known_drafters(SimpleNamespace(config={"model_type": model_type}, model_config=config, name=name))
+    found = known_drafters(SimpleNamespace(config={"model_type": model_type}, model_config=config, base_name=name))
     assert [drafter[-len(ending) :] for drafter, ending in zip(found, expected, strict=True)] == expected
 
 
