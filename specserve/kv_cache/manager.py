@@ -182,7 +182,8 @@ class KVCacheManager:
         if start < num_computed and (is_due or self.compression.measures_prefill(sequence, state)):
             tables = [group.table[row, : group.ends[row]].tolist() for group in self.groups]
             tokens = sequence.tokens[start:num_computed]
-            self._ops.append(MeasureAttention(sequence.arrival, tokens, start, state.num_evicted, tables))
+            op = MeasureAttention(sequence.arrival, tokens, start, state.num_evicted, tables, sequence.lora_slot)
+            self._ops.append(op)
             self.compression.num_measured[row] = num_computed
         if is_due:
             # The old blocks may be shared or cached, and stay as they are. The new ones are never published.

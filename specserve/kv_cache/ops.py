@@ -47,6 +47,7 @@ class MeasureAttention(NamedTuple):
     start: int
     num_evicted: int
     block_tables: list[list[int]]  # for each KV cache group
+    lora_slot: int = 0
 
 
 class ForgetAttention(NamedTuple):

@@ -63,7 +63,7 @@ class Evictor:
             totals[..., :first_place] = self._sums[op.key]
         for first in range(0, len(op.tokens), chunk):
             self._runner.load_tokens(
-                op.tokens[first : first + chunk], op.start + first, op.block_tables, 0, op.num_evicted
+                op.tokens[first : first + chunk], op.start + first, op.block_tables, 0, op.num_evicted, op.lora_slot
             )
             self._measure()
         self._sums[op.key] = totals.to("cpu", copy=True)

@@ -178,12 +178,15 @@ class ModelRunner:
         block_tables: Sequence[Sequence[int]],
         num_outputs: int,
         num_evicted: int = 0,
+        lora_slot: int = 0,
     ) -> None:
         """Makes the next pass one over these tokens, in the spare row of the persistent batch."""
         state, row = self.state, self.state.capacity.num_requests - 1
         state.add_request(row, (), start, _TRIAL_RULE)
         state.set_tokens(row, start, tokens)
         state.set_state_slot(row, self.pool.spare_state_slot)
+        if self.model.decoder.lora:
+            state.set_lora_slot(row, lora_slot)
         for group, blocks in enumerate(block_tables):
             state.set_block_table(group, row, blocks)
         state.flush()

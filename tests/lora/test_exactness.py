@@ -99,3 +99,14 @@ def test_a_branch_of_a_draft_tree_has_its_requests_adapter(tiny, adapters):
     drafter.script = plain[0]
     assert replies(rig, [("wide", TOKENS, 1), (None, TOKENS, 1)])[0] == plain
     assert moves
+
+
+@pytest.mark.parametrize("method", ["h2o", "snapkv"])
+def test_compression_measures_attention_with_the_requests_adapter(tiny, adapters, method):
+    """Measuring writes the keys and values again. With the base model's, the adapter would be half forgotten."""
+    settings, ask = {"kv_compression": method, "kv_budget": 32, "dtype": "float32"}, ("wide", TOKENS, 1)
+    beside = Rig(tiny, lora_modules=adapters, spec_method="none", **settings)
+    (own,), (merged,) = replies(beside, [ask]), replies(Rig(adapters["wide"], **settings), [(None, TOKENS, 1)])
+    assert own[0] == merged[0]
+    drafting = Rig(tiny, lora_modules=adapters, spec_model=tiny, **settings).with_free_tokens()
+    assert replies(drafting, [ask, (None, TOKENS, 1), ("mixed", TOKENS, 1)])[0] == own
