@@ -1,13 +1,15 @@
 """A request's bits depend on its own adapter, and on nothing else in the engine."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
+from specserve.engine.messages import join_updates
 from tests.engine.test_ranks import act_order_attention
 from tests.lora.conftest import TOKENS, logprobs, with_lora
 from tests.support.adapters import save_adapter
-from tests.support.engines import TINY_KV_BYTES, Rig, SecondThoughts, visible
+from tests.support.engines import TINY_KV_BYTES, Rig, SecondThoughts, preempt, visible
 from tests.support.families import save_family
 from tests.support.shrunk import save_shrunk
 
@@ -110,3 +112,23 @@ def test_compression_measures_attention_with_the_requests_adapter(tiny, adapters
     assert own[0] == merged[0]
     drafting = Rig(tiny, lora_modules=adapters, spec_model=tiny, **settings).with_free_tokens()
     assert replies(drafting, [ask, (None, TOKENS, 1), ("mixed", TOKENS, 1)])[0] == own
+
+
+@pytest.mark.parametrize(("swap_space", "kv_cache_dtype"), [(0, "auto"), (0.01, "fp8")])
+def test_a_preempted_request_comes_back_with_its_adapter(tiny, adapters, swap_space, kv_cache_dtype):
+    settings = {"swap_space": swap_space, "kv_cache_dtype": kv_cache_dtype, "enable_prefix_caching": False}
+    rig = Rig(tiny, lora_modules=adapters, spec_method="none", **settings)
+    asks, scheduler = [(lora, TOKENS, 1) for lora in ("wide", None, "mixed")], rig.engine.scheduler
+    expected = replies(rig, asks)
+    if swap_space:
+        scheduler.kv_cache.swap = replace(scheduler.kv_cache.swap, fixed_cost=0, block_cost=0)
+    requests = [with_lora(rig, lora, prompt, seed=seed, **REPLY) for lora, prompt, seed in asks]
+    for request in requests:
+        rig.engine.add(request)
+    updates = [update for _ in range(8) for update in rig.step()]
+    for row in scheduler.running.rows.tolist():
+        preempt(scheduler, row)
+    while not rig.engine.is_idle:
+        updates += rig.step()
+    assert [visible(reply) for (reply,) in join_updates(requests, updates)] == expected
+    assert (rig.stats().swapped_in_tokens > 0) == bool(swap_space)
