@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import inspect
 import json
+from types import SimpleNamespace
 
 import typer
 
@@ -86,7 +87,7 @@ def metrics(model):
 
 
 def _front():
-    entry = type("Entry", (), {"name": "chat", "names": ["chat"], "recording_config": ServerConfig})
+    entry = SimpleNamespace(name="chat", names=["chat"], adapter_names=[], recording_config=ServerConfig)
     return Front([entry], ServerConfig(), None, None)
 
 
