@@ -114,7 +114,7 @@ class Matmul {
     tile.group_shift = __builtin_ctz(layout_.group);
     tile.segment_stride = rows_;
     tile.prefetch_stride = ceil_div(Tile<Format>::TURN_BYTES + layout_.header_bytes * TURN_INPUTS / K_BLOCK, tiles);
-    tile.is_alone = tiles == 1 && panels == 1;
+    const bool is_alone = panels == 1 && rows <= NEAR_FETCH_ROWS;
     for (int block = 0; block < layout_.blocks; block++) {
       tile.inputs = layout_.inputs_in(block);
       tile.first_block = block == 0;
@@ -127,7 +127,7 @@ class Matmul {
         tile.steps = tile.header + layout_.header_bytes;
         tile.words = words_ + (size_t(block) * rows_ + first_row) * ROW_WORDS;
         tile.segments = segments_ + size_t(block) * block_segments_ * rows_ + first_row;
-        tile.prefetch = op_.weight.data + next;
+        tile.prefetch = is_alone ? tile.header + NEAR_FETCH_BYTES : op_.weight.data + next;
         for (int index = 0; index < tiles; index++) {
           const int height = shortest + (index < taller);
           kernels_of(index, tiles)[height - 1](tile);

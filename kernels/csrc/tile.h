@@ -9,14 +9,17 @@
 // Two sums a row, two weight vectors, the broadcast word and one temporary must fit in the registers.
 constexpr int TILE_ROWS = REGISTERS == 32 ? 12 : 6;
 
-// Tiles of up to so many rows fetch their weights straight into L1, a line at each step. On a Skylake, that makes
-// a step of four to eight rows 7 to 10% shorter than fetching a block ahead into L2. Only Intel has AVX-512 without BF16.
-#if defined(ISA_AVX512) && !defined(ISA_BF16)
-constexpr int NEAR_FETCH_ROWS = 8;
+// Tiles of up to so many rows fetch later weights straight into L1, a line at a time between their multiplications.
+// Taller ones fetch a turn's lines at once, into L2, and such a burst can stall the arithmetic behind it. Avoiding
+// that makes a step of several rows 7 to 10% shorter on a Skylake, and 10 to 18% on a Zen 5.
+// A tile that is alone on its stream of weights fetches NEAR_FETCH_BYTES ahead, and the others fetch the next block.
+#if defined(ISA_BF16)
+constexpr int NEAR_FETCH_ROWS = TILE_ROWS, NEAR_FETCH_BYTES = 8192;
+#elif defined(ISA_AVX512)
+constexpr int NEAR_FETCH_ROWS = 8, NEAR_FETCH_BYTES = 4096;
 #else
-constexpr int NEAR_FETCH_ROWS = 0;
+constexpr int NEAR_FETCH_ROWS = 0, NEAR_FETCH_BYTES = 0;
 #endif
-constexpr int NEAR_FETCH_BYTES = 4096;
 
 // Where a tile gets its weights from.
 enum Source { PACKED, PACKED_AND_KEPT, KEPT };
@@ -26,6 +29,7 @@ struct Tile {
   // A turn is the unrolled body of the loop.
   static constexpr int TURN_STEPS = std::min(8, K_ALIGN / Format::K_STEP), TURN_INPUTS = TURN_STEPS * Format::K_STEP;
   static constexpr int TURN_BYTES = TURN_INPUTS * Layout<Format>::INPUT_BYTES;
+  static constexpr int TURN_LINES = ceil_div(TURN_BYTES + Format::QUANTIZED, CACHE_LINE);  // one more for the header
   static constexpr int ROW_WORDS = K_BLOCK / Format::K_STEP;
 
   const uint8_t* header;
@@ -42,7 +46,6 @@ struct Tile {
   // The tiles of a block share the fetching of a later one, so that memory is busy all the time.
   const uint8_t* prefetch;
   int prefetch_stride;
-  bool is_alone;  // on one stream of weights, so that the later block follows this one
 };
 
 template <class Format>
@@ -50,8 +53,7 @@ INLINE void fetch_turn(const uint8_t* prefetch, size_t stride) {
   __builtin_prefetch(prefetch, 0, 2);
   // Among many tiles each has only a line to fetch, and a needless prefetch costs several percent.
   if (stride > CACHE_LINE)
-    UNROLL for (int at = CACHE_LINE; at < Tile<Format>::TURN_BYTES + Format::QUANTIZED; at += CACHE_LINE)
-      __builtin_prefetch(prefetch + at, 0, 2);
+    UNROLL for (int line = 1; line < Tile<Format>::TURN_LINES; line++) __builtin_prefetch(prefetch + line * CACHE_LINE, 0, 2);
 }
 
 template <Source SOURCE, class Format, class Operand>
@@ -74,18 +76,18 @@ INLINE void multiply_inputs(const Tile<Format>& tile, unsigned first, unsigned e
   const auto* next_words = tile.words + ROWS * (Shape::ROW_WORDS + first / Format::K_STEP);
   const auto *words = tile.words + first / Format::K_STEP, *last = tile.words + end / Format::K_STEP;
   constexpr bool FETCHES_NEAR = ROWS <= NEAR_FETCH_ROWS;
-  constexpr int STEP_BYTES = Shape::TURN_BYTES / Shape::TURN_STEPS;
+  const size_t line_stride = prefetch_stride / Shape::TURN_LINES;
   do {
-    if (!(FETCHES_NEAR && tile.is_alone)) {
-      fetch_turn<Format>(prefetch, prefetch_stride);
-      prefetch += prefetch_stride;
-    }
+    if constexpr (!FETCHES_NEAR) fetch_turn<Format>(prefetch, prefetch_stride);
+    const uint8_t* next_line = prefetch;
+    prefetch += prefetch_stride;
     UNROLL for (int word = 0; word < TURN_WORDS; word += LINE_WORDS) __builtin_prefetch(next_words + word);
     next_words += TURN_WORDS;
     UNROLL for (int step = 0; step < Shape::TURN_STEPS; step++) {
-      if constexpr (FETCHES_NEAR)
-        UNROLL for (int at = round_up(step * STEP_BYTES, CACHE_LINE); at < (step + 1) * STEP_BYTES; at += CACHE_LINE)
-          __builtin_prefetch(steps + NEAR_FETCH_BYTES + at);
+      if constexpr (FETCHES_NEAR) {
+        const int lines = (step + 1) * Shape::TURN_LINES / Shape::TURN_STEPS - step * Shape::TURN_LINES / Shape::TURN_STEPS;
+        UNROLL for (int line = 0; line < lines; line++, next_line += line_stride) __builtin_prefetch(next_line);
+      }
       typename Format::Operand a, b;
       read_step<SOURCE, Format>(steps, kept, step, a, b);
       UNROLL for (int row = 0; row < ROWS; row++) {
