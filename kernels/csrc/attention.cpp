@@ -16,6 +16,8 @@ namespace {
 
 constexpr int MAX_QUERIES = REGISTERS == 32 ? 8 : 6;
 constexpr int MAX_VECTORS = 8;
+// Keys and values are fetched a line at a time between the multiplications, since a burst would stall those.
+constexpr int BLOCKS_AHEAD = 4;
 
 // Vectors of keys or of value dimensions taken at once: enough sums to hide their latency, within the registers.
 constexpr int vectors_for(int queries) { return queries == 1 ? MAX_VECTORS : queries * 4 + 5 <= REGISTERS ? 4 : 2; }
@@ -33,10 +35,6 @@ struct Query {
   int stored(int position) const { return first_gathered() - 1 + ancestors[position - first_gathered()]; }
   int stored_end() const { return branch_depth ? stored(end - 1) + 1 : end; }
 };
-
-INLINE void prefetch_bytes(const void* start, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
-}
 
 template <class Element>
 class HeadAttention {
@@ -89,6 +87,7 @@ class HeadAttention {
 
   int block_at(int position) const { return blocks_[position >> block_shift_]; }
   int offset_at(int position) const { return position & (cache_.block_size - 1); }
+  const Stored* value_at(int position) const { return cache_.values(block_at(position)) + offset_at(position) * cache_.head_dim; }
 
   // Also scores some positions outside a query's range, from whatever lies there; softmax overwrites them.
   template <int QUERIES>
@@ -98,19 +97,19 @@ class HeadAttention {
     const int strip = std::min(LANES, cache_.block_size);
     int begin = queries[0].begin, end = 0;
     for (int q = 0; q < QUERIES; q++) begin = std::min(begin, queries[q].begin), end = std::max(end, queries[q].stored_end());
-    const int last_strip = (end - 1) / strip * strip, stride = cache_.block_size;
-    for (int first = begin / strip * strip; first < end; first += VECTORS * strip) {
+    const int first_strip = begin / strip * strip, last_strip = (end - 1) / strip * strip, stride = cache_.block_size;
+    for (int first = first_strip; first < end; first += VECTORS * strip) {
+      // Blocks are scattered, so the hardware cannot guess the next one. After the last keys come the first values.
       const Stored *keys[VECTORS], *ahead[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
-        const int position = std::min(first + v * strip, last_strip);
-        const int next = std::min(position + VECTORS * strip, last_strip);
+        const int position = std::min(first + v * strip, last_strip), next = first + (VECTORS + v) * strip;
         keys[v] = cache_.keys(block_at(position)) + offset_at(position);
-        ahead[v] = cache_.keys(block_at(next)) + offset_at(next) * cache_.key_dim;
+        ahead[v] = next < end ? cache_.keys(block_at(next)) + offset_at(next) * cache_.key_dim
+                              : value_at(std::min(first_strip + next - last_strip - strip, last_strip));
       }
-      // Blocks are scattered, so the hardware cannot guess the next one.
-      UNROLL for (int v = 0; v < VECTORS; v++) prefetch_bytes(ahead[v], strip * cache_.key_dim * sizeof(Stored));
       F32 sums[QUERIES][VECTORS] = {};
       for (int d = 0; d < cache_.key_dim; d++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) __builtin_prefetch(ahead[v] + d * strip);
         F32 key[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) key[v] = Element::read(keys[v] + d * stride);
         UNROLL for (int q = 0; q < QUERIES; q++) {
@@ -134,10 +133,7 @@ class HeadAttention {
     const float ratio = cache_.value_scale / cache_.key_scale;
     for (int first = begin; first < end; first += 2) {
       const Stored* values[2];
-      UNROLL for (int v = 0; v < 2; v++) {
-        const int position = std::min(first + v, end - 1);
-        values[v] = cache_.values(block_at(position)) + offset_at(position) * head_dim;
-      }
+      UNROLL for (int v = 0; v < 2; v++) values[v] = value_at(std::min(first + v, end - 1));
       F32 sums[QUERIES][2] = {};
       const auto add = [&](int d, int count) __attribute__((always_inline)) {
         F32 value[2];
@@ -173,29 +169,30 @@ class HeadAttention {
   void mix(const Query* queries, int begin, int end) const {
     for (int first = begin; first < end;) {
       const int count = std::min(end - first, cache_.block_size - offset_at(first));
-      const int ahead = first + 2 * cache_.block_size;
-      if (ahead < end) prefetch_bytes(cache_.values(block_at(ahead)), cache_.block_size * cache_.head_dim * sizeof(Stored));
-      const Stored* values = cache_.values(block_at(first)) + offset_at(first) * cache_.head_dim;
-      mix_dimensions<QUERIES, vectors_for(QUERIES)>(queries, values, first, count, 0);
+      const int ahead = first + BLOCKS_AHEAD * cache_.block_size;
+      const Stored *values = value_at(first), *later = ahead < end ? value_at(ahead) : values;
+      mix_dimensions<QUERIES, vectors_for(QUERIES)>(queries, values, later, first, count, 0);
       first += count;
     }
   }
 
   void mix_gathered(const Query& query) const {
     for (int at = std::max(query.begin, query.first_gathered()); at < query.end; at++) {
-      const int stored = query.stored(at);
-      mix_dimensions<1, MAX_VECTORS>(&query, cache_.values(block_at(stored)) + offset_at(stored) * cache_.head_dim, at, 1, 0);
+      const Stored* value = value_at(query.stored(at));
+      mix_dimensions<1, MAX_VECTORS>(&query, value, value, at, 1, 0);
     }
   }
 
+  // Meanwhile it fetches as many values from `later`.
   template <int QUERIES, int VECTORS>
-  INLINE void mix_dimensions(const Query* queries, const Stored* values, int first, int count, int d) const {
+  INLINE void mix_dimensions(const Query* queries, const Stored* values, const Stored* later, int first, int count, int d) const {
     const int head_dim = cache_.head_dim;
     for (; d + (VECTORS - 1) * LANES < head_dim; d += VECTORS * LANES) {
       F32 sums[QUERIES][VECTORS];
       UNROLL for (int q = 0; q < QUERIES; q++)
         UNROLL for (int v = 0; v < VECTORS; v++) sums[q][v] = load<F32>(queries[q].sums + d + v * LANES);
       for (int i = 0; i < count; i++) {
+        UNROLL for (int at = 0; at < VECTORS * LANES; at += CACHE_LINE / sizeof(Stored)) __builtin_prefetch(later + i * head_dim + d + at);
         F32 value[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) value[v] = Element::read(values + i * head_dim + d + v * LANES);
         UNROLL for (int q = 0; q < QUERIES; q++) {
@@ -206,7 +203,7 @@ class HeadAttention {
       UNROLL for (int q = 0; q < QUERIES; q++)
         UNROLL for (int v = 0; v < VECTORS; v++) store(queries[q].sums + d + v * LANES, sums[q][v]);
     }
-    if constexpr (VECTORS > 1) mix_dimensions<QUERIES, VECTORS / 2>(queries, values, first, count, d);
+    if constexpr (VECTORS > 1) mix_dimensions<QUERIES, VECTORS / 2>(queries, values, later, first, count, d);
   }
 
   const HeadCache<Element> cache_;
