@@ -42,6 +42,7 @@ _BUILT_IN_SHAPES = {"cpu": "llama-3.2-1b", "cuda": "llama-3.1-8b"}
 _CPU_PARAMETERS, _GPU_PARAMETERS = 300_000_000, 2_000_000_000
 _MAX_LENGTH = 8192
 _MOST_REQUESTS = 256
+_MOST_TIMINGS = 3
 # A GPU with little shared memory has no room for the largest tiles, and nothing is wrong with that.
 _HARMLESS_TILE_FAULT = "it does not start"
 
@@ -138,11 +139,21 @@ class Examination:
         whole_pass.check_recording(self._runner(self._backend), self._runner(self._eager), self._limits, counts)
 
     def _measure_peaks(self) -> None:
-        self._report.peaks = measure_peaks(self._backend, self._shapes.precision.dtype)
+        peaks = measure_peaks(self._backend, self._shapes.precision.dtype)
+        self._report.peaks = peaks.higher(self._report.peaks) if self._report.peaks else peaks
 
     def _time_steps(self) -> None:
-        assert self._model and self._report.peaks
-        self._report.steps = StepTimer(self._model, self._shapes, self._limits, self._report.peaks).measure()
+        """A virtual core can run at half speed for seconds. A step that beats the peak shows that it did."""
+        report = self._report
+        for attempt in range(_MOST_TIMINGS):
+            if attempt:
+                self._measure_peaks()
+            assert self._model and report.peaks
+            report.steps = StepTimer(self._model, self._shapes, self._limits, report.peaks).measure()
+            if all(step.seconds >= step.arithmetic_seconds for step in report.steps):
+                return
+        assert report.peaks
+        report.peaks = replace(report.peaks, is_disturbed=True)
 
     def _judge_tiles(self) -> None:
         tuner = _on_gpu(self._backend).tuner

@@ -27,6 +27,15 @@ class Peaks:
     operations_per_second: dict[str, float]  # by the type of the operands; a multiply-add is two
     is_disturbed: bool = False  # other work took the cores, so the true limits are higher
 
+    def higher(self, other: "Peaks") -> "Peaks":
+        """Of two measurements, since a disturbance can only lower a figure."""
+        rates = {
+            kind: max(rate, other.operations_per_second[kind]) for kind, rate in self.operations_per_second.items()
+        }
+        return Peaks(
+            max(self.bytes_per_second, other.bytes_per_second), rates, self.is_disturbed and other.is_disturbed
+        )
+
     def for_weights(self, form: WeightFormat, backend: Backend) -> float:
         """The peak of the instruction that multiplies them."""
         if isinstance(backend, CpuBackend):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import chain, repeat
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from specserve.cli import app
 from specserve.config.engine import EngineConfig
 from specserve.doctor import examination
+from specserve.doctor.peaks import Peaks
 from specserve.doctor.random_model import ConfigOnly, some_layers
 from specserve.doctor.report import without_folders
 from specserve.kernel_checks import suites
@@ -175,6 +177,18 @@ def test_the_peak_counts_the_operations_of_its_instruction(isa):
     # No core has more than four ports at 7 GHz, so a higher figure means that the compiler has dropped the work.
     assert 0 < peaks.arithmetic_peak(library, "float32", 0.02) < 2 * lanes * 4 * 7e9
     assert 0 < peaks.arithmetic_peak(library, "int8", 0.02) < 8 * lanes * 4 * 7e9
+
+
+@pytest.mark.parametrize("slow_measurements", [1, 3])
+def test_a_peak_that_a_step_beats_is_measured_again_or_marked(slow_measurements, monkeypatch, tmp_path):
+    true_rate = 1e15
+    rates = chain([1.0] * slow_measurements, repeat(true_rate))
+    monkeypatch.setattr(
+        examination, "measure_peaks", lambda *_: Peaks(1e12, dict.fromkeys(peaks.OPERAND_TYPES, next(rates)))
+    )
+    measured = report_of(config_only(tmp_path), *SHORT)["peaks"]
+    is_corrected = measured["operations_per_second"]["float32"] == true_rate
+    assert (is_corrected, measured["is_disturbed"]) == ((True, False) if slow_measurements == 1 else (False, True))
 
 
 def test_it_says_when_its_threads_had_too_few_cores(tmp_path):
