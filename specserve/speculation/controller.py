@@ -15,7 +15,7 @@ from specserve.runner.inputs import StepInputs
 from specserve.scheduler.output import SchedulerOutput
 from specserve.speculation.acceptance import AcceptanceEstimator
 from specserve.speculation.account import INITIAL_STEPS, Account
-from specserve.speculation.budget import DraftBudget
+from specserve.speculation.budget import LEAST_CHANCE, LEAST_CHANCE_ON_A_CPU, DraftBudget
 from specserve.speculation.costs import Floats, Load, StepCost
 from specserve.speculation.outcomes import DraftCounts
 from specserve_kernels import records
@@ -24,7 +24,7 @@ from specserve_kernels.records import MAX_DRAFT_MASKS
 _GAIN_MEMORY = 0.97  # per step
 # Of one step, in the gain. A few long copies would otherwise make the tokens of the prose after them look cheap.
 _MOST_TOKENS_COUNTED = 4
-_RECENT_MEMORY = 0.75  # of the host's time, and of the size of the drafts
+_RECENT_MEMORY = 0.75  # of the host's time, of the size of the drafts, and of the gain in a step without any
 _SLOWEST = 3  # times its estimate. A step that takes longer has stalled, through no fault of its drafts.
 _SHARED_IN_A_WAVE = 0.85  # found in simulation: more loses where drafts barely pay, and less forgoes gains
 _FAR_TOO_HIGH = 1.5  # times the measured time
@@ -95,6 +95,7 @@ class Controller:
             in_flight_depth=in_flight_depth,
             in_flight_drafts=in_flight_drafts,
             allowances=allowances,
+            least_chance=LEAST_CHANCE if self._is_async else LEAST_CHANCE_ON_A_CPU,
         )
         recent_drafts = min(spare, self._drafts_per_request * count)
         budget.set_price(self.cost.next_token(inputs.num_tokens + (recent_drafts if self._is_async else 0.0)))
@@ -180,8 +181,10 @@ class Controller:
             host_share=(actual - self._step_seconds(device)) / host if host else 0.0,
         )
         weight = min(1.0, _MOST_TOKENS_COUNTED * plain_step / without)
-        self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + weight * without
-        self._actual_seconds = _GAIN_MEMORY * self._actual_seconds + weight * (actual - sum(times.catching_up.values()))
+        # A high gain makes tokens look too cheap to draft, so steps that then go without drafts must soon correct it.
+        memory = _GAIN_MEMORY if num_drafts else _RECENT_MEMORY
+        self._plain_seconds = memory * self._plain_seconds + weight * without
+        self._actual_seconds = memory * self._actual_seconds + weight * (actual - sum(times.catching_up.values()))
         if budget:
             self._drafts_per_request += (1 - _RECENT_MEMORY) * (num_drafts / count - self._drafts_per_request)
         return actual, without

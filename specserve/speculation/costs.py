@@ -12,8 +12,6 @@ from specserve.kv_cache.ops import Ints
 Floats = NDArray[np.float64]
 Amount = TypeVar("Amount", float, Floats)
 
-# Between max() and a sum: memory and arithmetic overlap, but not fully where they take about equally long.
-_OVERLAP = 3.0
 _CATCH_UP_MEMORY = 0.7
 _LEARNING_RATE = 0.1
 _OUTLIER_RATIO = 1.5
@@ -36,11 +34,15 @@ class StepCost:
     windows: tuple[tuple[int, float], ...] = ()  # each sliding window, with its share of the layers
     expert_share: float = 0.0  # of `floor`, for the experts that a token is routed to
     expert_chance: float = 1.0  # that a token is routed to a given expert
+    # Memory and arithmetic overlap, but not fully where they take about equally long. So their times are joined by
+    # the norm of this order, which lies between their sum and their maximum.
+    overlap: float = 3.0
 
     def fit(self, tokens: int, seconds: float) -> None:
         """Sets `per_token` from a pass of many tokens."""
-        excess = max(seconds**_OVERLAP - self._reading(float(tokens)) ** _OVERLAP, (0.1 * self.floor) ** _OVERLAP)
-        self.per_token = excess ** (1 / _OVERLAP) / tokens
+        order = self.overlap
+        excess = max(seconds**order - self._reading(float(tokens)) ** order, (0.1 * self.floor) ** order)
+        self.per_token = excess ** (1 / order) / tokens
 
     def contexts(self, lengths: Ints) -> Floats:
         """The keys that a token reads in the mean layer, for requests that keep so many tokens."""
@@ -50,7 +52,8 @@ class StepCost:
         return keys
 
     def matmuls(self, tokens: Amount) -> Amount:
-        seconds: Amount = (self._reading(tokens) ** _OVERLAP + (tokens * self.per_token) ** _OVERLAP) ** (1 / _OVERLAP)
+        order = self.overlap
+        seconds: Amount = (self._reading(tokens) ** order + (tokens * self.per_token) ** order) ** (1 / order)
         return seconds
 
     def next_token(self, tokens: Amount) -> Amount:
@@ -65,7 +68,7 @@ class StepCost:
         predicted, matmuls = self.seconds(load), self.matmuls(load.tokens)
         error = min(max(seconds / predicted, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
         step = error**_LEARNING_RATE
-        reading = (self._reading(load.tokens) / matmuls) ** _OVERLAP
+        reading = (self._reading(load.tokens) / matmuls) ** self.overlap
         self.floor *= step ** (matmuls * reading / predicted)
         self.per_token *= step ** (matmuls * (1 - reading) / predicted)
         self.per_key *= step ** (load.keys * self.per_key / predicted)

@@ -26,7 +26,7 @@ from specserve_kernels.records import OUTLOOK
 _PLANNED_DEPTH = 16
 _MOST_UNREAD_IN_A_PASS = 15
 _ALWAYS_READ = 4  # unread tokens, which is what an ordinary round leaves
-_DEMAND_MEMORY = 0.8
+_DEMAND_MEMORY, _FULL_DEMAND = 0.8, 0.9
 _MEAN = np.full(OUTLOOK, 1 / OUTLOOK)
 _IDLE_STRIDE, _IDLE_STEPS_BETWEEN_TIMINGS = 4, 200
 # On catching up. The price is certain and the gain is not, and drafts make a batch's requests end at different times.
@@ -59,7 +59,7 @@ class ModelDrafter(ABC):
         self._tokens_per_entry = 1  # in its first pass, beside the unread ones
         # The share of its recent steps in which a request had a use for this drafter.
         self._demand = np.ones(limits.max_num_seqs)
-        self._idle_steps, self._has_newcomers = 0, False
+        self._idle_steps, self._has_newcomers, self._is_demand_rising = 0, False, False
         self._timing: Stopwatch | None = None
         self._discount = 0.0  # seconds by which a pass of this step is cheaper than `cost` says
 
@@ -83,7 +83,8 @@ class ModelDrafter(ABC):
     ) -> ModelRound | None:
         """`rivals` has, for each entry, the chance of the other drafters' best guess as far as the host knows it."""
         # Even deciding against a pass takes a percent of a small model's step, so an idle drafter does that less often.
-        is_due = budget.is_fixed_length or self._has_newcomers or self._idle_steps < 2 * _IDLE_STRIDE
+        has_news = self._has_newcomers or self._is_demand_rising
+        is_due = budget.is_fixed_length or has_news or self._idle_steps < 2 * _IDLE_STRIDE
         planned = (
             self._plan(step, budget, corrections, rivals) if is_due or self._idle_steps % _IDLE_STRIDE == 0 else None
         )
@@ -199,6 +200,7 @@ class ModelDrafter(ABC):
         rows, is_wanted = step.rows[: len(gains)], np.zeros(len(gains))
         is_wanted[entries] = 1
         self._demand[rows] = demand = is_wanted + _DEMAND_MEMORY * (self._demand[rows] - is_wanted)
+        self._is_demand_rising = min(demand[entries].tolist(), default=1) < _FULL_DEMAND
         if max(unread[entries].tolist(), default=0) <= _ALWAYS_READ:
             return entries, gains
 

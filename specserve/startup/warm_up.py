@@ -7,7 +7,7 @@ from specserve.runner.model_runner import ModelRunner
 from specserve.runner.target_runner import TargetRunner
 from specserve.speculation.costs import StepCost
 
-_MOST_TOUCHED_BYTES = 512 << 20
+_MOST_TOUCHED_BYTES = 2 << 30
 
 
 def touch_first_blocks(runner: TargetRunner, drafter: ModelRunner | None, limits: Limits) -> None:
@@ -29,7 +29,7 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
         return stopwatch.lap(), count
 
     many_seconds, many = min(timed(runner.backend.compute_bound_tokens) for _ in range(2))
-    cost = StepCost(min(timed(1)[0] for _ in range(2)), 0.0)
+    cost = StepCost(min(timed(1)[0] for _ in range(2)), 0.0, overlap=runner.backend.memory_overlap)
     model_runner = runner.model_runner if isinstance(runner, TargetRunner) else runner
     config = runner.model.model_config
     windows = Counter(window for window in config.windows if window)

@@ -18,6 +18,7 @@ from specserve.scheduler.scheduler import Scheduler
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.controller import Controller
 from specserve.speculation.costs import Load, StepCost
+from specserve.speculation.host_drafters import HostDrafter
 from specserve.speculation.speculator import Speculator
 from specserve.speculation.tree_drafter import TreeDrafter
 from specserve_kernels.batch import Batch
@@ -42,6 +43,19 @@ class World:
     requests: int | None = None  # by default 8, or two waves
     drafter_warm_up: float = 1.0  # how much too slow it was
     host_seconds: float = 0.0  # of each step
+    copied: int = 0  # first tokens of each reply, which a drafter on the host knows
+
+
+class CopyDrafter(HostDrafter):
+    name = "copy"
+
+    def __init__(self, copied):
+        self.copied = copied
+
+    def offer(self, offers, number):
+        for entry, reach in offers.reach().items():
+            count = min(reach, self.copied - offers.step.sequences[entry].num_generated)
+            offers.add_chain(entry, number, [RIGHT] * count, [0.98] * count)
 
 
 class Model:
@@ -100,15 +114,19 @@ class Machine:
         limits = Limits(1 << 13, 64, 512, 16, 1 << 13, max_draft_tokens=cap, num_lookahead_slots=2 * cap)
         self.backend = backend = CpuBackend(1)
         backend.is_async = world.costs is GPU
-        self.state = state = PersistentBatch(backend, batch_capacity(limits, 9, 1))
+        on_host = [CopyDrafter(world.copied)] if world.copied else []
+        self.state = state = PersistentBatch(backend, batch_capacity(limits, 9, len(on_host) + 1))
         self.target, self.drafter = (Model(self, state, cost) for cost in world.costs)
         # What warm-up would have measured is somewhat off.
         target, own = (replace(cost, floor=cost.floor * 1.1, per_token=cost.per_token * 0.9) for cost in world.costs)
         own = StepCost(
             *(term * world.drafter_warm_up for term in (own.floor, own.per_token, own.per_key, own.per_pair))
         )
-        controller = Controller(limits, target, 1, pinned is not None, backend.is_async, backend.is_async)
-        self.speculator = Speculator(state, controller, [], None, TreeDrafter("model", 0, self.drafter, own, limits))
+        controller = Controller(
+            limits, target, len(on_host) + 1, pinned is not None, backend.is_async, backend.is_async
+        )
+        model = TreeDrafter("model", len(on_host), self.drafter, own, limits)
+        self.speculator = Speculator(state, controller, on_host, None, model)
         self.scheduler = Scheduler(KVCacheManager(limits, None, DraftCacheSpec()))
 
     def run(self, cost, load):

@@ -82,6 +82,13 @@ def test_it_learns_that_replies_end_long_before_their_cap():
     assert simulate(world).drafter.tokens_read < 4 * world.prompt
 
 
+@pytest.mark.parametrize("copied", [400, 440, 480, 520])
+def test_the_draft_model_soon_takes_over_where_a_long_copy_ends(copied):
+    costs = StepCost(0.03, 0.0032), StepCost(0.0045, 0.0005)
+    depths = simulate(World(costs, reply=copied + 150, requests=1, copied=copied)).verified[0]
+    assert depths.count(0) <= 15  # reading the copy costs the draft model about 8 plain steps
+
+
 def test_a_slow_warm_up_does_not_leave_a_drafter_idle():
     assert simulate(World(CPU, drafter_warm_up=12, requests=16)).speed > 1.25 * simulate(World(CPU), 0).speed
 
@@ -106,12 +113,14 @@ def test_an_account_bounds_the_loss_whatever_was_won_before():
     assert lost == pytest.approx(MOST_SAVED + 10_000 * ALLOWANCE, abs=3)
 
 
-def test_step_costs_follow_the_measurements():
-    truth, estimate = StepCost(0.06, 0.008, 1e-5, 4e-6), StepCost(0.2, 0.002, 3e-5, 1e-6)
+@pytest.mark.parametrize("overlap", [3.0, 5.0])
+def test_step_costs_follow_the_measurements(overlap):
+    truth = StepCost(0.06, 0.008, 1e-5, 4e-6, overlap=overlap)
+    estimate = StepCost(0.2, 0.002, 3e-5, 1e-6, overlap=overlap)
     loads = [Load(tokens, context, tokens * context) for tokens in (1, 5, 20) for context in (50, 4000)]
     for load in loads * 600:
         estimate.observe(load, truth.seconds(load))
     assert [*map(estimate.seconds, loads)] == pytest.approx([*map(truth.seconds, loads)], rel=0.03)
-    fitted = StepCost(truth.matmuls(1), 0)
+    fitted = StepCost(truth.matmuls(1), 0, overlap=overlap)
     fitted.fit(12, truth.matmuls(12))
     assert fitted.matmuls(40) == pytest.approx(truth.matmuls(40), rel=0.01)

@@ -14,7 +14,7 @@ from specserve_kernels.batch import AttentionMetadata
 from specserve_kernels.buffers import Activations, Index
 from specserve_kernels.cpu import abi, memory
 from specserve_kernels.cpu.collectives import SharedMemoryCollectives
-from specserve_kernels.cpu.library import Library, Op, Recorder, library_path
+from specserve_kernels.cpu.library import Library, Op, Recorder, has_fast_bf16, library_path
 from specserve_kernels.cpu.lora import CpuLoraOps
 from specserve_kernels.cpu.packing import Packer, PanelExperts, PanelWeight, stack
 from specserve_kernels.cpu.recurrent import CpuRecurrentOps
@@ -107,6 +107,8 @@ class CpuBackend(Backend):
         self.recurrent_ops = CpuRecurrentOps(self._submit)
         self.lora_ops = CpuLoraOps(self._submit)
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
+        if has_fast_bf16(self._library.isa):  # on a Zen 5, a BF16 step of 15 tokens takes hardly longer than one of 1
+            self.compute_bound_tokens, self.memory_overlap = 32, 5.0
 
     @property
     def library(self) -> Library:
