@@ -225,6 +225,7 @@ class Backend(ABC):
     # Logits exist for this many tokens at a time, so scoring a long prompt takes no more memory than decoding.
     max_num_logits = 96
     compute_bound_tokens = 12  # from about here on, a step is bound by arithmetic
+    timed_tokens: int | None = None  # of the step that prices a token at start-up, if it takes more than those
     memory_overlap = 3.0  # how well a matmul reads while it computes: 1 if the two times add up, infinite if fully
 
     def memory(self) -> Memory | None:

@@ -28,7 +28,8 @@ def warm_up(runner: ModelRunner | TargetRunner) -> StepCost:
         count = runner.run_blank(num_tokens)
         return stopwatch.lap(), count
 
-    many_seconds, many = min(timed(runner.backend.compute_bound_tokens) for _ in range(2))
+    wanted = runner.backend.timed_tokens or runner.backend.compute_bound_tokens
+    many_seconds, many = min(timed(wanted) for _ in range(2))
     cost = StepCost(min(timed(1)[0] for _ in range(2)), 0.0, overlap=runner.backend.memory_overlap)
     model_runner = runner.model_runner if isinstance(runner, TargetRunner) else runner
     config = runner.model.model_config

@@ -108,7 +108,7 @@ class CpuBackend(Backend):
         self.lora_ops = CpuLoraOps(self._submit)
         self.name = f"cpu ({self._library.isa}, {threads} threads)"
         if has_fast_bf16(self._library.isa):  # on a Zen 5, a BF16 step of 15 tokens takes hardly longer than one of 1
-            self.compute_bound_tokens, self.memory_overlap = 32, 5.0
+            self.timed_tokens, self.memory_overlap = 32, 5.0
 
     @property
     def library(self) -> Library:
