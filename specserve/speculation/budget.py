@@ -15,7 +15,6 @@ from specserve_kernels.records import Records
 
 # Where tokens are almost free, this keeps a tree from spending its cap on width.
 LEAST_CHANCE = 0.04
-LEAST_CHANCE_ON_A_CPU = 0.02  # there the host sees all guesses, and keeps the best
 
 
 @dataclass
@@ -38,13 +37,12 @@ class DraftBudget:
     in_flight_drafts: int
     # By drafter, if it is asked at all: the seconds that it may spend on catching up with one request.
     allowances: dict[int, float]
-    least_chance: float = LEAST_CHANCE
 
     def set_price(self, seconds: float) -> None:
         """Of one more token in the target's matmuls."""
         if not self.is_fixed_length:
             price = seconds + self.contexts * self.cost.per_pair
-            self.entries["least_chance"] = np.maximum(price / self.token_values, self.least_chance)
+            self.entries["least_chance"] = np.maximum(price / self.token_values, LEAST_CHANCE)
 
     def reprice(self, trees: Records, nodes: Records, newcomers: int | None) -> None:
         """Where the host can see the trees: for so many further guesses, or for the final choice if None."""
@@ -57,7 +55,7 @@ class DraftBudget:
             zip(trees["num_nodes"].tolist(), self.token_values.tolist(), strict=True)
         ):
             chances = nodes["chance"][entry, 1:count].tolist()
-            values += [chance * value - attention[entry] for chance in chances if chance >= self.least_chance]
+            values += [chance * value - attention[entry] for chance in chances if chance >= LEAST_CHANCE]
         values.sort(reverse=True)
         tokens, most, count = self.inputs.num_tokens, min(len(values), self.inputs.max_draft_tokens), 0
         while count < most and values[count] >= self.cost.next_token(tokens + count):

@@ -15,7 +15,7 @@ from specserve.runner.inputs import StepInputs
 from specserve.scheduler.output import SchedulerOutput
 from specserve.speculation.acceptance import AcceptanceEstimator
 from specserve.speculation.account import INITIAL_STEPS, Account
-from specserve.speculation.budget import LEAST_CHANCE, LEAST_CHANCE_ON_A_CPU, DraftBudget
+from specserve.speculation.budget import DraftBudget
 from specserve.speculation.costs import Floats, Load, StepCost
 from specserve.speculation.outcomes import DraftCounts
 from specserve_kernels import records
@@ -95,7 +95,6 @@ class Controller:
             in_flight_depth=in_flight_depth,
             in_flight_drafts=in_flight_drafts,
             allowances=allowances,
-            least_chance=LEAST_CHANCE if self._is_async else LEAST_CHANCE_ON_A_CPU,
         )
         recent_drafts = min(spare, self._drafts_per_request * count)
         budget.set_price(self.cost.next_token(inputs.num_tokens + (recent_drafts if self._is_async else 0.0)))
