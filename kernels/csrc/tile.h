@@ -11,7 +11,7 @@ constexpr int TILE_ROWS = REGISTERS == 32 ? 12 : 6;
 
 // Tiles of up to so many rows fetch later weights straight into L1, a line at a time between their multiplications.
 // Taller ones fetch a turn's lines at once, into L2, and such a burst can stall the arithmetic behind it. Avoiding
-// that makes a step of several rows 7 to 10% shorter on a Skylake, and 10 to 18% on a Zen 5.
+// that makes a step of several rows 10 to 18% shorter on a Zen 5.
 // A tile that is alone on its stream of weights fetches NEAR_FETCH_BYTES ahead, and the others fetch the next block.
 #if defined(ISA_BF16)
 constexpr int NEAR_FETCH_ROWS = TILE_ROWS, NEAR_FETCH_BYTES = 8192;

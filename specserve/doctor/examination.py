@@ -139,21 +139,19 @@ class Examination:
         whole_pass.check_recording(self._runner(self._backend), self._runner(self._eager), self._limits, counts)
 
     def _measure_peaks(self) -> None:
-        peaks = measure_peaks(self._backend, self._shapes.precision.dtype)
-        self._report.peaks = peaks.higher(self._report.peaks) if self._report.peaks else peaks
+        self._report.peaks = measure_peaks(self._backend, self._shapes.precision.dtype)
 
     def _time_steps(self) -> None:
         """A virtual core can run at half speed for seconds. A step that beats the peak shows that it did."""
-        report = self._report
+        report, peaks = self._report, self._report.peaks
+        assert self._model and peaks
         for attempt in range(_MOST_TIMINGS):
             if attempt:
-                self._measure_peaks()
-            assert self._model and report.peaks
-            report.steps = StepTimer(self._model, self._shapes, self._limits, report.peaks).measure()
+                report.peaks = peaks = peaks.higher(measure_peaks(self._backend, self._shapes.precision.dtype))
+            report.steps = StepTimer(self._model, self._shapes, self._limits, peaks).measure()
             if all(step.seconds >= step.arithmetic_seconds for step in report.steps):
                 return
-        assert report.peaks
-        report.peaks = replace(report.peaks, is_disturbed=True)
+        report.peaks = replace(peaks, is_disturbed=True)
 
     def _judge_tiles(self) -> None:
         tuner = _on_gpu(self._backend).tuner
