@@ -1,20 +1,25 @@
-"""The drafters that run on the host: a grammar's forced tokens, a prediction, earlier requests, and the user's own."""
+"""The drafters that run on the host: forced tokens, predictions, earlier requests, edits and the user's own."""
 
 import logging
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from itertools import repeat
 
 import numpy as np
 
+from specserve.kv_cache.ops import Ints
 from specserve.scheduler.output import SchedulerOutput
 from specserve.scheduler.sequence import Sequence
 from specserve.speculation.corpus import Corpus
 from specserve.speculation.drafter import Draft, Drafter
+from specserve.speculation.edits import EditedCopy
 from specserve.speculation.matching import as_text, confidences_from
 from specserve.speculation.offers import Offers
 from specserve.speculation.prediction import MIN_MATCH_LENGTH
 
 logger = logging.getLogger(__name__)
+
+_COPIED_IN_A_STEP = 4  # tokens, from which on a reply is followed for its edits
 
 
 class HostDrafter(ABC):
@@ -98,6 +103,45 @@ class CorpusDrafter(HostDrafter):
 
     def forget(self) -> None:
         self._corpus.clear()
+
+
+class EditDrafter(HostDrafter):
+    """Lookup's copies, with the edits that the reply has made to them before.
+
+    It guesses under the number of the lookup on the device. So the two share what is learned of copies, and where they
+    differ, the plain copy gets the chance that the edit leaves.
+    """
+
+    name = "lookup"
+
+    def __init__(self) -> None:
+        self._copies = defaultdict[Sequence, EditedCopy](EditedCopy)
+        self._followed: set[Sequence] = set()  # so that a reply that is not copying costs nothing
+
+    def note_step(self, step: SchedulerOutput, copied_entries: Ints) -> None:
+        """With an entry for each token that lookup has guessed right."""
+        if len(copied_entries) >= _COPIED_IN_A_STEP:
+            entries = np.flatnonzero(np.bincount(copied_entries) >= _COPIED_IN_A_STEP)
+            self._followed.update(step.sequences[entry] for entry in entries.tolist())
+
+    def has_work(self, step: SchedulerOutput) -> bool:
+        return bool(self._followed)
+
+    def offer(self, offers: Offers, number: int) -> None:
+        sequences = offers.step.sequences
+        reaches = offers.reach(np.array([sequence in self._followed for sequence in sequences]))
+        self._followed = set()
+        for entry, reach in reaches.items():
+            sequence = sequences[entry]
+            copy = self._copies[sequence]
+            copy.follow(sequence.tokens)
+            if copy.has_place:
+                self._followed.add(sequence)
+                offers.add_chain(entry, number, *copy.guesses(reach))
+
+    def remember(self, sequence: Sequence) -> None:
+        self._copies.pop(sequence, None)
+        self._followed.discard(sequence)
 
 
 class CustomDrafter(HostDrafter):

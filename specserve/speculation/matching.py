@@ -26,6 +26,13 @@ def confidences_from(matched: int) -> Iterator[float]:
     return chain(CONFIDENCES[matched:], repeat(CONFIDENCES[-1]))
 
 
+def common_start(one: str, other: str) -> int:
+    length, most = 0, min(len(one), len(other))
+    while length < most and one[length] == other[length]:
+        length += 1
+    return length
+
+
 def common_ending(text: str, end: int, tail: str) -> int:
     """How many of the last characters of `tail` are those before `end` in `text`."""
     length, most = 0, min(end, len(tail))

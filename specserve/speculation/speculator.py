@@ -18,7 +18,7 @@ from specserve.scheduler.sequence import Sequence
 from specserve.speculation.budget import DraftBudget
 from specserve.speculation.controller import Controller, DraftTimes
 from specserve.speculation.costs import Floats
-from specserve.speculation.host_drafters import HostDrafter
+from specserve.speculation.host_drafters import EditDrafter, HostDrafter
 from specserve.speculation.model_drafter import ModelDrafter, ModelRound
 from specserve.speculation.offers import Offers
 from specserve.speculation.outcomes import NO_DRAFTS, DraftCounts, DraftTotals
@@ -59,6 +59,7 @@ class Speculator:
         self.controller, self.host_drafters, self._backend = controller, host_drafters, state.backend
         self.host_seconds = 0.0  # of all its work since the start
         self._learning_seconds = 0.0
+        self._edits = EditDrafter()
         self._use(state, lookup, model)
 
     def replace_model(self, state: PersistentBatch, lookup: Lookup | None, model: ModelDrafter | None) -> None:
@@ -164,7 +165,7 @@ class Speculator:
 
     def retire(self, sequence: Sequence) -> None:
         self.controller.note_reply(sequence.num_generated)
-        for drafter in self.host_drafters:
+        for drafter in (*self.host_drafters, self._edits):
             drafter.remember(sequence)
 
     def forget(self) -> None:
@@ -172,8 +173,10 @@ class Speculator:
             drafter.forget()
 
     def _ask_host_drafters(self, step: SchedulerOutput, budget: DraftBudget, times: DraftTimes) -> Records | None:
-        offers = None
-        for number, drafter in enumerate(self.host_drafters):
+        offers, drafters = None, [*enumerate(self.host_drafters)]
+        if self._lookup:
+            drafters.append((self._lookup.drafter, self._edits))
+        for number, drafter in drafters:
             if number in budget.allowances and drafter.has_work(step):
                 stopwatch, offers = Stopwatch(), offers or Offers(step, budget)
                 drafter.offer(offers, number)
@@ -196,6 +199,8 @@ class Speculator:
 
     def _learn(self, step: SchedulerOutput, drafted: DraftRound, output: RunnerOutput, num_new: Ints) -> DraftCounts:
         counts, marked, entries = self.totals.add(output, num_new)
+        if self._lookup:
+            self._edits.note_step(step, counts.accepted_entries[counts.accepted_drafters == self._lookup.drafter])
         if not len(marked):
             return counts
         estimator, rows = self.controller.estimator, step.rows[entries]
